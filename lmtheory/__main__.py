@@ -1,0 +1,5 @@
+"""`python -m lmtheory`."""
+
+from ._cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""The commands and the HTML report. No mathematics lives here."""

@@ -1,0 +1,132 @@
+"""`lmtheory posterior`."""
+
+import json
+import math
+import sys
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from .. import zoo
+from .._inference import mixture
+from .._inference.language import Language
+from .._io.files import load
+from .._io.sequences import read_sequences
+from .._text.batch import bucket
+from .._text.names import quote, suggest
+from .._text.tokens import PAD
+
+_BUILT_IN = {
+    "einstein": zoo.einstein,
+    "ginc": zoo.ginc,
+    "markov_pool": zoo.markov_pool,
+    "mess3": zoo.mess3,
+}
+_TOKENS_PER_CALL = 2**17
+_SHOWN_CHARACTERS = 60
+
+
+def run(source: str, file: str, as_json: bool) -> None:
+    language = open_language(source)
+    if file == "-":
+        sequences = read_sequences(sys.stdin.buffer, "standard input", language)
+    else:
+        with Path(file).expanduser().open("rb") as stream:
+            sequences = read_sequences(stream, file, language)
+    answers = _answers(language, sequences)
+    if as_json:
+        for answer in answers:
+            print(json.dumps(answer, allow_nan=False))
+    else:
+        _print_table(language, sequences, answers)
+
+
+def open_language(source: str) -> Language:
+    if source in _BUILT_IN:
+        return _BUILT_IN[source]()
+    if not Path(source).expanduser().exists():
+        raise ValueError(
+            f"{quote(source)} is neither a file nor a built-in language. "
+            + suggest(source, _BUILT_IN)
+        )
+    language = load(source)
+    if not isinstance(language, Language):
+        raise ValueError(f"{source} holds a {type(language).__name__}, not a Language.")
+    return language
+
+
+def _answers(language: Language, sequences: list[np.ndarray]) -> list[dict[str, Any]]:
+    """Sequences of like length go together, so that one long line does not pad all the others."""
+    groups: dict[int, list[int]] = defaultdict(list)
+    for index, tokens in enumerate(sequences):
+        groups[max(128, 1 << (len(tokens) - 1).bit_length())].append(index)
+    answers: dict[int, dict[str, Any]] = {}
+    for indices in groups.values():
+        length = bucket(max(len(sequences[index]) for index in indices))
+        size = min(len(indices), max(1, _TOKENS_PER_CALL // max(length, language.num_tasks)))
+        for start in range(0, len(indices), size):
+            part = indices[start : start + size]
+            tokens = np.full((size, length), PAD, np.int32)
+            for row, index in zip(tokens, part, strict=False):
+                row[: len(sequences[index])] = sequences[index]
+            for index, answer in zip(part, _answer_batch(language, tokens), strict=False):
+                answers[index] = {"index": index, "length": len(sequences[index]), **answer}
+    return [answers[index] for index in range(len(sequences))]
+
+
+def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]]:
+    result = jax.device_get(language.posterior(tokens, throw=False))
+    rows = None
+    if not result.possible.all():
+        rows = np.asarray(mixture.possible_rows(language._mixture, jax.device_put(tokens)))
+    names, answers = language.task_names, []
+    for i, possible in enumerate(result.possible.tolist()):
+        dominant = int(result.dominant[i])
+        answer = {
+            "possible": possible,
+            "dominant": dominant,
+            "task": names[dominant] if possible else None,
+            "probs": result.probs[i].tolist() if possible else None,
+        }
+        for field in ("ambiguity", "log_ambiguity", "entropy", "log_evidence"):
+            value = float(getattr(result, field)[i])
+            answer[field] = value if math.isfinite(value) else None  # JSON has no infinity.
+        if rows is not None and not possible:
+            position = int(np.argmin(rows[i])) - 1
+            token = language.vocabulary[tokens[i, position]]
+            answer["error"] = f"impossible: no task can produce {token!r} at position {position}"
+        answers.append(answer)
+    return answers
+
+
+def _print_table(
+    language: Language, sequences: list[np.ndarray], answers: list[dict[str, Any]]
+) -> None:
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    table.add_column("#", justify="right", no_wrap=True)
+    table.add_column("text", overflow="fold")
+    table.add_column("task", overflow="fold")
+    for heading in ("prob", "ambiguity", "log evidence"):
+        table.add_column(heading, justify="right", no_wrap=True, min_width=len(heading))
+    console = Console(highlight=False)
+    room = min(_SHOWN_CHARACTERS, max(20, console.width - 54))
+    for tokens, answer in zip(sequences, answers, strict=True):
+        text = language.decode(tokens[:room])
+        cells = [str(answer["index"]), text if len(text) <= room else text[: room - 3] + "..."]
+        if answer["possible"]:
+            cells += [
+                answer["task"],
+                f"{answer['probs'][answer['dominant']]:.4f}",
+                f"{answer['ambiguity']:.3g}",
+                f"{answer['log_evidence']:.4f}",
+            ]
+        else:
+            cells += [answer["error"], "-", "-", "-inf"]
+        table.add_row(*map(Text, cells))  # Text is shown as it is, never read as markup.
+    console.print(table)

@@ -1,0 +1,91 @@
+"""The compiled operations on a history that has already been read."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.logspace import RunningSum, finite_max, float_dtype, logsumexp
+from .._tasks.base import Progress
+from .._text.tokens import PAD, lengths
+from .mixture import Mixture, ruled_out
+
+
+@final
+class Cursor(eqx.Module):
+    """A place in a text. Its size does not depend on how much has been read."""
+
+    progress: Progress
+    length: Int[Array, " *batch"]
+    ended: Bool[Array, " *batch"]
+    """Whether `eos` has been read."""
+
+    def after(self, mixture: Mixture, token: Int[Array, ""]) -> "Cursor":
+        """One token on. Padding changes nothing, and an invalid token rules every task out."""
+        real = token != PAD
+        invalid = (token < PAD) | (token >= mixture.tasks.vocab_size) | (real & self.ended)
+        progress = self.progress.after(mixture.tasks, jnp.where(invalid, PAD, token))
+        return Cursor(
+            Progress(progress.state, ruled_out(progress.log_joint, invalid)),
+            self.length + real.astype(jnp.int32),
+            self.ended | mixture.is_eos(token),
+        )
+
+    def next_log_probs(self, mixture: Mixture) -> Float[Array, " vocab"]:
+        """All `-inf` where the text has ended or is impossible."""
+        return jnp.where(self.ended, -jnp.inf, self.progress.next_log_probs(mixture.tasks))
+
+    def broadcast(self, shape: tuple[int, ...]) -> "Cursor":
+        rank = self.length.ndim
+        return jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, shape + leaf.shape[rank:]), self)
+
+
+def over_batch(function: Callable[..., Any], cursor: Cursor, *args: Array) -> Any:
+    """A function of one cursor, mapped over all its batch axes."""
+    for _ in cursor.length.shape:
+        function = jax.vmap(function)
+    return function(cursor, *args)
+
+
+@eqx.filter_jit
+def condition(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Cursor:
+    clean, spoilt = mixture.screen(tokens)
+    log_likelihoods, state = mixture.tasks.read(clean)
+    log_joint = RunningSum.of(log_likelihoods.astype(float_dtype())).add(mixture.log_weights[None])
+    progress = Progress(state, ruled_out(log_joint, spoilt[:, -1]))
+    return Cursor(progress, lengths(clean), jnp.any(mixture.is_eos(clean), axis=1))
+
+
+@eqx.filter_jit
+def extend(
+    mixture: Mixture, cursor: Cursor, tokens: Int[Array, "*batch time"]
+) -> tuple[Cursor, Bool[Array, "*batch time"], Float[Array, " *batch"]]:
+    """The cursor after the tokens, whether each left it possible, and their log-probability."""
+
+    def extend_one(cursor: Cursor, tokens: Int[Array, " time"]) -> tuple[Cursor, Array, Array]:
+        def step(now: Cursor, token: Int[Array, ""]) -> tuple[Cursor, Array]:
+            now = now.after(mixture, token)
+            return now, now.progress.possible
+
+        resumed = jnp.pad((tokens[:-1] == PAD) & (tokens[1:] != PAD), (1, 0))
+        end, possible = lax.scan(step, cursor, jnp.where(resumed, mixture.tasks.vocab_size, tokens))
+        # Both evidences are measured from one shift, so a long history costs no digits.
+        before, after = (
+            logsumexp((joint.total - finite_max(cursor.progress.log_joint.total)) + joint.error)
+            for joint in (cursor.progress.log_joint, end.progress.log_joint)
+        )
+        return end, possible, after - before
+
+    shape = jnp.broadcast_shapes(cursor.length.shape, tokens.shape[:-1])
+    tokens = jnp.broadcast_to(tokens, (*shape, tokens.shape[-1]))
+    return over_batch(extend_one, cursor.broadcast(shape), tokens)
+
+
+@eqx.filter_jit
+def next_log_probs(mixture: Mixture, cursor: Cursor) -> Float[Array, "*batch vocab"]:
+    log_probs = over_batch(lambda now: now.next_log_probs(mixture), cursor)
+    return jnp.where(cursor.progress.possible[..., None], log_probs, jnp.nan)

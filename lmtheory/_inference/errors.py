@@ -1,0 +1,50 @@
+"""What is raised when no task can produce the evidence."""
+
+from collections.abc import Callable
+
+import numpy as np
+from jaxtyping import Array, Bool
+
+from .._numerics.tables import is_traced
+from .._text.tokens import locate
+
+
+class ImpossibleEvidence(ValueError):
+    """The evidence has probability zero, so there is nothing to condition on.
+
+    Attributes:
+        sequence: The batch index of the first such sequence, `()` if there is no batch.
+        position: The index of its first impossible token, where there is one.
+        token: That token's id.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        sequence: tuple[int, ...] = (),
+        position: int | None = None,
+        token: int | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.sequence, self.position, self.token = sequence, position, token
+
+
+def raise_if_impossible(
+    possible: Bool[Array, " *batch"] | np.ndarray,
+    culprit: Callable[[tuple[int, ...]], tuple[int, int]],
+    vocabulary: tuple[str, ...],
+    subject: str = "No task can",
+) -> None:
+    """Raise for the first impossible sequence, whose position and token `culprit` finds."""
+    if is_traced(possible) or np.asarray(possible).all():
+        return
+    sequence = tuple(int(i) for i in np.argwhere(~np.asarray(possible))[0])
+    position, token = culprit(sequence)
+    raise ImpossibleEvidence(
+        f"{subject} produce the token {vocabulary[token]!r} (id {token}) at "
+        f"{locate([*sequence, position])}. With throw=False, impossible sequences are marked and "
+        "the others are answered.",
+        sequence,
+        position,
+        token,
+    )

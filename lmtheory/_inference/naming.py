@@ -1,0 +1,109 @@
+"""How a `Language` ties names to the ids of its tokens and tasks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from .._numerics.logspace import float_dtype
+from .._tasks.base import AbstractTasks
+from .._tasks.delimited import Delimited
+from .._text.names import as_names, find
+from .._text.prompt import Prompt
+from .._text.tokens import as_ids, as_tokens, narrow
+from .._text.vocabulary import Vocabulary
+
+
+def name_tokens(
+    tasks: AbstractTasks, names: Sequence[str] | None, delimiter: str | int | None
+) -> tuple[Vocabulary, int | None]:
+    """The whole vocabulary, and the id that joins a prompt."""
+    own = tasks.token if isinstance(tasks, Delimited) else None
+    added = isinstance(tasks, Delimited) and tasks.token == tasks.tasks.vocab_size
+    if names is None:
+        names = [str(i) for i in range(tasks.vocab_size)]
+        if added and isinstance(delimiter, str) and delimiter not in names:
+            names[-1] = delimiter
+    vocabulary = Vocabulary(names)
+    if added and len(vocabulary) == tasks.vocab_size - 1:
+        name = delimiter if isinstance(delimiter, str) else ";"
+        if name in vocabulary:
+            raise ValueError(
+                f"Delimited adds a new token, but {name!r} is already in the vocabulary. Name the "
+                "new one with delimiter=, or reuse the old one with Delimited(token=...)."
+            )
+        vocabulary = Vocabulary([*vocabulary, name])
+    if len(vocabulary) != tasks.vocab_size:
+        raise ValueError(
+            f"vocabulary has {len(vocabulary)} names, but the tasks have {tasks.vocab_size} tokens."
+        )
+    if delimiter is None:
+        return vocabulary, own
+    chosen = find(delimiter, vocabulary, "delimiter")
+    if own is not None and chosen != own:
+        raise ValueError(
+            f"delimiter is {vocabulary[chosen]!r}, but the tasks are reset by {vocabulary[own]!r}."
+        )
+    return vocabulary, chosen
+
+
+def name_tasks(tasks: AbstractTasks, names: Sequence[str] | None) -> tuple[str, ...] | None:
+    if names is None:
+        return None
+    checked = as_names(names, "task_names", spaces=True)
+    if len(checked) != tasks.num_tasks:
+        raise ValueError(f"task_names has {len(checked)} names for {tasks.num_tasks} tasks.")
+    return checked
+
+
+def task_ids(
+    tasks: Any, names: tuple[str, ...] | None, num_tasks: int, num: int | None = None
+) -> np.ndarray | Array:
+    """int32 ids of one task, or of a list of `num` tasks, given by name or id."""
+    if isinstance(tasks, str):
+        tasks = find(tasks, names or tuple(map(str, range(num_tasks))), "task")
+    elif isinstance(tasks, list | tuple) and any(isinstance(task, str) for task in tasks):
+        tasks = [task_ids(task, names, num_tasks) for task in tasks]
+    ids = as_ids(tasks, "Tasks")
+    if ids.shape not in ((), (num,)):
+        wanted = "one task" if num is None else f"one task or a list of {num}"
+        raise ValueError(f"Expected {wanted}, but got an array of shape {ids.shape}.")
+    if not isinstance(ids, np.ndarray):
+        return narrow(ids, num_tasks)
+    outside = ids[(ids < 0) | (ids >= num_tasks)]
+    if outside.size:
+        raise ValueError(f"There is no task {outside[0]}: the ids run from 0 to {num_tasks - 1}.")
+    return ids.astype(np.int32)
+
+
+def point_mass(task: Any, names: tuple[str, ...] | None, num_tasks: int) -> Float[Array, " task"]:
+    """The log-prior of a reader who is told the task."""
+    index = task_ids(task, names, num_tasks)
+    told = jnp.arange(num_tasks, dtype=jnp.int32) == index
+    return jnp.where(told, 0.0, -jnp.inf).astype(float_dtype())
+
+
+def join(prompt: Prompt, vocabulary: Vocabulary, delimiter: int | None) -> Int[np.ndarray, " time"]:
+    """`x1 y1 ; ... ; xm ym ; query`, as in Section 6 of Jiao et al. (2026)."""
+    if prompt.demonstrations and delimiter is None:
+        raise ValueError(
+            "This language has no delimiter to join demonstrations with. Wrap its tasks in "
+            "lt.Delimited, or name an existing token with Language(delimiter=...)."
+        )
+    pieces = []
+    for index, parts in enumerate(prompt.demonstrations):
+        for part in parts:
+            if part is None:
+                raise ValueError(
+                    f"Demonstration {index} hides a step, which has no tokens. Leave the step out "
+                    "if the text simply goes without it."
+                )
+            try:
+                pieces.append(vocabulary.encode_part(part))
+            except ValueError as error:
+                raise ValueError(f"In demonstration {index}: {error}") from None
+        pieces.append(np.array([delimiter], np.int32))
+    pieces.append(vocabulary.encode_part(prompt.query))
+    return np.asarray(as_tokens(np.concatenate(pieces), len(vocabulary)))

@@ -1,0 +1,76 @@
+"""Anything that predicts the next token, and the distance between two such things."""
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.logspace import float_dtype
+from .._numerics.tables import Table, namespace, on_device
+from .._text.tokens import PAD, Tokens, as_ids
+from .._text.vocabulary import Text
+from .language import Language
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """A `Language`, a baseline, a transformer or any other object with this one method."""
+
+    def next_log_probs(
+        self, tokens: Int[Array, "*batch time"], /
+    ) -> Float[Array, "*batch time+1 vocab"]:
+        """Row t is the log-law of the token after the first t. Padding repeats the last row."""
+        ...
+
+
+class Divergence(NamedTuple):
+    """A divergence at each position, and which positions count."""
+
+    nats: Float[Array, "*batch time+1"]
+    mask: Bool[Array, "*batch time+1"]
+    """False over padding, and where the reference says that the document has ended."""
+
+    def mean(self, axis: int | tuple[int, ...] | None = None) -> Float[Array, "..."]:
+        """The average over the rows that count."""
+        return self.nats.mean(axis=axis, where=self.mask)
+
+
+def kl(reference: Predictor, predictor: Predictor, tokens: Text) -> Divergence:
+    """KL(reference || predictor) between the next-token laws after every prefix, in nats.
+
+    It is `inf` where the predictor rules out a token that the reference allows. If either of the
+    two is a `Language`, `tokens` may be anything that it encodes.
+    """
+    languages = [model for model in (reference, predictor) if isinstance(model, Language)]
+    ids = languages[0].encode(tokens) if languages else as_ids(tokens)
+    log_p = predictions(reference, ids, None)
+    log_q = predictions(predictor, ids, log_p.shape[-1])
+    xp = namespace(ids, log_p, log_q)
+    real = xp.concatenate([xp.ones((*ids.shape[:-1], 1), bool), ids != PAD], axis=-1)
+    mask = real & ~xp.isneginf(log_p).all(axis=-1)
+    return Divergence(on_device(relative_entropy(log_p, log_q)), on_device(mask))
+
+
+def predictions(predictor: Predictor, tokens: Tokens, vocab_size: int | None) -> Table:
+    """A predictor's rows with their shape checked, on the host unless they are traced."""
+    name = type(predictor).__name__
+    if not isinstance(predictor, Predictor):
+        raise TypeError(f"A predictor needs a method next_log_probs(tokens), and {name} has none.")
+    rows = predictor.next_log_probs(on_device(tokens))
+    rows = namespace(rows).asarray(rows).astype(float_dtype())
+    expected = (*tokens.shape[:-1], tokens.shape[-1] + 1, vocab_size or rows.shape[-1])
+    if rows.shape != expected:
+        raise ValueError(
+            f"{name}.next_log_probs must return [..., time + 1, vocab] = {expected}, with row 0 "
+            f"for the first token, but returned {rows.shape}."
+        )
+    return rows
+
+
+def relative_entropy(log_p: Table, log_q: Table) -> Table:
+    """The sum of p log(p / q) over the last axis, with 0 log(0 / q) = 0."""
+    xp = namespace(log_p, log_q)
+    absent, denied = xp.isneginf(log_p), xp.isneginf(log_q)
+    log_ratio = xp.where(absent, 0.0, log_p) - xp.where(denied, 0.0, log_q)
+    nats = xp.sum(xp.exp(log_p) * log_ratio, axis=-1)
+    return xp.where(xp.any(denied & (log_p > -np.inf), axis=-1), np.inf, nats)

@@ -1,0 +1,46 @@
+"""Drawing documents: a task from the prior, then its tokens one by one."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax, random
+from jaxtyping import Array, Int, PRNGKeyArray
+
+from .._numerics.draws import categorical
+from .._text.tokens import PAD
+from .mixture import Mixture
+
+
+class Sample(NamedTuple):
+    """Sampled documents, padded after they end, and the task of each."""
+
+    tokens: Int[Array, "num length"]
+    tasks: Int[Array, " num"]
+
+
+@eqx.filter_jit
+def sample(
+    mixture: Mixture, key: PRNGKeyArray, num: int, length: int, tasks: Int[Array, " #num"] | None
+) -> Sample:
+    family = mixture.tasks
+
+    def document(key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, " length"]:
+        def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, Array]:
+            state, ended = carry
+            token, state = family.draw(random.fold_in(token_key, position), task, state)
+            token = jnp.where(ended, PAD, token)
+            return (state, (token == PAD) | mixture.is_eos(token)), token
+
+        start_key, token_key = random.split(key)
+        unknown = (task < 0) | (task >= family.num_tasks)  # Only a traced id gets here: no tokens.
+        task = jnp.where(unknown, 0, task)
+        start = family.start_draw(start_key, task), unknown
+        return lax.scan(step, start, jnp.arange(length, dtype=jnp.int32))[1]
+
+    task_key, text_key = random.split(key)
+    if tasks is None:
+        tasks = categorical(task_key, mixture.log_weights, (num,))
+    tasks = jnp.broadcast_to(tasks, (num,))
+    return Sample(jax.vmap(document)(random.split(text_key, num), tasks), tasks)

@@ -1,0 +1,70 @@
+"""The saved format: safetensors with named tensors, and a versioned description in its metadata."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from .atomic import write_atomically
+
+FORMAT = "lmtheory"
+VERSION = 1
+
+Tensors = dict[str, np.ndarray]
+
+
+def write(path: Path, description: dict[str, Any], tensors: Tensors) -> None:
+    # safetensors writes an array's memory as it lies, which scrambles a transposed one.
+    tensors = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    text = json.dumps(description)
+    metadata = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "description": text,
+        "crc32": _checksum(text, tensors),
+    }
+    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+
+
+def read(path: Path) -> tuple[dict[str, Any], Tensors]:
+    with path.open("rb") as file:
+        head = file.read(9)
+    try:
+        with safetensors.safe_open(path, framework="numpy") as saved:
+            metadata = saved.metadata() or {}
+            _check_version(path, metadata)
+            tensors = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118
+    except (safetensors.SafetensorError, TypeError) as error:
+        # A safetensors file opens with the length of its header in 8 bytes, then "{".
+        if head[8:] in (b"", b"{") and not any(head[4:8]):
+            raise ValueError(f"{path} is cut off or damaged: {error}") from None
+        raise ValueError(
+            f"{path} was not written by lt.save. A hand-written language ends in .toml or .json."
+        ) from None
+    text = metadata.get("description", "")
+    if metadata.get("crc32") != _checksum(text, tensors):
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
+    return json.loads(text), tensors
+
+
+def _check_version(path: Path, metadata: dict[str, str]) -> None:
+    version = metadata.get("format_version", "")
+    if metadata.get("format") != FORMAT or not version.isdecimal():
+        raise ValueError(f"{path} is a safetensors file, but was not written by lt.save.")
+    if int(version) > VERSION:
+        raise ValueError(
+            f"{path} has the newer format version {version}, and this lmtheory reads up to "
+            f"version {VERSION}. Upgrade lmtheory to open it."
+        )
+
+
+def _checksum(text: str, tensors: Tensors) -> str:
+    crc = zlib.crc32(text.encode())
+    for name, tensor in sorted(tensors.items()):
+        crc = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), crc)
+        crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)
+    return f"{crc:08x}"

@@ -1,0 +1,40 @@
+"""`save` and `load`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from . import codecs, container, handwritten
+
+
+def save(thing: Any, path: str | os.PathLike[str]) -> None:
+    """Save a `Language`, a built-in family of tasks or a `DirichletPredictor` as safetensors.
+
+    The write is atomic: if the process dies, an earlier file at `path` is still whole.
+    """
+    if isinstance(thing, str | os.PathLike):
+        raise TypeError("The path comes second: lt.save(thing, path).")
+    path = Path(path).expanduser()
+    if path.suffix.lower() in handwritten.SUFFIXES:
+        raise ValueError(
+            f"{path.suffix} is for hand-written languages, and save writes binary. "
+            f"Use a name such as {path.with_suffix('.safetensors').name}."
+        )
+    description, tensors = codecs.describe(thing)
+    codecs.rebuild(description, tensors)  # Never replace a good file with one that will not load.
+    container.write(path, description, tensors)
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open what `save` wrote, or a hand-written language that ends in `.toml` or `.json`.
+
+    Tables come back in the current precision, bit for bit if they were saved in it.
+    """
+    path = Path(path).expanduser()
+    if path.suffix.lower() in handwritten.SUFFIXES:
+        return handwritten.read_language(path)
+    description, tensors = container.read(path)
+    try:
+        return codecs.rebuild(description, tensors)
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise ValueError(f"{path} does not hold a valid object: {error}") from None

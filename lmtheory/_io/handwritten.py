@@ -1,0 +1,155 @@
+"""Languages written by hand in TOML or JSON. `docs/files.md` describes the keys."""
+
+import json
+import tomllib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._inference.language import Language
+from .._numerics.limits import check_power, check_size, count
+from .._tasks.base import AbstractTasks
+from .._tasks.delimited import Delimited
+from .._tasks.edge_hmm import EdgeHMMTasks
+from .._tasks.hmm import HMMTasks
+from .._tasks.ngram import NGramTasks
+from .._tasks.table import TableTasks
+from .._text.names import as_names, find
+from .named_tables import MAX_ENTRIES, Axes, check_keys, number, read_table
+from .text import read_text
+
+SUFFIXES = (".toml", ".json")
+MAX_BYTES = 16 * 2**20
+
+_FAMILY_KEYS = {  # At the top level, then required and optional in each task.
+    "ngram": (["order"], ["transitions"], ["initial"]),
+    "table": ([], ["tables"], []),
+    "hmm": (["states"], ["initial", "transitions", "emissions"], []),
+    "edge-hmm": (["states"], ["initial", "edges"], []),
+}
+_REMEDY = "Build it in Python and use lt.save."
+
+
+def read_language(path: Path) -> Language:
+    with path.open("rb") as file:
+        text = read_text(file, str(path), MAX_BYTES)
+    try:
+        if path.suffix.lower() == ".toml":
+            return _language(tomllib.loads(text))
+        return _language(json.loads(text, object_pairs_hook=_without_repeats))
+    except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply.") from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"The key {key!r} is given twice.")
+        table[key] = value
+    return table
+
+
+def _language(spec: Any) -> Language:
+    common = ["family", "vocabulary", "tasks", "delimiter", "eos", "delimited"]
+    check_keys(spec, "", [*common, "order", "states"], required=common[:3])
+    families = list(_FAMILY_KEYS)
+    family = families[find(str(spec["family"]), families, "family")]
+    own, required, optional = _FAMILY_KEYS[family]
+    check_keys(spec, "", common + own, required=own)
+    if not isinstance(spec["tasks"], dict) or not spec["tasks"]:
+        raise ValueError("tasks must be a table with one entry for each task: [tasks.NAME].")
+    for name, task in spec["tasks"].items():
+        check_keys(task, f"tasks.{name}", [*required, *optional, "prior"], required)
+
+    words = _names(spec, "vocabulary")
+    tasks, delimiter = _family(family, spec, words), spec.get("delimiter")
+    if "delimited" in spec:
+        options = spec["delimited"]
+        check_keys(options, "delimited", ["every", "rate", "carry"])
+        shares = {k: number(x, f"delimited.{k}") for k, x in options.items() if k != "every"}
+        delimiter = (
+            ";" if delimiter is None else as_names([delimiter], "delimiter", spaces=False)[0]
+        )
+        token = words.index(delimiter) if delimiter in words else None
+        if token is not None and "rate" in options:
+            raise ValueError(f"With delimited.rate, leave {delimiter!r} out of the vocabulary.")
+        tasks = Delimited(tasks, every=options.get("every"), token=token, **shares)
+    return Language(
+        tasks,
+        _prior(spec["tasks"]),
+        vocabulary=words,
+        task_names=list(spec["tasks"]),
+        delimiter=delimiter,
+        eos=spec.get("eos"),
+    )
+
+
+def _names(spec: dict[str, Any], key: str) -> tuple[str, ...]:
+    if not isinstance(spec[key], list) or not spec[key]:
+        raise ValueError(f'{key} must be a list of names in quotes, such as ["a", "b"].')
+    return as_names(spec[key], key, spaces=False)
+
+
+def _family(family: str, spec: dict[str, Any], words: tuple[str, ...]) -> AbstractTasks:
+    tasks = spec["tasks"]
+
+    def stack(
+        key: str, axes: Axes, outcome_axes: int = 1, get: Callable | None = None
+    ) -> np.ndarray:
+        check_size((len(tasks), *map(len, axes)), f"The tasks' {key}", _REMEDY, MAX_ENTRIES)
+        nodes = {name: get(task) if get else task.get(key) for name, task in tasks.items()}
+        shape = [len(names) for names in axes]
+        return np.stack(
+            [
+                np.full(shape, 1 / np.prod(shape))
+                if node is None and family == "ngram" and key == "initial"
+                else read_table(node, f"tasks.{name}.{key}", axes, outcome_axes)
+                for name, node in nodes.items()
+            ]
+        )
+
+    def words_on(axes: int) -> Axes:
+        check_power(max(len(words), 2), axes, "entries in one table", _REMEDY, MAX_ENTRIES)
+        return [words] * axes
+
+    if family == "ngram":
+        order = count(spec["order"], "order")
+        transitions = stack("transitions", words_on(order + 1))
+        if order == 0 and any("initial" in task for task in tasks.values()):
+            raise ValueError("initial is the law of the first `order` tokens, and order is 0.")
+        initial = stack("initial", words_on(order), order) if order else None
+        return NGramTasks(transitions, initial, order=order)
+    if family == "table":
+        sizes = {len(t["tables"]) if isinstance(t["tables"], list) else 0 for t in tasks.values()}
+        if len(sizes) > 1 or 0 in sizes:
+            raise ValueError("Each task's tables must be a list, of the same length for all tasks.")
+        axes = words_on(sizes.pop())
+        return TableTasks(
+            [
+                stack(f"tables[{n}]", axes[: n + 1], get=lambda task, n=n: task["tables"][n])
+                for n in range(len(axes))
+            ]
+        )
+    states = _names(spec, "states")
+    initial = stack("initial", [states])
+    if family == "hmm":
+        return HMMTasks(
+            initial, stack("transitions", [states] * 2), stack("emissions", [states, words])
+        )
+    return EdgeHMMTasks(initial, stack("edges", [states, words, states], 2).swapaxes(1, 2))
+
+
+def _prior(tasks: dict[str, Any]) -> list[float] | None:
+    lacking = [name for name, task in tasks.items() if "prior" not in task]
+    if len(lacking) == len(tasks):
+        return None
+    if lacking:
+        raise ValueError(f"tasks.{lacking[0]} has no prior. Give one for every task or for none.")
+    return [number(task["prior"], f"tasks.{name}.prior") for name, task in tasks.items()]

@@ -1,0 +1,76 @@
+"""Files of sequences: one on each line, JSON Lines, or a JSON array."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import PurePath
+from typing import Any, BinaryIO
+
+import numpy as np
+from jaxtyping import Int
+
+from .._inference.language import Language
+from .._text.names import suggest
+from .text import read_text
+
+MAX_BYTES = 256 * 2**20
+
+_LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
+_CONTENT = re.compile(r"\S")
+
+
+def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np.ndarray, " time"]]:
+    """The tokens of every sequence in the file. Blank lines are skipped."""
+    text = read_text(file, name, MAX_BYTES)
+    # The content decides, as a token may be "[" and JSON may come through a pipe.
+    first = text[:4096].split(maxsplit=1)[:1]
+    is_json = _LOOKS_LIKE_JSON.match(text) or (
+        PurePath(name).suffix.lower() in (".json", ".jsonl")
+        and not set(first) <= set(language.vocabulary)
+        and text.lstrip()[:1] in "[{"
+    )
+    sequences = []
+    for place, words in _records(text, name) if is_json else _lines(text):
+        try:
+            sequences.append(language.vocabulary.encode_part(words))
+        except ValueError as error:
+            raise ValueError(f"{name}, {place}: {error}") from None
+    if not sequences:
+        raise ValueError(f"{name} holds no sequences.")
+    return sequences
+
+
+def _lines(text: str) -> Iterator[tuple[str, str]]:
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.strip():
+            yield f"line {number}", line
+
+
+def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
+    """The texts of JSON values that follow one another, each an object or an array of them."""
+    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
+    while content := _CONTENT.search(text, end):
+        line += text.count("\n", counted, content.start())
+        counted = content.start()
+        try:
+            value, end = decoder.raw_decode(text, counted)
+        except json.JSONDecodeError as error:
+            raise ValueError(
+                f"{name}, line {line}: the JSON that starts here is invalid or cut off. {error}"
+            ) from None
+        except (RecursionError, ValueError):
+            raise ValueError(f"{name}, line {line}: the JSON is too deep or too long.") from None
+        is_array = isinstance(value, list)
+        for item, record in enumerate(value if is_array else [value], 1):
+            place = f"item {item} of the array at line {line}" if is_array else f"line {line}"
+            yield place, _text_of(record, f"{name}, {place}")
+
+
+def _text_of(record: Any, place: str) -> str:
+    if isinstance(record, dict):
+        if "text" not in record:
+            raise ValueError(f'{place}: there is no "text" field. {suggest("text", record)}')
+        record = record["text"]
+    if not isinstance(record, str):
+        raise ValueError(f'{place}: expected {{"text": "tokens with spaces between them"}}.')
+    return record

@@ -1,0 +1,1 @@
+"""Log-space arithmetic, probability tables, random draws and limits."""

@@ -1,0 +1,50 @@
+"""Checks on counts and sizes, made in Python integers before anything is allocated."""
+
+import math
+import operator
+from typing import Any
+
+import numpy as np
+
+MAX_ELEMENTS = 2**30
+"""The most numbers in one result: 8 GiB in float64."""
+
+WORKING_ELEMENTS = 2**22
+"""About how many numbers a chunked enumeration holds at a time."""
+
+
+def count(value: Any, name: str, least: int = 0) -> int:
+    """`value` as a Python integer of at least `least`."""
+    try:
+        if isinstance(value, bool | np.bool_):
+            raise TypeError
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a whole number, known outside any jit, but is {value!r}."
+        ) from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, but is {number}.")
+    return number
+
+
+def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_ELEMENTS) -> None:
+    """Refuse an array of more than `limit` numbers."""
+    size = math.prod(shape)
+    if size > limit:
+        raise ValueError(
+            f"{what} would hold {_spell(size)} numbers, and the limit is {limit:,}. {remedy}"
+        )
+
+
+def check_power(base: int, exponent: int, what: str, remedy: str, limit: int) -> int:
+    """`base ** exponent`, refused without being computed if it passes `limit`."""
+    if base > 1 and (exponent > limit.bit_length() or base**exponent > limit):
+        raise ValueError(
+            f"There are {base}^{exponent} {what}, and the limit is {limit:,}. {remedy}"
+        )
+    return base**exponent
+
+
+def _spell(size: int) -> str:
+    return f"{size:,}" if size < 10**15 else f"about 10^{math.log10(size):.0f}"

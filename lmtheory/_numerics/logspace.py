@@ -1,0 +1,134 @@
+"""Arithmetic on log-probabilities. Zero is `-inf`, and gradients stay finite around it."""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from equinox.internal import unvmap_all
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float
+
+HIGHEST = lax.Precision.HIGHEST
+"""For every inference matmul: the default is TF32 on a GPU and bfloat16 on a TPU."""
+
+T = TypeVar("T")
+
+
+def float_dtype() -> np.dtype:
+    """float64 under `jax_enable_x64`, float32 otherwise."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def safe_log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """`log(x)`, with gradient 0 where `x` is 0."""
+    zero = x == 0
+    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1.0, x)))
+
+
+def finite_max(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
+    """The shift that makes `exp(x)` safe: the maximum, or 0 if all is `-inf`. Keeps the axis."""
+    top = jnp.max(lax.stop_gradient(x), axis=axis, keepdims=True)
+    return jnp.where(jnp.isneginf(top), 0.0, top)
+
+
+def logsumexp(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
+    """`log(sum(exp(x)))`. Unlike JAX's own, its gradient is finite where all of `x` is `-inf`."""
+    shift = finite_max(x, axis)
+    return safe_log(jnp.sum(jnp.exp(x - shift), axis=axis)) + jnp.squeeze(shift, axis)
+
+
+def logaddexp(x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:
+    """`log(exp(x) + exp(y))`, with a finite gradient where both are `-inf`."""
+    top = lax.stop_gradient(jnp.maximum(x, y))
+    shift = jnp.where(jnp.isneginf(top), 0.0, top)
+    return safe_log(jnp.exp(x - shift) + jnp.exp(y - shift)) + shift
+
+
+def log_normalize(x: Float[Array, "*batch outcome"]) -> Float[Array, "*batch outcome"]:
+    """Log-weights scaled to sum to 1. A row of `-inf` stays so."""
+    x = x - finite_max(x)
+    total = logsumexp(x)[..., None]
+    return x - jnp.where(jnp.isneginf(total), 0.0, total)
+
+
+def least_finite(x: Float[Array, "..."], axis: int | None = None) -> Float[Array, "..."]:
+    """The least entry above `-inf`, capped at 0: the log of the smallest live probability."""
+    x = lax.stop_gradient(x)
+    return jnp.min(jnp.where(jnp.isneginf(x), 0.0, x), axis=axis, initial=0.0)
+
+
+def trusted_floor(dtype: DTypeLike) -> float:
+    """The least linear-space sum that underflow cannot have changed by more than rounding.
+
+    XLA flushes a product below `tiny` to zero. A sum of at least `2^20 tiny / eps` is right to
+    one rounding error even if a million of its terms were flushed.
+    """
+    info = jnp.finfo(dtype)
+    return 2.0**20 * float(info.tiny) / float(info.eps)
+
+
+def cannot_underflow(log_least: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
+    """Whether `exp(log_least)` is a normal number, with room left for its reciprocal's gradient."""
+    return log_least > float(np.log(jnp.finfo(log_least.dtype).tiny)) + 10.0
+
+
+def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> T:
+    """`fast` if all of `safe` holds, and otherwise `exact()`.
+
+    The choice is made once for a whole `vmap` batch, so that `exact` is really skipped, and
+    `exact` is rematerialised, so that a gradient stores nothing for it.
+    """
+    return lax.cond(unvmap_all(safe), lambda: fast, jax.checkpoint(lambda: exact()))
+
+
+def log_matmul(
+    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
+) -> Float[Array, "*batch column"]:
+    """`log(exp(log_x) @ exp(log_table))`: one matmul, or log space if a term could underflow."""
+
+    def exact() -> Float[Array, "*batch column"]:
+        return logsumexp(log_x[..., None] + log_table, axis=-2)
+
+    if log_x.shape[-1] <= 4:
+        return exact()
+    shift = finite_max(log_x)
+    log_scaled = log_x - shift
+    sums = jnp.einsum(
+        "...i,...ij->...j", jnp.exp(log_scaled), jnp.exp(log_table), precision=HIGHEST
+    )
+    large = jnp.all(sums >= trusted_floor(sums.dtype), axis=-1)
+    intact = cannot_underflow(least_finite(log_scaled, axis=-1) + least_finite(log_table))
+    return unless_unsafe(large | intact, safe_log(sums) + shift, exact)
+
+
+class RunningSum(NamedTuple):
+    """A sum of log-probabilities that keeps its rounding error (Knuth's two-sum).
+
+    A plain float32 total over 10^4 tokens loses the differences between tasks.
+    """
+
+    total: Float[Array, "*shape"]
+    error: Float[Array, "*shape"]
+
+    @classmethod
+    def of(cls, value: Float[Array, "*shape"]) -> "RunningSum":
+        return cls(value, jnp.zeros_like(value))
+
+    def add(self, term: Float[Array, "*shape"]) -> "RunningSum":
+        total = self.total + term.astype(self.total.dtype)
+        old, new, term = lax.stop_gradient((self.total, total, term.astype(total.dtype)))
+        taken = new - old
+        lost = (old - (new - taken)) + (term - taken)
+        return RunningSum(total, self.error + jnp.where(jnp.isfinite(new), lost, 0.0))
+
+    @property
+    def value(self) -> Float[Array, "*shape"]:
+        return self.total + self.error
+
+    def split(self) -> tuple[Float[Array, "*batch task"], Float[Array, " *batch"]]:
+        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts."""
+        shift = finite_max(self.total)
+        return (self.total - shift) + self.error, shift[..., 0]

@@ -1,0 +1,132 @@
+"""From the user's probability tables to checked, normalised logs."""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jaxtyping import Array, ArrayLike
+
+from .logspace import float_dtype, safe_log
+
+TableLike: TypeAlias = ArrayLike | Sequence[Any]
+Table: TypeAlias = np.ndarray | Array
+"""float64 on the host when the values are known, and a tracer when they are not."""
+
+SUM_TOLERANCE = 5e-3
+"""How far from 1 a row may sum. Wide enough for probabilities typed to three digits."""
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*arrays: Any) -> ModuleType:
+    """NumPy for known values, which then compile nothing, and `jax.numpy` under a trace."""
+    return jnp if is_traced(arrays) else np
+
+
+def on_device(array: Table) -> Array:
+    """The array as JAX's own, with nothing compiled."""
+    return array if isinstance(array, Array) else jax.device_put(array)
+
+
+def as_table(values: TableLike, name: str) -> Table:
+    """`values` as a real array with no empty axis."""
+    try:
+        table = np.asarray(values)
+    except jax.errors.TracerArrayConversionError:
+        table = jnp.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} is ragged: its rows have different lengths.") from None
+    if table.dtype.kind not in "biuf" and not jnp.issubdtype(table.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold real numbers, but its dtype is {table.dtype}.")
+    if table.size == 0:
+        raise ValueError(f"{name} is empty: its shape is {table.shape}.")
+    return table.astype(float_dtype() if is_traced(table) else np.float64)
+
+
+def check_shape(table: Table, name: str, **axes: int | None) -> None:
+    """Require the named axes in order. A size of None is free; trailing underscores are dropped."""
+    sizes = list(axes.values())
+    if table.ndim == len(sizes) and all(
+        wanted in (None, size) for wanted, size in zip(sizes, table.shape, strict=True)
+    ):
+        return
+    layout = ", ".join(
+        axis.rstrip("_") + ("" if size is None else f"={size}") for axis, size in axes.items()
+    )
+    lacks_task = table.ndim == len(sizes) - 1 and next(iter(axes)) == "task"
+    hint = f" For a single task, pass {name}[None]." if lacks_task else ""
+    raise ValueError(f"{name} must have shape [{layout}], but has shape {table.shape}.{hint}")
+
+
+def normalized(
+    table: Table, name: str, outcome_axes: int = 1, labels: Sequence[Sequence[str]] | None = None
+) -> Table:
+    """`table` scaled to sum to 1 over its last `outcome_axes` axes.
+
+    Known values are checked first, and `labels` names each axis's entries in the errors. Traced
+    values cannot be checked: a negative one gives NaN.
+    """
+    axes = tuple(range(table.ndim - outcome_axes, table.ndim))
+    if isinstance(table, np.ndarray):
+        _check_laws(table, name, axes, labels)
+    return table / table.sum(axis=axes, keepdims=True)
+
+
+def to_log(table: Table) -> Array:
+    """Logs on the device. Known values are cast after their log, so 1e-60 survives float32."""
+    if not isinstance(table, np.ndarray):
+        return safe_log(table)
+    with np.errstate(divide="ignore"):
+        return jax.device_put(np.log(table).astype(float_dtype()))
+
+
+def log_table(values: TableLike, name: str, **axes: int | None) -> Array:
+    """The logs of a table with the named axes, whose last axis is the outcome."""
+    table = as_table(values, name)
+    check_shape(table, name, **axes)
+    return to_log(normalized(table, name))
+
+
+def probability(value: ArrayLike, name: str) -> Table:
+    """One number in [0, 1], known or traced."""
+    number = as_table(value, name)
+    if number.ndim != 0:
+        raise ValueError(f"{name} must be a single number, but has shape {number.shape}.")
+    if isinstance(number, np.ndarray) and not 0 <= number <= 1:
+        raise ValueError(f"{name} must lie between 0 and 1, but is {number}.")
+    return number
+
+
+def _check_laws(
+    table: np.ndarray, name: str, axes: tuple[int, ...], labels: Sequence[Sequence[str]] | None
+) -> None:
+    def entry(index: Sequence[int]) -> str:
+        if labels is not None:
+            return name + "".join(f".{labels[axis][i]}" for axis, i in enumerate(index))
+        return f"{name}[{', '.join(map(str, index))}]" if len(index) else name
+
+    invalid = ~(np.isfinite(table) & (table >= 0))
+    if invalid.any():
+        index = np.argwhere(invalid)[0]
+        raise ValueError(
+            f"The row {entry(index[: axes[0]])} holds {table[tuple(index)]} at {entry(index)}. "
+            "Probabilities must be finite and at least 0."
+        )
+    with np.errstate(over="ignore"):
+        sums = table.sum(axis=axes)
+    wrong = np.abs(sums - 1) > SUM_TOLERANCE
+    if wrong.any():
+        index = np.argwhere(wrong)[0]
+        message = f"The row {entry(index)} sums to {sums[tuple(index)]:.6g}, not 1."
+        if len(axes) == 1 and table.ndim >= 2 and np.allclose(table.sum(-2), 1, 0, SUM_TOLERANCE):
+            message += (
+                " The columns do sum to 1. The outcome goes on the last axis, so you may want "
+                "the transpose, np.swapaxes(table, -1, -2)."
+            )
+        raise ValueError(message)

@@ -1,0 +1,1 @@
+"""Families of laws q(token | history, task), and the kernels that score them."""

@@ -1,0 +1,197 @@
+"""A delimiter that separates demonstrations and resets the task's state."""
+
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import random
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from .._numerics.arrays import in_blocks, select
+from .._numerics.draws import categorical
+from .._numerics.limits import count
+from .._numerics.logspace import logaddexp
+from .._numerics.tables import Table, namespace, probability, to_log
+from .._text.tokens import PAD, lengths
+from .base import AbstractTasks, State
+from .contract import check_tasks
+
+
+class DelimitedState(NamedTuple):
+    fresh: State
+    """The inner state since the last delimiter."""
+    unreset: State | None
+    """The inner state since the start, if `carry` needs it."""
+    position: Int[Array, " task"]
+    """With `every`, the number of tokens since the last delimiter."""
+
+
+@final
+class Delimited(AbstractTasks):
+    """Tasks with a delimiter that carries no evidence and resets their state.
+
+    A token's law is `(1 - carry) * fresh + carry * unreset`, where the fresh state has seen the
+    tokens since the last delimiter and the unreset state has seen them all. Neither sees
+    delimiters. With `carry = 0` this meets Assumptions 14 and 15 of Jiao et al. (2026) with
+    phi = 0.
+
+    Args:
+        tasks: The family to wrap.
+        every: The delimiter follows every so many tokens, and comes nowhere else.
+        rate: The delimiter has this probability at each position. Give this or `every`.
+        carry: How much of the history survives a delimiter, from 0 to 1.
+        token: An existing id to use in place of the next free one. The state is then reset by
+            position alone, so this needs `every`; elsewhere the id is an ordinary token.
+    """
+
+    tasks: AbstractTasks
+    log_rate: Float[Array, " 2"] | None
+    """log(1 - rate) and log(rate)."""
+    log_carry: Float[Array, " 2"] | None
+    """log(1 - carry) and log(carry), or None if `carry` is known to be 0."""
+    every: int | None = eqx.field(static=True)
+    token: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        tasks: AbstractTasks,
+        *,
+        every: int | None = None,
+        rate: ArrayLike | None = None,
+        carry: ArrayLike = 0.0,
+        token: int | None = None,
+    ) -> None:
+        check_tasks(tasks)
+        if (every is None) == (rate is None):
+            raise ValueError("Give exactly one of every= and rate=.")
+        self.tasks = tasks
+        self.every = None if every is None else count(every, "every", 1)
+        self.log_rate = None if rate is None else _log_coin(probability(rate, "rate"))
+        share = probability(carry, "carry")
+        self.log_carry = None if namespace(share) is np and share == 0 else _log_coin(share)
+        self.token = tasks.vocab_size if token is None else count(token, "token")
+        if token is not None and every is None:
+            raise ValueError("token= resets the state by position alone, so it needs every=.")
+        if token is not None and self.token >= tasks.vocab_size:
+            raise ValueError(
+                f"token={token} must be an existing id, below {tasks.vocab_size}. "
+                "Leave it out to add a new one."
+            )
+        longest = getattr(tasks, "max_length", None)
+        if longest is not None and (not self._segments_are_separate or (every or 0) > longest):
+            raise ValueError(
+                f"These tasks end after {longest} tokens, so they need every <= {longest} "
+                "and carry = 0."
+            )
+
+    @property
+    def num_tasks(self) -> int:
+        return self.tasks.num_tasks
+
+    @property
+    def vocab_size(self) -> int:
+        return max(self.tasks.vocab_size, self.token + 1)
+
+    @property
+    def rate(self) -> Float[Array, ""] | None:
+        return None if self.log_rate is None else jnp.exp(self.log_rate[1])
+
+    @property
+    def carry(self) -> Float[Array, ""]:
+        return jnp.zeros(()) if self.log_carry is None else jnp.exp(self.log_carry[1])
+
+    def initial_state(self) -> DelimitedState:
+        start = self.tasks.initial_state()
+        unreset = None if self.log_carry is None else start
+        return DelimitedState(start, unreset, jnp.zeros(self.num_tasks, jnp.int32))
+
+    def next_log_probs(self, state: DelimitedState) -> Float[Array, "task vocab"]:
+        log_probs = self.tasks.next_log_probs(state.fresh)
+        if self.log_carry is not None:
+            log_unreset = self.tasks.next_log_probs(state.unreset)
+            log_probs = logaddexp(self.log_carry[0] + log_probs, self.log_carry[1] + log_unreset)
+        extra = self.vocab_size - self.tasks.vocab_size
+        log_probs = jnp.pad(log_probs, ((0, 0), (0, extra)), constant_values=-jnp.inf)
+        is_delimiter = jnp.arange(self.vocab_size)[None] == self.token
+        if self.log_rate is not None:
+            return jnp.where(is_delimiter, self.log_rate[1], self.log_rate[0] + log_probs)
+        due = state.position[:, None] == self.every
+        return jnp.where(due, jnp.where(is_delimiter, 0.0, -jnp.inf), log_probs)
+
+    def advance(self, state: DelimitedState, token: Int[Array, ""]) -> DelimitedState:
+        if self.every is None:
+            reset, position = jnp.asarray(token == self.token), state.position
+        else:
+            reset = state.position[0] == self.every
+            position = jnp.where(reset, 0, state.position + 1)
+        token = jnp.minimum(token, self.tasks.vocab_size - 1)
+        fresh = select(reset, self.tasks.initial_state(), self.tasks.advance(state.fresh, token))
+        if self.log_carry is None:
+            return DelimitedState(fresh, None, position)
+        unreset = select(~reset, self.tasks.advance(state.unreset, token), state.unreset)
+        return DelimitedState(fresh, unreset, position)
+
+    def log_beliefs(self, state: DelimitedState) -> Float[Array, "task hidden"]:
+        if self.log_carry is not None:
+            raise TypeError("With carry > 0 no single hidden state emits a token: no beliefs.")
+        return self.tasks.log_beliefs(state.fresh)
+
+    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
+        if not self._segments_are_separate:
+            return super().log_likelihoods(tokens)
+        segments, misplaced = self._segments(tokens)
+        scores = self.tasks.log_likelihoods(segments.reshape(-1, segments.shape[-1]))
+        total = jnp.sum(scores.reshape(*segments.shape[:2], -1), axis=1)
+        return jnp.where(misplaced[:, None], -jnp.inf, total)
+
+    def read(
+        self, tokens: Int[Array, "batch time"]
+    ) -> tuple[Float[Array, "batch task"], DelimitedState]:
+        if self.every is None or not self._segments_are_separate:
+            return super().read(tokens)
+        segments, _ = self._segments(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
+        last, position = jnp.divmod(lengths(tokens), self.every + 1)
+        _, fresh = self.tasks.read(jax.vmap(lambda rows, i: rows[i])(segments, last))
+        position = jnp.broadcast_to(position[:, None], (len(tokens), self.num_tasks))
+        return self.log_likelihoods(tokens), DelimitedState(fresh, None, position)
+
+    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        if self.log_carry is not None:
+            return super().start_draw(key, task)
+        return self.tasks.start_draw(key, task), jnp.zeros((), jnp.int32)
+
+    def draw(
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
+    ) -> tuple[Int[Array, ""], Any]:
+        if self.log_carry is not None:
+            return super().draw(key, task, carry)
+        inner, position = carry
+        token_key, reset_key, start_key = random.split(key, 3)
+        if self.log_rate is None:
+            reset = position == self.every
+        else:
+            reset = categorical(reset_key, self.log_rate) == 1
+        token, inner = self.tasks.draw(token_key, task, inner)
+        inner = select(reset, self.tasks.start_draw(start_key, task), inner)
+        return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
+
+    @property
+    def _segments_are_separate(self) -> bool:
+        return self.every is not None and self.log_carry is None
+
+    def _segments(
+        self, tokens: Int[Array, "batch time"]
+    ) -> tuple[Int[Array, "batch segment every"], Bool[Array, " batch"]]:
+        """The tokens between the delimiters, and whether any delimiter is out of place."""
+        every = min(self.every or 0, tokens.shape[1])
+        cut = in_blocks(tokens.T, every + 1, PAD).transpose(2, 0, 1)
+        segments, ends = cut[..., :-1], cut[..., -1]
+        missing = jnp.any((ends != self.token) & (ends != PAD), axis=1)
+        early = jnp.any(segments >= self.tasks.vocab_size, axis=(1, 2))
+        return jnp.minimum(segments, self.tasks.vocab_size - 1), missing | early
+
+
+def _log_coin(heads: Table) -> Float[Array, " 2"]:
+    return to_log(namespace(heads).stack([1 - heads, heads]))

@@ -1,0 +1,88 @@
+"""Hidden Markov models whose edges emit the tokens."""
+
+from typing import final
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._numerics.arrays import take
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.tables import TableLike, as_table, check_shape, log_table, normalized, to_log
+from . import hmm_kernels
+from .base import AbstractTasks
+
+
+@final
+class EdgeHMMTasks(AbstractTasks):
+    """q(x1 ... xt | task) = initial @ edges[x1] @ ... @ edges[xt] @ 1, for each task.
+
+    This is the form used in computational mechanics. The belief after t tokens is the law of the
+    state that token t led to. Scoring costs O(state^2) a token and task.
+
+    Args:
+        initial: `[task, state]`.
+        edges: `[task, token, state, next state]`, the probability of emitting the token and moving
+            to the next state. It sums to 1 over those two axes together.
+    """
+
+    log_initial: Float[Array, "task state"]
+    log_edges: Float[Array, "task vocab state state"]
+
+    def __init__(self, initial: TableLike, edges: TableLike) -> None:
+        self.log_initial = log_table(initial, "initial", task=None, state=None)
+        tasks, states = self.log_initial.shape
+        table = as_table(edges, "edges")
+        check_shape(table, "edges", task=tasks, token=None, state=states, state_=states)
+        by_state = normalized(table.swapaxes(1, 2), "edges.swapaxes(1, 2)", outcome_axes=2)
+        self.log_edges = to_log(by_state.swapaxes(1, 2))
+
+    @property
+    def num_tasks(self) -> int:
+        return self.log_edges.shape[0]
+
+    @property
+    def vocab_size(self) -> int:
+        return self.log_edges.shape[1]
+
+    @property
+    def initial(self) -> Float[Array, "task state"]:
+        return jnp.exp(self.log_initial)
+
+    @property
+    def edges(self) -> Float[Array, "task vocab state state"]:
+        return jnp.exp(self.log_edges)
+
+    def initial_state(self) -> Float[Array, "task state"]:
+        return self.log_initial
+
+    def next_log_probs(self, state: Float[Array, "task state"]) -> Float[Array, "task vocab"]:
+        return log_matmul(state, logsumexp(self.log_edges).swapaxes(1, 2))
+
+    def token_log_probs(
+        self, state: Float[Array, "task state"], token: Int[Array, ""]
+    ) -> Float[Array, " task"]:
+        return logsumexp(state + logsumexp(self.log_edges[:, token]))
+
+    def advance(
+        self, state: Float[Array, "task state"], token: Int[Array, ""]
+    ) -> Float[Array, "task state"]:
+        log_joint = log_matmul(state, self.log_edges[:, token])
+        log_unseen = log_matmul(state, logsumexp(self.log_edges, axis=1))
+        ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
+        return log_normalize(jnp.where(ruled_out, log_unseen, log_joint))
+
+    def log_beliefs(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
+        return state
+
+    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
+        return hmm_kernels.by_words(self.log_initial, self.log_edges, tokens)
+
+    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+        return categorical(key, take(self.log_initial, task))
+
+    def draw(
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
+    ) -> tuple[Int[Array, ""], Int[Array, ""]]:
+        edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())
+        return jnp.divmod(edge, self.log_initial.shape[1])

@@ -1,0 +1,108 @@
+"""Scoring and prediction for lookup families. A cell is one (row, token) entry of the table."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.arrays import in_blocks, take
+from .._numerics.logspace import (
+    HIGHEST,
+    RunningSum,
+    cannot_underflow,
+    finite_max,
+    least_finite,
+    safe_log,
+    trusted_floor,
+)
+
+_UNROLL = 8
+"""Gathered terms added in one fused loop, so that the gathers are never written to memory."""
+
+
+def by_cell(log_rows: Float[Array, "task row vocab"]) -> Float[Array, "cell task"]:
+    """The table with tasks last, and one more cell, of probability 1, for padding."""
+    return jnp.pad(log_rows.reshape(len(log_rows), -1).T, ((0, 1), (0, 0)))
+
+
+def score(
+    log_cells: Float[Array, "cell task"], cells: Int[Array, "batch time"]
+) -> Float[Array, "batch task"]:
+    """The sum of each sequence's cells: by counting them if they are few, else one by one."""
+    if len(log_cells) > 4 * cells.shape[1]:
+        return _score_by_gathering(log_cells, cells)
+    counts = jax.vmap(lambda cells: jnp.bincount(cells, length=len(log_cells)))(cells)
+    counts = counts.astype(log_cells.dtype)
+    zero = jnp.isneginf(log_cells)  # Counted apart, because 0 * -inf is NaN.
+    sums = jnp.matmul(counts, jnp.where(zero, 0.0, log_cells), precision=HIGHEST)
+    hits = jnp.matmul(counts.astype(jnp.float32), zero.astype(jnp.float32), precision=HIGHEST)
+    return jnp.where(hits > 0, -jnp.inf, sums)
+
+
+def _score_by_gathering(
+    log_cells: Float[Array, "cell task"], cells: Int[Array, "batch time"]
+) -> Float[Array, "batch task"]:
+    def add(total: RunningSum, cells: Int[Array, "unroll batch"]) -> tuple[RunningSum, None]:
+        first, *rest = (take(log_cells, cell) for cell in cells)
+        return total.add(sum(rest, first)), None
+
+    start = RunningSum.of(jnp.zeros((len(cells), log_cells.shape[1]), log_cells.dtype))
+    blocks = in_blocks(cells.T, min(_UNROLL, cells.shape[1]), len(log_cells) - 1)
+    return lax.scan(add, start, blocks)[0].value
+
+
+def predict(
+    log_rows: Float[Array, "task row vocab"],
+    log_prior: Float[Array, " task"],
+    rows: Int[Array, "batch position"],
+    cells: Int[Array, "batch position"],
+) -> tuple[Float[Array, "batch position vocab"], Bool[Array, "batch position"], Bool[Array, ""]]:
+    """The mixture's law at each position, whether it is reached, and whether to trust both.
+
+    The tasks' weights are multiplied in linear space for a block of tokens, then made afresh from
+    their logs, so a task that underflows in one block can still come back in a later one. A block
+    is trusted if no weight can have underflowed in it, or if every token that some task allows
+    kept so much mass that the lost weights are below its rounding error.
+    """
+    batch, positions = rows.shape
+    num_tasks, num_rows, vocab_size = log_rows.shape
+    size = min(positions, 32 if log_rows.dtype == jnp.float64 else 8)
+    groups = math.gcd(num_tasks, _UNROLL)
+    log_cells = by_cell(log_rows)
+    log_least = least_finite(log_cells)
+    cell_probs = jnp.exp(log_cells)
+    laws = cell_probs[:-1].reshape(num_rows, vocab_size, groups, -1).transpose(2, 0, 1, 3)
+    allowed = jnp.any(log_rows > -jnp.inf, axis=0)
+    ones = jnp.ones(num_tasks // groups, log_rows.dtype)
+
+    def step(weights: Float[Array, "batch task"], here: tuple[Array, Array]) -> tuple[Array, Array]:
+        row, cell = here
+        grouped = weights.reshape(batch, groups, 1, -1)
+        first, *rest = (grouped[:, g] * take(laws[g], row) for g in range(groups))
+        masses = jnp.matmul(sum(rest, first), ones, precision=HIGHEST)
+        return weights * take(cell_probs, cell), masses
+
+    def block(log_joint: RunningSum, here: tuple[Array, Array]) -> tuple[RunningSum, tuple]:
+        row, cell = here
+        log_weights, _ = log_joint.split()
+        log_weights = log_weights - finite_max(log_weights)
+        _, masses = lax.scan(step, jnp.exp(log_weights), here)
+        large = jnp.all((masses >= trusted_floor(masses.dtype)) | ~allowed[row], axis=(0, 2))
+        intact = cannot_underflow(least_finite(log_weights, axis=1) + size * log_least)
+        return log_joint.add(score(log_cells, cell.T)), (masses, jnp.all(large | intact))
+
+    start = RunningSum.of(jnp.broadcast_to(log_prior, (batch, num_tasks)))
+    blocks = in_blocks(rows.T, size, 0), in_blocks(cells.T, size, len(log_cells) - 1)
+    _, (masses, safe) = lax.scan(block, start, blocks)
+    masses = masses.reshape(-1, batch, vocab_size)[:positions].swapaxes(0, 1)
+
+    # A prefix is possible if each of its tokens had mass. The total cannot tell: a table may end.
+    taken = jnp.take_along_axis(masses, (cells % vocab_size)[..., None], axis=2)[..., 0]
+    missed = (taken == 0) & (cells != len(log_cells) - 1)
+    possible = jnp.pad(jnp.cumsum(missed, axis=1)[:, :-1], ((0, 0), (1, 0))) == 0
+    totals = jnp.sum(masses, axis=2, keepdims=True)
+    scale = lax.stop_gradient(jnp.where(totals > 0, totals, 1.0))
+    log_totals = jnp.log(jnp.where(totals > 0, totals / scale, 1.0))
+    return safe_log(masses / scale) - log_totals, possible, jnp.all(safe)

@@ -1,0 +1,63 @@
+"""Tasks that may depend on the whole history in any way."""
+
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._numerics.tables import TableLike, as_table, check_shape, log_table
+from .lookup import AbstractLookupTasks, first_row
+
+
+@final
+class TableTasks(AbstractLookupTasks):
+    """q(token | history, task) = tables[len(history)][task, *history, token].
+
+    This is the model of Section 3 of Jiao et al. (2026) in full generality. As there, a document
+    has a greatest length, here `len(tables)`: sampling pads after it, and no token can follow.
+
+    Args:
+        tables: The laws of the first, second, ... token, of shapes `[task, token]`,
+            `[task, t1, token]`, `[task, t1, t2, token]` and so on.
+    """
+
+    log_rows: Float[Array, "task row vocab"]
+    """The tables, then one row of `-inf` for every history of the greatest length."""
+    max_length: int = eqx.field(static=True)
+
+    def __init__(self, tables: Sequence[TableLike]) -> None:
+        if not isinstance(tables, list | tuple) or not tables:
+            raise ValueError("tables must be a non-empty list, with one table for each position.")
+        first = as_table(tables[0], "tables[0]")
+        check_shape(first, "tables[0]", task=None, token=None)
+        num_tasks, vocab_size = first.shape
+        levels = []
+        for length, table in enumerate(tables):
+            history = {f"t{i + 1}": vocab_size for i in range(length)}
+            level = log_table(
+                table, f"tables[{length}]", task=num_tasks, **history, token=vocab_size
+            )
+            levels.append(level.reshape(num_tasks, -1, vocab_size))
+        self.log_rows = jnp.concatenate([*levels, jnp.full_like(levels[0], -jnp.inf)], axis=1)
+        self.max_length = len(tables)
+
+    @property
+    def tables(self) -> list[Float[Array, "task *history vocab"]]:
+        starts = [first_row(self.vocab_size, n) for n in range(self.max_length + 1)]
+        return [
+            jnp.exp(self.log_rows[:, starts[n] : starts[n + 1]]).reshape(
+                self.num_tasks, *[self.vocab_size] * (n + 1)
+            )
+            for n in range(self.max_length)
+        ]
+
+    def _next_row(self, row: Int[Array, "*shape"], token: Int[Array, ""]) -> Int[Array, "*shape"]:
+        return jnp.minimum(row * self.vocab_size + token + 1, self.log_rows.shape[1] - 1)
+
+    def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:
+        start = jnp.zeros(len(tokens), jnp.int32)
+        last, rows = lax.scan(lambda row, token: (self._next_row(row, token), row), start, tokens.T)
+        return jnp.concatenate([rows.T, last[:, None]], axis=1)

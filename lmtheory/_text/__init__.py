@@ -1,0 +1,1 @@
+"""Tokens, padding, vocabularies and prompts."""

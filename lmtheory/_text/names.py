@@ -1,0 +1,56 @@
+"""Names of tokens and tasks: checking them, and finding them again."""
+
+import difflib
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from .._numerics.limits import count
+
+
+def canonical(text: str) -> str:
+    """`text` with its accents composed, so that every way of typing a name is equal."""
+    return unicodedata.normalize("NFC", text)
+
+
+def as_names(names: Iterable[str], what: str, *, spaces: bool) -> tuple[str, ...]:
+    """Distinct, non-empty strings with no control characters, and no spaces unless allowed."""
+    if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
+        raise TypeError(f"{what} must be a list of strings, but is {names!r}.")
+    checked = []
+    for name in names:
+        if not isinstance(name, str):
+            raise TypeError(f"{what} must hold strings, but holds {name!r}.")
+        if not name.strip() or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
+            raise ValueError(f"{what} holds {name!r}, which is blank or has a control character.")
+        if not spaces and name.split() != [name]:
+            raise ValueError(f"{what} holds {name!r}, but white space separates tokens in text.")
+        checked.append(canonical(str(name)))
+    for name, times in Counter(checked).most_common(1):
+        if times > 1:
+            raise ValueError(f"{what} holds {name!r} {times} times. Names must be distinct.")
+    return tuple(checked)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the known name nearest to `name`."""
+    folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name[:100].casefold(), folded, n=1, cutoff=0)
+    return f"The nearest known name is {folded[nearest[0]]!r}." if nearest else "None is known."
+
+
+def quote(name: str) -> str:
+    """`name` for a message: escaped, and cut if it is very long."""
+    return repr(name) if len(name) <= 60 else f"{name[:60]!r}..."
+
+
+def find(name: str | int, names: Sequence[str], what: str) -> int:
+    """The index of a name, or an index checked against the number of names."""
+    if not isinstance(name, str):
+        index = count(name, what)
+        if index >= len(names):
+            raise ValueError(f"{what} is {index}, but the ids run from 0 to {len(names) - 1}.")
+        return index
+    if canonical(name) not in names:
+        raise ValueError(f"Unknown {what} {quote(name)}. {suggest(name, names)}")
+    return names.index(canonical(name))

@@ -1,0 +1,63 @@
+"""Few-shot and chain-of-thought prompts, before they are joined into tokens."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, final
+
+import numpy as np
+
+from .tokens import PAD, as_ids
+
+Part: TypeAlias = str | tuple[int, ...]
+PartLike: TypeAlias = str | int | Sequence[int] | Sequence[str] | Any
+
+
+@final
+@dataclass(frozen=True, init=False)
+class Prompt:
+    """Demonstrations and a query, read as `x1 y1 ; x2 y2 ; ... ; query`.
+
+    Args:
+        demonstrations: `(x, y)` pairs, or `(x, y1, ..., yL)` for a chain of thought, in which
+            `None` hides a step. Each part is text, a token id or a list of either.
+        query: The input whose answer is wanted.
+    """
+
+    demonstrations: tuple[tuple[Part | None, ...], ...]
+    query: Part
+
+    def __init__(
+        self, demonstrations: Iterable[Sequence[PartLike | None]] = (), query: PartLike = ()
+    ) -> None:
+        checked = tuple(_demonstration(parts, i) for i, parts in enumerate(demonstrations))
+        object.__setattr__(self, "demonstrations", checked)
+        object.__setattr__(self, "query", _part(query, "The query"))
+
+
+def _demonstration(parts: Any, index: int) -> tuple[Part | None, ...]:
+    name = f"Demonstration {index}"
+    parts = () if isinstance(parts, str) or not isinstance(parts, Iterable) else tuple(parts)
+    if len(parts) < 2:
+        raise ValueError(f"{name} must be a pair (x, y), or (x, y1, ..., yL) with L steps.")
+    steps = (
+        None if step is None else _part(step, f"A step of {name.lower()}") for step in parts[1:]
+    )
+    return (_part(parts[0], f"The input of {name.lower()}"), *steps)
+
+
+def _part(part: Any, name: str) -> Part:
+    if part is None:
+        raise ValueError(f"{name} is None, but only a step can be hidden.")
+    if isinstance(part, str):
+        return part
+    if isinstance(part, list | tuple) and part and all(isinstance(word, str) for word in part):
+        return " ".join(part)
+    ids = as_ids(part, name)
+    if not isinstance(ids, np.ndarray):
+        raise TypeError(f"{name} is traced. Build a Prompt outside jit and pass its encoding in.")
+    if ids.ndim > 1:
+        raise ValueError(f"{name} must be one sequence, but has shape {ids.shape}.")
+    tokens = np.atleast_1d(ids).tolist()
+    while tokens and tokens[-1] == PAD:
+        tokens.pop()
+    return tuple(tokens)

@@ -1,0 +1,145 @@
+"""Token arrays: integers `[..., time]`, padded on the right."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from .._numerics.limits import check_size
+from .._numerics.tables import is_traced, namespace
+
+PAD = -1
+"""The id that fills a sequence on the right."""
+
+Tokens: TypeAlias = Int[np.ndarray, "*batch time"] | Int[Array, "*batch time"]
+"""On the host when the ids are known, and a tracer when they are not."""
+
+
+def locate(index: Sequence[int]) -> str:
+    """An index `[*batch, time]` in words."""
+    *batch, position = (int(i) for i in index)
+    sequence = tuple(batch) if len(batch) > 1 else batch[0] if batch else 0
+    return f"position {position} of sequence {sequence}"
+
+
+def as_ids(values: Any, name: str = "tokens") -> np.ndarray | Array:
+    """`values` as an integer array of any shape, not yet checked against a range."""
+    try:
+        ids = np.asarray(values)
+    except jax.errors.TracerArrayConversionError:
+        ids = jnp.asarray(values)
+    except ValueError:
+        raise ValueError(f"{name} is ragged: its rows have different lengths.") from None
+    if ids.size == 0:
+        return ids.astype(np.int32)
+    if ids.dtype.kind not in "iu":
+        hint = " Turn text into ids with language.encode." if ids.dtype.kind in "UO" else ""
+        raise TypeError(f"{name} must be integer ids, but the dtype is {ids.dtype}.{hint}")
+    return ids
+
+
+def as_tokens(values: Any, vocab_size: int) -> Tokens:
+    """int32 tokens. Known ids are checked here; traced ones are left to `screen`."""
+    ids = as_ids(values)
+    if ids.ndim == 0:
+        raise ValueError("tokens needs a time axis. For a single token, pass [token].")
+    if not isinstance(ids, np.ndarray):
+        return narrow(ids, vocab_size)
+    if ids.size and (ids.min() < PAD or ids.max() >= vocab_size):
+        index = np.argwhere((ids < PAD) | (ids >= vocab_size))[0]
+        raise ValueError(
+            f"The token id {ids[tuple(index)]} at {locate(index)} is outside the vocabulary, "
+            f"whose ids run from 0 to {vocab_size - 1}. Padding is lt.PAD, which is {PAD}."
+        )
+    tokens = ids.astype(np.int32, copy=False)
+    padding = tokens == PAD
+    resumed = padding[..., :-1] & ~padding[..., 1:]
+    if resumed.any():
+        *batch, position = np.argwhere(resumed)[0]
+        raise ValueError(
+            f"The padding at position {position} is followed by a token at "
+            f"{locate([*batch, position + 1])}. Sequences are padded on the right only."
+        )
+    return tokens
+
+
+def narrow(ids: Int[Array, "*shape"], size: int) -> Int[Array, "*shape"]:
+    """Traced ids as int32, with any id that the cast would change kept out of range."""
+    small = ids.astype(jnp.int32)
+    changed = (small.astype(ids.dtype) != ids) | ((small < 0) != (ids < 0))
+    return jnp.where(changed, size, small)
+
+
+def screen(
+    tokens: Int[Array, "batch time"], vocab_size: int, eos: int | None = None
+) -> tuple[Int[Array, "batch time"], Bool[Array, "batch time+1"]]:
+    """Tokens that are safe to index with, and the rows that an invalid token has spoilt.
+
+    A token is invalid if it is out of range, or follows padding or `eos`. It and all that comes
+    after it become padding.
+    """
+    previous = jnp.pad(tokens, ((0, 0), (1, 0)), constant_values=vocab_size)[:, :-1]
+    closed = previous == PAD if eos is None else (previous == PAD) | (previous == eos)
+    invalid = (tokens < PAD) | (tokens >= vocab_size) | (closed & (tokens != PAD))
+    rows = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)[None]
+    first = jnp.min(jnp.where(invalid, rows[:, :-1], rows.size), axis=1, keepdims=True)
+    return jnp.where(rows[:, :-1] >= first, PAD, tokens), rows > first
+
+
+def lengths(tokens: Tokens) -> Int[Array, " *batch"]:
+    """The number of real tokens in each sequence."""
+    return (tokens != PAD).sum(axis=-1, dtype=np.int32)  # pyright: ignore[reportReturnType]
+
+
+def repeat_last_row(rows: Array, tokens: Int[Array, "batch time"]) -> Array:
+    """Per-position results `[batch, time + 1, ...]`, with the last real row over the padding."""
+    positions = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)
+    return jax.vmap(lambda row, last: row[jnp.minimum(positions, last)])(rows, lengths(tokens))
+
+
+def stack(sequences: Sequence[Tokens]) -> Tokens:
+    """Sequences, or equal batches of them, on a new first axis and padded to the longest."""
+    shapes = {sequence.shape[:-1] for sequence in sequences}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"Only the time axis may be ragged, but the batch shapes are {sorted(shapes)}. "
+            "In a list, each string is a whole sequence with spaces between its tokens."
+        )
+    shape = (len(sequences), *shapes.pop(), max(sequence.shape[-1] for sequence in sequences))
+    check_size(shape, "The padded batch", "Pass sequences of similar length together.")
+    if is_traced(sequences):
+        return jnp.stack([pad_to(sequence, shape[-1]) for sequence in sequences])
+    stacked = np.full(shape, PAD, np.int32)
+    for row, sequence in zip(stacked, sequences, strict=True):
+        row[..., : sequence.shape[-1]] = sequence
+    return stacked
+
+
+def pad_to(tokens: Tokens, length: int) -> Tokens:
+    if tokens.shape[-1] == length:
+        return tokens
+    widths = [(0, 0)] * (tokens.ndim - 1) + [(0, length - tokens.shape[-1])]
+    return namespace(tokens).pad(tokens, widths, constant_values=PAD)
+
+
+def broadcast_batches(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(first, second)
+    except ValueError:
+        raise ValueError(f"The batch shapes {first} and {second} do not broadcast.") from None
+
+
+def concatenate(head: Tokens, tail: Tokens) -> Tokens:
+    """Each `tail` placed after the real tokens of its `head`. Batch axes broadcast."""
+    xp = namespace(head, tail)
+    batch = broadcast_batches(head.shape[:-1], tail.shape[:-1])
+    length = head.shape[-1] + tail.shape[-1]
+    head, tail = (xp.broadcast_to(pad_to(part, length), (*batch, length)) for part in (head, tail))
+    # Counting from the right keeps padding inside a traced head in place, for `screen` to find.
+    positions = xp.arange(length, dtype=np.int32).reshape((1,) * len(batch) + (length,))
+    end = xp.max(xp.where(head != PAD, positions + 1, 0), axis=-1, keepdims=True, initial=0)
+    shifted = xp.take_along_axis(tail, xp.maximum(positions - end, 0), axis=-1)
+    return xp.where(positions < end, head, shifted)

@@ -1,0 +1,70 @@
+"""From text, prompts and ragged lists to token arrays, and back."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from jaxtyping import ArrayLike, Int
+
+from .._numerics.tables import is_traced
+from .names import as_names, canonical, quote, suggest
+from .prompt import Part, Prompt
+from .tokens import PAD, Tokens, as_tokens, stack
+
+Text: TypeAlias = Int[ArrayLike, "*batch time"] | str | Prompt | Sequence[Any]
+"""Token ids, a string, a `Prompt`, or a possibly ragged list of these."""
+
+
+class Vocabulary(tuple[str, ...]):
+    """The names of the tokens, in the order of their ids."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._ids = {name: i for i, name in enumerate(self)}
+
+    def __new__(cls, names: Iterable[str]) -> "Vocabulary":
+        return super().__new__(cls, as_names(names, "vocabulary", spaces=False))
+
+    def encode(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens:
+        """Checked tokens `[..., time]`. `join` lays out a prompt."""
+        if isinstance(text, str):
+            return self.encode_part(text)
+        if isinstance(text, Prompt):
+            return join(text)
+        if isinstance(text, np.ndarray) and text.dtype.kind in "UO" and text.ndim:
+            text = text.tolist()
+        if not isinstance(text, list | tuple) or not any(map(_is_sequence, text)):
+            return as_tokens(text, len(self))
+        sequences = []
+        for index, item in enumerate(text):
+            try:
+                sequences.append(self.encode(item, join))
+            except ValueError as error:
+                cause = str(error).replace(" of sequence 0", "")
+                raise ValueError(f"In sequence {index}: {cause}") from None
+        return stack(sequences)
+
+    def encode_part(self, part: Part) -> Int[np.ndarray, " time"]:
+        """One string, split at white space, or one tuple of ids."""
+        if not isinstance(part, str):
+            return np.asarray(as_tokens(part, len(self)))
+        words = canonical(part).split()
+        try:
+            return np.array([self._ids[word] for word in words], np.int32)
+        except KeyError as error:
+            (word,) = error.args
+            raise ValueError(
+                f"Unknown token {quote(word)} at position {words.index(word)}. "
+                + suggest(word, self)
+            ) from None
+
+    def decode(self, tokens: Tokens) -> Any:
+        """A string for one sequence, and nested lists of strings for a batch."""
+        if is_traced(tokens):
+            raise TypeError("Traced tokens have no values to decode. Call decode outside jit.")
+        if tokens.ndim > 1:
+            return [self.decode(sequence) for sequence in tokens]
+        return " ".join(self[token] for token in tokens.tolist() if token != PAD)
+
+
+def _is_sequence(item: Any) -> bool:
+    return isinstance(item, str | Prompt | list | tuple | range) or getattr(item, "ndim", 0) > 0

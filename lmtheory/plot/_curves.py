@@ -1,0 +1,81 @@
+"""Lines with confidence bands."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._text.names import find
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# Okabe and Ito's colours, each with its own marker, so that no line is told by colour alone.
+_STYLES = list(
+    zip(["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000"], "os^Dv*", strict=True)
+)
+
+
+def curves(
+    table: Mapping[str, Any],
+    y: str | Sequence[str] = "accuracy",
+    *,
+    x: str = "demonstrations",
+    by: str | None = None,
+    log_y: bool = False,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw columns of a table, such as that of `few_shot_curves`, with their intervals.
+
+    Args:
+        table: A dict of columns. `<y>_low` and `<y>_high`, if present, are drawn as a band.
+        y: The column to draw, or several.
+        x: The column on the horizontal axis. Counts that double are spaced evenly.
+        by: A column whose values each get their own line.
+        log_y: Whether the vertical axis is logarithmic.
+        ax: Where to draw; a new figure by default.
+    """
+    names = [y] if isinstance(y, str) else list(y)
+    for name in [x, *names, *([] if by is None else [by])]:
+        find(name, list(table), "column")
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(5.2, 3.6), layout="constrained")
+    columns = {name: np.asarray(column) for name, column in table.items()}
+    groups = np.zeros(len(columns[x])) if by is None else columns[by]
+    lines, labels = [], []
+    series = itertools.product(dict.fromkeys(groups.tolist()), names)
+    for (group, name), (colour, marker) in zip(series, itertools.cycle(_STYLES)):
+        rows = groups == group
+        at = columns[x][rows]
+        lines += ax.plot(at, columns[name][rows], color=colour, marker=marker, markersize=4.5)
+        if f"{name}_low" in columns and f"{name}_high" in columns:
+            low, high = columns[f"{name}_low"][rows], columns[f"{name}_high"][rows]
+            ax.fill_between(at, low, high, color=colour, alpha=0.18, linewidth=0)
+        parts = [] if by is None else [group if isinstance(group, str) else f"{by} = {group}"]
+        labels.append(", ".join(parts + ([name] if len(names) > 1 else [])))
+
+    _tick(ax, np.unique(columns[x]))
+    if log_y:
+        ax.set_yscale("log")
+    ax.set_xlabel(x, parse_math=False)
+    ax.set_ylabel(", ".join(names), parse_math=False)
+    ax.grid(alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
+    if len(lines) > 1:
+        # Labels are set afterwards, as Matplotlib hides those that start with an underscore.
+        legend = ax.legend(lines, ["-"] * len(lines), frameon=False)
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False)
+    return ax
+
+
+def _tick(ax: "Axes", values: np.ndarray) -> None:
+    if values.dtype.kind not in "iu" or len(values) > 13 or values[0] < 0:
+        return
+    if values[-1] >= 2 * len(values):
+        ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
+        ax.minorticks_off()
+    ax.set_xticks(values, [str(value) for value in values])

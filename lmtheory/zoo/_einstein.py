@@ -1,0 +1,83 @@
+"""The example of Jiao et al. (2026), "Albert Einstein was ...", as a language."""
+
+import numpy as np
+
+from .._inference.language import Language
+from .._numerics.limits import count
+from .._numerics.tables import probability
+from .._tasks.delimited import Delimited
+from .._tasks.ngram import NGramTasks
+
+_TASKS = ("profession", "nationality", "trait")
+
+_FACTS = {
+    "Einstein": ("physicist", "German", "wise"),
+    "Tesla": ("inventor", "Serbian", "eccentric"),
+    "Newton": ("mathematician", "English", "solitary"),
+    "Curie": ("chemist", "Polish", "persistent"),
+    "Darwin": ("naturalist", "English", "patient"),
+    "Noether": ("mathematician", "German", "generous"),
+    "Galileo": ("astronomer", "Italian", "bold"),
+    "Pasteur": ("chemist", "French", "persistent"),
+    "Bohr": ("physicist", "Danish", "patient"),
+    "Edison": ("inventor", "American", "bold"),
+}
+
+_VAGUE = {
+    "famous": ("profession", "nationality", "trait"),
+    "thinker": ("profession", "trait"),
+    "cosmopolitan": ("nationality", "trait"),
+    "academician": ("profession", "nationality"),
+}
+"""Answers that suit anyone, and the tasks that give them."""
+
+
+def einstein(
+    *, prior_imbalance: float = 1.0, carry: float = 0.0, noise: float = 0.02, seed: int = 0
+) -> Language:
+    """Sentences such as `Tesla was inventor ;`, about a profession, a nationality or a trait.
+
+    Some answers fit several tasks, so one demonstration helps and a few settle the matter.
+
+    Args:
+        prior_imbalance: The prior of the first task over that of the last: c in Assumption 16.
+        carry: As in `Delimited`. What carries over is a taste for people whom the last answer
+            also fits, which makes phi of Assumption 15 positive.
+        noise: The probability that a word is replaced by a uniform one.
+        seed: Draws how often each task gives each person's own answer, from 55% to 80%.
+    """
+    if not 1 <= prior_imbalance < np.inf:
+        raise ValueError(f"prior_imbalance must be finite and at least 1, not {prior_imbalance}.")
+    answers = [facts[task] for task in range(len(_TASKS)) for facts in _FACTS.values()]
+    words = [*_FACTS, "was", *dict.fromkeys(answers), *_VAGUE]
+    people, was, size = len(_FACTS), words.index("was"), len(words)
+
+    rng = np.random.default_rng(count(seed, "seed"))
+    replies = np.zeros((len(_TASKS), people, size))
+    for task, name in enumerate(_TASKS):
+        vague = [words.index(word) for word, tasks in _VAGUE.items() if name in tasks]
+        for person, facts in enumerate(_FACTS.values()):
+            own = rng.uniform(0.55, 0.8)
+            replies[task, person, words.index(facts[task])] = own
+            replies[task, person, vague] = (1 - own) / len(vague)
+
+    anyone = (np.arange(size) < people) / people
+    after = np.zeros((len(_TASKS), size, size))  # The law of a word given the one before it.
+    after[:, :, :people] = replies.swapaxes(1, 2) + 1 / people
+    after[:, :people] = np.arange(size) == was
+    after[:, was] = replies.mean(axis=1)
+    after /= after.sum(axis=2, keepdims=True)
+    transitions = np.repeat(after[:, None], size, axis=1)
+    transitions[:, :people, was] = replies
+
+    share = probability(noise, "noise")
+    first, second, later = (
+        (1 - share) * law + share / size for law in (anyone[None, :, None], after, transitions)
+    )
+    prior = np.geomspace(1, 1 / prior_imbalance, len(_TASKS))
+    return Language(
+        Delimited(NGramTasks(later, first * second), every=3, carry=carry),
+        prior / prior.sum(),
+        vocabulary=words,
+        task_names=_TASKS,
+    )
