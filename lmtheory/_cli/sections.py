@@ -15,7 +15,7 @@ def _value(table: Mapping[str, np.ndarray], column: str, **where: Any) -> float:
 
 
 def einstein(seed: int) -> Section:
-    num, most, carry = 20_000, 6, 0.3
+    num, most, carry = 20_000, 6, 0.1
     table = experiments.einstein_demonstrations(
         carries=(0.0, carry), demonstrations=most, num=num, seed=seed
     )
@@ -34,7 +34,8 @@ def einstein(seed: int) -> Section:
             f"{at('ambiguity', 0, 0)} with no demonstration to {at('ambiguity', 0, most)} with "
             f"{most}, and the mean error from {at('error', 0, 0)} to {at('error', 0, most)}. With "
             f"carry = {carry} the ambiguity ends at {at('ambiguity', carry, most)} and the error "
-            f"at {at('error', carry, most)}.",
+            f"at {at('error', carry, most)}: the leak is an error that more demonstrations do not "
+            "remove.",
         ],
         [
             Chart(

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._text.tokens import pad_to
-from . import intervals
 from .errors import ImpossibleEvidence
 from .fewshot import PromptSet, most_likely
+from .intervals import with_intervals
 from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
 
@@ -55,26 +55,25 @@ def few_shot_curves(
     if len(demonstrations) == 0:
         raise ValueError("demonstrations is empty: give at least one number.")
     log_task, answers = np.asarray(prompts.answer_log_probs), np.asarray(prompts.answers)
-    rows = []
     batches = [np.asarray(prompts.tokens(shown)) for shown in demonstrations]
     longest = max(tokens.shape[1] for tokens in batches)
-    for shown, tokens in zip(demonstrations, batches, strict=True):
+    points = []
+    for tokens in batches:
         log_bayes, log_model, log_ambiguity = _last_rows(language, predictor, tokens, longest)
-        hits = np.asarray(most_likely(jnp.asarray(log_model))) == answers
-        values = {
-            "error": np.abs(np.exp(log_model) - np.exp(log_task)).max(axis=1),
-            "task_kl": relative_entropy(log_task, log_model),
-            "kl": relative_entropy(log_bayes, log_model),
-            "ambiguity": np.exp(log_ambiguity.astype(np.float64)),
-            "log_ambiguity": log_ambiguity,
-        }
-        estimates = {"accuracy": intervals.proportion(hits, confidence)}
-        estimates |= {name: intervals.mean(np.asarray(x), confidence) for name, x in values.items()}
-        row: dict[str, float] = {"demonstrations": shown}
-        for name, (centre, low, high) in estimates.items():
-            row |= {name: centre, f"{name}_low": low, f"{name}_high": high}
-        rows.append(row)
-    return {name: np.array([row[name] for row in rows]) for name in rows[0]}
+        points.append(
+            {
+                "accuracy": np.asarray(most_likely(jnp.asarray(log_model))) == answers,
+                "error": np.abs(np.exp(log_model) - np.exp(log_task)).max(axis=1),
+                "task_kl": relative_entropy(log_task, log_model),
+                "kl": relative_entropy(log_bayes, log_model),
+                "ambiguity": np.exp(log_ambiguity.astype(np.float64)),
+                "log_ambiguity": log_ambiguity,
+            }
+        )
+    table = {"demonstrations": np.array(demonstrations)}
+    for name in points[0]:
+        table |= with_intervals(name, np.array([point[name] for point in points]), confidence)
+    return table
 
 
 def _last_rows(

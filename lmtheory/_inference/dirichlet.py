@@ -11,13 +11,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import float_dtype, log_normalize, logaddexp, safe_log
+from .._numerics.module import Module
 from .._numerics.tables import TableLike, as_table, to_log
 from .._text.batch import Batch
 from .._text.tokens import PAD, as_tokens, repeat_last_row, screen
 
 
 @final
-class DirichletPredictor(eqx.Module):
+class DirichletPredictor(Module):
     """p(token | history) = (count + alpha) / (row total + V * alpha).
 
     The counts are of what followed the last `order` tokens earlier in the same sequence, so this is

@@ -1,6 +1,6 @@
 """Sets of few-shot prompts with their answers."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._numerics.tables import namespace
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._text.prompt import Prompt
-from .._text.tokens import Tokens
+from .._text.tokens import PAD, Tokens
 from . import naming
 from .language import Language
 from .posterior import first_maximum
@@ -60,6 +60,7 @@ class PromptSet(eqx.Module):
         return Prompt([(x[:-1], x[-1]) for x in examples], np.asarray(self.queries)[index])
 
 
+@jax.jit
 def most_likely(log_probs: Float[Array, "num vocab"]) -> Int[Array, " num"]:
     """The most likely token of each law. Ties, up to rounding, go to the lowest id."""
     return first_maximum(log_probs, jnp.max(log_probs, axis=-1))
@@ -84,9 +85,23 @@ def sample_prompts(
         length: The tokens in one example, its answer included. `Delimited(every=k)` gives k.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
     """
-    num, demonstrations = count(num, "num", 1), count(demonstrations, "demonstrations")
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
+    examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
+    laws = task_laws(language.tasks, queries, ids)
+    return PromptSet(examples, queries, ids, laws, language.delimiter)
+
+
+def draw_examples(
+    language: Language,
+    key: PRNGKeyArray,
+    num: int,
+    demonstrations: int,
+    length: int | None,
+    tasks: Any = None,
+) -> tuple[Int[Array, "num demonstration length"], Int[Array, "num length-1"], Int[Array, " num"]]:
+    """The demonstrations, the query and the task of each prompt."""
+    num, demonstrations = count(num, "num", 1), count(demonstrations, "demonstrations")
     family, length = language.tasks, _example_length(language.tasks, length)
     check_size((num, demonstrations + 1, length), "The prompts", "Draw them in parts.")
     examples = Language(family.tasks if isinstance(family, Delimited) else family)
@@ -99,9 +114,7 @@ def sample_prompts(
     ids = jnp.broadcast_to(ids, (num,))
     each = jnp.repeat(ids, demonstrations + 1)
     tokens = examples.sample(text_key, len(each), length, each).tokens.reshape(num, -1, length)
-    queries = tokens[:, 0, :-1]
-    laws = task_laws(family, queries, ids)
-    return PromptSet(tokens[:, 1:], queries, ids, laws, language.delimiter)
+    return tokens[:, 1:], tokens[:, 0, :-1], ids
 
 
 @eqx.filter_jit
@@ -109,7 +122,7 @@ def task_laws(
     family: AbstractTasks, queries: Int[Array, "num time"], tasks: Int[Array, " num"]
 ) -> Float[Array, "num vocab"]:
     """log q(token | query, task), each query under its own task."""
-    _, states = family.read(jnp.pad(queries, ((0, 0), (0, 1)), constant_values=-1))
+    _, states = family.read(jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD))
     return jax.vmap(lambda state, task: family.next_log_probs(state)[task])(states, tasks)
 
 

@@ -6,29 +6,36 @@ from jaxtyping import Bool, Float
 _RESAMPLES = 1000
 
 
-def proportion(hits: Bool[np.ndarray, " num"], confidence: float) -> tuple[float, float, float]:
-    """The share of hits and its Wilson interval, which keeps some width at 0 and at 1."""
+def with_intervals(
+    name: str, values: np.ndarray, confidence: float = 0.95
+) -> dict[str, Float[np.ndarray, " point"]]:
+    """The columns `name`, `<name>_low` and `<name>_high` for values `[point, num]`."""
+    low, high = (_wilson if values.dtype == bool else _bootstrap)(values, confidence)
+    return {name: values.mean(axis=1, dtype=np.float64), f"{name}_low": low, f"{name}_high": high}
+
+
+def _wilson(hits: Bool[np.ndarray, "point num"], confidence: float) -> Float[np.ndarray, "2 point"]:
+    """Wilson's interval for a proportion, which keeps some width at 0 and at 1."""
     from scipy import stats
 
-    low, high = stats.binomtest(int(hits.sum()), len(hits)).proportion_ci(confidence, "wilson")
-    return float(hits.mean()), float(low), float(high)
+    tests = (stats.binomtest(int(row.sum()), len(row)) for row in hits)
+    return np.array([test.proportion_ci(confidence, "wilson") for test in tests]).T
 
 
-def mean(values: Float[np.ndarray, " num"], confidence: float) -> tuple[float, float, float]:
-    """The mean and its percentile bootstrap interval, which suits skewed, positive values."""
-    from scipy import stats
+def _bootstrap(
+    values: Float[np.ndarray, "point num"], confidence: float
+) -> Float[np.ndarray, "2 point"]:
+    """The percentile bootstrap, which suits skewed, positive values.
 
+    Every point shares each resample, as one vector of counts. `scipy.stats.bootstrap` gathers the
+    values instead, which took longer than the inference itself.
+    """
     values = values.astype(np.float64)
-    centre = float(values.mean())
-    if not np.isfinite(centre) or np.ptp(values) == 0:
-        return centre, centre, centre
-    low, high = stats.bootstrap(
-        (values,),
-        np.mean,
-        n_resamples=_RESAMPLES,
-        batch=100,
-        confidence_level=confidence,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return centre, float(low), float(high)
+    centre, num = values.mean(axis=1), values.shape[1]
+    finite = np.isfinite(centre)
+    values = np.where(finite[:, None], values, 0.0)
+    rng = np.random.default_rng(0)
+    counts = (np.bincount(rng.integers(num, size=num), minlength=num) for _ in range(_RESAMPLES))
+    means = np.array([values @ (resample / num) for resample in counts])
+    ends = np.quantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
+    return np.where(finite, ends, centre)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._numerics.limits import check_size, count
+from .._numerics.module import Module
 from .._numerics.tables import TableLike, is_traced, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
@@ -30,7 +31,7 @@ _FEWER = "Pass fewer sequences at a time, or use posterior or condition for the 
 
 
 @final
-class Language(eqx.Module):
+class Language(Module):
     """q(x) = sum over tasks of q(task) q(x | task): Section 3 of Jiao et al. (2026).
 
     Methods take tokens `[..., time]` padded on the right with `PAD`, or anything that `encode`
@@ -240,6 +241,9 @@ class Language(eqx.Module):
     def _require_possible(
         self, possible: Array | np.ndarray, tokens: Tokens, subject: str = "No task can"
     ) -> None:
+        if is_traced(self):  # `grad` knows the values, but should behave as every other trace does.
+            return
+
         def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
             rows = mixture.possible_rows(self._mixture, Batch(tokens[sequence]).tokens)
             position = int(np.argmin(np.asarray(rows)[0])) - 1

@@ -6,6 +6,7 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._numerics.module import Module
 from .._numerics.tables import is_traced
 from .._text.batch import bucket
 from .._text.names import find
@@ -23,7 +24,7 @@ _summarize = eqx.filter_jit(summarize)
 
 
 @final
-class Stream(eqx.Module):
+class Stream(Module):
     """The Bayes reader part-way through a text, or a batch of texts. See `Language.condition`.
 
     A stream is an immutable pytree of fixed size, so it can be branched, or carried by `lax.scan`,
@@ -81,7 +82,7 @@ class Stream(eqx.Module):
 
     def _after(self, tokens: Tokens, throw: bool) -> "Stream":
         after, possible, _ = self._read(tokens)
-        if throw and not is_traced(possible):
+        if throw and not is_traced((possible, after)):
             possible = np.asarray(possible)
             shape = possible.shape[:-1]
 

@@ -75,6 +75,8 @@ def normalized(
     axes = tuple(range(table.ndim - outcome_axes, table.ndim))
     if isinstance(table, np.ndarray):
         _check_laws(table, name, axes, labels)
+    else:  # A zero is structure, not a parameter: its gradient is 0, through the sum as well.
+        table = jnp.where(table == 0, 0.0, table)
     return table / table.sum(axis=axes, keepdims=True)
 
 

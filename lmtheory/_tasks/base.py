@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.logspace import RunningSum, float_dtype, log_normalize, logsumexp
+from .._numerics.module import Module
 from .._text.tokens import PAD
 
 T = TypeVar("T")
@@ -21,7 +22,7 @@ State: TypeAlias = Any
 """A pytree of fixed shape, with a leading task axis."""
 
 
-class AbstractTasks(eqx.Module):
+class AbstractTasks(Module):
     """A family of laws q(token | history, task), read one token at a time.
 
     A subclass gives `num_tasks`, `vocab_size` and the three abstract methods, and every operation

@@ -12,7 +12,7 @@ from ._tables import Table, combine
 
 def einstein_demonstrations(
     *,
-    carries: Sequence[float] = (0.0, 0.3),
+    carries: Sequence[float] = (0.0, 0.1),
     demonstrations: int = 6,
     num: int = 20_000,
     seed: int = 0,

@@ -50,7 +50,7 @@ def curves(
     for (group, name), (colour, marker) in zip(series, itertools.cycle(_STYLES)):
         rows = groups == group
         at = columns[x][rows]
-        lines += ax.plot(at, columns[name][rows], color=colour, marker=marker, markersize=4.5)
+        lines += ax.plot(at, columns[name][rows], color=colour, marker=marker, fillstyle="none")
         if f"{name}_low" in columns and f"{name}_high" in columns:
             low, high = columns[f"{name}_low"][rows], columns[f"{name}_high"][rows]
             ax.fill_between(at, low, high, color=colour, alpha=0.18, linewidth=0)

@@ -4,7 +4,7 @@ import numpy as np
 
 from .._inference.language import Language
 from .._numerics.limits import count
-from .._numerics.tables import probability
+from .._numerics.tables import Table, is_traced, probability
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 
@@ -41,8 +41,8 @@ def einstein(
 
     Args:
         prior_imbalance: The prior of the first task over that of the last: c in Assumption 16.
-        carry: As in `Delimited`. What carries over is a taste for people whom the last answer
-            also fits, which makes phi of Assumption 15 positive.
+        carry: As in `Delimited`. What carries over is a habit of repeating the last answer half
+            of the time, which makes phi of Assumption 15 positive.
         noise: The probability that a word is replaced by a uniform one.
         seed: Draws how often each task gives each person's own answer, from 55% to 80%.
     """
@@ -62,21 +62,27 @@ def einstein(
             replies[task, person, vague] = (1 - own) / len(vague)
 
     anyone = (np.arange(size) < people) / people
-    after = np.zeros((len(_TASKS), size, size))  # The law of a word given the one before it.
-    after[:, :, :people] = replies.swapaxes(1, 2) + 1 / people
-    after[:, :people] = np.arange(size) == was
-    after[:, was] = replies.mean(axis=1)
-    after /= after.sum(axis=2, keepdims=True)
-    transitions = np.repeat(after[:, None], size, axis=1)
-    transitions[:, :people, was] = replies
+    after_one = np.tile(anyone, (len(_TASKS), size, 1))  # The law of a word given the one before.
+    after_one[:, :people] = np.arange(size) == was
+    after_one[:, was] = replies.mean(axis=1)
+    after_two = np.repeat(after_one[:, None], size, axis=1)
+    after_two[:, :people, was] = replies
 
-    share = probability(noise, "noise")
-    first, second, later = (
-        (1 - share) * law + share / size for law in (anyone[None, :, None], after, transitions)
-    )
+    def noisy(law: np.ndarray) -> Table:
+        share = probability(noise, "noise")
+        return (1 - share) * law + share / size
+
+    first_two = noisy(anyone[None, :, None]) * noisy(after_one)
+    if not is_traced(carry) and probability(carry, "carry") == 0:
+        sentences = NGramTasks(noisy(after_two), first_two)
+    else:  # Only a state that outlives the delimiter can see the last answer, three words back.
+        after_three = np.repeat(after_two[:, None], size, axis=1)
+        echoes = np.eye(size)[None, was + 1 :, None]
+        after_three[:, was + 1 :, :people, was] = (replies[:, None] + echoes) / 2
+        sentences = NGramTasks(noisy(after_three), first_two[..., None] * noisy(after_two))
     prior = np.geomspace(1, 1 / prior_imbalance, len(_TASKS))
     return Language(
-        Delimited(NGramTasks(later, first * second), every=3, carry=carry),
+        Delimited(sentences, every=3, carry=carry),
         prior / prior.sum(),
         vocabulary=words,
         task_names=_TASKS,

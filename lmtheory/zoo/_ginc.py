@@ -2,12 +2,15 @@
 
 import itertools
 import string
+from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference.fewshot import PromptSet, sample_prompts
+from .._inference.fewshot import PromptSet, draw_examples, task_laws
 from .._inference.language import Language
 from .._numerics.limits import count
 from .._tasks.delimited import Delimited
@@ -51,9 +54,26 @@ def ginc_prompts(
     _, transitions, emissions = _tables(seed)
     concepts, starts = np.divmod(np.arange(_CONCEPTS * (_PROPERTIES - 1)), _PROPERTIES - 1)
     initial = (np.arange(_ENTITIES * _PROPERTIES) % _PROPERTIES == starts[:, None] + 1) / _ENTITIES
-    writers = Language(HMMTasks(initial, transitions[concepts], emissions[concepts]), delimiter=0)
-    drawn = sample_prompts(writers, key, num, demonstrations, length=length)
-    return eqx.tree_at(lambda drawn: drawn.tasks, drawn, drawn.tasks // (_PROPERTIES - 1))
+    writers = HMMTasks(initial, transitions[concepts], emissions[concepts])
+    examples, queries, drawn = draw_examples(Language(writers), key, num, demonstrations, length)
+    tasks = drawn // (_PROPERTIES - 1)
+    laws = _label_laws(ginc(seed=seed).tasks, writers.log_initial[drawn], queries, tasks)
+    return PromptSet(examples, queries, tasks, laws, delimiter=0)
+
+
+@eqx.filter_jit
+def _label_laws(
+    concepts: Any,
+    log_starts: Float[Array, "num state"],
+    queries: Int[Array, "num time"],
+    tasks: Int[Array, " num"],
+) -> Float[Array, "num vocab"]:
+    def law(log_start: Array, query: Array, task: Array) -> Array:
+        log_initial = jnp.broadcast_to(log_start, concepts.log_initial.shape)
+        started = eqx.tree_at(lambda hmm: hmm.log_initial, concepts, log_initial)
+        return task_laws(started, query[None], task[None])[0]
+
+    return jax.vmap(law)(log_starts, queries, tasks)
 
 
 def _tables(seed: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

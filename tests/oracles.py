@@ -1,0 +1,136 @@
+"""Slow definitions of every family, by enumeration. Nothing here imports lmtheory or JAX.
+
+An oracle is a function `law(task, history)` that gives the next token's probabilities.
+"""
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+
+def ngram(transitions, initial):
+    order, size = transitions.ndim - 2, transitions.shape[-1]
+
+    def law(task, history):
+        if len(history) >= order:
+            return transitions[task][history[len(history) - order :]]
+        weights = np.array([initial[task][(*history, v)].sum() for v in range(size)])
+        return weights / weights.sum() if weights.any() else np.full(size, 1 / size)
+
+    return law
+
+
+def table(tables):
+    def law(task, history):
+        if len(history) >= len(tables):
+            return np.zeros(tables[0].shape[-1])
+        return tables[len(history)][task][history]
+
+    return law
+
+
+class Paths:
+    """An HMM as a list of all its hidden paths, each with its weight."""
+
+    def __init__(self, initial, edges, state_emits):
+        self.initial, self.edges, self.state_emits = initial, edges, state_emits
+        self.paths = functools.cache(self._paths)
+
+    def _paths(self, task, history):
+        if not history:
+            return {(state,): p for state, p in enumerate(self.initial[task]) if p > 0}
+        edges = self.edges[task]
+        for matrix in (edges[history[-1]], edges.sum(axis=0)):  # An impossible token is skipped.
+            longer = {
+                (*path, state): weight * p
+                for path, weight in self.paths(task, history[:-1]).items()
+                for state, p in enumerate(matrix[path[-1]])
+                if p > 0
+            }
+            if longer:
+                return longer
+        raise AssertionError("Every state has an edge out.")
+
+    def __call__(self, task, history):
+        paths = self.paths(task, history)
+        weights = sum(w * self.edges[task][:, path[-1]].sum(axis=1) for path, w in paths.items())
+        return weights / sum(paths.values())
+
+    def belief(self, task, history):
+        place = -2 if self.state_emits and history else -1
+        weights = np.zeros(self.initial.shape[1])
+        for path, weight in self.paths(task, history).items():
+            weights[path[place]] += weight
+        return weights / weights.sum()
+
+
+def hmm(initial, transitions, emissions):
+    return Paths(initial, np.einsum("ksv,kst->kvst", emissions, transitions), state_emits=True)
+
+
+def edge_hmm(initial, edges):
+    return Paths(initial, edges, state_emits=False)
+
+
+def urn(balls):
+    def law(task, history):
+        counts = balls[task] + np.bincount(history, minlength=balls.shape[1])
+        return counts / counts.sum()
+
+    return law
+
+
+def delimited(inner, size, every=None, rate=None, carry=0.0, token=None):
+    delimiter = size if token is None else token
+
+    def law(task, history):
+        fresh, unreset = (), ()
+        for position, t in enumerate(history):
+            is_delimiter = t == delimiter if every is None else position % (every + 1) == every
+            if is_delimiter:
+                fresh = ()
+            else:  # A misplaced delimiter ends every task, so its stand-in does not matter.
+                fresh, unreset = (*fresh, t % size), (*unreset, t % size)
+        probs = np.zeros(max(size, delimiter + 1))
+        chance = rate if every is None else float(len(fresh) == every)
+        if chance < 1:
+            probs[:size] = (1 - carry) * inner(task, fresh)
+            if carry:
+                probs[:size] += carry * inner(task, unreset)
+        probs *= 1 - chance
+        probs[delimiter] += chance
+        return probs
+
+    return law
+
+
+def likelihood(law, task, tokens, start=0):
+    """The probability of `tokens[start:]` after `tokens[:start]`."""
+    tokens = tuple(int(t) for t in tokens if t >= 0)
+    return math.prod(law(task, tokens[:i])[tokens[i]] for i in range(start, len(tokens)))
+
+
+def joint(law, prior, tokens):
+    return np.array([p * likelihood(law, task, tokens) for task, p in enumerate(prior)])
+
+
+def prediction(law, prior, tokens):
+    tokens = tuple(int(t) for t in tokens if t >= 0)
+    weights = joint(law, prior, tokens)
+    with np.errstate(invalid="ignore"):
+        return sum(w * law(task, tokens) for task, w in enumerate(weights)) / weights.sum()
+
+
+def all_sequences(size, length):
+    return list(itertools.product(range(size), repeat=length))
+
+
+def forward_in_logs(initial, transitions, emissions, tokens):
+    """The textbook forward recursion, for sequences whose paths are too many to list."""
+    with np.errstate(divide="ignore"):
+        alpha, log_t, log_e = np.log(initial), np.log(transitions), np.log(emissions)
+    for token in tokens[tokens >= 0]:
+        alpha = np.logaddexp.reduce((alpha + log_e[:, :, token])[..., None] + log_t, axis=1)
+    return np.logaddexp.reduce(alpha, axis=1)

@@ -1,0 +1,225 @@
+"""Saved objects and hand-written languages."""
+
+import contextlib
+import json
+import signal
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+import safetensors.numpy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import lmtheory as lt
+from lmtheory._io import container, handwritten
+
+from .families import FAMILIES, assert_close, coins, draw
+
+DATA = Path(__file__).parent / "data"
+WEATHER = (DATA / "weather.toml").read_text("utf-8")
+
+
+@pytest.fixture
+def saved(tmp_path):
+    lt.save(coins(), tmp_path / "coins.safetensors")
+    return tmp_path / "coins.safetensors"
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "own"])
+def test_a_saved_language_comes_back_bit_for_bit(name, dtype, tmp_path):
+    case, prior = draw(name)
+    tasks = case.tasks()
+    names = ["<script>", "[red]", "é", "=1+1"][: tasks.vocab_size]
+    language = lt.Language(tasks, prior, vocabulary=names, task_names=["a b", "$x$", "c"], eos=0)
+    lt.save(language, tmp_path / "file")
+    assert eqx.tree_equal(lt.load(str(tmp_path / "file")), language, typematch=True)
+
+
+def test_other_things_can_be_saved(tmp_path):
+    for thing in (coins().tasks, lt.DirichletPredictor(3, 2, 0.5)):
+        lt.save(thing, tmp_path / "file")
+        assert eqx.tree_equal(lt.load(tmp_path / "file"), thing)
+
+
+def test_a_file_opens_in_the_other_precision(tmp_path):
+    lt.save(lt.Language(lt.NGramTasks([[1, 1e-60]])), tmp_path / "wide")
+    with jax.enable_x64(False):
+        narrow = lt.load(tmp_path / "wide")
+        assert narrow.log_prob([1]) == pytest.approx(np.log(1e-60))
+        lt.save(narrow, tmp_path / "narrow")
+    assert lt.load(tmp_path / "narrow").log_prior.dtype == np.float64
+
+
+def test_format_version_1_still_opens():
+    language = lt.load(DATA / "weather-v1.safetensors")
+    assert language.task_names == ("settled", "fickle")
+    assert_close(np.exp(language.task_log_likelihoods("sun rain ; rain")), [0.025, 0.4 / 9])
+
+
+def test_what_cannot_be_saved_leaves_the_file_alone(saved):
+    before = saved.read_bytes()
+    with pytest.raises(TypeError, match="Urn cannot be saved"):
+        lt.save(lt.Language(draw("own")[0].tasks()), saved)
+    with pytest.raises(ValueError, match="holds nan"):
+        lt.save(jax.tree.map(lambda leaf: leaf * np.nan, coins()), saved)
+    with pytest.raises(ValueError, match="hand-written"):
+        lt.save(coins(), saved.with_suffix(".toml"))
+    assert saved.read_bytes() == before
+    assert list(saved.parent.iterdir()) == [saved]
+
+
+def test_a_file_cut_off_anywhere_says_so(saved):
+    whole = saved.read_bytes()
+    for size in range(len(whole)):
+        saved.write_bytes(whole[:size])
+        with pytest.raises(ValueError, match="cut off"):
+            lt.load(saved)
+
+
+def test_a_flipped_bit_is_never_misread(saved):
+    whole = saved.read_bytes()
+    for place in range(len(whole)):
+        saved.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with contextlib.suppress(ValueError):
+            assert eqx.tree_equal(lt.load(saved), coins())
+
+
+def test_newer_and_foreign_files_say_so(saved, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(container, "VERSION", container.VERSION + 1)
+        lt.save(coins(), saved)
+    with pytest.raises(ValueError, match="newer format version 2"):
+        lt.load(saved)
+    for data in (safetensors.numpy.save({"x": np.ones(1)}), WEATHER.encode()):
+        saved.write_bytes(data)
+        with pytest.raises(ValueError, match=r"not written by lt\.save"):
+            lt.load(saved)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGKILL"), reason="needs SIGKILL")
+def test_a_process_killed_while_saving_leaves_the_earlier_file(saved):
+    script = (
+        "import os, signal, sys, lmtheory as lt\n"
+        "os.fsync = lambda _: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "lt.save(lt.zoo.mess3(), sys.argv[1])"
+    )
+    assert subprocess.run([sys.executable, "-c", script, saved]).returncode == -signal.SIGKILL
+    assert eqx.tree_equal(lt.load(saved), coins())
+
+
+def load_text(tmp_path, text, suffix=".toml", encoding="utf-8"):
+    (tmp_path / f"language{suffix}").write_bytes(text.encode(encoding))
+    return lt.load(tmp_path / f"language{suffix}")
+
+
+def test_a_hand_written_chain():
+    language = lt.load(DATA / "weather.toml")
+    assert language.vocabulary == ("sun", "rain", "brûme", ";")
+    assert_close(language.prior, [0.75, 0.25])
+    assert_close(np.exp(language.task_log_likelihoods("sun rain ; rain")), [0.025, 0.4 / 9])
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("suffix", [".toml", ".JSON"])
+def test_language_files_as_people_save_them(tmp_path, suffix, encoding):
+    text = WEATHER if suffix == ".toml" else json.dumps(tomllib.loads(WEATHER), indent=1)
+    text = text.replace("\n", "\r\n\r\n").replace("û", "u\u0302", 1).replace(" = ", "\t=  ")
+    language = load_text(tmp_path, text, suffix, encoding)
+    assert eqx.tree_equal(language, lt.load(DATA / "weather.toml"))
+
+
+OTHER_FAMILIES = [
+    {
+        "family": "ngram",
+        "order": 2,
+        "task": {
+            "initial": {"a b": 0.6, "b": {"b": 0.4}},
+            "transitions": {"a a": [1, 0], "a b": {"a": 0.5, "b": 0.5}, "b": [[1, 0], [1, 0]]},
+        },
+    },
+    {"family": "table", "task": {"tables": [[0.6, 0.4], [[0, 1], [0, 1]], [[[0.5, 0.5]] * 2] * 2]}},
+    {
+        "family": "hmm",
+        "states": ["x", "y"],
+        "task": {
+            "initial": {"x": 0.6, "y": 0.4},
+            "transitions": {"x": {"y": 1}, "y": [0.5, 0.5]},
+            "emissions": {"x": {"a": 1}, "y": {"b": 1}},
+        },
+    },
+    {
+        "family": "edge-hmm",
+        "states": ["x", "y"],
+        "task": {
+            "initial": [1, 0],
+            "edges": {"x": {"a y": 0.5, "b x": 0.5}, "y": {"b x": 1}},
+        },
+    },
+]
+
+
+@pytest.mark.parametrize(
+    ("spec", "expected"), list(zip(OTHER_FAMILIES, [0.3, 0.3, 0.3, 0.25], strict=True))
+)
+def test_every_family_can_be_written_by_hand(tmp_path, spec, expected):
+    spec = {**spec, "vocabulary": ["a", "b"]}
+    spec["tasks"] = {"only": spec.pop("task")}
+    assert_close(load_text(tmp_path, json.dumps(spec), ".json").log_prob("a b a"), np.log(expected))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("vocabulary", "vocabluary", "'vocabluary' at the top level.*'vocabulary'"),
+        ("prior = 0.75", "prio = 0.75", "'prio' in tasks.settled.*'prior'"),
+        ("every", "evry", "'evry' in delimited.*'every'"),
+        ("rain = 0.1", "rian = 0.1", "'rian' in tasks.settled.transitions.sun.*'rain'"),
+        ("rain = 0.1", "rain = 0.2", "tasks.settled.transitions.sun sums to 1.1"),
+        ("rain = 0.1", 'rain = "0,1"', "transitions.sun.rain must be a number"),
+        ("rain = 0.1", "rain = nan", "holds nan at tasks.settled.transitions.sun.rain"),
+        ("transitions.rain", "#", "tasks.settled.transitions.rain sums to 0"),
+        ("[0.5, 0, 0.5]", "[0.5, 0.5]", r"fickle.transitions\[1\] must be .* list of 3"),
+        ('"ngram"', '"n-gram"', "Unknown family 'n-gram'.*'ngram'"),
+        ("order = 1", "", "'order' is missing"),
+        ("order = 1", "order = 1000000", "limit"),
+        ("prior = 0.75", "", "settled has no prior"),
+        ("every = 2", "every = ", "not valid TOML.*line 6"),
+    ],
+)
+def test_mistakes_in_a_language_file_name_the_file_and_the_key(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=rf"language\.toml.*{message}"):
+        load_text(tmp_path, WEATHER.replace(old, new, 1))
+
+
+def test_repeated_keys_deep_nesting_and_large_files_are_refused(tmp_path, monkeypatch):
+    with pytest.raises(ValueError, match="'family' is given twice"):
+        load_text(tmp_path, '{"family": 1, "family": 2}', ".json")
+    with pytest.raises(ValueError, match="nested too deeply"):
+        load_text(tmp_path, "[" * 100_000, ".json")
+    monkeypatch.setattr(handwritten, "MAX_BYTES", 10)
+    with pytest.raises(ValueError, match="larger than the limit"):
+        load_text(tmp_path, WEATHER)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_any_value_anywhere_gives_a_language_or_a_value_error(tmp_path, data):
+    spec = node = tomllib.loads(WEATHER)
+    while True:
+        key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+        if not isinstance(node[key], dict | list) or data.draw(st.integers(0, 3)) == 0:
+            break
+        node = node[key]
+    leaves = st.none() | st.booleans() | st.integers() | st.floats() | st.text("a1/0 e", max_size=4)
+    node[key] = data.draw(leaves | st.lists(leaves) | st.dictionaries(st.text(max_size=2), leaves))
+    try:
+        outcome = load_text(tmp_path, json.dumps(spec), ".json")
+    except ValueError as error:
+        outcome = str(error)
+    assert isinstance(outcome, lt.Language) or "language.json" in outcome
