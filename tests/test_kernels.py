@@ -91,15 +91,14 @@ def test_gradients_stay_finite_beside_an_unreachable_or_lost_state(states, spars
     assert_close(gradient(np.eye(states)[:1]), np.zeros((1, states)))
 
 
-def test_edge_hmm_with_many_states():
+def test_many_states_in_both_forms():
     rng = np.random.default_rng(0)
     initial, transitions, emissions = laws(rng, 2, 20), laws(rng, 2, 20, 20), laws(rng, 2, 20, 3)
     edges = np.einsum("ksv,kst->kvst", emissions, transitions)
     tokens = ragged(rng, rng.integers(3, size=(6, 40)))
     expected = [oracles.forward_in_logs(initial, transitions, emissions, x) for x in tokens]
-    assert_close(
-        lt.Language(lt.EdgeHMMTasks(initial, edges)).task_log_likelihoods(tokens), expected
-    )
+    for tasks in (lt.EdgeHMMTasks(initial, edges), lt.HMMTasks(initial, transitions, emissions)):
+        assert_close(lt.Language(tasks).task_log_likelihoods(tokens), expected)
 
 
 def test_denser_emissions_swapped_into_a_sparse_hmm_are_not_misread():

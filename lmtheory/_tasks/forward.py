@@ -30,6 +30,7 @@ from .._numerics.logspace import (
 )
 
 MAX_UNROLLED_STATES = 16
+"""Up to here, one fused loop over the states beats a call to a matmul."""
 
 
 class Space(NamedTuple):
@@ -56,6 +57,8 @@ class Space(NamedTuple):
     ) -> Float[Array, "*b i k"]:
         if self.is_log:
             return logsumexp(x[..., None] + y[..., None, :, :], axis=-2)
+        if x.shape[-1] <= MAX_UNROLLED_STATES:
+            return self.total(x[..., i, None] * y[..., None, i, :] for i in range(x.shape[-1]))
         return jnp.matmul(x, y, precision=HIGHEST)
 
     def apply(

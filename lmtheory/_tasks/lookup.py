@@ -64,7 +64,7 @@ class AbstractLookupTasks(AbstractTasks):
         rows = self._rows(jnp.maximum(tokens, 0))
         cells = self._cells(rows[:, :-1], tokens)
         last = jnp.take_along_axis(rows, lengths(tokens)[:, None], axis=1)
-        log_likelihoods = lookup_kernels.score(lookup_kernels.by_cell(self.log_rows), cells)
+        log_likelihoods = lookup_kernels.score(self.log_rows, cells)
         return log_likelihoods, jnp.broadcast_to(last, log_likelihoods.shape)
 
     def mixture_log_probs(

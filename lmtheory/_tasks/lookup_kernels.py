@@ -1,9 +1,13 @@
-"""Scoring and prediction for lookup families. A cell is one (row, token) entry of the table."""
+"""Scoring and prediction for lookup families.
+
+A cell is one (row, token) entry of the table. Padding is one more cell, of probability 1.
+"""
 
 import math
 
 import jax
 import jax.numpy as jnp
+from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -22,35 +26,46 @@ _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
 
 
-def by_cell(log_rows: Float[Array, "task row vocab"]) -> Float[Array, "cell task"]:
-    """The table with tasks last, and one more cell, of probability 1, for padding."""
-    return jnp.pad(log_rows.reshape(len(log_rows), -1).T, ((0, 1), (0, 0)))
-
-
 def score(
-    log_cells: Float[Array, "cell task"], cells: Int[Array, "batch time"]
+    log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]
 ) -> Float[Array, "batch task"]:
     """The sum of each sequence's cells: by counting them if they are few, else one by one."""
-    if len(log_cells) > 4 * cells.shape[1]:
+    log_cells = log_rows.reshape(len(log_rows), -1)
+    size = log_cells.shape[1]
+    if size > 4 * cells.shape[1]:
         return _score_by_gathering(log_cells, cells)
-    counts = jax.vmap(lambda cells: jnp.bincount(cells, length=len(log_cells)))(cells)
-    counts = counts.astype(log_cells.dtype)
-    zero = jnp.isneginf(log_cells)  # Counted apart, because 0 * -inf is NaN.
-    sums = jnp.matmul(counts, jnp.where(zero, 0.0, log_cells), precision=HIGHEST)
-    hits = jnp.matmul(counts.astype(jnp.float32), zero.astype(jnp.float32), precision=HIGHEST)
-    return jnp.where(hits > 0, -jnp.inf, sums)
+    counts = jax.vmap(lambda cells: jnp.bincount(cells, length=size + 1))(cells)[:, :size]
+
+    def total(table: Float[Array, "task cell"]) -> Float[Array, "batch task"]:
+        return jnp.einsum("bc,kc->bk", counts.astype(table.dtype), table, precision=HIGHEST)
+
+    def with_zeros() -> Float[Array, "batch task"]:  # Counted apart, because 0 * -inf is NaN.
+        zero = jnp.isneginf(log_cells)
+        hits = total(zero.astype(jnp.float32))
+        return jnp.where(hits > 0, -jnp.inf, total(jnp.where(zero, 0.0, log_cells)))
+
+    has_zeros = unvmap_any(jnp.isneginf(jnp.min(lax.stop_gradient(log_cells))))
+    return lax.cond(has_zeros, with_zeros, lambda: total(log_cells))
 
 
 def _score_by_gathering(
-    log_cells: Float[Array, "cell task"], cells: Int[Array, "batch time"]
+    log_cells: Float[Array, "task cell"], cells: Int[Array, "batch time"]
 ) -> Float[Array, "batch task"]:
+    num_tasks, size = log_cells.shape
+    # Putting the tasks last makes each gather contiguous, but costs a pass over the whole table.
+    tasks_last = jnp.pad(log_cells.T, ((0, 1), (0, 0))) if size <= cells.size else None
+
+    def term(cell: Int[Array, " batch"]) -> Float[Array, "batch task"]:
+        if tasks_last is not None:
+            return take(tasks_last, cell)
+        return jnp.where(cell[:, None] < size, take(log_cells, slice(None), cell % size).T, 0.0)
+
     def add(total: RunningSum, cells: Int[Array, "unroll batch"]) -> tuple[RunningSum, None]:
-        first, *rest = (take(log_cells, cell) for cell in cells)
+        first, *rest = map(term, cells)
         return total.add(sum(rest, first)), None
 
-    start = RunningSum.of(jnp.zeros((len(cells), log_cells.shape[1]), log_cells.dtype))
-    blocks = in_blocks(cells.T, min(_UNROLL, cells.shape[1]), len(log_cells) - 1)
-    return lax.scan(add, start, blocks)[0].value
+    start = RunningSum.of(jnp.zeros((len(cells), num_tasks), log_cells.dtype))
+    return lax.scan(add, start, in_blocks(cells.T, min(_UNROLL, cells.shape[1]), size))[0].value
 
 
 def predict(
@@ -70,7 +85,7 @@ def predict(
     num_tasks, num_rows, vocab_size = log_rows.shape
     size = min(positions, 32 if log_rows.dtype == jnp.float64 else 8)
     groups = math.gcd(num_tasks, _UNROLL)
-    log_cells = by_cell(log_rows)
+    log_cells = jnp.pad(log_rows.reshape(num_tasks, -1).T, ((0, 1), (0, 0)))
     log_least = least_finite(log_cells)
     cell_probs = jnp.exp(log_cells)
     laws = cell_probs[:-1].reshape(num_rows, vocab_size, groups, -1).transpose(2, 0, 1, 3)
@@ -78,20 +93,22 @@ def predict(
     ones = jnp.ones(num_tasks // groups, log_rows.dtype)
 
     def step(weights: Float[Array, "batch task"], here: tuple[Array, Array]) -> tuple[Array, Array]:
-        row, cell = here
+        row, last_cell = here
+        weights = weights * take(cell_probs, last_cell)
         grouped = weights.reshape(batch, groups, 1, -1)
         first, *rest = (grouped[:, g] * take(laws[g], row) for g in range(groups))
         masses = jnp.matmul(sum(rest, first), ones, precision=HIGHEST)
-        return weights * take(cell_probs, cell), masses
+        return weights, masses
 
     def block(log_joint: RunningSum, here: tuple[Array, Array]) -> tuple[RunningSum, tuple]:
         row, cell = here
         log_weights, _ = log_joint.split()
         log_weights = log_weights - finite_max(log_weights)
-        _, masses = lax.scan(step, jnp.exp(log_weights), here)
+        last_cell = jnp.pad(cell[:-1], ((1, 0), (0, 0)), constant_values=len(log_cells) - 1)
+        _, masses = lax.scan(step, jnp.exp(log_weights), (row, last_cell))
         large = jnp.all((masses >= trusted_floor(masses.dtype)) | ~allowed[row], axis=(0, 2))
         intact = cannot_underflow(least_finite(log_weights, axis=1) + size * log_least)
-        return log_joint.add(score(log_cells, cell.T)), (masses, jnp.all(large | intact))
+        return log_joint.add(score(log_rows, cell.T)), (masses, jnp.all(large | intact))
 
     start = RunningSum.of(jnp.broadcast_to(log_prior, (batch, num_tasks)))
     blocks = in_blocks(rows.T, size, 0), in_blocks(cells.T, size, len(log_cells) - 1)
