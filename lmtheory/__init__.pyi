@@ -1,4 +1,5 @@
 from . import experiments as experiments
+from . import paths as paths
 from . import plot as plot
 from . import zoo as zoo
 from ._inference.curves import few_shot_curves as few_shot_curves

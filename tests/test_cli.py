@@ -86,7 +86,8 @@ def test_lines_of_very_different_lengths_keep_their_order(tmp_path, monkeypatch)
         (b"sun\n\nsun rian", r"in\.txt, line 3: Unknown token 'rian' at position 1.*'rain'"),
         (b'{"text": "sun"}\n{"text": "snu"}', "line 2: Unknown token 'snu'.*'sun'"),
         (b'{"text": "sun"}\n{"Text": "sun"}', "line 2: there is no \"text\" field.*'Text'"),
-        (b'[{"text": "sun"}, {"text": 3}]', "item 2 .* expected"),
+        (b'[{"text": "sun"}, {"text": 3}]', "item 2 .* not text"),
+        (b'["sun", "rain"]\n["sun"]', "line 1: an array must be the whole file"),
         (b'{"text": "sun"}\n{"text": "su', "line 2: .* cut off"),
         ("sun\nbrûme".encode("latin-1"), "line 2: this is not UTF-8"),
         (b"\x1b[2J", r"'\\x1b\[2J'"),
@@ -114,6 +115,15 @@ def test_bad_arguments_get_one_line(tmp_path):
         result = invoke(*args)
         assert result.exit_code == 1
         assert re.fullmatch(f"error: .*{message}.*\n", result.stderr)
+
+
+@pytest.mark.parametrize("line", ["[ ]", '{ " "'])
+def test_a_language_of_brackets_is_not_taken_for_json(line, tmp_path):
+    lt.save(
+        lt.Language(lt.NGramTasks([[0.25] * 4]), vocabulary=list('[]{"')), tmp_path / "language"
+    )
+    result = invoke("posterior", tmp_path / "language", "-", "--json", stdin=line)
+    assert json.loads(result.stdout)["length"] == len(line.split())
 
 
 def test_names_stay_text_in_the_terminal(tmp_path):

@@ -136,3 +136,22 @@ def test_few_shot_mistakes_are_explained(few_shot):
     other = lt.Language(lt.Delimited(language.tasks.tasks, every=3))
     with pytest.raises(lt.ImpossibleEvidence, match="position 2 of prompt 0"):
         lt.few_shot_curves(other, prompts)
+
+
+def test_a_delimiter_that_falls_by_chance_is_never_the_answer():
+    tables = []
+    for options in ({"rate": 0.6}, {"every": 3}):
+        language = lt.Language(lt.Delimited(coins().tasks, **options))
+        prompts = lt.sample_prompts(language, KEY, 100, 1, length=3)
+        tables.append(lt.few_shot_curves(language, prompts))
+    jax.tree.map(assert_close, *tables)
+    with pytest.raises(TypeError, match=r"prompts\.tokens\(\)"):
+        language.posterior(prompts)
+
+
+def test_kl_past_a_token_that_one_side_rules_out():
+    certain = lt.Language(lt.NGramTasks([[1, 0]]))
+    assert lt.kl(coins(), certain, [0, 1, 0]).nats.tolist() == [np.inf] * 4
+    with pytest.raises(lt.ImpossibleEvidence):
+        lt.kl(certain, coins(), [0, 1])
+    assert lt.kl(certain, coins(), [0, 1], throw=False).mask.tolist() == [True, True, False]

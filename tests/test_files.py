@@ -223,3 +223,11 @@ def test_any_value_anywhere_gives_a_language_or_a_value_error(tmp_path, data):
     except ValueError as error:
         outcome = str(error)
     assert isinstance(outcome, lt.Language) or "language.json" in outcome
+
+
+def test_eos_needs_quotes_and_no_row_of_its_own(tmp_path):
+    spec = {"family": "ngram", "order": 1, "vocabulary": ["1", "0"], "eos": "0"}
+    spec["tasks"] = {"only": {"initial": {"1": 1}, "transitions": {"1": [0.9, 0.1]}}}
+    assert_close(load_text(tmp_path, json.dumps(spec), ".json").log_prob("1 0"), np.log(0.1))
+    with pytest.raises(ValueError, match="in quotes"):
+        load_text(tmp_path, json.dumps(spec | {"eos": 0}), ".json")

@@ -135,3 +135,15 @@ def test_float32_keeps_the_difference_between_tasks_over_a_long_text():
     language = lt.Language(lt.NGramTasks([[0.9, 0.1], [0.1, 0.9]], order=0))
     path = language.posterior_trajectory([0, 1] * 20_000 + [0])
     assert_close(path.probs[-1], [0.9, 0.1], np.float32)
+
+
+@pytest.mark.parametrize("method", ["log_prob", "next_log_probs"])
+def test_the_log_space_route_reserves_no_matrix_for_each_sequence(method):
+    rng = np.random.default_rng(0)
+    language = lt.Language(
+        lt.HMMTasks(laws(rng, 2, 256), laws(rng, 2, 256, 256), laws(rng, 2, 256, 4))
+    )
+    program = (
+        jax.jit(getattr(lt.Language, method)).lower(language, jnp.zeros((512, 8), int)).compile()
+    )
+    assert program.memory_analysis().temp_size_in_bytes < 32 * (512 * 2 * 256 * 8)

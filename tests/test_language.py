@@ -286,3 +286,21 @@ def test_summaries_have_finite_gradients_beside_a_ruled_out_task_and_an_impossib
     gradient = eqx.filter_grad(objective)(language)
     assert np.isfinite(gradient.tasks.log_rows).all()
     assert np.abs(gradient.log_prior).max() > 0.1
+
+
+def test_gradients_at_the_edges_of_their_range():
+    def opening(logits):
+        tasks = lt.NGramTasks(np.full((1, 2, 2, 2), 0.5), jax.nn.softmax(logits).reshape(1, 2, 2))
+        return lt.Language(tasks).log_prob([0, 1, 0])
+
+    def carried(carry):
+        chain = lt.NGramTasks([[[0.9, 0.1], [0.2, 0.8]]])
+        return lt.Language(lt.Delimited(chain, every=1, carry=carry)).log_prob([0, 2, 0])
+
+    assert_close(jax.jit(jax.grad(opening))(np.array([0, 0, -400.0, -400])), [-0.5, 0.5, 0, 0])
+    assert_close(jax.jit(jax.vmap(jax.grad(carried)))(np.array([0, 0.5, 1])), [0, 0.4 / 0.7, 0])
+
+
+def test_a_mapping_is_not_a_vocabulary():
+    with pytest.raises(TypeError, match="in order, not a dict"):
+        coins(vocabulary={"T": 1, "H": 0})

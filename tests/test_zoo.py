@@ -88,3 +88,40 @@ def test_mess3():
     assert_close(tasks.transitions[:, 0], [[0.9, 0.05, 0.05], [0.6, 0.2, 0.2]])
     with pytest.raises(ValueError, match=r"x must lie between 0 and 0\.5"):
         lt.zoo.mess3(0.6)
+
+
+def test_arithmetic_in_both_formats():
+    steps, answer = lt.zoo.arithmetic(), lt.zoo.arithmetic("answer")
+    assert (steps.num_tasks, steps.vocabulary[-1], steps.task_names[6]) == (
+        64,
+        ";",
+        "x+1 > 2x > 3x+2",
+    )
+    assert_close(steps.prior[:2], [0.99 / 4 + 0.01 / 64, 0.01 / 64])
+    assert_close(np.exp(steps.response_log_prob("1", "2 4 0 ;", task=6)), (0.9 + 0.1 / 7) ** 3)
+    assert_close(np.exp(answer.response_log_prob("1", "0 ;", task=6)), 0.9**3 + (1 - 0.9**3) / 7)
+    prompt = lt.Prompt([(1, None, None, 0), (2, None, None, 6)], 3)
+    expected = lt.zoo.arithmetic_world().answer_log_probs(prompt)
+    assert_close(answer.next_log_probs(prompt)[-1], expected)
+    assert lt.sample_prompts(answer, KEY, 5, 2).tokens().shape == (5, 7)
+
+
+@pytest.mark.slow
+def test_arithmetic_accuracy():
+    table = lt.experiments.arithmetic_accuracy(leaks=(0, 0.01))
+    expected = [
+        [0.14, 0.17, 0.18, 0.19, 0.20],
+        [0.14, 0.13, 0.13, 0.14, 0.14],
+        [0.19, 0.21, 0.24, 0.48, 0.88],
+        [0.19, 0.26, 0.68, 0.95, 1.00],
+    ]
+    # Three standard errors of the difference between two runs of 4,000 prompts, at its widest.
+    measured = table["accuracy"][table["prompt"] != "zero-shot"]
+    np.testing.assert_allclose(measured, np.ravel(expected), atol=0.034)
+
+
+@pytest.mark.slow
+def test_log_ambiguity_falls_in_proportion_to_the_separation():
+    table = lt.experiments.separated_paths(demonstrations=(200, 400), num=50)
+    slopes = np.diff(table["log_ambiguity"].reshape(4, 2))[:, 0] / 200
+    np.testing.assert_allclose(slopes, -0.5 * np.log(6) * np.arange(1, 5), rtol=0.1)

@@ -32,12 +32,13 @@ class Chart:
     x: str = "demonstrations"
     x_label: str = "demonstrations m"
     log_y: bool = False
+    y_range: tuple[float, float] | None = None
 
     def svg(self) -> bytes:
         figure = Figure(figsize=(4.8, 3.5), layout="constrained")
         ax = figure.add_subplot()
         plot.curves(self.table, self.y, x=self.x, by=self.by, log_y=self.log_y, ax=ax)
-        ax.set(xlabel=self.x_label, ylabel=self.y_label)
+        ax.set(xlabel=self.x_label, ylabel=self.y_label, ylim=self.y_range)
         out = io.BytesIO()
         with matplotlib.rc_context({"svg.hashsalt": self.name}):  # The same run, the same bytes.
             figure.savefig(out, format="svg", metadata=dict.fromkeys(["Date", "Creator"]))

@@ -23,6 +23,7 @@ from .._text.names import quote, suggest
 from .._text.tokens import PAD
 
 _BUILT_IN = {
+    "arithmetic": zoo.arithmetic,
     "einstein": zoo.einstein,
     "ginc": zoo.ginc,
     "markov_pool": zoo.markov_pool,

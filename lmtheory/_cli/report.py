@@ -10,7 +10,12 @@ from .._text.names import find
 from . import sections
 from .page import write_page
 
-SECTIONS = {"einstein": sections.einstein, "ginc": sections.ginc}
+SECTIONS = {
+    "einstein": sections.einstein,
+    "ginc": sections.ginc,
+    "steps": sections.steps,
+    "separation": sections.separation,
+}
 
 
 def run(folder: Path, only: list[str], seed: int) -> None:

@@ -9,9 +9,13 @@ from .. import experiments
 from .page import Chart, Section
 
 
-def _value(table: Mapping[str, np.ndarray], column: str, **where: Any) -> float:
+def _rows(table: Mapping[str, np.ndarray], **where: Any) -> dict[str, np.ndarray]:
     rows = np.all([table[name] == value for name, value in where.items()], axis=0)
-    return table[column][rows].item()
+    return {name: column[rows] for name, column in table.items()}
+
+
+def _value(table: Mapping[str, np.ndarray], column: str, **where: Any) -> float:
+    return _rows(table, **where)[column].item()
 
 
 def einstein(seed: int) -> Section:
@@ -91,5 +95,94 @@ def ginc(seed: int) -> Section:
         [
             ["Accuracy", *(f"k = {length}" for length in lengths)],
             *([f"m = {shown}", *(at(k, shown) for k in lengths)] for shown in (0, 1, 4, most)),
+        ],
+    )
+
+
+def steps(seed: int) -> Section:
+    num, leaks, shown = 4000, (0.0, 0.01, 1.0), (0, 1, 2, 4, 8)
+    table = experiments.arithmetic_accuracy(leaks=leaks, demonstrations=shown, num=num, seed=seed)
+    prompts = "answer only", "every step"
+
+    def at(leak: float, prompt: str, m: int) -> str:
+        return f"{_value(table, 'accuracy', leak=leak, prompt=prompt, demonstrations=m):.0%}"
+
+    return Section(
+        "What showing the steps buys",
+        [
+            "Each prompt composes three maps modulo 7, and the reader must give the final answer. "
+            "Pretraining repeats one map, except that with probability leak it composes any three. "
+            "The prior-mismatch term of Theorem 26 says that steps can only help a reader whose "
+            "prior allows the composition.",
+            f"Over {num:,} prompts with no leak, {shown[-1]} demonstrations of every step give "
+            f"{at(0, 'every step', shown[-1])}, where chance is {1 / 7:.0%}. With a leak of "
+            f"{leaks[1]}, four demonstrations give {at(leaks[1], 'every step', 4)} with the steps "
+            f"and {at(leaks[1], 'answer only', 4)} with the answers only, against "
+            f"{at(leaks[1], 'zero-shot', 0)} for the query alone.",
+        ],
+        [
+            Chart(
+                f"steps_leak_{leak:g}",
+                f"Leak {leak:g}: how often the reader's final answer is the true path's.",
+                _rows(table, leak=leak),
+                "accuracy",
+                f"accuracy, leak {leak:g}",
+                by="prompt",
+                y_range=(0, 1.04),
+            )
+            for leak in leaks
+        ],
+        [
+            ["Accuracy", *(f"m = {m}" for m in shown)],
+            *(
+                [f"leak {leak:g}, {prompt}", *(at(leak, prompt, m) for m in shown)]
+                for leak in leaks
+                for prompt in prompts
+            ),
+        ],
+    )
+
+
+def separation(seed: int) -> Section:
+    table, shells = experiments.separated_paths(seed=seed), experiments.hamming_shells(seed=seed)
+    distances = np.unique(table["K"]).tolist()
+    lines = [_rows(table, K=distance) for distance in distances]
+    slopes = [np.polyfit(x["demonstrations"][1:], x["log_ambiguity"][1:], 1)[0] for x in lines]
+    true_path = _rows(shells, distance=0)
+    return Section(
+        "Paths that are further apart are told apart faster",
+        [
+            "Each of five tasks emits its own token 60% of the time, a path has four steps, and the "
+            "prior is a codebook whose paths differ in at least K steps. Theorem 26 gives an error "
+            "that falls like a power mK, so the slope of the log ambiguity should grow in "
+            "proportion to K.",
+            f"From m = {lines[0]['demonstrations'][1]} on, the slope is {slopes[0]:.2f} nats for "
+            f"each demonstration at K = {distances[0]}, and {slopes[-1] / slopes[0]:.1f} times "
+            f"that at K = {distances[-1]}. With all paths allowed, the true path's mean posterior "
+            f"goes from {true_path['mass'][0]:.2g} to {true_path['mass'][-1]:.3f} over "
+            f"{true_path['demonstrations'][-1]} demonstrations.",
+        ],
+        [
+            Chart(
+                "separation_ambiguity",
+                "The log of the posterior mass off the dominant path.",
+                table,
+                "log_ambiguity",
+                "mean log ambiguity (nats)",
+                by="K",
+            ),
+            Chart(
+                "separation_shells",
+                "The posterior mass at each Hamming distance from the true path.",
+                shells,
+                "mass",
+                "mean posterior mass",
+                by="distance",
+            ),
+        ],
+        [
+            ["", *(f"K = {distance}" for distance in distances)],
+            ["Slope", *(f"{slope:.2f}" for slope in slopes)],
+            ["Slope / K", *(f"{s / k:.2f}" for s, k in zip(slopes, distances, strict=True))],
         ],
     )

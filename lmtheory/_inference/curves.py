@@ -7,7 +7,7 @@ import numpy as np
 
 from .._text.tokens import pad_to
 from .errors import ImpossibleEvidence
-from .fewshot import PromptSet, most_likely
+from .fewshot import PromptSet, answer_laws, most_likely
 from .intervals import with_intervals
 from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
@@ -60,6 +60,9 @@ def few_shot_curves(
     points = []
     for tokens in batches:
         log_bayes, log_model, log_ambiguity = _last_rows(language, predictor, tokens, longest)
+        log_bayes, log_model = (
+            np.asarray(answer_laws(language, x)) for x in (log_bayes, log_model)
+        )
         points.append(
             {
                 "accuracy": np.asarray(most_likely(jnp.asarray(log_model))) == answers,

@@ -1,6 +1,6 @@
 """Sets of few-shot prompts with their answers."""
 
-from typing import Any, final
+from typing import Any, NoReturn, final
 
 import equinox as eqx
 import jax
@@ -11,7 +11,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import categorical
 from .._numerics.limits import check_size, count
-from .._numerics.tables import namespace
+from .._numerics.logspace import log_normalize
+from .._numerics.tables import Table, namespace, on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._text.prompt import Prompt
@@ -52,6 +53,9 @@ class PromptSet(eqx.Module):
         joined = xp.pad(examples, ((0, 0), (0, 0), (0, 1)), constant_values=self.delimiter)
         return xp.concatenate([joined.reshape(num, shown * (length + 1)), self.queries], axis=1)
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError("Pass prompts.tokens(), which joins a PromptSet into token ids.")
+
     def __len__(self) -> int:
         return len(self.queries)
 
@@ -88,8 +92,16 @@ def sample_prompts(
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
     examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
-    laws = task_laws(language.tasks, queries, ids)
+    laws = on_device(answer_laws(language, task_laws(language.tasks, queries, ids)))
     return PromptSet(examples, queries, ids, laws, language.delimiter)
+
+
+def answer_laws(language: Language, log_probs: Table) -> Table:
+    """Next-token laws given that an answer comes, and not a delimiter that fell by chance."""
+    if not isinstance(language.tasks, Delimited) or language.tasks.log_rate is None:
+        return log_probs
+    is_delimiter = np.arange(language.vocab_size)[None] == language.delimiter
+    return log_normalize(jnp.where(is_delimiter, -jnp.inf, log_probs))
 
 
 def draw_examples(
@@ -127,7 +139,7 @@ def task_laws(
 
 
 def _example_length(family: AbstractTasks, length: int | None) -> int:
-    every = family.every if isinstance(family, Delimited) else None
+    every = getattr(family, "every", None)
     if length is None and every is None:
         raise ValueError("This language does not fix the length of an example, so pass length=.")
     length = count(every if length is None else length, "length", 1)

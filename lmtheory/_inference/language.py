@@ -102,7 +102,7 @@ class Language(Module):
         possibly ragged list of these, which is padded.
         """
         return self.vocabulary.encode(
-            text, lambda prompt: naming.join(prompt, self.vocabulary, self.delimiter)
+            text, lambda prompt: naming.join(prompt, self.tasks, self.vocabulary, self.delimiter)
         )
 
     def decode(self, tokens: Text) -> Any:

@@ -85,25 +85,37 @@ def point_mass(task: Any, names: tuple[str, ...] | None, num_tasks: int) -> Floa
     return jnp.where(told, 0.0, -jnp.inf).astype(float_dtype())
 
 
-def join(prompt: Prompt, vocabulary: Vocabulary, delimiter: int | None) -> Int[np.ndarray, " time"]:
-    """`x1 y1 ; ... ; xm ym ; query`, as in Section 6 of Jiao et al. (2026)."""
+def encode_demonstrations(
+    prompt: Prompt, vocabulary: Vocabulary, delimiter: int | None
+) -> list[list[Int[np.ndarray, " time"] | None]]:
+    """The tokens of each part of each demonstration, with None for a hidden step."""
     if prompt.demonstrations and delimiter is None:
         raise ValueError(
             "This language has no delimiter to join demonstrations with. Wrap its tasks in "
             "lt.Delimited, or name an existing token with Language(delimiter=...)."
         )
-    pieces = []
+    encoded = []
     for index, parts in enumerate(prompt.demonstrations):
-        for part in parts:
-            if part is None:
-                raise ValueError(
-                    f"Demonstration {index} hides a step, which has no tokens. Leave the step out "
-                    "if the text simply goes without it."
-                )
-            try:
-                pieces.append(vocabulary.encode_part(part))
-            except ValueError as error:
-                raise ValueError(f"In demonstration {index}: {error}") from None
+        try:
+            encoded.append([None if x is None else vocabulary.encode_part(x) for x in parts])
+        except ValueError as error:
+            raise ValueError(f"In demonstration {index}: {error}") from None
+    return encoded
+
+
+def join(
+    prompt: Prompt, tasks: AbstractTasks, vocabulary: Vocabulary, delimiter: int | None
+) -> Int[np.ndarray, " time"]:
+    """`x1 y1 ; ... ; xm ym ; query`, as in Section 6 of Jiao et al. (2026)."""
+    pieces = []
+    for index, parts in enumerate(encode_demonstrations(prompt, vocabulary, delimiter)):
+        shown = tuple(j for j, step in enumerate(parts[1:]) if step is not None)
+        if len(shown) < len(parts) - 1 and shown != getattr(tasks, "shown_steps", None):
+            raise ValueError(
+                f"Demonstration {index} hides a step that this language shows. "
+                "lt.paths.World sums hidden steps out."
+            )
+        pieces += [part for part in parts if part is not None]
         pieces.append(np.array([delimiter], np.int32))
     pieces.append(vocabulary.encode_part(prompt.query))
     return np.asarray(as_tokens(np.concatenate(pieces), len(vocabulary)))

@@ -28,35 +28,46 @@ class Divergence(NamedTuple):
 
     nats: Float[Array, "*batch time+1"]
     mask: Bool[Array, "*batch time+1"]
-    """False over padding, and where the reference says that the document has ended."""
+    """False over padding, and where the reference has no next token."""
 
     def mean(self, axis: int | tuple[int, ...] | None = None) -> Float[Array, "..."]:
         """The average over the rows that count."""
         return self.nats.mean(axis=axis, where=self.mask)
 
 
-def kl(reference: Predictor, predictor: Predictor, tokens: Text) -> Divergence:
+def kl(
+    reference: Predictor, predictor: Predictor, tokens: Text, *, throw: bool = True
+) -> Divergence:
     """KL(reference || predictor) between the next-token laws after every prefix, in nats.
 
-    It is `inf` where the predictor rules out a token that the reference allows. If either of the
-    two is a `Language`, `tokens` may be anything that it encodes.
+    It is `inf` where the predictor rules out a token that the reference allows, and from
+    there on. Tokens that a reference `Language` rules out raise `ImpossibleEvidence`; with
+    `throw=False`, or under a trace, their rows are NaN and masked. If either of the two is a
+    `Language`, `tokens` may be anything that it encodes.
     """
     languages = [model for model in (reference, predictor) if isinstance(model, Language)]
     ids = languages[0].encode(tokens) if languages else as_ids(tokens)
-    log_p = predictions(reference, ids, None)
+    log_p = predictions(reference, ids, None, throw)
     log_q = predictions(predictor, ids, log_p.shape[-1])
     xp = namespace(ids, log_p, log_q)
     real = xp.concatenate([xp.ones((*ids.shape[:-1], 1), bool), ids != PAD], axis=-1)
-    mask = real & ~xp.isneginf(log_p).all(axis=-1)
+    if isinstance(predictor, Language):
+        log_q = xp.where(xp.isnan(log_q), -np.inf, log_q)
+    mask = real & (log_p > -np.inf).any(axis=-1)
     return Divergence(on_device(relative_entropy(log_p, log_q)), on_device(mask))
 
 
-def predictions(predictor: Predictor, tokens: Tokens, vocab_size: int | None) -> Table:
+def predictions(
+    predictor: Predictor, tokens: Tokens, vocab_size: int | None, throw: bool = False
+) -> Table:
     """A predictor's rows with their shape checked, on the host unless they are traced."""
     name = type(predictor).__name__
     if not isinstance(predictor, Predictor):
         raise TypeError(f"A predictor needs a method next_log_probs(tokens), and {name} has none.")
-    rows = predictor.next_log_probs(on_device(tokens))
+    if isinstance(predictor, Language):
+        rows = predictor.next_log_probs(tokens, throw=throw)
+    else:
+        rows = predictor.next_log_probs(on_device(tokens))
     rows = namespace(rows).asarray(rows).astype(float_dtype())
     expected = (*tokens.shape[:-1], tokens.shape[-1] + 1, vocab_size or rows.shape[-1])
     if rows.shape != expected:

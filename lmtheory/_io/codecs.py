@@ -16,13 +16,16 @@ import numpy as np
 from .._inference.dirichlet import DirichletPredictor
 from .._inference.language import Language
 from .._numerics.logspace import float_dtype
-from .._numerics.tables import is_traced
+from .._numerics.tables import is_traced, log_table
 from .._tasks.delimited import Delimited
 from .._tasks.edge_hmm import EdgeHMMTasks
 from .._tasks.hmm import HMMTasks
 from .._tasks.lookup import first_row
 from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
+from ..paths import Codebook, Markov, Mixture, Product, Stationary, World
+from ..paths._roles import Roles
+from ..paths._tasks import HiddenPathTasks, PathTasks
 from .container import Tensors
 
 
@@ -35,6 +38,7 @@ class Codec(NamedTuple):
     tables: tuple[str, ...]
     settings: Callable[[Any], dict[str, Any]] = lambda _: {}
     parts: tuple[str, ...] = ()
+    ids: tuple[str, ...] = ()
 
 
 def _levels(rows: np.ndarray, count: int) -> list[np.ndarray]:
@@ -66,6 +70,20 @@ def _delimited(
     )
 
 
+def _roles(families: Any, query_step: int, steps: int, query_probs: Any = None) -> Roles:
+    if query_probs is not None:
+        query_probs = log_table(query_probs, "query_probs", task_=None, task__=None)
+    return Roles(families, query_probs, query_step, steps)
+
+
+def _world(language: Language, prior: Any, roles: Roles) -> World:
+    return eqx.tree_at(lambda world: world._roles, World(language, prior), roles)
+
+
+def _named(*names: str) -> Callable[[Any], dict[str, Any]]:
+    return lambda thing: {name: getattr(thing, name) for name in names}
+
+
 _CODECS = (
     Codec(
         "language",
@@ -80,13 +98,13 @@ _CODECS = (
         },
         ("tasks",),
     ),
-    Codec("ngram", NGramTasks, _ngram, ("log_rows",), lambda tasks: {"order": tasks.order}),
+    Codec("ngram", NGramTasks, _ngram, ("log_rows",), _named("order")),
     Codec(
         "table",
         TableTasks,
         lambda rows, max_length: TableTasks(_levels(rows, max_length)),
         ("log_rows",),
-        lambda tasks: {"max_length": tasks.max_length},
+        _named("max_length"),
     ),
     Codec("hmm", HMMTasks, HMMTasks, ("log_initial", "log_transitions", "log_emissions")),
     Codec("edge-hmm", EdgeHMMTasks, EdgeHMMTasks, ("log_initial", "log_edges")),
@@ -95,45 +113,79 @@ _CODECS = (
         Delimited,
         _delimited,
         ("log_rate", "log_carry"),
-        lambda tasks: {"every": tasks.every, "token": tasks.token},
+        _named("every", "token"),
         ("tasks",),
     ),
+    Codec("product", Product, Product, ("log_probs",)),
+    Codec("markov", Markov, Markov, ("log_initial", "log_transitions"), _named("steps")),
+    Codec("stationary", Stationary, Stationary, ("log_probs",), _named("steps")),
+    Codec(
+        "codebook",
+        Codebook,
+        Codebook,
+        ("log_probs",),
+        lambda prior: {"num_tasks": prior._most_tasks},
+        ids=("paths",),
+    ),
+    Codec(
+        "mixture",
+        Mixture,
+        lambda listed, other, shares: Mixture(listed, other, shares[1]),
+        ("log_shares",),
+        parts=("listed", "other"),
+    ),
+    Codec(
+        "roles", Roles, _roles, ("log_query_probs",), _named("query_step", "steps"), ("families",)
+    ),
+    Codec("world", World, _world, (), parts=("language", "prior", "_roles")),
+    Codec(
+        "paths", PathTasks, PathTasks, (), _named("lengths", "delimiter"), ("roles",), ("paths",)
+    ),
+    Codec("hidden-paths", HiddenPathTasks, HiddenPathTasks, (), _named("shown_steps"), ("full",)),
     Codec(
         "dirichlet",
         DirichletPredictor,
         DirichletPredictor,
         ("log_alpha",),
-        lambda predictor: {"vocab_size": predictor.vocab_size, "order": predictor.order},
+        _named("vocab_size", "order"),
     ),
 )
 
 
-def describe(thing: Any, prefix: str = "") -> tuple[dict[str, Any], Tensors]:
+def describe(thing: Any, prefix: str = "") -> tuple[Any, Tensors]:
+    if type(thing) is tuple and prefix:
+        each = [describe(item, f"{prefix}{i}.") for i, item in enumerate(thing)]
+        return [item for item, _ in each], {k: x for _, more in each for k, x in more.items()}
     codec = next((codec for codec in _CODECS if type(thing) is codec.cls), None)
     if codec is None:
         raise TypeError(
             f"A {type(thing).__name__} cannot be saved, because files hold no code. "
-            f"These can: {', '.join(codec.cls.__name__ for codec in _CODECS)}."
+            "Languages, worlds, predictors and priors made of the built-in tables can."
         )
     if is_traced(thing):
         raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
     description = {"kind": codec.kind, "settings": codec.settings(thing)}
-    tables = {name: getattr(thing, name) for name in codec.tables}
+    tables = {name: getattr(thing, name) for name in (*codec.tables, *codec.ids)}
     tensors = {prefix + name: np.asarray(logs) for name, logs in tables.items() if logs is not None}
     for part in codec.parts:
-        description[part], more = describe(getattr(thing, part), f"{prefix}{part}.")
+        name = part.lstrip("_")
+        description[name], more = describe(getattr(thing, part), f"{prefix}{name}.")
         tensors |= more
     return description, tensors
 
 
-def rebuild(description: dict[str, Any], tensors: Tensors, prefix: str = "") -> Any:
+def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
+    if isinstance(description, list):
+        return tuple(rebuild(item, tensors, f"{prefix}{i}.") for i, item in enumerate(description))
     codec = next((codec for codec in _CODECS if codec.kind == description["kind"]), None)
     if codec is None:
         raise ValueError(f"The kind {description['kind']!r} is unknown. Upgrade lmtheory.")
     logs = {name: tensors[prefix + name] for name in codec.tables if prefix + name in tensors}
+    parts = [part.lstrip("_") for part in codec.parts]
     thing = codec.build(
         **description["settings"],
-        **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in codec.parts},
+        **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in parts},
+        **{name: tensors[prefix + name] for name in codec.ids},
         **{name.removeprefix("log_"): np.exp(x.astype(np.float64)) for name, x in logs.items()},
     )
     # The round trip through probabilities moved the last digits. Put the saved ones back.

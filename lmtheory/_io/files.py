@@ -8,7 +8,7 @@ from . import codecs, container, handwritten
 
 
 def save(thing: Any, path: str | os.PathLike[str]) -> None:
-    """Save a `Language`, a built-in family of tasks or a `DirichletPredictor` as safetensors.
+    """Save a language, family, predictor, path prior or world, if it is made of tables.
 
     The write is atomic: if the process dies, an earlier file at `path` is still whole.
     """

@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from .._inference.language import Language
-from .._numerics.limits import check_power, check_size, count
+from .._numerics.limits import check_power, check_size
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.edge_hmm import EdgeHMMTasks
 from .._tasks.hmm import HMMTasks
 from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
-from .._text.names import as_names, find
-from .named_tables import MAX_ENTRIES, Axes, check_keys, number, read_table
+from .._text.names import as_names, canonical, find
+from .named_tables import MAX_ENTRIES, Axes, check_keys, number, read_table, whole_number
 from .text import read_text
 
 SUFFIXES = (".toml", ".json")
@@ -60,9 +60,14 @@ def _language(spec: Any) -> Language:
     common = ["family", "vocabulary", "tasks", "delimiter", "eos", "delimited"]
     check_keys(spec, "", [*common, "order", "states"], required=common[:3])
     families = list(_FAMILY_KEYS)
-    family = families[find(str(spec["family"]), families, "family")]
+    family = families[find(str(spec["family"]).strip().lower(), families, "family")]
     own, required, optional = _FAMILY_KEYS[family]
+    for key in sorted(set(spec) - {*common, *own}):
+        raise ValueError(f"The key {key!r} does not belong to the family {family!r}.")
     check_keys(spec, "", common + own, required=own)
+    for key in ("delimiter", "eos"):
+        if not isinstance(spec.get(key, ""), str):
+            raise ValueError(f"{key} must be the name of a token, in quotes.")
     if not isinstance(spec["tasks"], dict) or not spec["tasks"]:
         raise ValueError("tasks must be a table with one entry for each task: [tasks.NAME].")
     for name, task in spec["tasks"].items():
@@ -80,7 +85,8 @@ def _language(spec: Any) -> Language:
         token = words.index(delimiter) if delimiter in words else None
         if token is not None and "rate" in options:
             raise ValueError(f"With delimited.rate, leave {delimiter!r} out of the vocabulary.")
-        tasks = Delimited(tasks, every=options.get("every"), token=token, **shares)
+        every = whole_number(options["every"], "delimited.every") if "every" in options else None
+        tasks = Delimited(tasks, every=every, token=token, **shares)
     return Language(
         tasks,
         _prior(spec["tasks"]),
@@ -99,6 +105,7 @@ def _names(spec: dict[str, Any], key: str) -> tuple[str, ...]:
 
 def _family(family: str, spec: dict[str, Any], words: tuple[str, ...]) -> AbstractTasks:
     tasks = spec["tasks"]
+    end = canonical(spec["eos"]) if "eos" in spec and family in ("ngram", "table") else None
 
     def stack(
         key: str, axes: Axes, outcome_axes: int = 1, get: Callable | None = None
@@ -110,7 +117,7 @@ def _family(family: str, spec: dict[str, Any], words: tuple[str, ...]) -> Abstra
             [
                 np.full(shape, 1 / np.prod(shape))
                 if node is None and family == "ngram" and key == "initial"
-                else read_table(node, f"tasks.{name}.{key}", axes, outcome_axes)
+                else read_table(node, f"tasks.{name}.{key}", axes, outcome_axes, end)
                 for name, node in nodes.items()
             ]
         )
@@ -120,7 +127,7 @@ def _family(family: str, spec: dict[str, Any], words: tuple[str, ...]) -> Abstra
         return [words] * axes
 
     if family == "ngram":
-        order = count(spec["order"], "order")
+        order = whole_number(spec["order"], "order")
         transitions = stack("transitions", words_on(order + 1))
         if order == 0 and any("initial" in task for task in tasks.values()):
             raise ValueError("initial is the law of the first `order` tokens, and order is 0.")

@@ -41,13 +41,26 @@ def number(node: Any, key: str) -> float:
     raise ValueError(f'{key} must be a number such as 0.25 or "1/4", but is {_show(node)}.')
 
 
-def read_table(node: Any, key: str, axes: Axes, outcome_axes: int = 1) -> np.ndarray:
-    """A checked table with one axis for each list of names."""
+def whole_number(node: Any, key: str) -> int:
+    value = number(node, key)
+    if not value.is_integer() or value < 0:
+        raise ValueError(f"{key} must be a whole number, but is {_show(node)}.")
+    return int(value)
+
+
+def read_table(
+    node: Any, key: str, axes: Axes, outcome_axes: int = 1, end: str | None = None
+) -> np.ndarray:
+    """A checked table with one axis for each list of names. Rows after `end` may be left out."""
     shape = tuple(len(names) for names in axes)
     check_size(shape, key, "Build it in Python and use lt.save.", MAX_ENTRIES)
     table = np.zeros(shape)
     ids = [{name: i for i, name in enumerate(names)} for names in axes]
     _fill(table, np.zeros(shape, bool), (), node, key, ids)
+    for axis, known in enumerate(ids[: len(ids) - outcome_axes]):
+        if end in known:
+            unused = table[(slice(None),) * axis + (known[end],)]
+            unused += (unused.sum(axis=-1, keepdims=True) == 0) / shape[-1]
     return np.asarray(normalized(table, key, outcome_axes, labels=axes))
 
 

@@ -10,24 +10,25 @@ import numpy as np
 from jaxtyping import Int
 
 from .._inference.language import Language
-from .._text.names import suggest
+from .._text.names import canonical, suggest
 from .text import read_text
 
 MAX_BYTES = 256 * 2**20
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
+_EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
 _CONTENT = re.compile(r"\S")
 
 
 def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np.ndarray, " time"]]:
     """The tokens of every sequence in the file. Blank lines are skipped."""
     text = read_text(file, name, MAX_BYTES)
-    # The content decides, as a token may be "[" and JSON may come through a pipe.
-    first = text[:4096].split(maxsplit=1)[:1]
-    is_json = _LOOKS_LIKE_JSON.match(text) or (
-        PurePath(name).suffix.lower() in (".json", ".jsonl")
-        and not set(first) <= set(language.vocabulary)
-        and text.lstrip()[:1] in "[{"
+    # The content decides, as JSON may come through a pipe. But a token may be "[" or "{".
+    named_json = PurePath(name).suffix.lower() in (".json", ".jsonl")
+    first_line = canonical(text.lstrip().partition("\n")[0])
+    all_known = set(first_line.split()) <= set(language.vocabulary)
+    is_json = first_line[:1] in ("[", "{") and (
+        named_json or (not all_known and _LOOKS_LIKE_JSON.match(text))
     )
     sequences = []
     for place, words in _records(text, name) if is_json else _lines(text):
@@ -47,7 +48,7 @@ def _lines(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
-    """The texts of JSON values that follow one another, each an object or an array of them."""
+    """The texts of JSON values that follow one another, each an object, or of one array of them."""
     decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
     while content := _CONTENT.search(text, end):
         line += text.count("\n", counted, content.start())
@@ -61,6 +62,8 @@ def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
         except (RecursionError, ValueError):
             raise ValueError(f"{name}, line {line}: the JSON is too deep or too long.") from None
         is_array = isinstance(value, list)
+        if is_array and (text[:counted].strip() or _CONTENT.search(text, end)):
+            raise ValueError(f"{name}, line {line}: an array must be the whole file. {_EXPECTED}")
         for item, record in enumerate(value if is_array else [value], 1):
             place = f"item {item} of the array at line {line}" if is_array else f"line {line}"
             yield place, _text_of(record, f"{name}, {place}")
@@ -72,5 +75,5 @@ def _text_of(record: Any, place: str) -> str:
             raise ValueError(f'{place}: there is no "text" field. {suggest("text", record)}')
         record = record["text"]
     if not isinstance(record, str):
-        raise ValueError(f'{place}: expected {{"text": "tokens with spaces between them"}}.')
+        raise ValueError(f"{place}: this is not text. {_EXPECTED}")
     return record

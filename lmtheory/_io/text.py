@@ -18,7 +18,8 @@ def read_text(file: BinaryIO, name: str, limit: int) -> str:
         raise ValueError(f"{name} is larger than the limit of {limit // 2**20} MiB.")
     encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
     head = data[:4096]
-    if encoding == "utf-8" and 0 in head:  # Without a mark, UTF-16 shows in its zero bytes.
+    # Without a mark, UTF-16 shows in its many zero bytes.
+    if encoding == "utf-8" and 8 * head.count(0) > len(head):
         encoding = "utf-16-le" if head[1::2].count(0) >= head[::2].count(0) else "utf-16-be"
     try:
         text = data.decode(encoding)

@@ -33,7 +33,7 @@ def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_
     size = math.prod(shape)
     if size > limit:
         raise ValueError(
-            f"{what} would hold {_spell(size)} numbers, and the limit is {limit:,}. {remedy}"
+            f"{what} would hold {spell(size)} numbers, and the limit is {limit:,}. {remedy}"
         )
 
 
@@ -46,5 +46,5 @@ def check_power(base: int, exponent: int, what: str, remedy: str, limit: int) ->
     return base**exponent
 
 
-def _spell(size: int) -> str:
+def spell(size: int) -> str:
     return f"{size:,}" if size < 10**15 else f"about 10^{math.log10(size):.0f}"

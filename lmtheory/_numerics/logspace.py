@@ -84,16 +84,28 @@ def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> 
     return lax.cond(unvmap_all(safe), lambda: fast, jax.checkpoint(lambda: exact()))
 
 
+def log_matmul_exactly(
+    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
+) -> Float[Array, "*batch column"]:
+    """`log(exp(log_x) @ exp(log_table))` in log space, a row at a time to keep the memory small."""
+    if log_x.shape[-1] <= 4:
+        return logsumexp(log_x[..., None] + log_table, axis=-2)
+    rows = jnp.moveaxis(log_x, -1, 0)[..., None], jnp.moveaxis(log_table, -2, 0)
+    nothing = jnp.full_like(rows[0][0] + rows[1][0], -jnp.inf)
+    top, _ = lax.scan(
+        lambda top, row: (jnp.maximum(top, row[0] + row[1]), None), nothing, lax.stop_gradient(rows)
+    )
+    shift = jnp.where(jnp.isneginf(top), 0.0, top)
+    add = jax.checkpoint(lambda total, row: (total + jnp.exp(row[0] + row[1] - shift), None))
+    return safe_log(lax.scan(add, jnp.zeros_like(shift), rows)[0]) + shift
+
+
 def log_matmul(
     log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
 ) -> Float[Array, "*batch column"]:
     """`log(exp(log_x) @ exp(log_table))`: one matmul, or log space if a term could underflow."""
-
-    def exact() -> Float[Array, "*batch column"]:
-        return logsumexp(log_x[..., None] + log_table, axis=-2)
-
     if log_x.shape[-1] <= 4:
-        return exact()
+        return log_matmul_exactly(log_x, log_table)
     shift = finite_max(log_x)
     log_scaled = log_x - shift
     sums = jnp.einsum(
@@ -101,7 +113,9 @@ def log_matmul(
     )
     large = jnp.all(sums >= trusted_floor(sums.dtype), axis=-1)
     intact = cannot_underflow(least_finite(log_scaled, axis=-1) + least_finite(log_table))
-    return unless_unsafe(large | intact, safe_log(sums) + shift, exact)
+    return unless_unsafe(
+        large | intact, safe_log(sums) + shift, lambda: log_matmul_exactly(log_x, log_table)
+    )
 
 
 class RunningSum(NamedTuple):

@@ -105,6 +105,11 @@ def probability(value: ArrayLike, name: str) -> Table:
     return number
 
 
+def log_coin(heads: Table) -> Array:
+    """log(1 - heads) and log(heads). At 0 and 1 the gradient is 0, as for any zero in a table."""
+    return to_log(normalized(namespace(heads).stack([1 - heads, heads]), "the probability"))
+
+
 def _check_laws(
     table: np.ndarray, name: str, axes: tuple[int, ...], labels: Sequence[Sequence[str]] | None
 ) -> None:

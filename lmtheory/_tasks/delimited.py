@@ -13,7 +13,7 @@ from .._numerics.arrays import in_blocks, select
 from .._numerics.draws import categorical
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
-from .._numerics.tables import Table, namespace, probability, to_log
+from .._numerics.tables import log_coin, namespace, probability
 from .._text.tokens import PAD, lengths
 from .base import AbstractTasks, State
 from .contract import check_tasks
@@ -68,9 +68,9 @@ class Delimited(AbstractTasks):
             raise ValueError("Give exactly one of every= and rate=.")
         self.tasks = tasks
         self.every = None if every is None else count(every, "every", 1)
-        self.log_rate = None if rate is None else _log_coin(probability(rate, "rate"))
+        self.log_rate = None if rate is None else log_coin(probability(rate, "rate"))
         share = probability(carry, "carry")
-        self.log_carry = None if namespace(share) is np and share == 0 else _log_coin(share)
+        self.log_carry = None if namespace(share) is np and share == 0 else log_coin(share)
         self.token = tasks.vocab_size if token is None else count(token, "token")
         if token is not None and every is None:
             raise ValueError("token= resets the state by position alone, so it needs every=.")
@@ -191,7 +191,3 @@ class Delimited(AbstractTasks):
         missing = jnp.any((ends != self.token) & (ends != PAD), axis=1)
         early = jnp.any(segments >= self.tasks.vocab_size, axis=(1, 2))
         return jnp.minimum(segments, self.tasks.vocab_size - 1), missing | early
-
-
-def _log_coin(heads: Table) -> Float[Array, " 2"]:
-    return to_log(namespace(heads).stack([1 - heads, heads]))

@@ -23,6 +23,7 @@ from .._numerics.logspace import (
     cannot_underflow,
     finite_max,
     least_finite,
+    log_matmul_exactly,
     logsumexp,
     safe_log,
     trusted_floor,
@@ -56,7 +57,7 @@ class Space(NamedTuple):
         self, x: Float[Array, "*b i j"], y: Float[Array, "*b j k"]
     ) -> Float[Array, "*b i k"]:
         if self.is_log:
-            return logsumexp(x[..., None] + y[..., None, :, :], axis=-2)
+            return log_matmul_exactly(x, y[..., None, :, :])
         if x.shape[-1] <= MAX_UNROLLED_STATES:
             return self.total(x[..., i, None] * y[..., None, i, :] for i in range(x.shape[-1]))
         return jnp.matmul(x, y, precision=HIGHEST)

@@ -8,7 +8,7 @@ from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.arrays import in_blocks, select, take
+from .._numerics.arrays import in_blocks, take
 from .._numerics.logspace import least_finite
 from .._text.tokens import PAD
 from .forward import Filter, Space, guarded, tokens_per_block
@@ -34,21 +34,15 @@ def by_matmul(
     log_least = size * (least_finite(log_transitions) + least_finite(log_emissions))
 
     def kernel(space: Space) -> tuple[Array, Array]:
-        # Padding is one more token, which every state emits. That keeps the mass up to rounding
-        # and spares each step a select; blocks of padding alone are then undone.
-        transitions = space.encode(log_transitions)
-        by_token = space.encode(jnp.pad(log_by_token, ((0, 0), (1, 0), (0, 0))))
+        transitions, by_token = space.encode(log_transitions), space.encode(log_by_token)
 
         def step(vectors: Float[Array, "task batch state"], token: Int[Array, " batch"]) -> Array:
-            emitted = take(by_token, slice(None), token - PAD)
-            return space.times(space.matmul(vectors, transitions), emitted)
+            emitted = take(by_token, slice(None), jnp.maximum(token, 0))
+            moved = space.times(space.matmul(vectors, transitions), emitted)
+            return jnp.where(token[None, :, None] == PAD, vectors, moved)
 
-        def block(before: Filter, tokens: Int[Array, "size batch"]) -> tuple[Filter, None]:
-            after = before.run(space, step, tokens[None], log_least, 2)
-            keep = jax.vmap(select, in_axes=(0, 1, 1), out_axes=1)
-            return keep(tokens[0] == PAD, before, after), None
-
-        return lax.scan(block, Filter.start(space, log_start, 2), blocks)[0].finish(space, 2)
+        start = Filter.start(space, log_start, 2)
+        return start.run(space, step, blocks, log_least, 2).finish(space, 2)
 
     return jnp.where(tokens[:, :1] == PAD, 0.0, guarded(kernel).T)
 

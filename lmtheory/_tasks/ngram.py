@@ -5,6 +5,7 @@ from typing import final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.limits import count
@@ -110,8 +111,9 @@ def _opening_rows(initial: Table, shape: tuple[int, ...]) -> list[Table]:
     joint, levels = normalized(initial, "initial", len(shape) - 1), []
     while joint.ndim > 1:
         prefix = joint.sum(axis=-1, keepdims=True)
-        levels.append(
-            xp.where(prefix == 0, 1 / shape[-1], joint / xp.where(prefix == 0, 1, prefix))
-        )
+        # Rescaling first keeps 1 / prefix^2, which can overflow, out of the gradient.
+        scale = xp.where(prefix == 0, 1, lax.stop_gradient(prefix) if xp is jnp else prefix)
+        weights = xp.where(prefix == 0, 1, joint / scale)
+        levels.append(weights / weights.sum(axis=-1, keepdims=True))
         joint = prefix[..., 0]
     return levels[::-1]

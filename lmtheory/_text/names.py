@@ -3,7 +3,7 @@
 import difflib
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from .._numerics.limits import count
 
@@ -15,8 +15,8 @@ def canonical(text: str) -> str:
 
 def as_names(names: Iterable[str], what: str, *, spaces: bool) -> tuple[str, ...]:
     """Distinct, non-empty strings with no control characters, and no spaces unless allowed."""
-    if isinstance(names, str | set | frozenset) or not isinstance(names, Iterable):
-        raise TypeError(f"{what} must be a list of strings, but is {names!r}.")
+    if isinstance(names, str | Set | Mapping) or not isinstance(names, Iterable):
+        raise TypeError(f"{what} must be a list of strings in order, not a {type(names).__name__}.")
     checked = []
     for name in names:
         if not isinstance(name, str):

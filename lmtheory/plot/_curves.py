@@ -75,7 +75,7 @@ def curves(
 def _tick(ax: "Axes", values: np.ndarray) -> None:
     if values.dtype.kind not in "iu" or len(values) > 13 or values[0] < 0:
         return
-    if values[-1] >= 2 * len(values):
+    if len(set(np.diff(values))) > 1 and values[-1] > 2 * len(values) - 3:
         ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
         ax.minorticks_off()
     ax.set_xticks(values, [str(value) for value in values])

@@ -1,0 +1,108 @@
+"""Posteriors over paths beside a NumPy enumeration: python benchmarks/paths.py.
+
+Each timed call finds the evidence, the dominant path, the marginals and the Hamming shells, through
+the public calls with NumPy input.
+"""
+
+import argparse
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, seconds
+
+import lmtheory as lt
+
+jax.config.update("jax_enable_x64", True)
+
+
+def problem(tasks, steps):
+    rng = np.random.default_rng(0)
+    initial, transitions = rng.dirichlet(np.ones(tasks)), rng.dirichlet(np.ones(tasks), tasks)
+    return initial, transitions, 3 * np.log(rng.random((steps, tasks)))
+
+
+def solve(prior, table):
+    posterior = prior.posterior(table)
+    return posterior.log_evidence, posterior.dominant, posterior.marginals, posterior.log_shells()
+
+
+def enumerate_in_numpy(initial, transitions, table):
+    """Every path at once, built by broadcasting, with no array of path indices."""
+    steps, tasks = table.shape
+    log_joint = np.log(initial) + table[0]
+    for row in table[1:]:
+        log_joint = log_joint[..., None] + (np.log(transitions) + row)
+    dominant = np.unravel_index(log_joint.argmax(), log_joint.shape)
+    weights = np.exp(log_joint - log_joint[dominant])
+    distances = np.zeros((), np.int8)
+    for task in dominant:
+        distances = distances[..., None] + (np.arange(tasks) != task)
+    shells = np.bincount(distances.ravel(), weights.ravel())
+    marginals = []
+    for _ in range(steps):
+        marginals.append(weights.reshape(tasks, -1).sum(axis=1))
+        weights = weights.sum(axis=0)
+    total = shells.sum()
+    return (
+        log_joint[dominant] + np.log(total),
+        dominant,
+        np.array(marginals) / total,
+        np.log(shells / total),
+    )
+
+
+def check_equal(ours, theirs):
+    for a, b in zip(ours, theirs, strict=True):
+        np.testing.assert_allclose(a, b, rtol=1e-9)
+
+
+def markov_call(tasks, steps):
+    initial, transitions, table = problem(tasks, steps)
+    prior = lt.paths.Markov(initial, transitions, steps)
+    return lambda: solve(prior, table)
+
+
+def user_function(tasks, steps):
+    """A Markov prior written as a function, so that its answer can be checked."""
+    initial, transitions, table = problem(tasks, steps)
+    log_initial, log_moves = jnp.log(initial), jnp.log(transitions)
+
+    def log_weight(path):
+        return log_initial[path[0]] + log_moves[path[:-1], path[1:]].sum()
+
+    return solve(lt.paths.Enumerated(log_weight, tasks, steps), table)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--memory", action="store_true", help=argparse.SUPPRESS)
+    if parser.parse_args().memory:
+        jax.block_until_ready(user_function(10, 8))
+        print(peak_megabytes())
+        return
+
+    describe_machine()
+    small = problem(10, 7)
+    results = race({"ours": markov_call(10, 7), "NumPy": lambda: enumerate_in_numpy(*small)}, 5)
+    (first, ours, answer), (_, theirs, expected) = results.values()
+    check_equal(answer, expected)
+    print(f"10 tasks, 7 steps: {1e3 * ours:.3f} ms (first call {first:.1f} s);", end=" ")
+    print(f"NumPy enumeration {1e3 * theirs:.0f} ms, {theirs / ours:,.0f} times as long\n")
+
+    print_row("Tasks", "Steps", "Time (ms)", "First call (s)")
+    print_row(*["---"] * 4)
+    for size in [(16, 32), (64, 32), (256, 32), (1024, 32), (64, 8), (64, 128), (64, 512)]:
+        first, time, _ = race({"ours": markov_call(*size)}, 3)["ours"]
+        print_row(*size, f"{1e3 * time:.1f}", f"{first:.1f}")
+
+    time, answer = seconds(lambda: user_function(10, 8))
+    check_equal(answer, markov_call(10, 8)())
+    peak = in_fresh_process("--memory")
+    print(
+        f"\nA user function over 10^8 paths: {time:.0f} s, and {peak:.0f} MB for the whole process"
+    )
+
+
+if __name__ == "__main__":
+    main()

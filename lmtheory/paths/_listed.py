@@ -1,0 +1,149 @@
+"""Priors that list their paths."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._inference.posterior import first_maximum
+from .._numerics.draws import categorical
+from .._numerics.limits import check_size, count
+from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.tables import TableLike, is_traced, log_table, on_device
+from ._arrays import as_paths, best, score
+from ._distance import least_distance
+from ._posterior import Summary
+from ._prior import AbstractPrior, Allowed, Steps
+
+
+def log_shells_of(
+    log_weights: Float[Array, " path"], paths: Int[Array, "path steps"], reference: Array, last: int
+) -> Float[Array, " shell"]:
+    distances = jnp.minimum(jnp.sum(paths != reference[None], axis=1, dtype=jnp.int32), last)
+    shells = jnp.arange(last + 1, dtype=jnp.int32)
+    return logsumexp(jnp.where(distances[None] == shells[:, None], log_weights[None], -jnp.inf))
+
+
+class AbstractListedPrior(AbstractPrior):
+    """Every operation costs O(paths * steps)."""
+
+    paths: eqx.AbstractVar[Int[Array, "path steps"]]
+    log_probs: eqx.AbstractVar[Float[Array, " path"]]
+
+    @property
+    def steps(self) -> int:
+        return self.paths.shape[-1]
+
+    def _log_weights(self, table: Steps) -> Float[Array, " path"]:
+        return self.log_probs + score(table, self.paths)
+
+    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+        # Sorted together, each path comes after its twin in the list, if it has one.
+        size, rows = len(self.paths), jnp.concatenate([self.paths, paths])
+        places = jnp.arange(len(rows), dtype=jnp.int32)
+        order = lax.sort([*rows.T, places], num_keys=self.steps + 1)[-1]
+        nearest = order[lax.cummax(jnp.where(order < size, places, 0))]
+        twin = jnp.zeros_like(order).at[order].set(jnp.minimum(nearest, size - 1))[size:]
+        return jnp.where(jnp.all(self.paths[twin] == paths, axis=1), self.log_probs[twin], -jnp.inf)
+
+    def _log_total(self, table: Steps) -> Float[Array, ""]:
+        return logsumexp(self._log_weights(table))
+
+    def _summary(self, table: Steps) -> Summary:
+        log_weights = self._log_weights(table)
+        probs = jnp.exp(log_normalize(log_weights))
+        marginals = (
+            jnp.zeros_like(table).at[jnp.arange(self.steps)[None], self.paths].add(probs[:, None])
+        )
+        dominant = self.paths[first_maximum(log_weights, jnp.max(log_weights))]
+        return Summary(logsumexp(log_weights), marginals, dominant)
+
+    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
+        return log_shells_of(self._log_weights(table), self.paths, reference, last)
+
+    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
+        log_weights, indices = best(self._log_weights(table), k)
+        return log_weights, self.paths[indices]
+
+    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        return self.paths[categorical(key, self._log_weights(table), (num,))]
+
+    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+        paths = np.asarray(self.paths)[np.asarray(self.log_probs) > -np.inf]
+        return paths[allowed[np.arange(self.steps), paths].all(axis=1)]
+
+    def _separation(self, allowed: Allowed) -> int:
+        return least_distance(self._support(allowed))
+
+
+@final
+class Codebook(AbstractListedPrior):
+    """q(paths[i]) = probs[i], and every other path is impossible.
+
+    Args:
+        paths: `[path, steps]`, all different.
+        probs: `[path]`, uniform by default.
+        num_tasks: By default, any number of tasks that covers the ids. Traced paths need it.
+    """
+
+    paths: Int[Array, "path steps"]
+    log_probs: Float[Array, " path"]
+    num_tasks: int = eqx.field(static=True)
+    _is_open: bool = eqx.field(static=True, repr=False)
+
+    def __init__(
+        self, paths: Any, probs: TableLike | None = None, *, num_tasks: int | None = None
+    ) -> None:
+        if num_tasks is None and is_traced(paths):
+            raise ValueError("The ids of traced paths are unknown, so pass num_tasks=.")
+        limit = None if num_tasks is None else count(num_tasks, "num_tasks", 1)
+        paths = as_paths(paths, "paths", num_tasks=limit)
+        if paths.ndim != 2 or not len(paths):
+            raise ValueError(f"paths must have shape [path, steps], but has shape {paths.shape}.")
+        if not is_traced(paths):
+            _refuse_repeats(paths)
+        uniform = np.full(len(paths), 1 / len(paths))
+        self.log_probs = log_table(uniform if probs is None else probs, "probs", path=len(paths))
+        self.paths = on_device(paths)
+        self.num_tasks, self._is_open = limit or int(paths.max()) + 1, limit is None
+
+    @property
+    def _most_tasks(self) -> int | None:
+        return None if self._is_open else self.num_tasks
+
+
+@final
+class Stationary(AbstractListedPrior):
+    """One task for every step, with q(t, ..., t) = probs[t]: the prior of pretraining.
+
+    Args:
+        probs: `[task]`, such as `language.prior`.
+        steps: The length of a path.
+    """
+
+    paths: Int[Array, "task steps"]
+    log_probs: Float[Array, " task"]
+
+    def __init__(self, probs: TableLike, steps: int) -> None:
+        self.log_probs = log_table(probs, "probs", task_=None)
+        shape = len(self.log_probs), count(steps, "steps", 1)
+        check_size(shape, "The stationary paths", "Use fewer steps.")
+        self.paths = on_device(np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape))
+
+    @property
+    def num_tasks(self) -> int:
+        return self.log_probs.shape[-1]
+
+
+def _refuse_repeats(paths: Int[np.ndarray, "path steps"]) -> None:
+    order = np.lexsort(paths.T)
+    repeats = np.flatnonzero((paths[order[1:]] == paths[order[:-1]]).all(axis=1))
+    if len(repeats):
+        first, second = order[repeats[0] : repeats[0] + 2]
+        raise ValueError(
+            f"The codeword {paths[first].tolist()} is repeated, in rows {first} and {second}. "
+            "List it once, with the sum of its probabilities."
+        )

@@ -1,0 +1,172 @@
+"""Steps whose task depends on the task of the step before."""
+
+from typing import final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from .._inference.posterior import first_maximum
+from .._numerics.draws import categorical
+from .._numerics.limits import count
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.tables import TableLike, log_table
+from ._arrays import best, one_further, refuse_to_list, score
+from ._posterior import Summary
+from ._prior import AbstractPrior, Allowed, Steps
+
+
+@final
+class Markov(AbstractPrior):
+    """q(path) = initial[path[0]] times the product of transitions[path[j - 1], path[j]].
+
+    By dynamic programming, a posterior costs O(steps * tasks^2), its shells O(steps^2 * tasks^2),
+    and its top k paths O(steps * tasks^2 * k) and a sort.
+
+    Args:
+        initial: `[task]`.
+        transitions: `[task, next task]`.
+        steps: The length of a path.
+    """
+
+    log_initial: Float[Array, " task"]
+    log_transitions: Float[Array, "task task"]
+    steps: int = eqx.field(static=True)
+
+    def __init__(self, initial: TableLike, transitions: TableLike, steps: int) -> None:
+        self.log_initial = log_table(initial, "initial", task_=None)
+        tasks = len(self.log_initial)
+        self.log_transitions = log_table(transitions, "transitions", task_=tasks, task__=tasks)
+        self.steps = count(steps, "steps", 1)
+
+    @property
+    def num_tasks(self) -> int:
+        return self.log_initial.shape[-1]
+
+    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+        start = jnp.zeros((self.steps, self.num_tasks), self.log_initial.dtype)
+        moves = self.log_transitions[paths[:, :-1], paths[:, 1:]]
+        return score(start.at[0].set(self.log_initial), paths) + jnp.sum(moves, axis=1)
+
+    def _log_futures(self, table: Steps) -> Steps:
+        """The weight of all ways to finish from each entry, its own likelihood included."""
+
+        def step(later: Float[Array, " task"], row: Float[Array, " task"]) -> tuple[Array, Array]:
+            here = row + later
+            return log_matmul(here, self.log_transitions.T), here
+
+        return lax.scan(step, jnp.zeros_like(table[0]), table, reverse=True)[1]
+
+    def _log_total(self, table: Steps) -> Float[Array, ""]:
+        return logsumexp(self.log_initial + self._log_futures(table)[0])
+
+    def _summary(self, table: Steps) -> Summary:
+        def arrive(earlier: Float[Array, " task"], row: Array) -> tuple[Array, Array]:
+            return log_matmul(earlier + row, self.log_transitions), earlier
+
+        def best_future(later: Float[Array, " task"], row: Array) -> tuple[Array, Array]:
+            return jnp.max(moves + (row + later)[None], axis=1), row + later
+
+        def choose(log_next: Float[Array, " task"], future: Array) -> tuple[Array, Array]:
+            task = first_maximum(log_next + future, jnp.max(log_next + future))
+            return moves[task], task
+
+        futures = self._log_futures(table)
+        _, pasts = lax.scan(arrive, self.log_initial, table)
+        # Viterbi, run backwards so that ties can be settled from the first step on.
+        start, moves, rows = lax.stop_gradient((self.log_initial, self.log_transitions, table))
+        _, best_futures = lax.scan(best_future, jnp.zeros_like(start), rows, reverse=True)
+        return Summary(
+            logsumexp(self.log_initial + futures[0]),
+            jnp.exp(log_normalize(pasts + futures)),
+            lax.scan(choose, start, best_futures)[1],
+        )
+
+    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
+        tasks = jnp.arange(self.num_tasks, dtype=jnp.int32)[None]
+
+        def step(log_next: Float[Array, "shell task"], here: tuple[Array, Array]) -> tuple:
+            row, task = here
+            log_here = jnp.where(tasks == task, log_next, one_further(log_next)) + row[None]
+            return log_matmul(log_here, self.log_transitions[None]), None
+
+        start = (
+            jnp.full((last + 1, self.num_tasks), -jnp.inf, table.dtype).at[0].set(self.log_initial)
+        )
+        # The move after the last step changes no total, as each row of transitions sums to 1.
+        return logsumexp(lax.scan(step, start, (table, reference))[0])
+
+    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
+        # Keep the k best suffixes from each task. An index is `next task * k + its rank`.
+        def extend(
+            later: Float[Array, "task k"], row: Float[Array, " task"]
+        ) -> tuple[Array, Array]:
+            values, choices = lax.map(
+                lambda moves: best((moves[:, None] + later).ravel(), k), self.log_transitions
+            )
+            return row[:, None] + values, choices.ravel()
+
+        def follow(index: Int[Array, " k"], choices: Array) -> tuple[Array, Array]:
+            return choices[index], index // k
+
+        ends = jnp.full((self.num_tasks, k), -jnp.inf, table.dtype).at[:, 0].set(table[-1])
+        suffixes, choices = lax.scan(extend, ends, table[:-1], reverse=True)
+        log_weights, first = best((self.log_initial[:, None] + suffixes).ravel(), k)
+        last, earlier = lax.scan(follow, first, choices)
+        return log_weights, jnp.concatenate([earlier, last[None] // k]).T
+
+    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        futures = self._log_futures(table)
+
+        def step(log_next: Float[Array, " task"], here: tuple[Array, Array]) -> tuple[Array, Array]:
+            task = categorical(here[0], log_next + here[1])
+            return self.log_transitions[task], task
+
+        def path(key: PRNGKeyArray) -> Int[Array, " steps"]:
+            return lax.scan(step, self.log_initial, (random.split(key, self.steps), futures))[1]
+
+        return jax.vmap(path)(random.split(key, num))
+
+    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+        edges, live = self._graph(allowed)
+        ways = live[0].astype(object) * 1
+        for row in live[1:]:
+            ways = (ways @ edges.astype(object)) * row
+        refuse_to_list(int(ways.sum()))
+        paths = np.flatnonzero(live[0])[:, None]
+        for row in live[1:]:
+            prefixes, tasks = np.nonzero(edges[paths[:, -1]] & row)
+            paths = np.column_stack([paths[prefixes], tasks])
+        return paths.astype(np.int32)
+
+    def _separation(self, allowed: Allowed) -> int:
+        # Every live entry lies on a path, so the nearest two paths part once and meet once (or
+        # run to an end). `apart` marks the pairs of tasks that `distance` steps apart can reach.
+        edges, live = self._graph(allowed)
+        moves = edges.astype(np.float32)
+        both = live[:, :, None] & live[:, None, :]
+        differ = ~np.eye(self.num_tasks, dtype=bool)
+
+        def advance(pairs: np.ndarray) -> np.ndarray:
+            return moves.T @ pairs[:-1].astype(np.float32) @ moves > 0
+
+        apart = np.concatenate([differ[None], advance(both & ~differ)]) & both & differ
+        for distance in range(1, self.steps):
+            following = advance(apart) & both[1:]
+            if apart[-1].any() or (following & ~differ).any():
+                return distance
+            apart = np.concatenate([np.zeros_like(apart[:1]), following])
+        return self.steps
+
+    def _graph(self, allowed: Allowed) -> tuple[Bool[np.ndarray, "task task"], Allowed]:
+        """The possible moves, and the entries that lie on some allowed path."""
+        edges, live = np.asarray(self.log_transitions) > -np.inf, allowed.copy()
+        live[0] &= np.asarray(self.log_initial) > -np.inf
+        for step in range(1, self.steps):
+            live[step] &= live[step - 1] @ edges
+        for step in reversed(range(self.steps - 1)):
+            live[step] &= edges @ live[step + 1]
+        return edges, live

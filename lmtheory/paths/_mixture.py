@@ -1,0 +1,130 @@
+"""A list of paths that leaks some of its mass to another prior."""
+
+from typing import final
+
+import jax.numpy as jnp
+import numpy as np
+from jax import random
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._inference.posterior import first_maximum
+from .._numerics.draws import categorical
+from .._numerics.logspace import float_dtype, log_normalize, logaddexp, logsumexp
+from .._numerics.tables import log_coin, probability
+from ._arrays import best, score
+from ._listed import AbstractListedPrior
+from ._posterior import Summary
+from ._prior import AbstractPrior, Allowed, Steps
+
+
+@final
+class Mixture(AbstractPrior):
+    """q(path) = (1 - leak) * listed(path) + leak * other(path).
+
+    With a `Stationary` list this is pretraining that now and then shows a composition. It costs
+    what its two parts cost.
+
+    Args:
+        listed: A `Codebook` or a `Stationary` prior.
+        other: Any prior. The two may share paths.
+        leak: The weight of `other`.
+    """
+
+    listed: AbstractListedPrior
+    other: AbstractPrior
+    log_shares: Float[Array, " 2"]
+
+    def __init__(self, listed: AbstractListedPrior, other: AbstractPrior, leak: ArrayLike) -> None:
+        if not isinstance(listed, AbstractListedPrior) or not isinstance(other, AbstractPrior):
+            raise TypeError("Mixture takes a Codebook or a Stationary prior, then any prior.")
+        if listed.steps != other.steps:
+            raise ValueError(f"One prior has {listed.steps} steps and the other {other.steps}.")
+        self.listed, self.other = listed, other
+        self.log_shares = log_coin(probability(leak, "leak"))
+        for part in (listed, other):
+            part._check_tasks(self.num_tasks)
+
+    @property
+    def steps(self) -> int:
+        return self.listed.steps
+
+    @property
+    def num_tasks(self) -> int:
+        return max(self.listed.num_tasks, self.other.num_tasks)
+
+    @property
+    def _most_tasks(self) -> int | None:
+        return self.listed._most_tasks or self.other._most_tasks
+
+    @property
+    def _shows_progress(self) -> bool:
+        return self.other._shows_progress
+
+    def _mix(self, log_listed: Array, log_other: Array) -> Array:
+        return logaddexp(self.log_shares[0] + log_listed, self.log_shares[1] + log_other)
+
+    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+        return self._mix(self.listed._log_prob(paths), self.other._log_prob(paths))
+
+    def _log_total(self, table: Steps) -> Float[Array, ""]:
+        return self._mix(self.listed._log_total(table), self.other._log_total(table))
+
+    def _candidates(self, table: Steps, rivals: Int[Array, "k steps"]) -> tuple[Array, Array]:
+        """The listed paths and the other prior's best, each once, in lexicographic order.
+
+        Only a listed path can overtake another here, so the k best paths are among these.
+        """
+        paths = jnp.concatenate([self.listed.paths, rivals])
+        paths = paths[jnp.lexsort(paths.T[::-1])]
+        repeated = jnp.pad(jnp.all(paths[1:] == paths[:-1], axis=1), (1, 0))
+        return jnp.where(repeated, -jnp.inf, self._log_prob(paths) + score(table, paths)), paths
+
+    def _summary(self, table: Steps) -> Summary:
+        listed, other = self.listed._summary(table), self.other._summary(table)
+        log_parts = self.log_shares + jnp.stack([listed.log_total, other.log_total])
+        shares = jnp.exp(log_normalize(log_parts))
+        log_weights, paths = self._candidates(table, other.dominant[None])
+        return Summary(
+            logsumexp(log_parts),
+            shares[0] * listed.marginals + shares[1] * other.marginals,
+            paths[first_maximum(log_weights, jnp.max(log_weights))],
+        )
+
+    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
+        return self._mix(*(part._log_shells(table, reference, last) for part in self._parts))
+
+    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
+        log_weights, paths = self._candidates(table, self.other._top(table, k)[1])
+        log_weights, indices = best(log_weights, k)
+        return log_weights, paths[indices]
+
+    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        coin_key, listed_key, other_key = random.split(key, 3)
+        log_parts = self.log_shares + jnp.stack([part._log_total(table) for part in self._parts])
+        return jnp.where(
+            categorical(coin_key, log_parts, (num, 1)) == 0,
+            self.listed._draw(table, listed_key, num),
+            self.other._draw(table, other_key, num),
+        )
+
+    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+        return np.unique(np.concatenate([part._support(allowed) for part in self._live]), axis=0)
+
+    def _separation(self, allowed: Allowed) -> int:
+        least = min(part._separation(allowed) for part in self._live)
+        paths = self.listed._support(allowed)
+        if least == 1 or len(self._live) == 1 or not len(paths):
+            return least
+        table = np.where(allowed, 0.0, -np.inf).astype(float_dtype())
+        log_shells = np.asarray(self.other.posterior(table, throw=False).log_shells(paths))
+        reached = np.flatnonzero((log_shells[:, 1:] > -np.inf).any(axis=0)) + 1
+        return int(reached.min(initial=least))
+
+    @property
+    def _parts(self) -> tuple[AbstractPrior, AbstractPrior]:
+        return self.listed, self.other
+
+    @property
+    def _live(self) -> list[AbstractPrior]:
+        shares = np.asarray(self.log_shares)
+        return [part for part, share in zip(self._parts, shares, strict=True) if share > -np.inf]

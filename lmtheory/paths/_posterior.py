@@ -1,0 +1,188 @@
+"""The law of the path given a prompt."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple, final
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from .._numerics.limits import check_size, count
+from .._numerics.logspace import finite_max, logaddexp, logsumexp
+from .._numerics.module import Module
+from .._numerics.tables import is_traced
+from .._text.tokens import broadcast_batches
+from ._arrays import as_paths, score
+
+if TYPE_CHECKING:
+    from ._prior import AbstractPrior
+
+
+class Summary(NamedTuple):
+    """What a prior finds out about one step table."""
+
+    log_total: Float[Array, ""]
+    marginals: Float[Array, "steps task"]
+    """All zero if the total is."""
+    dominant: Int[Array, " steps"]
+
+
+class TopPaths(NamedTuple):
+    """The most probable paths, in order. Where they run out, a path is -1 and its log `-inf`."""
+
+    paths: Int[Array, "*batch k steps"]
+    log_probs: Float[Array, "*batch k"]
+
+
+@final
+class PathPosterior(Module):
+    """q(path | prompt).
+
+    Where `possible` is False, `log_evidence` is `-inf`, paths are -1 and the rest is NaN.
+    """
+
+    dominant: Int[Array, "*batch steps"]
+    """The most probable path. Ties go to the first in a codebook, or in lexicographic order."""
+    marginals: Float[Array, "*batch steps task"]
+    """q(the task of each step | prompt)."""
+    log_evidence: Float[Array, " *batch"]
+    """The log of the sum over paths of q(path) times the likelihood."""
+    ambiguity: Float[Array, " *batch"]
+    """The mass off the dominant path, summed over the losers and never `1 - max`."""
+    log_ambiguity: Float[Array, " *batch"]
+    possible: Bool[Array, " *batch"]
+    _prior: "AbstractPrior"
+    _tables: Float[Array, "*batch steps task"]
+    """The step tables, with each step's largest entry moved to 0."""
+    _log_total: Float[Array, " *batch"]
+    _mapped: Float[Array, "*mapped"]
+    """A scalar, until `vmap` returns it: its axes are those that the prior has gained too."""
+
+    def log_shells(
+        self, reference: Int[ArrayLike, "*batch steps"] | Any = None
+    ) -> Float[Array, "*batch steps+1"]:
+        """The log-mass at each Hamming distance from a path, by default the dominant one."""
+        if reference is None:
+            return self._each(_log_shells, (), self.dominant)
+        return self._each(_log_shells, (), self._as_paths(reference, "reference"))
+
+    def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
+        """log q(path | prompt). Batch axes broadcast."""
+        return self._each(_log_prob, (), self._as_paths(paths, "paths"))
+
+    def top(self, k: int) -> TopPaths:
+        """The k most probable paths."""
+        k = count(k, "k", 1)
+        check_size((*self._tables.shape, k), f"The search for {k:,} paths", "Ask for fewer.", 2**26)
+        return self._each(_top, (k,), self.dominant)
+
+    def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "*batch num steps"]:
+        """Independent draws from the posterior."""
+        num = count(num, "num")
+        check_size((*self.dominant.shape, num), "The sample", "Draw it in parts.")
+        keys = random.key_data(random.split(key, self.possible.shape))
+        return self._each(_draw, (num, str(random.key_impl(key))), keys)
+
+    def _as_paths(self, paths: Any, name: str) -> Any:
+        return as_paths(paths, name, *self._tables.shape[-2:])
+
+    def _each(self, kernel: Callable[..., Any], static: tuple, vectors: Array) -> Any:
+        """`kernel(prior, table, log_total, vector, *static)` for every table of the batch."""
+        shape = broadcast_batches(self.possible.shape, vectors.shape[:-1])
+        if self._mapped.ndim:
+            if shape != self.possible.shape:
+                raise ValueError("A posterior that vmap returned takes one path for each prompt.")
+            vectors = jnp.broadcast_to(vectors, shape + vectors.shape[-1:])
+            return jax.vmap(lambda one, vector: one._each(kernel, static, vector))(self, vectors)
+        arrays = self._tables, self._log_total, vectors
+        if shape != self.possible.shape or shape != vectors.shape[:-1]:
+            tails = self._tables.shape[-2:], (), vectors.shape[-1:]
+            arrays = [
+                jnp.broadcast_to(x, shape + tail) for x, tail in zip(arrays, tails, strict=True)
+            ]
+        return over_tables(kernel, static, self._prior, *arrays)
+
+
+def infer(prior: "AbstractPrior", tables: Any) -> PathPosterior:
+    *fields, centred, log_total = over_tables(_infer, (), prior, tables)
+    return PathPosterior(*fields, prior, centred, log_total, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
+
+
+def over_tables(
+    kernel: Callable[..., Any], static: tuple, prior: "AbstractPrior", *arrays: Any
+) -> Any:
+    """A kernel of one step table, over the batch axes that all the arrays share."""
+    if not prior._shows_progress:
+        return _compiled(kernel, static, prior, *arrays)
+    shape = arrays[0].shape[:-2]
+    flat = [jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :])) for x in arrays]
+    if is_traced((prior, arrays)) or not math.prod(shape):
+        results = lax.map(lambda one: kernel(prior, *one, *static), flat)
+    else:
+        each = [kernel(prior, *one, *static) for one in zip(*flat, strict=True)]
+        results = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
+    return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(
+    kernel: Callable[..., Any], static: tuple, prior: "AbstractPrior", *arrays: Any
+) -> Any:
+    def function(*one: Array) -> Any:
+        return kernel(prior, *one, *static)
+
+    mapped = function
+    for _ in arrays[0].shape[:-2]:
+        mapped = jax.vmap(mapped)
+    return mapped(*arrays)
+
+
+def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[Array, ...]:
+    shifts = finite_max(table)
+    table = table - shifts
+    _, marginals, dominant = prior._summary(table)
+    log_top, log_rest = prior._log_shells(table, dominant, 1)
+    possible = ~jnp.isneginf(log_top)
+    log_odds = log_rest - jnp.where(possible, log_top, 0.0)
+    log_norm = logaddexp(jnp.zeros_like(log_odds), log_odds)
+    return (
+        jnp.where(possible, dominant, -1),
+        jnp.where(possible, marginals, jnp.nan),
+        log_top + log_norm + jnp.sum(shifts),
+        jnp.where(possible, jnp.exp(log_odds - log_norm), jnp.nan),
+        jnp.where(possible, log_odds - log_norm, jnp.nan),
+        possible,
+        table,
+        log_top + log_norm,
+    )
+
+
+def _normalized(log_weights: Array, log_total: Float[Array, ""]) -> Array:
+    impossible = jnp.isneginf(log_total)
+    return jnp.where(impossible, jnp.nan, log_weights - jnp.where(impossible, 0.0, log_total))
+
+
+def _log_shells(prior: "AbstractPrior", table: Array, log_total: Array, reference: Array) -> Array:
+    log_shells = prior._log_shells(table, reference, prior.steps)
+    return _normalized(log_shells, logsumexp(log_shells))
+
+
+def _log_prob(prior: "AbstractPrior", table: Array, log_total: Array, path: Array) -> Array:
+    return _normalized(prior._log_prob(path[None])[0] + score(table, path), log_total)
+
+
+def _top(prior: "AbstractPrior", table: Array, log_total: Array, _: Array, k: int) -> TopPaths:
+    log_weights, paths = prior._top(table, k)
+    paths = jnp.where(jnp.isneginf(log_weights)[:, None], -1, paths)
+    return TopPaths(paths, _normalized(log_weights, log_total))
+
+
+def _draw(
+    prior: "AbstractPrior", table: Array, log_total: Array, bits: Array, num: int, impl: str
+) -> Array:
+    paths = prior._draw(table, random.wrap_key_data(bits, impl=impl), num)
+    return jnp.where(jnp.isneginf(log_total), -1, paths)

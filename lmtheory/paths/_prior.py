@@ -1,0 +1,127 @@
+"""What every prior over paths can do."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from .._inference.errors import ImpossibleEvidence
+from .._numerics.logspace import float_dtype
+from .._numerics.module import Module
+from .._numerics.tables import Table, TableLike, as_table, is_traced
+from . import _posterior
+from ._arrays import as_paths
+from ._posterior import PathPosterior, Summary
+
+Steps = Float[Array, "steps task"]
+Allowed = Bool[np.ndarray, "steps task"]
+
+
+class AbstractPrior(Module):
+    """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`.
+
+    The private methods take one step table. In them, a path's weight is q(path) times the product
+    of its entries of `exp(table)`.
+    """
+
+    steps: eqx.AbstractVar[int]
+    num_tasks: eqx.AbstractVar[int]
+
+    def posterior(self, step_log_likelihoods: TableLike, *, throw: bool = True) -> PathPosterior:
+        """q(path | prompt) from the prompt's step table `[..., steps, task]`.
+
+        If no path of the prior explains the table this raises `ImpossibleEvidence`, or, with
+        `throw=False` or under a trace, marks it.
+        """
+        tables = self._as_tables(step_log_likelihoods)
+        result = _posterior.infer(self, tables)
+        if throw and not is_traced(result.log_evidence):
+            _require_possible(np.asarray(result.possible), np.asarray(tables))
+        return result
+
+    def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
+        """log q(path)."""
+        return _log_probs(self, as_paths(paths, "paths", self.steps, self._most_tasks))
+
+    def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        """Paths drawn from the prior."""
+        return self.posterior(np.zeros((self.steps, self.num_tasks))).sample(key, num)
+
+    @abc.abstractmethod
+    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]: ...
+
+    @abc.abstractmethod
+    def _log_total(self, table: Steps) -> Float[Array, ""]:
+        """The weight of all paths."""
+
+    @abc.abstractmethod
+    def _summary(self, table: Steps) -> Summary: ...
+
+    @abc.abstractmethod
+    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
+        """The weight at each distance 0, ..., `last` from a path; the last includes all beyond."""
+
+    @abc.abstractmethod
+    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]: ...
+
+    @abc.abstractmethod
+    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]: ...
+
+    @abc.abstractmethod
+    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+        """The paths of positive probability that use allowed entries only. On the host."""
+
+    @abc.abstractmethod
+    def _separation(self, allowed: Allowed) -> int:
+        """The least distance between two paths of `_support`, or `steps` if there is no pair."""
+
+    @property
+    def _most_tasks(self) -> int | None:
+        """`num_tasks`, or None if the prior merely never mentions a higher id."""
+        return self.num_tasks
+
+    @property
+    def _shows_progress(self) -> bool:
+        """Whether the private methods are long host loops, which must not be compiled whole."""
+        return False
+
+    def _as_tables(self, values: TableLike) -> Table:
+        name = "step_log_likelihoods"
+        tables = as_table(values, name)
+        if tables.ndim < 2 or tables.shape[-2] != self.steps:
+            raise ValueError(
+                f"{name} must have shape [..., steps={self.steps}, task], not {tables.shape}."
+            )
+        self._check_tasks(tables.shape[-1])
+        if isinstance(tables, np.ndarray) and not (tables < np.inf).all():
+            index = np.argwhere(~(tables < np.inf))[0]
+            raise ValueError(
+                f"{name}{index.tolist()} is {tables[tuple(index)]}, not a log-likelihood."
+            )
+        return tables.astype(float_dtype())
+
+    def _check_tasks(self, size: int) -> None:
+        if size < self.num_tasks or self._most_tasks not in (None, size):
+            raise ValueError(
+                f"The prior's task ids run from 0 to {self.num_tasks - 1}, but there are {size} "
+                "tasks to match them with."
+            )
+
+
+@eqx.filter_jit
+def _log_probs(prior: AbstractPrior, paths: Int[Array, "*batch steps"]) -> Float[Array, " *batch"]:
+    return prior._log_prob(paths.reshape(-1, prior.steps)).reshape(paths.shape[:-1])
+
+
+def _require_possible(possible: np.ndarray, tables: np.ndarray) -> None:
+    if possible.all():
+        return
+    index = tuple(np.argwhere(~possible)[0].tolist())
+    unexplained = np.flatnonzero(np.isneginf(tables[index]).all(axis=1))
+    cause = "every path with positive likelihood has prior probability zero"
+    if len(unexplained):
+        cause = f"no task can produce step {unexplained[0]} of all its demonstrations"
+    prompt = f"prompt {index[0] if len(index) == 1 else index}" if index else "the prompt"
+    raise ImpossibleEvidence(f"No path explains {prompt}: {cause}.", index)

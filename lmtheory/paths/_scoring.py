@@ -1,0 +1,116 @@
+"""The compiled passes over laid-out prompts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size
+from .._numerics.logspace import RunningSum, logaddexp, logsumexp
+from .._text.batch import Batch, bucket
+from .._text.tokens import pad_to, stack
+from ._arrays import digits, score
+from ._layout import Layout
+from ._prior import AbstractPrior
+from ._roles import Reading, Roles
+
+MAX_COMPLETIONS = 2**24
+
+
+def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt steps task"]:
+    """The step table of each layout without holes."""
+    tokens, labels = (Batch(stack(column)).tokens for column in zip(*layouts, strict=True))
+    return read_tables(roles, tokens, labels)
+
+
+@eqx.filter_jit
+def read_tables(
+    roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
+) -> Float[Array, "batch steps task"]:
+    return jax.vmap(lambda *text: roles.table(roles.read(roles.start(), *text)))(tokens, labels)
+
+
+def log_evidences(roles: Roles, layout: Layout, prior: AbstractPrior) -> Float[Array, " filling"]:
+    """The evidence of each way to fill the holes, up to a factor that they share."""
+    _count_fillings(roles, layout)
+    return _log_evidences(roles, *_split(layout), prior)
+
+
+def path_log_likelihoods(
+    roles: Roles, layout: Layout, paths: Any, kept: Sequence[int] | np.ndarray = ()
+) -> Float[Array, "filling path"]:
+    """Each path's likelihood for each way to fill the `kept` holes, the others summed out."""
+    _count_fillings(roles, layout)
+    check_size((len(paths), roles.vocab_size ** len(kept)), "The table", "List fewer paths.", 2**26)
+    head, rest, holes = _split(layout)
+    kept_last = np.argsort(np.isin(np.arange(len(holes)), kept), kind="stable")
+    return _path_log_likelihoods(roles, head, rest, holes[kept_last], paths, len(kept))
+
+
+def _count_fillings(roles: Roles, layout: Layout) -> int:
+    remedy = "Use fewer or shorter steps."
+    if not roles.resets:
+        remedy += " Tasks that lt.Delimited resets let each demonstration be summed alone."
+    what = "ways to fill in the hidden steps and the response"
+    return check_power(roles.vocab_size, len(layout.holes), what, remedy, MAX_COMPLETIONS)
+
+
+def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
+    """The text before the first hole, which is read once; the rest; and the holes in the rest."""
+    first = int(layout.holes.min(initial=len(layout.tokens)))
+    head = Layout(*(np.asarray(pad_to(column[:first], bucket(first))) for column in layout))
+    return head, Layout(*(column[first:] for column in layout)), layout.holes - first
+
+
+def _filled(roles: Roles, start: Reading, rest: Layout, holes: Array, index: Array) -> Array:
+    tokens = jnp.asarray(rest.tokens).at[holes].set(digits(index, roles.vocab_size, len(holes)))
+    return roles.table(roles.read(start, tokens, jnp.asarray(rest.roles)))
+
+
+def _batch_size(start: Reading, other: object) -> int:
+    size = sum(leaf.size for leaf in jax.tree.leaves((start, eqx.filter(other, eqx.is_array))))
+    return max(1, WORKING_ELEMENTS // (4 * size))
+
+
+@eqx.filter_jit
+def _log_evidences(
+    roles: Roles, head: Layout, rest: Layout, holes: Any, prior: AbstractPrior
+) -> Float[Array, " filling"]:
+    start = roles.read(roles.start(), jnp.asarray(head.tokens), jnp.asarray(head.roles))
+    # Dropping the prompt's own evidence keeps the digits of the differences.
+    relative, _ = start.table.split()
+    start = start._replace(table=RunningSum.of(relative))
+    return lax.map(
+        lambda index: prior._log_total(_filled(roles, start, rest, holes, index)),
+        jnp.arange(roles.vocab_size ** len(holes), dtype=jnp.int32),
+        batch_size=16 if prior._shows_progress else _batch_size(start, prior),
+    )
+
+
+@eqx.filter_jit
+def _path_log_likelihoods(
+    roles: Roles, head: Layout, rest: Layout, holes: Any, paths: Array, kept: int
+) -> Float[Array, "filling path"]:
+    start = roles.read(roles.start(), jnp.asarray(head.tokens), jnp.asarray(head.roles))
+    summed, outcomes = roles.vocab_size ** (len(holes) - kept), roles.vocab_size**kept
+    width = min(summed, _batch_size(start, paths))
+
+    def outcome(index: Int[Array, ""]) -> Float[Array, " path"]:
+        def add(log_total: Array, first: Int[Array, ""]) -> tuple[Array, None]:
+            hidden = first + jnp.arange(width, dtype=jnp.int32)
+            scores = jax.vmap(
+                lambda h: score(_filled(roles, start, rest, holes, h * outcomes + index), paths)
+            )(hidden)
+            scores = jnp.where(hidden[:, None] < summed, scores, -jnp.inf)
+            return logaddexp(log_total, logsumexp(scores, axis=0)), None
+
+        nothing = jnp.full(len(paths), -jnp.inf, start.log_query.dtype)
+        return lax.scan(add, nothing, jnp.arange(0, summed, width, dtype=jnp.int32))[0]
+
+    size = max(1, _batch_size(start, paths) // width)
+    return lax.map(outcome, jnp.arange(outcomes, dtype=jnp.int32), batch_size=size)

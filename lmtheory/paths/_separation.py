@@ -1,0 +1,68 @@
+"""How far apart paths are: Definition 23 and Assumption 24 of Jiao et al. (2026)."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from .._numerics.tables import TableLike, is_traced
+from .._text.tokens import broadcast_batches
+from ._arrays import as_paths
+from ._distance import least_distance
+from ._listed import AbstractListedPrior
+from ._prior import AbstractPrior, Allowed
+
+
+def hamming(first: Any, second: Any) -> Int[Array, " *batch"]:
+    """The number of steps at which two paths differ. Batch axes broadcast."""
+    first = as_paths(first, "first")
+    second = as_paths(second, "second", steps=first.shape[-1])
+    broadcast_batches(first.shape[:-1], second.shape[:-1])
+    return jnp.sum(jnp.not_equal(*jnp.broadcast_arrays(first, second)), axis=-1, dtype=jnp.int32)
+
+
+def min_distance(paths: Any) -> int:
+    """The least Hamming distance between two rows of `[path, steps]`, or of a `Codebook`.
+
+    A single path has no rival and meets Assumption 24 for every K, so its distance is `steps`.
+    """
+    paths = as_paths(paths.paths if isinstance(paths, AbstractListedPrior) else paths, "paths")
+    _require_values(paths)
+    if paths.ndim != 2:
+        raise ValueError(f"paths must have shape [path, steps], but has shape {paths.shape}.")
+    return least_distance(paths)
+
+
+def feasible(
+    prior: AbstractPrior, step_log_likelihoods: TableLike | None = None
+) -> Int[np.ndarray, "path steps"]:
+    """The paths with positive prior and positive likelihood, if there are at most 2^20.
+
+    The paper's set S(P) asks for the likelihood alone. That is a product set, so it is one path or
+    has K = 1; only the prior's support can separate paths further.
+    """
+    return prior._support(allowed_entries(prior, step_log_likelihoods))
+
+
+def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = None) -> int:
+    """K: the least distance between two `feasible` paths, or `steps` if there is no pair.
+
+    Structured priors find it without listing their paths.
+    """
+    return prior._separation(allowed_entries(prior, step_log_likelihoods))
+
+
+def allowed_entries(prior: AbstractPrior, table: TableLike | None) -> Allowed:
+    _require_values((prior, table))
+    if table is None:
+        return np.ones((prior.steps, prior.num_tasks), bool)
+    allowed = np.asarray(prior._as_tables(table)) > -np.inf
+    if allowed.ndim != 2:
+        raise ValueError(f"This takes the step table of one prompt, not shape {allowed.shape}.")
+    return allowed
+
+
+def _require_values(tree: Any) -> None:
+    if is_traced(tree):
+        raise TypeError("This depends on which entries are zero, so call it outside jit and vmap.")

@@ -1,0 +1,172 @@
+"""Families whose tasks are whole paths, so that a `Language` can sample and score them."""
+
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.tables import as_table, namespace, on_device
+from .._tasks.base import AbstractTasks
+from .._tasks.delimited import Delimited
+from .._tasks.table import TableTasks
+from .._text.batch import Batch
+from .._text.tokens import PAD, Tokens, screen
+from . import _scoring
+from ._arrays import as_paths, score
+from ._layout import HOLE, Layout
+from ._roles import DELIMITER, IGNORED, QUERY, Reading, Roles
+
+
+class PathState(NamedTuple):
+    """The atomic tasks' state, which all paths share, and the place in the current example."""
+
+    reading: Reading
+    position: Int[Array, ""]
+
+
+@final
+class PathTasks(AbstractTasks):
+    """Documents `query step ... step ; query step ... step ; ...` that follow one path each."""
+
+    roles: Roles
+    paths: Int[Array, "path steps"]
+    lengths: tuple[int, ...] = eqx.field(static=True)
+    """The number of tokens in the query, then in each step."""
+    delimiter: int = eqx.field(static=True)
+
+    def __init__(self, roles: Roles, paths: Any, lengths: tuple[int, ...], delimiter: int) -> None:
+        self.roles, self.lengths, self.delimiter = roles, tuple(lengths), delimiter
+        self.paths = on_device(as_paths(paths, "paths", roles.steps, roles.num_tasks))
+        roles.check_example_length(self.every, "An example of these lengths")
+
+    @property
+    def num_tasks(self) -> int:
+        return len(self.paths)
+
+    @property
+    def vocab_size(self) -> int:
+        return self.roles.vocab_size
+
+    @property
+    def every(self) -> int:
+        return sum(self.lengths)
+
+    def labels(self, time: int) -> Int[np.ndarray, " time"]:
+        """The role of each position of a document."""
+        example = np.repeat([QUERY, *range(self.roles.steps), DELIMITER], [*self.lengths, 1])
+        return np.resize(example, time).astype(np.int32)
+
+    def initial_state(self) -> PathState:
+        return PathState(self.roles.start(), jnp.zeros((), jnp.int32))
+
+    def next_log_probs(self, state: PathState) -> Float[Array, "path vocab"]:
+        roles, role = self.roles, self._role(state)
+        pairs = zip(roles.families, state.reading.states, strict=True)
+        laws = roles.pick([family.next_log_probs(inner) for family, inner in pairs], role)
+        if roles.log_query_probs is not None:  # The query's own task is inferred from it so far.
+            log_joint = roles.log_query_probs + state.reading.log_query[None]
+            ruled_out = jnp.isneginf(logsumexp(log_joint))[:, None]
+            log_posterior = log_normalize(jnp.where(ruled_out, roles.log_query_probs, log_joint))
+            laws = jnp.where(role == QUERY, log_matmul(log_posterior, laws[None]), laws)
+        certain = jnp.where(jnp.arange(self.vocab_size) == self.delimiter, 0.0, -jnp.inf)
+        laws = jnp.where(role == DELIMITER, certain[None], laws)
+        return laws[self.paths[:, jnp.where(role < 0, roles.query_step, role)]]
+
+    def advance(self, state: PathState, token: Int[Array, ""]) -> PathState:
+        reading = self.roles.after(state.reading, token, self._role(state))
+        # The weights are the language's to keep, and without them equal states compare equal.
+        reading = reading._replace(table=state.reading.table)
+        return PathState(reading, (state.position + 1) % (self.every + 1))
+
+    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch path"]:
+        labels = jnp.broadcast_to(self.labels(tokens.shape[1]), tokens.shape)
+        scores = jax.vmap(score, (0, None))(
+            _scoring.read_tables(self.roles, tokens, labels), self.paths
+        )
+        return jnp.where(self.misplaces_delimiter(tokens)[:, None], -jnp.inf, scores)
+
+    def misplaces_delimiter(self, tokens: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
+        due = tokens[:, self.every :: self.every + 1]
+        return jnp.any((due != self.delimiter) & (due != PAD), axis=1)
+
+    def step_tables(self, tokens: Tokens) -> Float[Array, "*batch steps task"]:
+        """The step table of each document, without its queries."""
+        batch = Batch(tokens)
+        labels = self.labels(batch.tokens.shape[1])
+        labels = np.broadcast_to(np.where(labels == QUERY, IGNORED, labels), batch.tokens.shape)
+        return batch.per_sequence(_step_tables(self, batch.tokens, labels))
+
+    def _role(self, state: PathState) -> Int[Array, ""]:
+        return jnp.asarray(self.labels(self.every + 1))[state.position]
+
+
+@eqx.filter_jit
+def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "batch steps task"]:
+    clean, spoilt = screen(tokens, tasks.vocab_size)
+    impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
+    tables = _scoring.read_tables(tasks.roles, clean, labels)
+    return jnp.where(impossible[:, None, None], -jnp.inf, tables)
+
+
+@final
+class HiddenPathTasks(AbstractTasks):
+    """`PathTasks` with some steps left out of the text, tabulated with those steps summed out."""
+
+    full: PathTasks
+    table: Delimited
+    shown_steps: tuple[int, ...] = eqx.field(static=True)
+
+    def __init__(self, full: PathTasks, shown_steps: tuple[int, ...]) -> None:
+        roles, size = full.roles, full.vocab_size
+        if not roles.resets:
+            raise ValueError("Hiding steps needs tasks that lt.Delimited resets, with carry = 0.")
+        self.full, self.shown_steps = full, tuple(shown_steps)
+        labels = full.labels(full.every)
+        shown = np.isin(labels, [QUERY, *shown_steps])
+        length = int(shown.sum())
+        layout = Layout(np.full(len(labels), HOLE, np.int32), labels)
+        log_joint = _scoring.path_log_likelihoods(roles, layout, full.paths, np.flatnonzero(shown))
+        levels, log_prefixes = [], log_joint.T.reshape(full.num_tasks, *[size] * length)
+        for _ in range(length):
+            log_shorter = logsumexp(log_prefixes)
+            unseen = jnp.isneginf(log_shorter)[..., None]
+            level = as_table(log_normalize(jnp.where(unseen, 0.0, log_prefixes)), "level")
+            levels.append(namespace(level).exp(level))
+            log_prefixes = log_shorter
+        self.table = Delimited(TableTasks(levels[::-1]), every=length, token=full.delimiter)
+
+    @property
+    def roles(self) -> Roles:
+        return self.full.roles
+
+    @property
+    def paths(self) -> Int[Array, "path steps"]:
+        return self.full.paths
+
+    @property
+    def num_tasks(self) -> int:
+        return self.full.num_tasks
+
+    @property
+    def vocab_size(self) -> int:
+        return self.full.vocab_size
+
+    @property
+    def every(self) -> int | None:
+        return self.table.every
+
+    def initial_state(self) -> Any:
+        return self.table.initial_state()
+
+    def next_log_probs(self, state: Any) -> Float[Array, "path vocab"]:
+        return self.table.next_log_probs(state)
+
+    def advance(self, state: Any, token: Int[Array, ""]) -> Any:
+        return self.table.advance(state, token)
+
+    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch path"]:
+        return self.table.log_likelihoods(tokens)

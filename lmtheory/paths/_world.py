@@ -1,0 +1,261 @@
+"""From prompts to step tables, posteriors and responses."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._inference.language import Language
+from .._numerics.limits import count
+from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.module import Module
+from .._numerics.tables import TableLike, is_traced, log_table
+from .._tasks.base import AbstractTasks
+from .._tasks.contract import check_tasks
+from .._text.prompt import Prompt
+from . import _layout, _scoring
+from ._arrays import all_paths, as_paths
+from ._layout import HOLE, Layout
+from ._listed import AbstractListedPrior, Codebook
+from ._posterior import PathPosterior
+from ._prior import AbstractPrior
+from ._roles import IGNORED, QUERY, Roles
+from ._separation import feasible
+from ._tasks import HiddenPathTasks, PathTasks
+
+Prompts = Prompt | Sequence[Prompt]
+Lengths = int | Sequence[int]
+
+
+def step_log_likelihoods(
+    language: Language, prompt: Prompts | Any, *, steps: int | None = None
+) -> Float[Array, "*prompt steps task"]:
+    """Entry [j, t] is the log-probability, under task t, of step j of all the demonstrations.
+
+    Each task follows the whole text with its own state, and steps may differ in length. The queries
+    are left out, which is exact when their tasks do not depend on the path; `World` includes them.
+
+    Args:
+        language: A language of atomic tasks, or one from `World.as_language`, whose atomic tasks
+            are then used. If that one shows every step, `prompt` may also be tokens.
+        prompt: A `Prompt` with no hidden step, or a list of them.
+        steps: Needed only if there is no demonstration.
+    """
+    prompts, tasks = _as_list(prompt), language.tasks
+    if isinstance(tasks, PathTasks) and not isinstance(prompts[0], Prompt):
+        return tasks.step_tables(language.encode(prompt))
+    if isinstance(tasks, PathTasks | HiddenPathTasks):
+        roles = tasks.roles
+    else:
+        given = None if steps is None else count(steps, "steps", 1)
+        roles = Roles((tasks,), None, 0, _layout.count_steps(prompts, given))
+    return _tables(language, roles, prompt, with_queries=False)
+
+
+@final
+class World(Module):
+    """Atomic tasks and a prior over their paths: Equation 6 of Jiao et al. (2026).
+
+    All demonstrations of a prompt, and the response, follow one path. Each query has a task of its
+    own, and delimiters carry no evidence. Methods take `step_lengths`, one number or one for each
+    step: the number of tokens in a hidden step and in a step of the response.
+
+    Args:
+        language: The atomic tasks, with their names and a delimiter.
+        prior: The law of the path.
+        query_step: Tie each query's task to the task of this step. By default it is independent.
+        query_probs: The law of a query's task. If independent, `[task]`, by default the language's
+            prior. If tied, `[the step's task, task]`, by default the identity.
+        step_tasks: A family for each step, in place of the language's own (Assumption 27).
+    """
+
+    language: Language
+    prior: AbstractPrior
+    _roles: Roles
+
+    def __init__(
+        self,
+        language: Language,
+        prior: AbstractPrior,
+        *,
+        query_step: int | None = None,
+        query_probs: TableLike | None = None,
+        step_tasks: Sequence[AbstractTasks] = (),
+    ) -> None:
+        if not isinstance(language, Language) or not isinstance(prior, AbstractPrior):
+            raise TypeError("World takes a Language of atomic tasks, then a prior over paths.")
+        if language.eos is not None:
+            raise ValueError(
+                "Steps have given lengths, so the language must not have an eos token."
+            )
+        size = language.num_tasks
+        prior._check_tasks(size)
+        if query_step is not None and count(query_step, "query_step") >= prior.steps:
+            raise ValueError(f"query_step is {query_step}, but the steps end at {prior.steps - 1}.")
+        if len(step_tasks) not in (0, prior.steps):
+            raise ValueError(f"step_tasks has {len(step_tasks)} families for {prior.steps} steps.")
+        for family in step_tasks:
+            check_tasks(family)
+            if (family.num_tasks, family.vocab_size) != (size, language.vocab_size):
+                raise ValueError("step_tasks need the language's numbers of tasks and of tokens.")
+        if query_probs is None:
+            log_probs = language.log_prior[None] if query_step is None else None
+        elif query_step is None:
+            log_probs = log_table(query_probs, "query_probs", task_=size)[None]
+        else:
+            log_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
+        self.language, self.prior = language, prior
+        self._roles = Roles((language.tasks, *step_tasks), log_probs, query_step or 0, prior.steps)
+
+    def step_table(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
+        """`step_log_likelihoods` with the queries added: a path sums to log q(prompt | path)."""
+        return _tables(self.language, self._roles, prompt, with_queries=True)
+
+    def posterior(
+        self, prompt: Prompts, *, step_lengths: Lengths = 1, throw: bool = True
+    ) -> PathPosterior:
+        """q(path | prompt), whose `log_evidence` is log q(prompt).
+
+        Hidden steps tie the steps together, so they are summed out for each path in turn. That
+        takes one prompt at a time, and a prior of at most 2^20 paths.
+        """
+        if not isinstance(prompt, Prompt) or not _layout.hides_steps(prompt):
+            return self.prior.posterior(self.step_table(prompt), throw=throw)
+        listed = self._reweighted(self._pieces(prompt, step_lengths))
+        return listed.posterior(np.zeros((listed.steps, listed.num_tasks)), throw=throw)
+
+    def all_response_log_probs(
+        self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
+    ) -> Float[Array, " *response"]:
+        """log q(y1 ... yL | prompt) for every response, one axis for each token.
+
+        With a `path`, the reader is told it. Costs one evaluation of the evidence for each of the
+        V^r responses, of which there may be 2^24.
+        """
+        world = self if path is None else self._told(path)
+        lengths = _layout.step_lengths(step_lengths, self.prior.steps)
+        *earlier, last = world._pieces(prompt, lengths)
+        query = self.language.encode(prompt.query)
+        self._roles.check_example_length(len(query) + sum(lengths), "The query with its response")
+        whole = Layout.join([last, *(Layout.of([HOLE] * n, j) for j, n in enumerate(lengths))])
+        if len(last.holes):  # Hidden steps that the response can still see.
+            paths, log_prior = world._listed()
+            kept = range(len(last.holes), len(whole.holes))
+            log_joint = _scoring.path_log_likelihoods(self._roles, whole, paths, kept)
+            log_weights = logsumexp(log_joint + log_prior[None])
+        else:
+            prior = world._reweighted(earlier) if earlier else world.prior
+            log_weights = _scoring.log_evidences(self._roles, whole, prior)
+        impossible = jnp.all(jnp.isneginf(log_weights))
+        if throw and not is_traced(log_weights) and impossible:
+            world.posterior(prompt, step_lengths=lengths)
+        log_probs = jnp.where(impossible, jnp.nan, log_normalize(log_weights))
+        return log_probs.reshape((self.language.vocab_size,) * sum(lengths))
+
+    def answer_log_probs(
+        self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
+    ) -> Float[Array, " *answer"]:
+        """log q(yL | prompt): the law of the last step, with the earlier ones summed out."""
+        law = self.all_response_log_probs(prompt, step_lengths=step_lengths, path=path, throw=throw)
+        shape = law.shape[-_layout.step_lengths(step_lengths, self.prior.steps)[-1] :]
+        return logsumexp(law.reshape(-1, *shape), axis=0)
+
+    def as_language(
+        self,
+        *,
+        query_length: int = 1,
+        step_lengths: Lengths = 1,
+        show: Literal["steps", "answer"] | Sequence[int] = "steps",
+        paths: Any = None,
+    ) -> Language:
+        """This world as a `Language` whose tasks are paths, to sample, train on and score.
+
+        Args:
+            query_length: The number of tokens in a query.
+            step_lengths: The number of tokens in each step.
+            show: Every step, the last alone, or the steps with these indices. The others are summed
+                out into a table, which needs tasks that reset at the delimiter.
+            paths: The paths to list, by default the prior's support. They are `.tasks.paths`.
+        """
+        language, steps = self.language, self.prior.steps
+        if language.delimiter is None:
+            raise ValueError("The language needs a delimiter: wrap its tasks in lt.Delimited.")
+        shown = _layout.shown_steps(show, steps)
+        lengths = count(query_length, "query_length"), *_layout.step_lengths(step_lengths, steps)
+        paths, log_prior = self._listed(paths)
+        if not is_traced(log_prior) and np.isneginf(log_prior).all():
+            raise ValueError("The prior gives every one of these paths probability zero.")
+        tasks = PathTasks(self._roles, paths, lengths, language.delimiter)
+        names, labels = language.task_names, None
+        if not is_traced(paths):
+            labels = [" > ".join(names[task] for task in path) for path in paths.tolist()]
+        uniform = Language(
+            tasks if len(shown) == steps else HiddenPathTasks(tasks, shown),
+            vocabulary=language.vocabulary,
+            task_names=labels,
+            delimiter=language.delimiter,
+        )
+        return eqx.tree_at(lambda language: language.log_prior, uniform, log_normalize(log_prior))
+
+    def _told(self, path: Any) -> "World":
+        path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)
+        certain = Codebook(path[None], num_tasks=self.language.num_tasks)
+        return eqx.tree_at(lambda world: world.prior, self, certain)
+
+    def _listed(self, paths: Any = None) -> tuple[Any, Float[Array, " path"]]:
+        """Paths that cover the prior, and their log-probabilities."""
+        prior, size = self.prior, self.language.num_tasks
+        if paths is not None:
+            Codebook(paths, num_tasks=size)  # For its checks.
+            paths = as_paths(paths, "paths", prior.steps)
+        elif not is_traced(prior):
+            paths = feasible(prior)
+        elif isinstance(prior, AbstractListedPrior):
+            return prior.paths, prior.log_probs
+        else:  # A traced prior's zeros are unknown.
+            paths = all_paths(size, prior.steps)
+        return paths, prior.log_prob(paths)
+
+    def _pieces(self, prompt: Prompt, lengths: Lengths) -> list[Layout]:
+        """The prompt in parts whose holes can be summed out apart. The last ends with the query."""
+        steps = _layout.count_steps([prompt], self.prior.steps)
+        examples = _layout.examples(
+            self.language, self._roles, prompt, _layout.step_lengths(lengths, steps)
+        )
+        if not self._roles.resets:
+            return [Layout.join(examples)]
+        whole = [example for example in examples if not len(example.holes)]
+        return [*(example for example in examples if len(example.holes)), Layout.join(whole)]
+
+    def _reweighted(self, pieces: Sequence[Layout]) -> Codebook:
+        """The listed prior times the likelihood of the pieces, not normalised."""
+        paths, log_joint = self._listed()
+        for piece in pieces:
+            log_joint += _scoring.path_log_likelihoods(self._roles, piece, paths)[0]
+        uniform = Codebook(paths, num_tasks=self.language.num_tasks)
+        return eqx.tree_at(lambda codebook: codebook.log_probs, uniform, log_joint)
+
+
+def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
+    prompts = _as_list(prompt)
+    _layout.count_steps(prompts, roles.steps)
+    layouts = []
+    for one in prompts:
+        if _layout.hides_steps(one):
+            raise ValueError(
+                "A hidden step ties the steps together, so this prompt has no step table. "
+                "World.posterior sums it out for each path, one prompt at a time."
+            )
+        tokens, labels = Layout.join(_layout.examples(language, roles, one, ()))
+        layouts.append(
+            Layout(tokens, labels if with_queries else np.where(labels == QUERY, IGNORED, labels))
+        )
+    tables = _scoring.tables(roles, layouts)
+    return tables[0] if isinstance(prompt, Prompt) else tables
+
+
+def _as_list(prompt: Any) -> list[Any]:
+    return list(prompt) if isinstance(prompt, list | tuple) and prompt else [prompt]
