@@ -27,7 +27,7 @@ def solve(prior, table):
     return posterior.log_evidence, posterior.dominant, posterior.marginals, posterior.log_shells()
 
 
-def enumerate_in_numpy(initial, transitions, table):
+def enumerate_by_broadcasting(initial, transitions, table):
     """Every path at once, built by broadcasting, with no array of path indices."""
     steps, tasks = table.shape
     log_joint = np.log(initial) + table[0]
@@ -50,6 +50,20 @@ def enumerate_in_numpy(initial, transitions, table):
         np.array(marginals) / total,
         np.log(shells / total),
     )
+
+
+def enumerate_as_rows(initial, transitions, table):
+    """Every path at once, as the rows of an index array: the way that suits any prior."""
+    steps, tasks = table.shape
+    paths = np.indices((tasks,) * steps, np.int8).reshape(steps, -1)
+    log_joint = np.log(initial)[paths[0]] + np.log(transitions)[paths[:-1], paths[1:]].sum(axis=0)
+    log_joint += table[np.arange(steps)[:, None], paths].sum(axis=0)
+    top = log_joint.argmax()
+    weights = np.exp(log_joint - log_joint[top])
+    total = weights.sum()
+    marginals = np.array([np.bincount(step, weights) for step in paths]) / total
+    shells = np.bincount((paths != paths[:, top, None]).sum(axis=0), weights) / total
+    return log_joint[top] + np.log(total), paths[:, top], marginals, np.log(shells)
 
 
 def check_equal(ours, theirs):
@@ -84,12 +98,19 @@ def main():
 
     describe_machine()
     small = problem(10, 7)
-    results = race({"ours": markov_call(10, 7), "NumPy": lambda: enumerate_in_numpy(*small)}, 5)
-    (first, ours, answer), (_, theirs, expected) = results.values()
-    check_equal(answer, expected)
-    print(f"10 tasks, 7 steps: {1e3 * ours:.3f} ms (first call {first:.1f} s);", end=" ")
-    print(f"NumPy enumeration {1e3 * theirs:.0f} ms, {theirs / ours:,.0f} times as long\n")
+    calls = {
+        "lmtheory": markov_call(10, 7),
+        "NumPy, paths as index rows": lambda: enumerate_as_rows(*small),
+        "NumPy, broadcasting the chain": lambda: enumerate_by_broadcasting(*small),
+    }
+    results = race(calls, 7)
+    print_row("10 tasks, 7 steps", "Time (ms)", "Times slower")
+    print_row(*["---"] * 3)
+    for name, (_, time, answer) in results.items():
+        check_equal(results["lmtheory"][2], answer)
+        print_row(name, f"{1e3 * time:.2f}", f"{time / results['lmtheory'][1]:,.0f}")
 
+    print()
     print_row("Tasks", "Steps", "Time (ms)", "First call (s)")
     print_row(*["---"] * 4)
     for size in [(16, 32), (64, 32), (256, 32), (1024, 32), (64, 8), (64, 128), (64, 512)]:

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import log_matmul
 from lmtheory._tasks import hmm_kernels
 
 from . import oracles
@@ -67,7 +68,7 @@ def comeback(states, sparse=False):
     return (np.arange(states) < 2)[None] / 2, np.eye(states)[None], emissions[None]
 
 
-@pytest.mark.parametrize(("states", "sparse"), [(2, False), (8, False), (8, True)])
+@pytest.mark.parametrize(("states", "sparse"), [(2, False), (20, False), (8, True)])
 def test_a_state_that_underflows_comes_back(states, sparse, dtype):
     language = lt.Language(lt.HMMTasks(*comeback(states, sparse)))
     tokens = np.array([0] * 500 + [1] * 600)
@@ -147,3 +148,24 @@ def test_the_log_space_route_reserves_no_matrix_for_each_sequence(method):
         jax.jit(getattr(lt.Language, method)).lower(language, jnp.zeros((512, 8), int)).compile()
     )
     assert program.memory_analysis().temp_size_in_bytes < 32 * (512 * 2 * 256 * 8)
+
+
+@given(
+    seed=st.integers(0, 2**32 - 1), spread=st.sampled_from([1, 50, 2000]), zeros=st.floats(0, 0.95)
+)
+def test_log_matmul_is_exact_at_any_range(dtype, seed, spread, zeros):
+    rng = np.random.default_rng(seed)
+    x, table = (
+        np.where(rng.random(shape) < zeros, -np.inf, -spread * rng.random(shape)).astype(dtype)
+        for shape in [(3, 40), (3, 40, 5)]
+    )
+    expected = logsumexp(x[..., None].astype(float) + table, axis=1)
+    assert_close(jax.jit(log_matmul)(x, table), expected, dtype)
+    assert np.isfinite(_log_matmul_gradient(x, table)).all()
+
+
+@jax.jit
+@jax.grad
+def _log_matmul_gradient(x, table):
+    result = log_matmul(x, table)
+    return jnp.sum(jnp.where(result > -jnp.inf, result, 0.0))

@@ -112,8 +112,8 @@ def steps(seed: int) -> Section:
         [
             "Each prompt composes three maps modulo 7, and the reader must give the final answer. "
             "Pretraining repeats one map, except that with probability leak it composes any three. "
-            "The prior-mismatch term of Theorem 26 says that steps can only help a reader whose "
-            "prior allows the composition.",
+            "Theorem 26 promises nothing for a composition that the reader's prior rules out: its "
+            "prior-mismatch term is then at least the mass on such paths.",
             f"Over {num:,} prompts with no leak, {shown[-1]} demonstrations of every step give "
             f"{at(0, 'every step', shown[-1])}, where chance is {1 / 7:.0%}. With a leak of "
             f"{leaks[1]}, four demonstrations give {at(leaks[1], 'every step', 4)} with the steps "
@@ -152,9 +152,9 @@ def separation(seed: int) -> Section:
     return Section(
         "Paths that are further apart are told apart faster",
         [
-            "Each of five tasks emits its own token 60% of the time, a path has four steps, and the "
-            "prior is a codebook whose paths differ in at least K steps. Theorem 26 gives an error "
-            "that falls like a power mK, so the slope of the log ambiguity should grow in "
+            "Each of five tasks emits its own token 60% of the time, a path has four steps, and "
+            "the prior is a codebook whose paths differ in at least K steps. Theorem 26 gives an error "
+            "that falls with the exponent mK, so the slope of the log ambiguity should grow in "
             "proportion to K.",
             f"From m = {lines[0]['demonstrations'][1]} on, the slope is {slopes[0]:.2f} nats for "
             f"each demonstration at K = {distances[0]}, and {slopes[-1] / slopes[0]:.1f} times "

@@ -84,11 +84,16 @@ def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> 
     return lax.cond(unvmap_all(safe), lambda: fast, jax.checkpoint(lambda: exact()))
 
 
+def _is_small(log_x: Array, log_table: Array) -> bool:
+    """Whether a product in log space costs no more than the guard on one in linear space."""
+    return log_x.shape[-1] <= 4 or log_x.size * log_table.shape[-1] <= 1024
+
+
 def log_matmul_exactly(
     log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
 ) -> Float[Array, "*batch column"]:
     """`log(exp(log_x) @ exp(log_table))` in log space, a row at a time to keep the memory small."""
-    if log_x.shape[-1] <= 4:
+    if _is_small(log_x, log_table):
         return logsumexp(log_x[..., None] + log_table, axis=-2)
     rows = jnp.moveaxis(log_x, -1, 0)[..., None], jnp.moveaxis(log_table, -2, 0)
     nothing = jnp.full_like(rows[0][0] + rows[1][0], -jnp.inf)
@@ -104,7 +109,7 @@ def log_matmul(
     log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
 ) -> Float[Array, "*batch column"]:
     """`log(exp(log_x) @ exp(log_table))`: one matmul, or log space if a term could underflow."""
-    if log_x.shape[-1] <= 4:
+    if _is_small(log_x, log_table):
         return log_matmul_exactly(log_x, log_table)
     shift = finite_max(log_x)
     log_scaled = log_x - shift

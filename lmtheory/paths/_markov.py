@@ -64,26 +64,26 @@ class Markov(AbstractPrior):
         return logsumexp(self.log_initial + self._log_futures(table)[0])
 
     def _summary(self, table: Steps) -> Summary:
-        def arrive(earlier: Float[Array, " task"], row: Array) -> tuple[Array, Array]:
-            return log_matmul(earlier + row, self.log_transitions), earlier
+        # Forward-backward and Viterbi share two loops. Viterbi runs backwards, so that ties can be
+        # settled from the first step on.
+        moves = lax.stop_gradient(self.log_transitions)
 
-        def best_future(later: Float[Array, " task"], row: Array) -> tuple[Array, Array]:
-            return jnp.max(moves + (row + later)[None], axis=1), row + later
+        def backward(later: tuple[Array, Array], row: Float[Array, " task"]) -> tuple[tuple, tuple]:
+            total, top = row + later[0], lax.stop_gradient(row) + later[1]
+            earlier = log_matmul(total, self.log_transitions.T), jnp.max(moves + top[None], axis=1)
+            return earlier, (total, top)
 
-        def choose(log_next: Float[Array, " task"], future: Array) -> tuple[Array, Array]:
-            task = first_maximum(log_next + future, jnp.max(log_next + future))
-            return moves[task], task
+        def forward(earlier: tuple[Array, Array], here: tuple[Array, Array]) -> tuple[tuple, tuple]:
+            (past, log_next), (row, top) = earlier, here
+            task = first_maximum(log_next + top, jnp.max(log_next + top))
+            return (log_matmul(past + row, self.log_transitions), moves[task]), (past, task)
 
-        futures = self._log_futures(table)
-        _, pasts = lax.scan(arrive, self.log_initial, table)
-        # Viterbi, run backwards so that ties can be settled from the first step on.
-        start, moves, rows = lax.stop_gradient((self.log_initial, self.log_transitions, table))
-        _, best_futures = lax.scan(best_future, jnp.zeros_like(start), rows, reverse=True)
-        return Summary(
-            logsumexp(self.log_initial + futures[0]),
-            jnp.exp(log_normalize(pasts + futures)),
-            lax.scan(choose, start, best_futures)[1],
+        _, (futures, tops) = lax.scan(
+            backward, (jnp.zeros_like(table[0]),) * 2, table, reverse=True
         )
+        _, (pasts, dominant) = lax.scan(forward, (self.log_initial,) * 2, (table, tops))
+        log_joint = pasts + futures
+        return Summary(logsumexp(log_joint[0]), jnp.exp(log_normalize(log_joint)), dominant)
 
     def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
         tasks = jnp.arange(self.num_tasks, dtype=jnp.int32)[None]

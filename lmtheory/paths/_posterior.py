@@ -21,6 +21,8 @@ from ._arrays import as_paths, score
 if TYPE_CHECKING:
     from ._prior import AbstractPrior
 
+_FEW_STEPS = 16
+
 
 class Summary(NamedTuple):
     """What a prior finds out about one step table."""
@@ -59,6 +61,8 @@ class PathPosterior(Module):
     _tables: Float[Array, "*batch steps task"]
     """The step tables, with each step's largest entry moved to 0."""
     _log_total: Float[Array, " *batch"]
+    _shells: Float[Array, "*batch steps+1"] | None
+    """Those of the dominant path, if finding the ambiguity gave them at little extra cost."""
     _mapped: Float[Array, "*mapped"]
     """A scalar, until `vmap` returns it: its axes are those that the prior has gained too."""
 
@@ -66,6 +70,8 @@ class PathPosterior(Module):
         self, reference: Int[ArrayLike, "*batch steps"] | Any = None
     ) -> Float[Array, "*batch steps+1"]:
         """The log-mass at each Hamming distance from a path, by default the dominant one."""
+        if reference is None and self._shells is not None:
+            return self._shells
         if reference is None:
             return self._each(_log_shells, (), self.dominant)
         return self._each(_log_shells, (), self._as_paths(reference, "reference"))
@@ -108,8 +114,8 @@ class PathPosterior(Module):
 
 
 def infer(prior: "AbstractPrior", tables: Any) -> PathPosterior:
-    *fields, centred, log_total = over_tables(_infer, (), prior, tables)
-    return PathPosterior(*fields, prior, centred, log_total, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
+    *fields, centred, log_total, shells = over_tables(_infer, (), prior, tables)
+    return PathPosterior(*fields, prior, centred, log_total, shells, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
 
 
 def over_tables(
@@ -141,11 +147,13 @@ def _compiled(
     return mapped(*arrays)
 
 
-def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[Array, ...]:
+def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[Any, ...]:
     shifts = finite_max(table)
     table = table - shifts
     _, marginals, dominant = prior._summary(table)
-    log_top, log_rest = prior._log_shells(table, dominant, 1)
+    all_shells = prior.steps <= _FEW_STEPS or prior._shows_progress
+    log_shells = prior._log_shells(table, dominant, prior.steps if all_shells else 1)
+    log_top, log_rest = log_shells[0], logsumexp(log_shells[1:])
     possible = ~jnp.isneginf(log_top)
     log_odds = log_rest - jnp.where(possible, log_top, 0.0)
     log_norm = logaddexp(jnp.zeros_like(log_odds), log_odds)
@@ -158,6 +166,7 @@ def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[A
         possible,
         table,
         log_top + log_norm,
+        _normalized(log_shells, log_top) - log_norm if all_shells else None,
     )
 
 
