@@ -153,9 +153,9 @@ def separation(seed: int) -> Section:
         "Paths that are further apart are told apart faster",
         [
             "Each of five tasks emits its own token 60% of the time, a path has four steps, and "
-            "the prior is a codebook whose paths differ in at least K steps. Theorem 26 gives an error "
-            "that falls with the exponent mK, so the slope of the log ambiguity should grow in "
-            "proportion to K.",
+            "the prior is a codebook whose paths differ in at least K steps. Theorem 26 gives an "
+            "error that falls with the exponent mK, so the slope of the log ambiguity should grow "
+            "in proportion to K.",
             f"From m = {lines[0]['demonstrations'][1]} on, the slope is {slopes[0]:.2f} nats for "
             f"each demonstration at K = {distances[0]}, and {slopes[-1] / slopes[0]:.1f} times "
             f"that at K = {distances[-1]}. With all paths allowed, the true path's mean posterior "
