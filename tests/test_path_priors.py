@@ -315,3 +315,28 @@ UNIFORM = np.full((2, 2), 0.5)
 def test_mistakes_are_explained(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_many_paths_are_scored_and_separated_without_a_copy_for_each():
+    code = lt.paths.separated_codebook(16, 6, 3)
+    assert_close(
+        code.posterior(np.zeros((6, 16))).log_prob(code.paths), np.full(16**4, -np.log(16**4))
+    )
+    halves = (lt.paths.Codebook(half) for half in np.split(np.asarray(code.paths), 2))
+    assert lt.paths.separation(lt.paths.Mixture(*halves, 0.5)) == 3
+
+
+def test_batches_broadcast_against_paths_and_may_be_empty():
+    prior, tables = lt.paths.Product(UNIFORM), np.log([[[1, 3], [1, 1]], [[1, 1], [1, 4]]])
+    expected = np.log([[1 / 8, 0.1], [3 / 8, 0.4]])
+    assert_close(prior.posterior(tables).log_prob([[[0, 0]], [[1, 1]]]), expected)
+    assert_close(jax.vmap(prior.posterior)(tables).log_prob([1, 1]), expected[1])
+    assert prior.posterior(np.zeros((0, 2, 2))).marginals.shape == (0, 2, 2)
+    assert np.isnan(jax.jit(prior.posterior(tables).log_shells)(jnp.array([0, 9]))).all()
+
+
+@pytest.mark.usefixtures("float32")
+def test_a_known_table_is_centred_before_it_becomes_float32():
+    result = lt.paths.Product([[0.5, 0.5]]).posterior(np.log([[0.4, 0.6]]) - 1e7)
+    assert_close(result.marginals, [[0.4, 0.6]], np.float32)
+    assert_close(result.log_evidence, -1e7, np.float32)

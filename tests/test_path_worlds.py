@@ -75,6 +75,7 @@ def make(kind, queries="independent", every=3):
     # An HMM's oracle lists every hidden path, which is too slow for a text that never resets.
     family = FAMILIES["small-hmm" if kind in ("reset", "rate") else "trigram"]
     cases = [family(rng, 0) for _ in range(3 if queries == "shifted" else 1)]
+    inner = cases
     if kind != "plain":
         cases = [families.delimited(case, **options[kind]) for case in cases]
     language = lt.Language(
@@ -92,6 +93,8 @@ def make(kind, queries="independent", every=3):
         ),
     }[queries]
     world = lt.paths.World(language, lt.paths.Markov(first, moves, 2), **arguments)
+    if kind == "rate":  # In a world, no step or query emits a delimiter.
+        cases = [families.delimited(inner[0], rate=0)]
     each = [functools.cache(case.law()) for case in cases * (3 // len(cases))]
     prior = (first[:, None] * moves).ravel()
     return world, Oracle(each, language.delimiter, language.vocab_size, prior, query_probs, 1)
@@ -155,7 +158,8 @@ def test_posterior_and_responses(kind, queries):
 
 
 @pytest.mark.parametrize(
-    ("kind", "queries"), [("reset", "tied"), ("carry", "independent"), ("plain", "loose")]
+    ("kind", "queries"),
+    [("reset", "tied"), ("carry", "independent"), ("rate", "loose"), ("plain", "loose")],
 )
 def test_hidden_steps_are_summed_out(kind, queries):
     world, oracle = make(kind, queries)
@@ -282,6 +286,13 @@ def test_mistakes_are_explained():
         (lambda: table(world.language, lt.Prompt()), "pass steps="),
         (lambda: world.posterior(lt.Prompt([(0, 6, 0, 0)])), "no task can produce step 0"),
         (lambda: world.answer_log_probs(lt.Prompt([(0, 1, 5, 6)], 0)), "prior probability zero"),
+        (lambda: world.posterior(lt.Prompt(query=7)), "not together with its queries"),
+        (lambda: world.posterior(lt.Prompt([(0, 6, None, 0)])), "however its hidden steps"),
+        (
+            lambda: lt.zoo.arithmetic_world(steps=7).posterior(lt.Prompt([(1, *[None] * 6, 0)])),
+            "terms",
+        ),
+        (lambda: table(lt.zoo.arithmetic(), lt.Prompt(), steps=5), "paths have 3"),
         (lambda: world.answer_log_probs(hidden, path=[0, 1, 4]), "out of range"),
         (
             lambda: world.answer_log_probs(lt.Prompt(query=0), step_lengths=2),
@@ -296,5 +307,34 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(TypeError, match="prior must be of type AbstractPrior, not World"):
+        lt.paths.separation(world)
     with pytest.raises(TypeError, match=r"Only an lt\.Prompt"):
         table(world.language, "0 1 2 3 ;")
+
+
+@pytest.mark.parametrize("steps", [3, 40])
+def test_a_tiny_leak_is_not_lost_from_the_mismatch(steps, dtype):
+    stationary, wide = (
+        lt.paths.Stationary([0.5, 0.5], steps),
+        lt.paths.Product(np.full((steps, 2), 0.5)),
+    )
+    mismatch = lt.paths.prior_mismatch(
+        *(lt.paths.Mixture(stationary, wide, x) for x in (1e-20, 3e-20))
+    )
+    assert_close(mismatch / 2e-20, 2 - 4 * 2.0**-steps, dtype)
+
+
+def test_lemma_31_gives_no_bound_when_the_queries_differ():
+    world = two_coins(lt.paths.Stationary([0.5, 0.5], 1))
+    tied = lt.paths.World(world.language, world.prior, query_step=0)
+    shift = lt.paths.compositional_shift(world, tied, lt.Prompt(query=0))
+    assert (shift.prior_mismatch, shift.log_printed_bound) == (0, np.inf)
+    assert_close(shift.error, 0.32)
+
+
+def test_hidden_steps_under_jit_with_a_function_prior():
+    world = two_coins(lt.paths.Enumerated(lambda path: path[0] == path[1], 2, 2))
+    assert_close(
+        jax.jit(lambda: world.posterior(lt.Prompt([((), None, 0)])).marginals)()[0], [0.9, 0.1]
+    )

@@ -1,4 +1,4 @@
-"""Checks on counts and sizes, made in Python integers before anything is allocated."""
+"""Checks on arguments. Sizes are counted in Python integers before anything is allocated."""
 
 import math
 import operator
@@ -26,6 +26,11 @@ def count(value: Any, name: str, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, but is {number}.")
     return number
+
+
+def require(value: Any, kind: type, name: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
 
 
 def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_ELEMENTS) -> None:

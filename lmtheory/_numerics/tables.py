@@ -34,17 +34,22 @@ def on_device(array: Table) -> Array:
     return array if isinstance(array, Array) else jax.device_put(array)
 
 
-def as_table(values: TableLike, name: str) -> Table:
-    """`values` as a real array with no empty axis."""
+def as_array(values: Any, name: str) -> Table:
+    """A NumPy array, or JAX's if any of the values is traced."""
     try:
-        table = np.asarray(values)
+        return np.asarray(values)
     except jax.errors.TracerArrayConversionError:
-        table = jnp.asarray(values)
+        return jnp.asarray(values)
     except ValueError:
         raise ValueError(f"{name} is ragged: its rows have different lengths.") from None
+
+
+def as_table(values: TableLike, name: str, *, may_be_empty: bool = False) -> Table:
+    """`values` as a real array."""
+    table = as_array(values, name)
     if table.dtype.kind not in "biuf" and not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {table.dtype}.")
-    if table.size == 0:
+    if table.size == 0 and not may_be_empty:
         raise ValueError(f"{name} is empty: its shape is {table.shape}.")
     return table.astype(float_dtype() if is_traced(table) else np.float64)
 

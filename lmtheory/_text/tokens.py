@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from .._numerics.limits import check_size
-from .._numerics.tables import is_traced, namespace
+from .._numerics.tables import as_array, is_traced, namespace
 
 PAD = -1
 """The id that fills a sequence on the right."""
@@ -27,12 +27,7 @@ def locate(index: Sequence[int]) -> str:
 
 def as_ids(values: Any, name: str = "tokens") -> np.ndarray | Array:
     """`values` as an integer array of any shape, not yet checked against a range."""
-    try:
-        ids = np.asarray(values)
-    except jax.errors.TracerArrayConversionError:
-        ids = jnp.asarray(values)
-    except ValueError:
-        raise ValueError(f"{name} is ragged: its rows have different lengths.") from None
+    ids = as_array(values, name)
     if ids.size == 0:
         return ids.astype(np.int32)
     if ids.dtype.kind not in "iu":

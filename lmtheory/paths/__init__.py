@@ -6,6 +6,7 @@ A path gives one task to each of L reasoning steps. A prompt's evidence about it
 
 from ._codes import separated_codebook
 from ._enumerated import Enumerated
+from ._evidence_shift import evidence_shift
 from ._listed import Codebook, Stationary
 from ._markov import Markov
 from ._mixture import Mixture
@@ -13,7 +14,7 @@ from ._posterior import PathPosterior, TopPaths
 from ._prior import AbstractPrior
 from ._product import Product
 from ._separation import feasible, hamming, min_distance, separation
-from ._shift import CompositionalShift, compositional_shift, evidence_shift, prior_mismatch
+from ._shift import CompositionalShift, compositional_shift, prior_mismatch
 from ._world import World, step_log_likelihoods
 
 __all__ = [

@@ -37,10 +37,10 @@ def as_paths(values: Any, name: str, steps: int | None = None, num_tasks: int | 
 
 
 def score(
-    table: Float[Array, "steps task"], paths: Int[Array, "*batch steps"]
+    table: Float[Array, "steps task"], paths: Int[Array, "*batch steps"], first_row: Any = 0
 ) -> Float[Array, " *batch"]:
     """The sum of each path's entries. A task id out of range makes it `-inf`."""
-    steps = lax.broadcasted_iota(jnp.int32, paths.shape, paths.ndim - 1)
+    steps = first_row + lax.broadcasted_iota(jnp.int32, paths.shape, paths.ndim - 1)
     entries = table.at[steps, paths].get(
         mode="fill", fill_value=-jnp.inf, wrap_negative_indices=False
     )

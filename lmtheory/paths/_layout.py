@@ -68,6 +68,8 @@ def shown_steps(show: str | Sequence[int], steps: int) -> tuple[int, ...]:
     named = {"steps": range(steps), "answer": [steps - 1]}
     if isinstance(show, str):
         show = list(named.values())[find(show, list(named), "show")]
+    if not np.ndim(show):
+        raise TypeError(f'show must be "steps", "answer" or a list of steps, such as [{show}].')
     shown = tuple(sorted({count(step, "A shown step") for step in show}))
     if not shown or shown[-1] >= steps:
         raise ValueError(f"show must list some of the steps 0 to {steps - 1}, but is {show}.")

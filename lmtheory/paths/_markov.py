@@ -66,7 +66,7 @@ class Markov(AbstractPrior):
     def _summary(self, table: Steps) -> Summary:
         # Forward-backward and Viterbi share two loops. Viterbi runs backwards, so that ties can be
         # settled from the first step on.
-        moves = lax.stop_gradient(self.log_transitions)
+        moves, zeros = lax.stop_gradient(self.log_transitions), jnp.zeros_like(table[0])
 
         def backward(later: tuple[Array, Array], row: Float[Array, " task"]) -> tuple[tuple, tuple]:
             total, top = row + later[0], lax.stop_gradient(row) + later[1]
@@ -78,10 +78,10 @@ class Markov(AbstractPrior):
             task = first_maximum(log_next + top, jnp.max(log_next + top))
             return (log_matmul(past + row, self.log_transitions), moves[task]), (past, task)
 
-        _, (futures, tops) = lax.scan(
-            backward, (jnp.zeros_like(table[0]),) * 2, table, reverse=True
+        _, (futures, tops) = lax.scan(backward, (zeros, zeros), table, reverse=True)
+        _, (pasts, dominant) = lax.scan(
+            forward, (self.log_initial, self.log_initial), (table, tops)
         )
-        _, (pasts, dominant) = lax.scan(forward, (self.log_initial,) * 2, (table, tops))
         log_joint = pasts + futures
         return Summary(logsumexp(log_joint[0]), jnp.exp(log_normalize(log_joint)), dominant)
 

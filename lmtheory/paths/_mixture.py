@@ -9,9 +9,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._inference.posterior import first_maximum
 from .._numerics.draws import categorical
-from .._numerics.logspace import float_dtype, log_normalize, logaddexp, logsumexp
+from .._numerics.limits import WORKING_ELEMENTS
+from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from .._numerics.tables import log_coin, probability
 from ._arrays import best, score
+from ._distance import least_distance
 from ._listed import AbstractListedPrior
 from ._posterior import Summary
 from ._prior import AbstractPrior, Allowed, Steps
@@ -111,14 +113,20 @@ class Mixture(AbstractPrior):
         return np.unique(np.concatenate([part._support(allowed) for part in self._live]), axis=0)
 
     def _separation(self, allowed: Allowed) -> int:
-        least = min(part._separation(allowed) for part in self._live)
+        if len(self._live) == 1:
+            return self._live[0]._separation(allowed)
+        if isinstance(self.other, AbstractListedPrior) or self._shows_progress:
+            return least_distance(self._support(allowed))
+        # The other prior's shells about a listed path show how near its own paths come.
+        least = min(part._separation(allowed) for part in self._parts)
         paths = self.listed._support(allowed)
-        if least == 1 or len(self._live) == 1 or not len(paths):
-            return least
-        table = np.where(allowed, 0.0, -np.inf).astype(float_dtype())
-        log_shells = np.asarray(self.other.posterior(table, throw=False).log_shells(paths))
-        reached = np.flatnonzero((log_shells[:, 1:] > -np.inf).any(axis=0)) + 1
-        return int(reached.min(initial=least))
+        rivals = self.other.posterior(np.where(allowed, 0.0, -np.inf), throw=False)
+        size = max(1, min(len(paths), WORKING_ELEMENTS // allowed.size))
+        for start in range(0, len(paths) * (least > 1), size):
+            part = np.resize(paths[start : start + size], (size, self.steps))
+            reached = (np.asarray(rivals.log_shells(part))[:, 1:] > -np.inf).any(axis=0)
+            least = int((np.flatnonzero(reached) + 1).min(initial=least))
+        return least
 
     @property
     def _parts(self) -> tuple[AbstractPrior, AbstractPrior]:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.limits import check_size, count
-from .._numerics.logspace import finite_max, logaddexp, logsumexp
+from .._numerics.logspace import finite_max, float_dtype, logaddexp, logsumexp
 from .._numerics.module import Module
 from .._numerics.tables import is_traced
 from .._text.tokens import broadcast_batches
@@ -78,7 +79,11 @@ class PathPosterior(Module):
 
     def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
         """log q(path | prompt). Batch axes broadcast."""
-        return self._each(_log_prob, (), self._as_paths(paths, "paths"))
+        checked = self._as_paths(paths, "paths")
+        if self._mapped.ndim:
+            return self._each(_log_prob, (), checked)
+        broadcast_batches(self.possible.shape, checked.shape[:-1])
+        return _log_prob(self._prior, self._tables, self._log_total, checked)
 
     def top(self, k: int) -> TopPaths:
         """The k most probable paths."""
@@ -114,7 +119,12 @@ class PathPosterior(Module):
 
 
 def infer(prior: "AbstractPrior", tables: Any) -> PathPosterior:
-    *fields, centred, log_total, shells = over_tables(_infer, (), prior, tables)
+    offsets = np.zeros(tables.shape[:-2], float_dtype())
+    if tables.dtype != offsets.dtype:  # Known values are centred before they lose digits.
+        shifts = np.nan_to_num(tables.max(axis=-1, keepdims=True), neginf=0)
+        offsets, tables = offsets + shifts.sum(axis=(-2, -1)), tables - shifts
+        offsets, tables = (np.asarray(x, float_dtype()) for x in (offsets, tables))
+    *fields, centred, log_total, shells = over_tables(_infer, (), prior, tables, offsets)
     return PathPosterior(*fields, prior, centred, log_total, shells, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
 
 
@@ -147,7 +157,9 @@ def _compiled(
     return mapped(*arrays)
 
 
-def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[Any, ...]:
+def _infer(
+    prior: "AbstractPrior", table: Float[Array, "steps task"], offset: Array
+) -> tuple[Any, ...]:
     shifts = finite_max(table)
     table = table - shifts
     _, marginals, dominant = prior._summary(table)
@@ -160,7 +172,7 @@ def _infer(prior: "AbstractPrior", table: Float[Array, "steps task"]) -> tuple[A
     return (
         jnp.where(possible, dominant, -1),
         jnp.where(possible, marginals, jnp.nan),
-        log_top + log_norm + jnp.sum(shifts),
+        log_top + log_norm + (jnp.sum(shifts) + offset),
         jnp.where(possible, jnp.exp(log_odds - log_norm), jnp.nan),
         jnp.where(possible, log_odds - log_norm, jnp.nan),
         possible,
@@ -177,11 +189,21 @@ def _normalized(log_weights: Array, log_total: Float[Array, ""]) -> Array:
 
 def _log_shells(prior: "AbstractPrior", table: Array, log_total: Array, reference: Array) -> Array:
     log_shells = prior._log_shells(table, reference, prior.steps)
-    return _normalized(log_shells, logsumexp(log_shells))
+    known = jnp.all((reference >= 0) & (reference < table.shape[1]))
+    return _normalized(log_shells, jnp.where(known, logsumexp(log_shells), -jnp.inf))
 
 
-def _log_prob(prior: "AbstractPrior", table: Array, log_total: Array, path: Array) -> Array:
-    return _normalized(prior._log_prob(path[None])[0] + score(table, path), log_total)
+@eqx.filter_jit
+def _log_prob(prior: "AbstractPrior", tables: Array, log_totals: Array, paths: Array) -> Array:
+    """The prior is asked once for all paths, and each path reads its own table in place."""
+    shape = jnp.broadcast_shapes(log_totals.shape, paths.shape[:-1])
+    log_prior = prior._log_prob(paths.reshape(-1, prior.steps)).reshape(paths.shape[:-1])
+    places = jnp.arange(log_totals.size, dtype=jnp.int32).reshape(log_totals.shape)
+    first_rows = jnp.broadcast_to(places * prior.steps, shape)[..., None]
+    rows = tables.reshape(-1, tables.shape[-1])
+    log_likelihoods = score(rows, jnp.broadcast_to(paths, (*shape, prior.steps)), first_rows)
+    log_prior, log_totals = (jnp.broadcast_to(x, shape) for x in (log_prior, log_totals))
+    return _normalized(log_prior + log_likelihoods, log_totals)
 
 
 def _top(prior: "AbstractPrior", table: Array, log_total: Array, _: Array, k: int) -> TopPaths:

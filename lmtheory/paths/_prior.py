@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._inference.errors import ImpossibleEvidence
-from .._numerics.logspace import float_dtype
 from .._numerics.module import Module
 from .._numerics.tables import Table, TableLike, as_table, is_traced
 from . import _posterior
@@ -89,7 +88,7 @@ class AbstractPrior(Module):
 
     def _as_tables(self, values: TableLike) -> Table:
         name = "step_log_likelihoods"
-        tables = as_table(values, name)
+        tables = as_table(values, name, may_be_empty=True)
         if tables.ndim < 2 or tables.shape[-2] != self.steps:
             raise ValueError(
                 f"{name} must have shape [..., steps={self.steps}, task], not {tables.shape}."
@@ -100,7 +99,7 @@ class AbstractPrior(Module):
             raise ValueError(
                 f"{name}{index.tolist()} is {tables[tuple(index)]}, not a log-likelihood."
             )
-        return tables.astype(float_dtype())
+        return tables
 
     def _check_tasks(self, size: int) -> None:
         if size < self.num_tasks or self._most_tasks not in (None, size):
@@ -119,9 +118,12 @@ def _require_possible(possible: np.ndarray, tables: np.ndarray) -> None:
     if possible.all():
         return
     index = tuple(np.argwhere(~possible)[0].tolist())
-    unexplained = np.flatnonzero(np.isneginf(tables[index]).all(axis=1))
-    cause = "every path with positive likelihood has prior probability zero"
-    if len(unexplained):
-        cause = f"no task can produce step {unexplained[0]} of all its demonstrations"
+    steps = np.flatnonzero(np.isneginf(tables[index]).all(axis=1))
+    if len(steps):
+        raise unexplained(index, f"no task can produce step {steps[0]} of all its demonstrations")
+    raise unexplained(index, "every path with positive likelihood has prior probability zero")
+
+
+def unexplained(index: tuple[int, ...], cause: str) -> ImpossibleEvidence:
     prompt = f"prompt {index[0] if len(index) == 1 else index}" if index else "the prompt"
-    raise ImpossibleEvidence(f"No path explains {prompt}: {cause}.", index)
+    return ImpossibleEvidence(f"No path explains {prompt}: {cause}.", index)

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size
+from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, spell
 from .._numerics.logspace import RunningSum, logaddexp, logsumexp
 from .._text.batch import Batch, bucket
 from .._text.tokens import pad_to, stack
@@ -20,6 +20,7 @@ from ._prior import AbstractPrior
 from ._roles import Reading, Roles
 
 MAX_COMPLETIONS = 2**24
+MAX_TERMS = 2**33
 
 
 def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt steps task"]:
@@ -45,7 +46,12 @@ def path_log_likelihoods(
     roles: Roles, layout: Layout, paths: Any, kept: Sequence[int] | np.ndarray = ()
 ) -> Float[Array, "filling path"]:
     """Each path's likelihood for each way to fill the `kept` holes, the others summed out."""
-    _count_fillings(roles, layout)
+    work = _count_fillings(roles, layout) * paths.size
+    if work > MAX_TERMS:
+        raise ValueError(
+            f"Summing the hidden steps out of {len(paths):,} paths takes {spell(work)} terms, and "
+            f"the limit is {MAX_TERMS:,}. Hide fewer steps, or list fewer paths in a Codebook."
+        )
     check_size((len(paths), roles.vocab_size ** len(kept)), "The table", "List fewer paths.", 2**26)
     head, rest, holes = _split(layout)
     kept_last = np.argsort(np.isin(np.arange(len(holes)), kept), kind="stable")

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from .._numerics.limits import require
 from .._numerics.tables import TableLike, is_traced
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths
@@ -42,7 +44,9 @@ def feasible(
     The paper's set S(P) asks for the likelihood alone. That is a product set, so it is one path or
     has K = 1; only the prior's support can separate paths further.
     """
-    return prior._support(allowed_entries(prior, step_log_likelihoods))
+    allowed = allowed_entries(prior, step_log_likelihoods)
+    with jax.ensure_compile_time_eval():
+        return prior._support(allowed)
 
 
 def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = None) -> int:
@@ -50,10 +54,13 @@ def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = No
 
     Structured priors find it without listing their paths.
     """
-    return prior._separation(allowed_entries(prior, step_log_likelihoods))
+    allowed = allowed_entries(prior, step_log_likelihoods)
+    with jax.ensure_compile_time_eval():
+        return prior._separation(allowed)
 
 
 def allowed_entries(prior: AbstractPrior, table: TableLike | None) -> Allowed:
+    require(prior, AbstractPrior, "prior")
     _require_values((prior, table))
     if table is None:
         return np.ones((prior.steps, prior.num_tasks), bool)

@@ -1,29 +1,21 @@
-"""How far the inference world is from pretraining's: Definition 18 and Assumption 27."""
+"""How far the inference world's prior is from pretraining's: Definition 18 and Lemma 31."""
 
-import operator
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
 
-from .._inference.language import Language
-from .._numerics.limits import check_size, count
-from .._numerics.logspace import float_dtype
+from .._numerics.limits import require
 from .._numerics.tables import TableLike
-from .._tasks.base import AbstractTasks
-from .._text.batch import bucket
 from .._text.prompt import Prompt
 from ._arrays import TooManyPaths
+from ._evidence_shift import check_comparable
+from ._mixture import Mixture
 from ._prior import AbstractPrior
 from ._separation import allowed_entries
 from ._world import World
-
-_MAX_STATE_ELEMENTS = 2**26
-_STATES_PER_CALL = 256
 
 
 class CompositionalShift(NamedTuple):
@@ -37,19 +29,17 @@ class CompositionalShift(NamedTuple):
     """Delta."""
     log_inverse_evidence: float
     """log M, where M = max(1 / q(prompt), 1 / q~(prompt))."""
-
-    @property
-    def log_printed_bound(self) -> float:
-        """log(M * Delta). It bounds nothing if the two worlds' tasks differ too."""
-        with np.errstate(divide="ignore"):
-            return self.log_inverse_evidence + float(np.log(self.prior_mismatch))
+    log_printed_bound: float
+    """log(M * Delta), or `inf` if the worlds differ in their tasks or their queries too."""
 
 
 def compositional_shift(
     pretraining: World, inference: World, prompt: Prompt, *, step_lengths: int | Sequence[int] = 1
 ) -> CompositionalShift:
     """Compare the Bayes readers of two worlds on a prompt that shows every step."""
-    _check_comparable(pretraining.language, inference.language)
+    require(pretraining, World, "pretraining")
+    require(inference, World, "inference")
+    check_comparable(pretraining.language, inference.language)
     worlds = pretraining, inference
     mismatch = prior_mismatch(pretraining.prior, inference.prior, pretraining.step_table(prompt))
     log_evidence = min(float(world.posterior(prompt).log_evidence) for world in worlds)
@@ -58,7 +48,12 @@ def compositional_shift(
         for world in worlds
     )
     gaps = np.abs(first - second)
-    return CompositionalShift(float(gaps.sum() / 2), float(gaps.max()), mismatch, -log_evidence)
+    log_bound = (math.log(mismatch) if mismatch else -math.inf) - log_evidence
+    if not eqx.tree_equal(pretraining._roles, inference._roles, rtol=1e-12):
+        log_bound = math.inf
+    return CompositionalShift(
+        float(gaps.sum() / 2), float(gaps.max()), mismatch, -log_evidence, log_bound
+    )
 
 
 def prior_mismatch(
@@ -66,8 +61,10 @@ def prior_mismatch(
 ) -> float:
     """Delta: the sum of |first - second| over the paths with positive likelihood (Definition 18).
 
-    At least one of the priors must have a support small enough to list, as `Stationary` has.
+    The parts of the priors must be small enough to list, as `Stationary` is, all but one.
     """
+    require(first, AbstractPrior, "first")
+    require(second, AbstractPrior, "second")
     if first.steps != second.steps:
         raise ValueError(f"One prior has {first.steps} steps and the other {second.steps}.")
     if step_log_likelihoods is None:
@@ -75,92 +72,47 @@ def prior_mismatch(
     allowed = allowed_entries(first, step_log_likelihoods) & allowed_entries(
         second, step_log_likelihoods
     )
-    supports, unlisted = [], []
-    for prior in (first, second):
+    parts = _difference(first, second)
+    supports, unlisted = [np.zeros((0, first.steps), np.int32)], []
+    for weight, part in parts:
         try:
-            supports.append(prior._support(allowed))
+            supports.append(part._support(allowed))
         except TooManyPaths:
             if unlisted:
                 raise
-            unlisted.append(prior)
+            unlisted.append((weight, part))
     paths = np.unique(np.concatenate(supports), axis=0)
 
-    def probs(prior: AbstractPrior) -> np.ndarray:
-        return np.exp(np.asarray(prior.log_prob(paths), np.float64)) if len(paths) else np.zeros(0)
+    def probs(part: AbstractPrior) -> np.ndarray:
+        return np.exp(np.asarray(part.log_prob(paths), np.float64)) if len(paths) else np.zeros(0)
 
-    mismatch = np.abs(probs(first) - probs(second)).sum()
-    for prior in unlisted:  # Off the list the other prior is zero, so this one's mass is the gap.
-        log_mass = prior.posterior(np.where(allowed, 0.0, -np.inf)).log_evidence
-        mismatch += max(np.exp(float(log_mass)) - probs(prior).sum(), 0.0)
+    mismatch = np.abs(sum(weight * probs(part) for weight, part in parts)).sum()
+    for weight, part in unlisted:  # Off the list the other parts are zero.
+        log_mass = part.posterior(np.where(allowed, 0.0, -np.inf)).log_evidence
+        mismatch += abs(weight) * max(math.exp(log_mass) - probs(part).sum(), 0.0)
     return float(mismatch)
 
 
-def evidence_shift(
-    pretraining: World | Language, inference: World | Language, length: int
-) -> float:
-    """The largest TV between the two worlds' next-token laws (Assumption 27).
+def _difference(first: AbstractPrior, second: AbstractPrior) -> list[tuple[float, AbstractPrior]]:
+    """`first - second` as weighted parts. Shared parts cancel exactly, and spare a tiny leak."""
+    terms: list[tuple[list[float], AbstractPrior]] = []
 
-    The maximum is over every task, every role and every history of at most `length` tokens.
-    Histories that lead to equal states are followed once, so n-grams allow any length.
-    """
-    length = count(length, "length")
-    _check_comparable(
-        *(x.language if isinstance(x, World) else x for x in (pretraining, inference))
-    )
-    first, second = (
-        x._roles.families if isinstance(x, World) else (x.tasks,) for x in (pretraining, inference)
-    )
-    roles = max(len(first), len(second))
-    if {len(first), len(second)} - {1, roles}:
-        raise ValueError(f"One world has {len(first) - 1} steps and the other {len(second) - 1}.")
-    pairs = [(first[role % len(first)], second[role % len(second)]) for role in range(roles)]
-    return max(_largest_distance(pair, length) for pair in pairs)
+    def add(weight: float, prior: AbstractPrior) -> None:
+        if isinstance(prior, Mixture):
+            leaked = weight * math.exp(prior.log_shares[1])
+            for share, part in [
+                (weight, prior.listed),
+                (-leaked, prior.listed),
+                (leaked, prior.other),
+            ]:
+                add(share, part)
+            return
+        for weights, part in terms:
+            if eqx.tree_equal(part, prior):
+                weights.append(weight)
+                return
+        terms.append(([weight], prior))
 
-
-def _check_comparable(first: Language, second: Language) -> None:
-    if (first.num_tasks, first.vocab_size) != (second.num_tasks, second.vocab_size):
-        raise ValueError("The two worlds need the same numbers of tasks and of tokens.")
-
-
-def _largest_distance(pair: tuple[AbstractTasks, AbstractTasks], length: int) -> float:
-    """A breadth-first search over the pairs of states that histories reach."""
-    frontier = jax.tree.map(
-        lambda x: np.asarray(x)[None], [tasks.initial_state() for tasks in pair]
-    )
-    seen: set[bytes] = set()
-    largest = 0.0
-    for depth in range(length + 1):
-        leaves = [leaf.reshape(len(leaf), -1) for leaf in jax.tree.leaves(frontier)]
-        rows = np.hstack(leaves, dtype=np.float64)
-        fresh = {row.tobytes(): i for i, row in enumerate(rows)}
-        indices = np.array([i for key, i in fresh.items() if key not in seen], int)
-        if not len(indices):
-            break
-        seen |= fresh.keys()
-        go_on = depth < length
-        size = len(seen) + go_on * len(indices) * pair[0].vocab_size, max(rows.shape[1], 16)
-        check_size(
-            size, "The histories' states", f"Lower the length to {depth}.", _MAX_STATE_ELEMENTS
-        )
-        parts, width = [], min(_STATES_PER_CALL, bucket(len(indices)))
-        for start in range(0, len(indices), width):
-            chosen = np.resize(indices[start : start + width], width)
-            states = jax.tree.map(operator.itemgetter(chosen), frontier)
-            distance, children = jax.device_get(_expand(pair, states))
-            largest = max(largest, float(distance))
-            parts += [children] * go_on
-        if go_on:
-            frontier = jax.tree.map(lambda *leaves: np.concatenate(leaves), *parts)
-    return largest
-
-
-@eqx.filter_jit
-def _expand(pair: tuple[AbstractTasks, AbstractTasks], states: Any) -> tuple[Float[Array, ""], Any]:
-    """The largest TV at these states, and the states one token on."""
-    tokens = jnp.arange(pair[0].vocab_size, dtype=jnp.int32)
-    laws, children = [], []
-    for tasks, state in zip(pair, states, strict=True):
-        laws.append(jnp.exp(jax.vmap(tasks.next_log_probs)(state).astype(float_dtype())))
-        children.append(jax.vmap(jax.vmap(tasks.advance, (None, 0)), (0, None))(state, tokens))
-    flat = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[2:]), children)
-    return jnp.max(jnp.sum(jnp.abs(laws[0] - laws[1]), axis=-1)) / 2, flat
+    add(1.0, first)
+    add(-1.0, second)
+    return [(math.fsum(weights), part) for weights, part in terms if math.fsum(weights)]

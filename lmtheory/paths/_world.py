@@ -8,20 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
-from .._numerics.limits import count
+from .._numerics.limits import count, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.module import Module
-from .._numerics.tables import TableLike, is_traced, log_table
+from .._numerics.tables import TableLike, is_traced, log_coin, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
+from .._tasks.delimited import Delimited
 from .._text.prompt import Prompt
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
 from ._layout import HOLE, Layout
 from ._listed import AbstractListedPrior, Codebook
 from ._posterior import PathPosterior
-from ._prior import AbstractPrior
+from ._prior import AbstractPrior, unexplained
 from ._roles import IGNORED, QUERY, Roles
 from ._separation import feasible
 from ._tasks import HiddenPathTasks, PathTasks
@@ -44,7 +46,10 @@ def step_log_likelihoods(
         prompt: A `Prompt` with no hidden step, or a list of them.
         steps: Needed only if there is no demonstration.
     """
+    require(language, Language, "language")
     prompts, tasks = _as_list(prompt), language.tasks
+    if isinstance(tasks, PathTasks | HiddenPathTasks) and steps not in (None, tasks.roles.steps):
+        raise ValueError(f"steps is {steps}, but this language's paths have {tasks.roles.steps}.")
     if isinstance(tasks, PathTasks) and not isinstance(prompts[0], Prompt):
         return tasks.step_tables(language.encode(prompt))
     if isinstance(tasks, PathTasks | HiddenPathTasks):
@@ -60,7 +65,8 @@ class World(Module):
     """Atomic tasks and a prior over their paths: Equation 6 of Jiao et al. (2026).
 
     All demonstrations of a prompt, and the response, follow one path. Each query has a task of its
-    own, and delimiters carry no evidence. Methods take `step_lengths`, one number or one for each
+    own. Delimiters come only between demonstrations, and have probability 1 there.
+    Methods take `step_lengths`, one number or one for each
     step: the number of tokens in a hidden step and in a step of the response.
 
     Args:
@@ -85,8 +91,8 @@ class World(Module):
         query_probs: TableLike | None = None,
         step_tasks: Sequence[AbstractTasks] = (),
     ) -> None:
-        if not isinstance(language, Language) or not isinstance(prior, AbstractPrior):
-            raise TypeError("World takes a Language of atomic tasks, then a prior over paths.")
+        require(language, Language, "language")
+        require(prior, AbstractPrior, "prior")
         if language.eos is not None:
             raise ValueError(
                 "Steps have given lengths, so the language must not have an eos token."
@@ -108,7 +114,8 @@ class World(Module):
         else:
             log_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
         self.language, self.prior = language, prior
-        self._roles = Roles((language.tasks, *step_tasks), log_probs, query_step or 0, prior.steps)
+        families = tuple(map(_without_chance_delimiters, (language.tasks, *step_tasks)))
+        self._roles = Roles(families, log_probs, query_step or 0, prior.steps)
 
     def step_table(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
         """`step_log_likelihoods` with the queries added: a path sums to log q(prompt | path)."""
@@ -122,10 +129,21 @@ class World(Module):
         Hidden steps tie the steps together, so they are summed out for each path in turn. That
         takes one prompt at a time, and a prior of at most 2^20 paths.
         """
-        if not isinstance(prompt, Prompt) or not _layout.hides_steps(prompt):
-            return self.prior.posterior(self.step_table(prompt), throw=throw)
-        listed = self._reweighted(self._pieces(prompt, step_lengths))
-        return listed.posterior(np.zeros((listed.steps, listed.num_tasks)), throw=throw)
+        hides = isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
+        if isinstance(prompt, Prompt) and hides:
+            prior = self._reweighted(self._pieces(prompt, step_lengths))
+            table = np.zeros((prior.steps, prior.num_tasks))
+        else:
+            prior, table = self.prior, self.step_table(prompt)
+        try:
+            return prior.posterior(table, throw=throw)
+        except ImpossibleEvidence as error:
+            sequence = error.sequence
+        cause = "however its hidden steps are filled in, no path of the prior can produce it"
+        if not hides:  # If the steps alone are at fault, this says how.
+            prior.posterior(_tables(self.language, self._roles, prompt, with_queries=False))
+            cause = "its steps are possible, but not together with its queries"
+        raise unexplained(sequence, cause)
 
     def all_response_log_probs(
         self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
@@ -240,6 +258,8 @@ class World(Module):
 
 
 def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
+    if isinstance(prompt, list | tuple) and not prompt:
+        raise ValueError("The list of prompts is empty.")
     prompts = _as_list(prompt)
     _layout.count_steps(prompts, roles.steps)
     layouts = []
@@ -255,6 +275,13 @@ def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool
         )
     tables = _scoring.tables(roles, layouts)
     return tables[0] if isinstance(prompt, Prompt) else tables
+
+
+def _without_chance_delimiters(family: AbstractTasks) -> AbstractTasks:
+    """The prompt's layout places the delimiters, so no query or step may emit one."""
+    if not isinstance(family, Delimited) or family.log_rate is None:
+        return family
+    return eqx.tree_at(lambda family: family.log_rate, family, log_coin(np.zeros(())))
 
 
 def _as_list(prompt: Any) -> list[Any]:
