@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import lmtheory as lt
 
@@ -132,3 +133,10 @@ def assert_close(actual, expected, dtype=np.float64):
 def log(probs):
     with np.errstate(divide="ignore"):
         return np.log(probs)
+
+
+def everyday(argument, values, *quick):
+    """Parametrise a test. Most of its time is compilation, so all but `quick` are left to CI."""
+    slow = pytest.mark.slow
+    cases = [pytest.param(value, marks=() if value in quick else slow) for value in values]
+    return pytest.mark.parametrize(argument, cases)

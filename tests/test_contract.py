@@ -12,10 +12,10 @@ from scipy import stats
 import lmtheory as lt
 
 from . import oracles
-from .families import FAMILIES, TASKS, assert_close, draw, log
+from .families import FAMILIES, TASKS, assert_close, draw, everyday, log
 
 LENGTH = 5
-pytestmark = pytest.mark.parametrize("name", FAMILIES)
+every_family = pytest.mark.parametrize("name", FAMILIES)
 seeds = st.integers(0, 2**32 - 1)
 
 
@@ -62,6 +62,7 @@ def check_against_oracle(name, seed, dtype):
     assert_close(rows, log(by_prefix(lambda x: oracles.prediction(law, prior, x), tokens)), dtype)
 
 
+@every_family
 @settings(max_examples=10)
 @given(seed=seeds)
 def test_inference_equals_enumeration(name, seed):
@@ -69,10 +70,12 @@ def test_inference_equals_enumeration(name, seed):
 
 
 @pytest.mark.usefixtures("float32")
+@everyday("name", FAMILIES, "trigram", "dense-hmm")
 def test_inference_in_float32(name):
     check_against_oracle(name, 1, np.float32)
 
 
+@every_family
 def test_likelihood_of_every_sequence(name):
     language, law, _ = make(name)
     tokens = np.array(oracles.all_sequences(language.vocab_size, 4))
@@ -81,6 +84,7 @@ def test_likelihood_of_every_sequence(name):
     assert_close(np.sum(expected, axis=0), np.ones(TASKS))
 
 
+@everyday("name", FAMILIES, "own", "every")
 def test_streams_and_responses(name):
     language, law, prior = make(name)
     tokens = some_sequences(law, prior, language.vocab_size)
@@ -101,6 +105,7 @@ def test_streams_and_responses(name):
             assert_close(log_probs[y], log(ratio))
 
 
+@everyday("name", FAMILIES, "trigram", "small-hmm")
 def test_samples_follow_the_law(name):
     language, law, prior = make(name)
     num, size = 40_000, language.vocab_size
@@ -117,6 +122,7 @@ def test_samples_follow_the_law(name):
 
 
 @pytest.mark.slow
+@every_family
 def test_jit_and_vmap_with_traced_tokens(name):
     language, law, prior = make(name)
     tokens = some_sequences(law, prior, language.vocab_size).reshape(2, 4, LENGTH)
@@ -130,6 +136,7 @@ def test_jit_and_vmap_with_traced_tokens(name):
 
 
 @pytest.mark.slow
+@every_family
 def test_gradients_equal_finite_differences_of_the_oracle(name):
     case, prior = draw(name)
     tokens = some_sequences(case.law(), prior, case.tasks().vocab_size)[:4, :3]
@@ -165,6 +172,7 @@ def test_gradients_equal_finite_differences_of_the_oracle(name):
     assert slope == pytest.approx((ahead - behind) / 2e-6, rel=1e-6, abs=1e-7)
 
 
+@every_family
 def test_a_ruled_out_task_keeps_a_valid_state(name):
     tasks = make(name, zeros=0.6)[0].tasks
 

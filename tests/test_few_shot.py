@@ -138,6 +138,7 @@ def test_few_shot_mistakes_are_explained(few_shot):
         lt.few_shot_curves(other, prompts)
 
 
+@pytest.mark.slow
 def test_a_delimiter_that_falls_by_chance_is_never_the_answer():
     tables = []
     for options in ({"rate": 0.6}, {"every": 3}):

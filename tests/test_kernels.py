@@ -14,7 +14,7 @@ from lmtheory._numerics.logspace import log_matmul
 from lmtheory._tasks import hmm_kernels
 
 from . import oracles
-from .families import assert_close, laws, log
+from .families import assert_close, everyday, laws, log
 
 KERNELS = {"by_words": (3, 3), "by_matmul": (8, 4), "by_emitters": (12, 8)}
 
@@ -69,6 +69,7 @@ def comeback(states, sparse=False):
 
 
 @pytest.mark.parametrize(("states", "sparse"), [(2, False), (20, False), (8, True)])
+@pytest.mark.slow
 def test_a_state_that_underflows_comes_back(states, sparse, dtype):
     language = lt.Language(lt.HMMTasks(*comeback(states, sparse)))
     tokens = np.array([0] * 500 + [1] * 600)
@@ -108,7 +109,7 @@ def test_denser_emissions_swapped_into_a_sparse_hmm_are_not_misread():
     assert np.isnan(lt.Language(dense).log_prob([0, 1]))
 
 
-@pytest.mark.parametrize("num_tasks", [7, 16])
+@everyday("num_tasks", [7, 16], 16)
 @given(seed=st.integers(0, 2**32 - 1), alpha=st.sampled_from([1e-3, 0.05, 1.0]))
 def test_chain_predictions_equal_a_log_space_loop(num_tasks, dtype, seed, alpha):
     rng = np.random.default_rng(seed)

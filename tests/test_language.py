@@ -215,6 +215,7 @@ def test_a_stream_has_a_fixed_size_and_can_be_scanned_and_branched(compilations)
         stream.advance(np.array([0, 2]))
 
 
+@pytest.mark.slow
 def test_samples_take_named_tasks_and_do_not_depend_on_the_precision():
     key = jax.random.key(3)
     assert words().sample(key, 2, 3, "b c").tasks.tolist() == [1, 1]
@@ -253,6 +254,7 @@ def test_methods_go_straight_into_jit():
 
 
 @jax.numpy_dtype_promotion("standard")  # Optax needs it.
+@pytest.mark.slow
 def test_tables_and_prior_can_be_fitted_by_gradient():
     tokens = coins(prior=[0.25, 0.75]).sample(jax.random.key(0), 2000, 16).tokens
 

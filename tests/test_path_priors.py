@@ -13,7 +13,7 @@ from scipy import stats
 import lmtheory as lt
 from lmtheory.paths import _enumerated
 
-from .families import assert_close, laws, log
+from .families import assert_close, everyday, laws, log
 
 STEPS, TASKS = 4, 3
 PATHS = np.array(list(itertools.product(range(TASKS), repeat=STEPS)))
@@ -112,7 +112,7 @@ def check_against_enumeration(name, seed, dtype):
     assert_close(result.log_prob(PATHS[order[:2]]), log(expected[:2]), dtype)
 
 
-@every_prior
+@everyday("name", PRIORS, "product", "markov", "enumerated", "codebook+markov")
 @given(seed=seeds)
 def test_posterior_equals_enumeration(name, seed):
     check_against_enumeration(name, seed, np.float64)
@@ -137,7 +137,7 @@ def test_feasible_paths_and_their_separation(name, seed):
         assert lt.paths.separation(prior, evidence) == min(distances, default=STEPS)
 
 
-@every_prior
+@everyday("name", PRIORS, "markov")
 def test_samples_follow_the_posterior(name):
     prior, _, table, joint = draw(name, 4, zeros=0)
     paths = np.asarray(prior.posterior(table).sample(KEY, 100_000))
@@ -190,6 +190,7 @@ def uniform_priors(tasks, steps):
     yield lt.paths.Mixture(lt.paths.Stationary(uniform, steps), product, 1.0)
 
 
+@pytest.mark.slow
 def test_a_huge_space_is_never_enumerated_and_tiny_masses_survive(dtype):
     table = np.where(np.arange(64) == 5, 0.0, -900.0) + np.zeros((32, 1))
     for prior in uniform_priors(64, 32):
@@ -203,6 +204,7 @@ def test_a_huge_space_is_never_enumerated_and_tiny_masses_survive(dtype):
             lt.paths.feasible(prior)
 
 
+@pytest.mark.slow
 def test_ties_go_to_the_first_path_and_one_step_is_enough():
     accept_all = lt.paths.Enumerated(lambda path: path[0] >= 0, 3, 3)
     for prior in [*uniform_priors(3, 3), accept_all]:
@@ -317,6 +319,7 @@ def test_mistakes_are_explained(call, message):
         call()
 
 
+@pytest.mark.slow
 def test_many_paths_are_scored_and_separated_without_a_copy_for_each():
     code = lt.paths.separated_codebook(16, 6, 3)
     assert_close(

@@ -121,6 +121,7 @@ def test_the_step_table_of_every_family(name):
     assert_close(lt.paths.step_log_likelihoods(language, prompt), log(expected))
 
 
+@pytest.mark.slow
 def test_step_tables_in_batches_and_under_jit(dtype):
     language = lt.zoo.arithmetic_world().language
     prompts = [lt.Prompt([("1", "2", "4", "0")] * m, "3") for m in (0, 1, 2)]
@@ -145,6 +146,7 @@ def test_step_tables_in_batches_and_under_jit(dtype):
         ("plain", "own"),
     ],
 )
+@pytest.mark.slow
 def test_posterior_and_responses(kind, queries):
     world, oracle = make(kind, queries, every=4)
     prompt = lt.Prompt([((0,), (1, 2), (0,)), ((2, 1), (1,), (1,))], (1,))
@@ -161,6 +163,7 @@ def test_posterior_and_responses(kind, queries):
     ("kind", "queries"),
     [("reset", "tied"), ("carry", "independent"), ("rate", "loose"), ("plain", "loose")],
 )
+@pytest.mark.slow
 def test_hidden_steps_are_summed_out(kind, queries):
     world, oracle = make(kind, queries)
     prompt = lt.Prompt([((0,), None, (1,)), ((1,), (2,), (0,)), ((2,), None, (2,))], (1,))
@@ -189,6 +192,7 @@ def test_a_reader_who_is_told_the_path_and_a_traced_world():
         ("reset", "own", [0]),
     ],
 )
+@pytest.mark.slow
 def test_a_language_whose_tasks_are_paths(kind, queries, show, tmp_path):
     world, oracle = make(kind, queries, every=4)
     language = world.as_language(query_length=2, show=show, paths=PATHS)
@@ -251,7 +255,7 @@ def test_prior_mismatch_counts_the_feasible_paths_only():
         0.2 * (1 - 2.0**-39),
     )
     with pytest.raises(ValueError, match="needs a list"):
-        lt.paths.prior_mismatch(wide, wide)
+        lt.paths.prior_mismatch(wide, lt.paths.Product(np.tile([0.4, 0.6], (40, 1))))
 
 
 def test_evidence_shift_is_the_largest_distance_over_histories():

@@ -30,6 +30,7 @@ def test_einstein_prior_and_carry():
     assert_close(np.exp(primed) - np.exp(alone), 0.2 * 0.98 / 2)
 
 
+@pytest.mark.slow
 def test_ginc_has_the_published_structure():
     language = lt.zoo.ginc()
     assert language.vocabulary[:2] + language.vocabulary[26:28] == ("/", "a", "z", "ab")
@@ -41,6 +42,7 @@ def test_ginc_has_the_published_structure():
     assert -language.log_prob(sample.tokens).mean() / 1024 == pytest.approx(1.32, abs=0.08)
 
 
+@pytest.mark.slow
 def test_ginc_prompts_are_labelled_from_the_concept_and_the_start_property():
     hmm, prompts = lt.zoo.ginc().tasks, lt.zoo.ginc_prompts(KEY, 400, 8, 3)
     moves, emits = np.asarray(hmm.transitions), np.asarray(hmm.emissions[0])
