@@ -1,12 +1,16 @@
 from . import experiments as experiments
+from . import nn as nn
 from . import paths as paths
 from . import plot as plot
 from . import zoo as zoo
+from ._inference.counts import CountPredictor as CountPredictor
 from ._inference.curves import few_shot_curves as few_shot_curves
 from ._inference.dirichlet import DirichletPredictor as DirichletPredictor
 from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
 from ._inference.fewshot import PromptSet as PromptSet
 from ._inference.fewshot import sample_prompts as sample_prompts
+from ._inference.histories import ExactError as ExactError
+from ._inference.histories import exact_error as exact_error
 from ._inference.language import Language as Language
 from ._inference.posterior import Posterior as Posterior
 from ._inference.predictor import Divergence as Divergence

@@ -17,7 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._io import container, handwritten
+from lmtheory._io import handwritten
+from lmtheory._storage import container
 
 from .families import FAMILIES, assert_close, coins, draw
 

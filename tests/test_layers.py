@@ -6,7 +6,7 @@ from pathlib import Path
 import lmtheory
 
 LAYERS = [
-    ["_numerics"],
+    ["_numerics", "_storage"],
     ["_text"],
     ["_tasks"],
     ["_inference"],

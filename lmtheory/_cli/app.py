@@ -18,6 +18,12 @@ app = typer.Typer(
 )
 
 
+_Language = Annotated[
+    str, typer.Argument(help="A built-in language, such as einstein or ginc, or a file.")
+]
+_Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all random draws.")]
+
+
 @contextlib.contextmanager
 def _command() -> Iterator[None]:
     """Turn on float64, and turn a user's mistake into one line and exit status 1."""
@@ -28,7 +34,7 @@ def _command() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # The reader has gone, as after `| head`. Typer ends quietly.
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, FloatingPointError) as error:
         cause = str(error)
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}."
@@ -39,9 +45,7 @@ def _command() -> Iterator[None]:
 
 @app.command()
 def posterior(
-    language: Annotated[
-        str, typer.Argument(help="A built-in language, such as einstein or ginc, or a file.")
-    ],
+    language: _Language,
     file: Annotated[
         str,
         typer.Argument(
@@ -65,13 +69,53 @@ def report(
     only: Annotated[
         list[str] | None, typer.Option(help="Run only this section. May be repeated.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all prompts.")] = 0,
+    seed: _Seed = 0,
 ) -> None:
     """Run the experiments and write them up as a web page, with each figure's data as CSV."""
     with _command():
         from .report import run
 
         run(out, only or [], seed)
+
+
+@app.command()
+def train(
+    language: _Language,
+    out: Annotated[Path, typer.Option(help="The folder for the checkpoint, model and history.")],
+    corpus: Annotated[
+        str | None, typer.Option(help="Train on this file of documents, not on fresh ones.")
+    ] = None,
+    length: Annotated[
+        int | None, typer.Option(help="The most tokens read: 32, or all of a corpus's documents.")
+    ] = None,
+    steps: Annotated[int, typer.Option(help="The number of updates.")] = 2000,
+    targets: Annotated[
+        str, typer.Option(help="sampled, or exact for the Bayes reader's whole law.")
+    ] = "sampled",
+    width: Annotated[int, typer.Option(help="The size of the residual stream.")] = 64,
+    depth: Annotated[int, typer.Option(help="The number of blocks.")] = 2,
+    heads: Annotated[int, typer.Option(help="Attention heads in each block.")] = 4,
+    positions: Annotated[str, typer.Option(help="rotary, learned or paper.")] = "rotary",
+    batch_size: Annotated[int, typer.Option(help="Documents in each step.")] = 64,
+    learning_rate: Annotated[float | None, typer.Option(help="The peak learning rate.")] = None,
+    snapshots: Annotated[int, typer.Option(help="Log-spaced models to keep.")] = 0,
+    checkpoint_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 200,
+    seed: _Seed = 0,
+) -> None:
+    """Train a transformer on LANGUAGE. Run the same command again to resume."""
+    with _command():
+        from .train import run
+
+        shape = {"width": width, "depth": depth, "heads": heads, "positions": positions}
+        options = {
+            "steps": steps,
+            "targets": targets,
+            "batch_size": batch_size,
+            "learning_rate": learning_rate,
+            "snapshots": snapshots,
+            "checkpoint_every": checkpoint_every,
+        }
+        run(language, out, corpus, length, seed, shape, options)
 
 
 def main() -> None:

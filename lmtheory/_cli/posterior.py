@@ -2,9 +2,7 @@
 
 import json
 import math
-import sys
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,53 +11,25 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .. import zoo
 from .._inference import mixture
 from .._inference.language import Language
-from .._io.files import load
-from .._io.sequences import read_sequences
 from .._text.batch import bucket
-from .._text.names import quote, suggest
 from .._text.tokens import PAD
+from .inputs import open_language, open_sequences
 
-_BUILT_IN = {
-    "arithmetic": zoo.arithmetic,
-    "einstein": zoo.einstein,
-    "ginc": zoo.ginc,
-    "markov_pool": zoo.markov_pool,
-    "mess3": zoo.mess3,
-}
 _TOKENS_PER_CALL = 2**17
 _SHOWN_CHARACTERS = 60
 
 
 def run(source: str, file: str, as_json: bool) -> None:
     language = open_language(source)
-    if file == "-":
-        sequences = read_sequences(sys.stdin.buffer, "standard input", language)
-    else:
-        with Path(file).expanduser().open("rb") as stream:
-            sequences = read_sequences(stream, file, language)
+    sequences = open_sequences(file, language)
     answers = _answers(language, sequences)
     if as_json:
         for answer in answers:
             print(json.dumps(answer, allow_nan=False))
     else:
         _print_table(language, sequences, answers)
-
-
-def open_language(source: str) -> Language:
-    if source in _BUILT_IN:
-        return _BUILT_IN[source]()
-    if not Path(source).expanduser().exists():
-        raise ValueError(
-            f"{quote(source)} is neither a file nor a built-in language. "
-            + suggest(source, _BUILT_IN)
-        )
-    language = load(source)
-    if not isinstance(language, Language):
-        raise ValueError(f"{source} holds a {type(language).__name__}, not a Language.")
-    return language
 
 
 def _answers(language: Language, sequences: list[np.ndarray]) -> list[dict[str, Any]]:

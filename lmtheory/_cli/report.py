@@ -7,14 +7,18 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from .._text.names import find
-from . import sections
+from . import model_sections, reader_sections
 from .page import write_page
 
 SECTIONS = {
-    "einstein": sections.einstein,
-    "ginc": sections.ginc,
-    "steps": sections.steps,
-    "separation": sections.separation,
+    "einstein": reader_sections.einstein,
+    "ginc": reader_sections.ginc,
+    "steps": reader_sections.steps,
+    "separation": reader_sections.separation,
+    "pretraining": model_sections.pretraining,
+    "trained": model_sections.trained,
+    "diversity": model_sections.diversity,
+    "beliefs": model_sections.beliefs,
 }
 
 

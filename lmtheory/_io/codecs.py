@@ -13,20 +13,22 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from .._inference.counts import CountPredictor
 from .._inference.dirichlet import DirichletPredictor
 from .._inference.language import Language
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import is_traced, log_table
+from .._storage.container import Tensors
 from .._tasks.delimited import Delimited
 from .._tasks.edge_hmm import EdgeHMMTasks
 from .._tasks.hmm import HMMTasks
 from .._tasks.lookup import first_row
 from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
+from ..nn import Training, Transformer, _saving
 from ..paths import Codebook, Markov, Mixture, Product, Stationary, World
 from ..paths._roles import Roles
 from ..paths._tasks import HiddenPathTasks, PathTasks
-from .container import Tensors
 
 
 class Codec(NamedTuple):
@@ -78,6 +80,15 @@ def _roles(families: Any, query_step: int, steps: int, query_probs: Any = None) 
 
 def _world(language: Language, prior: Any, roles: Roles) -> World:
     return eqx.tree_at(lambda world: world._roles, World(language, prior), roles)
+
+
+def _counts(counts: np.ndarray, alpha: float) -> CountPredictor:
+    if counts.ndim != 2 or counts.dtype != np.int32 or (counts < 0).any():
+        raise ValueError("counts must be a table of whole numbers.")
+    if np.count_nonzero(counts) + 2 > len(counts) or counts[-1].any():
+        raise ValueError("counts lacks a row for some prefix.")
+    empty = CountPredictor([[0]], counts.shape[1], alpha)
+    return eqx.tree_at(lambda predictor: predictor.counts, empty, jax.device_put(counts))
 
 
 def _named(*names: str) -> Callable[[Any], dict[str, Any]]:
@@ -149,10 +160,13 @@ _CODECS = (
         ("log_alpha",),
         _named("vocab_size", "order"),
     ),
+    Codec("counts", CountPredictor, _counts, (), _named("alpha"), ids=("counts",)),
 )
 
 
 def describe(thing: Any, prefix: str = "") -> tuple[Any, Tensors]:
+    if isinstance(thing, Transformer | Training):
+        return _saving.describe(thing)
     if type(thing) is tuple and prefix:
         each = [describe(item, f"{prefix}{i}.") for i, item in enumerate(thing)]
         return [item for item, _ in each], {k: x for _, more in each for k, x in more.items()}
@@ -160,7 +174,7 @@ def describe(thing: Any, prefix: str = "") -> tuple[Any, Tensors]:
     if codec is None:
         raise TypeError(
             f"A {type(thing).__name__} cannot be saved, because files hold no code. "
-            "Languages, worlds, predictors and priors made of the built-in tables can."
+            "The built-in families, models, baselines and path priors can."
         )
     if is_traced(thing):
         raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
@@ -177,6 +191,8 @@ def describe(thing: Any, prefix: str = "") -> tuple[Any, Tensors]:
 def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     if isinstance(description, list):
         return tuple(rebuild(item, tensors, f"{prefix}{i}.") for i, item in enumerate(description))
+    if description["kind"] in _saving.KINDS:
+        return _saving.rebuild(description, tensors)
     codec = next((codec for codec in _CODECS if codec.kind == description["kind"]), None)
     if codec is None:
         raise ValueError(f"The kind {description['kind']!r} is unknown. Upgrade lmtheory.")

@@ -4,22 +4,19 @@ import os
 from pathlib import Path
 from typing import Any
 
-from . import codecs, container, handwritten
+from .._numerics.limits import PrecisionError
+from .._storage import container
+from . import codecs, handwritten
 
 
 def save(thing: Any, path: str | os.PathLike[str]) -> None:
-    """Save a language, family, predictor, path prior or world, if it is made of tables.
+    """Save a language, family, model, training run, baseline, path prior or world.
 
     The write is atomic: if the process dies, an earlier file at `path` is still whole.
     """
     if isinstance(thing, str | os.PathLike):
         raise TypeError("The path comes second: lt.save(thing, path).")
-    path = Path(path).expanduser()
-    if path.suffix.lower() in handwritten.SUFFIXES:
-        raise ValueError(
-            f"{path.suffix} is for hand-written languages, and save writes binary. "
-            f"Use a name such as {path.with_suffix('.safetensors').name}."
-        )
+    path = container.binary_path(path)
     description, tensors = codecs.describe(thing)
     codecs.rebuild(description, tensors)  # Never replace a good file with one that will not load.
     container.write(path, description, tensors)
@@ -28,13 +25,16 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str]) -> Any:
     """Open what `save` wrote, or a hand-written language that ends in `.toml` or `.json`.
 
-    Tables come back in the current precision, bit for bit if they were saved in it.
+    Tables come back in the current precision, bit for bit if they were saved in it. A model
+    keeps its own.
     """
     path = Path(path).expanduser()
-    if path.suffix.lower() in handwritten.SUFFIXES:
+    if path.suffix.lower() in container.TEXT_SUFFIXES:
         return handwritten.read_language(path)
     description, tensors = container.read(path)
     try:
         return codecs.rebuild(description, tensors)
+    except PrecisionError as error:
+        raise PrecisionError(f"{path}: {error}") from None
     except (KeyError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"{path} does not hold a valid object: {error}") from None

@@ -10,6 +10,7 @@ import numpy as np
 
 from .._inference.language import Language
 from .._numerics.limits import check_power, check_size
+from .._storage.text import read_text
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.edge_hmm import EdgeHMMTasks
@@ -18,9 +19,7 @@ from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
 from .._text.names import as_names, canonical, find
 from .named_tables import MAX_ENTRIES, Axes, check_keys, number, read_table, whole_number
-from .text import read_text
 
-SUFFIXES = (".toml", ".json")
 MAX_BYTES = 16 * 2**20
 
 _FAMILY_KEYS = {  # At the top level, then required and optional in each task.

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from .._inference.language import Language
+from .._storage.text import read_text
 from .._text.names import canonical, suggest
-from .text import read_text
 
 MAX_BYTES = 256 * 2**20
 

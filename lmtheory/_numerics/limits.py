@@ -4,6 +4,7 @@ import math
 import operator
 from typing import Any
 
+import jax
 import numpy as np
 
 MAX_ELEMENTS = 2**30
@@ -11,6 +12,10 @@ MAX_ELEMENTS = 2**30
 
 WORKING_ELEMENTS = 2**22
 """About how many numbers a chunked enumeration holds at a time."""
+
+
+class PrecisionError(ValueError):
+    """The input is sound, but float64 is off."""
 
 
 def count(value: Any, name: str, least: int = 0) -> int:
@@ -26,6 +31,34 @@ def count(value: Any, name: str, least: int = 0) -> int:
     if number < least:
         raise ValueError(f"{name} must be at least {least}, but is {number}.")
     return number
+
+
+def positive(value: Any, name: str) -> float:
+    """`value` as a finite Python float above 0."""
+    try:
+        if isinstance(value, bool | np.bool_ | str):
+            raise TypeError
+        number = float(value)
+    except TypeError:
+        raise TypeError(
+            f"{name} must be a number, known outside any jit, but is {value!r}."
+        ) from None
+    if not 0 < number < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, but is {number}.")
+    return number
+
+
+def choice(value: Any, name: str, *options: str) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, options))}, but is {value!r}.")
+    return value
+
+
+def require_float64(what: str) -> None:
+    if jax.dtypes.canonicalize_dtype(np.float64) != np.float64:
+        raise PrecisionError(
+            f'{what} needs float64. Run jax.config.update("jax_enable_x64", True) at start-up.'
+        )
 
 
 def require(value: Any, kind: type, name: str) -> None:

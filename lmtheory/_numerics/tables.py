@@ -54,6 +54,14 @@ def as_table(values: TableLike, name: str, *, may_be_empty: bool = False) -> Tab
     return table.astype(float_dtype() if is_traced(table) else np.float64)
 
 
+def as_known_table(values: TableLike, name: str) -> np.ndarray:
+    """`values` in float64 on the host, for work that cannot be traced."""
+    table = as_table(values, name)
+    if not isinstance(table, np.ndarray):
+        raise TypeError(f"{name} is traced, but its values are needed. Call this outside jit.")
+    return table
+
+
 def check_shape(table: Table, name: str, **axes: int | None) -> None:
     """Require the named axes in order. A size of None is free; trailing underscores are dropped."""
     sizes = list(axes.values())

@@ -61,6 +61,21 @@ def as_tokens(values: Any, vocab_size: int) -> Tokens:
     return tokens
 
 
+def as_corpus(values: Any, vocab_size: int) -> Int[np.ndarray, "document time"]:
+    """Known documents, as an array, a `Sample` or a ragged list, cut to the longest."""
+    values = getattr(values, "tokens", values)
+    if isinstance(values, list | tuple) and any(np.ndim(row) for row in values[:1]):
+        values = stack([as_ids(row, "corpus") for row in values])
+    documents = as_tokens(as_ids(values, "corpus"), vocab_size)
+    if not isinstance(documents, np.ndarray):
+        raise TypeError("The corpus is traced, but its values are needed. Call this outside jit.")
+    if documents.ndim != 2:
+        raise ValueError(f"A corpus has shape [document, time], but this has {documents.shape}.")
+    if not (documents != PAD).any():
+        raise ValueError("The corpus has no tokens.")
+    return documents[:, : lengths(documents).max()]
+
+
 def narrow(ids: Int[Array, "*shape"], size: int) -> Int[Array, "*shape"]:
     """Traced ids as int32, with any id that the cast would change kept out of range."""
     small = ids.astype(jnp.int32)
@@ -80,7 +95,8 @@ def screen(
     closed = previous == PAD if eos is None else (previous == PAD) | (previous == eos)
     invalid = (tokens < PAD) | (tokens >= vocab_size) | (closed & (tokens != PAD))
     rows = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)[None]
-    first = jnp.min(jnp.where(invalid, rows[:, :-1], rows.size), axis=1, keepdims=True)
+    places = jnp.where(invalid, rows[:, :-1], rows.size)
+    first = jnp.min(places, axis=1, keepdims=True, initial=rows.size)
     return jnp.where(rows[:, :-1] >= first, PAD, tokens), rows > first
 
 

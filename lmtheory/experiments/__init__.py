@@ -2,11 +2,23 @@
 
 from ._chain_of_thought import arithmetic_accuracy, hamming_shells, separated_paths
 from ._in_context import einstein_demonstrations, ginc_accuracy
+from ._transformers import (
+    belief_probe,
+    pretraining_error,
+    task_diversity,
+    trained_chain_of_thought,
+    trained_few_shot,
+)
 
 __all__ = [
     "arithmetic_accuracy",
+    "belief_probe",
     "einstein_demonstrations",
     "ginc_accuracy",
     "hamming_shells",
+    "pretraining_error",
     "separated_paths",
+    "task_diversity",
+    "trained_chain_of_thought",
+    "trained_few_shot",
 ]

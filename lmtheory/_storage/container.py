@@ -1,6 +1,7 @@
 """The saved format: safetensors with named tensors, and a versioned description in its metadata."""
 
 import json
+import os
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,20 @@ from .atomic import write_atomically
 
 FORMAT = "lmtheory"
 VERSION = 1
+TEXT_SUFFIXES = ".toml", ".json"
 
 Tensors = dict[str, np.ndarray]
+
+
+def binary_path(path: str | os.PathLike[str]) -> Path:
+    """The path of a file to be written, which `lt.load` must not mistake for text."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() in TEXT_SUFFIXES:
+        raise ValueError(
+            f"{path.suffix} is for hand-written languages, and this file is binary. "
+            f"Use a name such as {path.with_suffix('.safetensors').name}."
+        )
+    return path
 
 
 def write(path: Path, description: dict[str, Any], tensors: Tensors) -> None:

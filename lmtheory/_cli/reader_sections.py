@@ -1,21 +1,9 @@
-"""The report's sections: each runs an experiment and puts its numbers into words."""
-
-from collections.abc import Mapping
-from typing import Any
+"""The report's sections on the Bayes reader: each runs an experiment and puts it into words."""
 
 import numpy as np
 
 from .. import experiments
-from .page import Chart, Section
-
-
-def _rows(table: Mapping[str, np.ndarray], **where: Any) -> dict[str, np.ndarray]:
-    rows = np.all([table[name] == value for name, value in where.items()], axis=0)
-    return {name: column[rows] for name, column in table.items()}
-
-
-def _value(table: Mapping[str, np.ndarray], column: str, **where: Any) -> float:
-    return _rows(table, **where)[column].item()
+from .page import Chart, Section, cell, rows_where
 
 
 def einstein(seed: int) -> Section:
@@ -25,7 +13,7 @@ def einstein(seed: int) -> Section:
     )
 
     def at(column: str, carry: float, shown: int) -> str:
-        return f"{_value(table, column, carry=carry, demonstrations=shown):.2g}"
+        return f"{cell(table, column, carry=carry, demonstrations=shown):.2g}"
 
     return Section(
         "Demonstrations remove ambiguity",
@@ -69,7 +57,7 @@ def ginc(seed: int) -> Section:
     table = experiments.ginc_accuracy(lengths=lengths, demonstrations=most, num=num, seed=seed)
 
     def at(length: int, shown: int) -> str:
-        return f"{_value(table, 'accuracy', k=length, demonstrations=shown):.1%}"
+        return f"{cell(table, 'accuracy', k=length, demonstrations=shown):.1%}"
 
     return Section(
         "The Bayes reader on GINC",
@@ -105,7 +93,7 @@ def steps(seed: int) -> Section:
     prompts = "answer only", "every step"
 
     def at(leak: float, prompt: str, m: int) -> str:
-        return f"{_value(table, 'accuracy', leak=leak, prompt=prompt, demonstrations=m):.0%}"
+        return f"{cell(table, 'accuracy', leak=leak, prompt=prompt, demonstrations=m):.0%}"
 
     return Section(
         "What showing the steps buys",
@@ -124,7 +112,7 @@ def steps(seed: int) -> Section:
             Chart(
                 f"steps_leak_{leak:g}",
                 f"Leak {leak:g}: how often the reader's final answer is the true path's.",
-                _rows(table, leak=leak),
+                rows_where(table, leak=leak),
                 "accuracy",
                 f"accuracy, leak {leak:g}",
                 by="prompt",
@@ -146,9 +134,9 @@ def steps(seed: int) -> Section:
 def separation(seed: int) -> Section:
     table, shells = experiments.separated_paths(seed=seed), experiments.hamming_shells(seed=seed)
     distances = np.unique(table["K"]).tolist()
-    lines = [_rows(table, K=distance) for distance in distances]
+    lines = [rows_where(table, K=distance) for distance in distances]
     slopes = [np.polyfit(x["demonstrations"][1:], x["log_ambiguity"][1:], 1)[0] for x in lines]
-    true_path = _rows(shells, distance=0)
+    true_path = rows_where(shells, distance=0)
     return Section(
         "Paths that are further apart are told apart faster",
         [

@@ -1,0 +1,42 @@
+"""The languages and files that a command names."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Int
+
+from .. import zoo
+from .._inference.language import Language
+from .._io.files import load
+from .._io.sequences import read_sequences
+from .._text.names import quote, suggest
+
+_BUILT_IN = {
+    "arithmetic": zoo.arithmetic,
+    "einstein": zoo.einstein,
+    "ginc": zoo.ginc,
+    "markov_pool": zoo.markov_pool,
+    "mess3": zoo.mess3,
+}
+
+
+def open_language(source: str) -> Language:
+    if source in _BUILT_IN:
+        return _BUILT_IN[source]()
+    if not Path(source).expanduser().exists():
+        raise ValueError(
+            f"{quote(source)} is neither a file nor a built-in language. "
+            + suggest(source, _BUILT_IN)
+        )
+    language = load(source)
+    if not isinstance(language, Language):
+        raise ValueError(f"{source} holds a {type(language).__name__}, not a Language.")
+    return language
+
+
+def open_sequences(file: str, language: Language) -> list[Int[np.ndarray, " time"]]:
+    if file == "-":
+        return read_sequences(sys.stdin.buffer, "standard input", language)
+    with Path(file).expanduser().open("rb") as stream:
+        return read_sequences(stream, file, language)

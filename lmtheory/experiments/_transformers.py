@@ -1,0 +1,200 @@
+"""Small transformers, trained and then held against the exact answer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import random
+from jaxtyping import Int
+
+from .. import nn, paths, zoo
+from .._inference.counts import CountPredictor
+from .._inference.curves import few_shot_curves
+from .._inference.dirichlet import DirichletPredictor
+from .._inference.fewshot import most_likely, sample_prompts
+from .._inference.histories import exact_error
+from .._inference.intervals import with_intervals
+from .._inference.language import Language
+from .._inference.predictor import Predictor, kl
+from .._numerics.limits import count
+from .._text.tokens import pad_to
+from ._tables import Table, combine
+
+
+def pretraining_error(
+    *,
+    documents: Sequence[int] = (256, 1024, 4096, 16384),
+    repeats: int = 4,
+    steps: int = 250,
+    seed: int = 0,
+) -> Table:
+    """The exact error over all histories against the size of the corpus.
+
+    The language is 3 chains on 3 tokens, and a document has 4 tokens. Each repeat has its own
+    corpus. `sup_exponent` and `tv_exponent` are the slopes of a line through the logs, where
+    Theorem 10 of Jiao et al. (2026) has -1/4.
+    """
+    if len(set(documents)) < 2:
+        raise ValueError("documents needs at least two different sizes, to fit an exponent.")
+    language, length = zoo.markov_pool(3, 3, alpha=2.0), 3
+    errors: dict[str, list] = {"count estimator": [], "transformer": []}
+    for repeat in range(count(repeats, "repeats", 1)):
+        key = random.fold_in(random.key(seed), repeat)
+        texts = np.asarray(language.sample(key, max(documents), length + 1).tokens)
+        for size in documents:
+            corpus, options = texts[:size], {"batch_size": 256, "depth": 1, "targets": "sampled"}
+            model = _trained(corpus, 3, length, steps, random.fold_in(key, size), **options)
+            for name, predictor in zip(errors, (CountPredictor(corpus, 3), model), strict=True):
+                errors[name].append(exact_error(language, predictor, length)[:2])
+    tables = {}
+    for name, rows in errors.items():
+        table = tables[name] = {"documents": np.array(documents)}
+        for column, values in zip(("sup", "tv"), np.reshape(rows, (repeats, -1, 2)).T, strict=True):
+            table |= with_intervals(column, values)
+            slope = np.polyfit(np.log(documents), np.log(table[column]), 1)[0]
+            table[f"{column}_exponent"] = np.full(len(documents), slope)
+    return combine("predictor", tables)
+
+
+def trained_few_shot(
+    *, demonstrations: int = 4, num: int = 1000, steps: int = 500, seed: int = 0
+) -> Table:
+    """`few_shot_curves` on `zoo.einstein`, for its Bayes reader and a transformer trained on it."""
+    language = zoo.einstein()
+    model_key, prompt_key = random.split(random.key(seed))
+    prompts = sample_prompts(language, prompt_key, num, demonstrations)
+    model = _trained(language, language.vocab_size, prompts.tokens().shape[1], steps, model_key)
+    shown = range(demonstrations + 1)
+    return combine(
+        "predictor",
+        {
+            name: few_shot_curves(language, prompts, predictor, demonstrations=shown)
+            for name, predictor in (("Bayes reader", None), ("transformer", model))
+        },
+    )
+
+
+def trained_chain_of_thought(
+    *,
+    leaks: Sequence[float] = (0.0, 1.0),
+    demonstrations: int = 3,
+    num: int = 1000,
+    steps: int = 1000,
+    seed: int = 0,
+) -> Table:
+    """Accuracy on `zoo.arithmetic` prompts whose path composes different maps.
+
+    With leak 0, pretraining has no such path. Each predictor writes the query's steps, taking its
+    most likely token each time, and is right if the last is the true path's.
+    """
+    model_key, path_key, text_key = random.split(random.key(seed), 3)
+    listed = paths.feasible(zoo.arithmetic_world().prior)
+    composed = np.flatnonzero(np.ptp(listed, axis=1) > 0)
+    truth = composed[random.randint(path_key, (num,), 0, len(composed), jnp.int32)]
+    width = listed.shape[1] + 2
+    text = np.asarray(zoo.arithmetic().sample(text_key, num, width * demonstrations + 1, truth)[0])
+    length = text.shape[1] + width - 3
+
+    def right_answers(queries: np.ndarray) -> np.ndarray:
+        atomic = zoo.arithmetic_world().language
+        pairs = np.moveaxis(np.indices((atomic.vocab_size - 1,) * 2), 0, -1)
+        images = np.asarray(atomic.task_log_likelihoods(pairs)).argmax(axis=1)
+        for tasks in listed[truth].T:
+            queries = images[queries, tasks]
+        return queries
+
+    answers, queries = right_answers(text[:, -1]), text[:, -1:]
+    prompts = [np.hstack([text[:, : m * width], queries]) for m in range(demonstrations + 1)]
+    tables = {}
+    for leak in leaks:
+        language = zoo.arithmetic(leak=leak)
+        model = _trained(language, language.vocab_size, length, steps, model_key, width=48)
+        curves = {}
+        for name, predictor in ("Bayes reader", language), ("transformer", model):
+            hits = [_last_step(predictor, x, width - 2, length) == answers for x in prompts]
+            curves[name] = {"demonstrations": np.arange(len(prompts))}
+            curves[name] |= with_intervals("accuracy", np.array(hits))
+        tables[leak] = combine("predictor", curves)
+    return combine("leak", tables)
+
+
+def task_diversity(
+    *,
+    pools: Sequence[int] = (2, 8, 32, 128),
+    vocab_size: int = 6,
+    length: int = 24,
+    num: int = 512,
+    steps: int = 500,
+    seed: int = 0,
+) -> Table:
+    """KL from two ideal readers to a model trained on a pool of chains (Park et al., 2025).
+
+    One reader has memorised the pool, and the other is `DirichletPredictor`. Both are compared with
+    the model on chains that it has seen and on fresh ones.
+    """
+    model_key, text_key = random.split(random.key(seed))
+    chains = zoo.markov_pool(max(pools), vocab_size, seed=2 * seed).tasks
+    others = zoo.markov_pool(num, vocab_size, seed=2 * seed + 1)
+    fresh = others.sample(text_key, num, length, np.arange(num)).tokens
+    tables = {}
+    for pool in pools:
+        # A prior with zeros, so that every pool runs the same compiled programs.
+        language = Language(chains, (np.arange(chains.num_tasks) < count(pool, "pools", 1)) / pool)
+        model = _trained(language, vocab_size, length, steps, model_key)
+        texts = {"seen": language.sample(text_key, num, length).tokens, "fresh": fresh}
+        readers = {"pool": language, "Dirichlet": DirichletPredictor(vocab_size, 1, 1.0)}
+        parts = {}
+        for name, tokens in texts.items():
+            nats = [np.asarray(kl(reader, model, tokens).nats) for reader in readers.values()]
+            parts[name] = {"reader": np.array(list(readers))}
+            parts[name] |= with_intervals("kl", np.mean(nats, axis=-1))
+        tables[pool] = combine("chains", parts)
+    return combine("pool", tables)
+
+
+def belief_probe(*, length: int = 10, num: int = 1000, steps: int = 500, seed: int = 0) -> Table:
+    """Beliefs on `zoo.mess3`, read by `nn.probe` from the last residual stream.
+
+    There is a row for each held-out position, for the model before and after training. It has the
+    exact belief `exact_0` to `exact_2`, the one that was read `read_0` to `read_2`, and the
+    probe's `r2` and `shuffled_r2`.
+    """
+    language = zoo.mess3()
+    model_key, text_key = random.split(random.key(seed))
+    tokens = language.sample(text_key, num, length).tokens
+    beliefs, tables = language.beliefs(tokens), {}
+    for name, taken in ("untrained", 0), ("trained", steps):
+        model = _trained(language, 3, length, taken, model_key)
+        fit = nn.probe(model.activations(tokens)[:, -1], beliefs, seed=seed)
+        columns = {f"exact_{i}": fit.actual[:, i] for i in range(3)}
+        columns |= {f"read_{i}": fit.predicted[:, i] for i in range(3)}
+        scores = {"r2": fit.r2, "shuffled_r2": fit.shuffled_r2}
+        tables[name] = columns | {k: np.full(len(fit.actual), x) for k, x in scores.items()}
+    return combine("model", tables)
+
+
+def _trained(
+    data: Any,
+    vocab_size: int,
+    length: int,
+    steps: int,
+    key: Any,
+    width: int = 32,
+    depth: int = 2,
+    **options: Any,
+) -> nn.Transformer:
+    model_key, data_key = random.split(key)
+    model = nn.Transformer(vocab_size, length, width=width, depth=depth, heads=2, key=model_key)
+    options = {"targets": "exact", "batch_size": 32, "records": 1, "progress": False} | options
+    return nn.train(model, data, steps=steps, key=data_key, **options).model if steps else model
+
+
+def _last_step(
+    predictor: Predictor, prompts: np.ndarray, steps: int, length: int
+) -> Int[np.ndarray, " num"]:
+    """The last of `steps` greedy tokens. Padding to one length lets every call share a program."""
+    for _ in range(steps):
+        rows = np.asarray(predictor.next_log_probs(jnp.asarray(pad_to(prompts, length))))
+        prompts = np.column_stack([prompts, most_likely(rows[:, -1])])
+    return prompts[:, -1]

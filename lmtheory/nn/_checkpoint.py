@@ -1,0 +1,76 @@
+"""The file from which a run resumes, and the check that it is the same run."""
+
+import math
+import os
+import tempfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._storage import container
+from . import _saving
+from ._training import Training
+
+_SIGNED = "model", "data", "reference", "key", "optimizer"
+
+
+class Checkpoint:
+    """A path, or None for a run that keeps nothing."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self.path = None if path is None else container.binary_path(path)
+        if self.path is not None:  # Find out that it cannot be written now, and not an hour in.
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path.parent).close()
+
+    def read(self, settings: dict[str, Any], template: Any) -> Training | None:
+        if self.path is None or not self.path.exists():
+            return None
+        description, tensors = container.read(self.path)
+        if description.get("kind") != "training":
+            raise _refusal(self.path, "is not a checkpoint")
+        for name, value in settings.items():
+            saved = description["settings"].get(name)
+            if name in _SIGNED and not _same_signature(saved, value):
+                raise _refusal(self.path, f"is from a run with another {name}")
+            if name not in _SIGNED and saved != value:
+                raise _refusal(self.path, f"is from a run with {name} = {saved!r}, not {value!r}")
+        return _saving.rebuild(description, tensors, template)
+
+    def write(self, training: Training) -> None:
+        if self.path is not None:
+            container.write(self.path, *_saving.describe(training))
+
+
+def signature(tree: Any) -> list[float]:
+    """A checksum of the shapes and integers, then two sums of the floats.
+
+    The sums are compared loosely, so that a run can move to a device that rounds differently.
+    """
+    crc, size, mix = 0, 0.0, 0.0
+    for leaf in _saving.named(tree).values():
+        crc = zlib.crc32(str(leaf.shape).encode(), crc)
+        if leaf.dtype.kind in "biu":
+            crc = zlib.crc32(np.ascontiguousarray(leaf).data, crc)
+            continue
+        values = np.nan_to_num(leaf.astype(np.float64).ravel(), posinf=1e3, neginf=-1e3)
+        size += float(np.linalg.norm(values))
+        mix += float(values @ np.cos(np.arange(len(values))))
+    return [crc, size, mix]
+
+
+def _same_signature(saved: Any, value: list[float]) -> bool:
+    if not isinstance(saved, list) or saved[0] != value[0]:
+        return False
+    return all(
+        math.isclose(old, new, abs_tol=1e-6 * value[1])
+        for old, new in zip(saved[1:], value[1:], strict=True)
+    )
+
+
+def _refusal(path: Path, cause: str) -> ValueError:
+    return ValueError(
+        f"{path} {cause}. It was left as it is. To start a new run, name another file."
+    )

@@ -1,0 +1,84 @@
+"""The default optimiser, and the one way in which any optimiser is called."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array
+
+
+class State(NamedTuple):
+    """All that one step hands to the next."""
+
+    weights: Any
+    optimizer: Any
+
+
+@functools.lru_cache(maxsize=32)  # An equal optimiser must be the same object, or it compiles anew.
+def default_optimizer(steps: int, learning_rate: float) -> optax.GradientTransformation:
+    """Muon for the blocks' matrices and Adam for the rest, with a warm-up and a linear decay."""
+    warm_up = max(steps // 50, 1)
+
+    def schedule(step: Any) -> Array:
+        step = jnp.asarray(step, jnp.float32)
+        return learning_rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
+
+    def matrices(weights: Any) -> Any:
+        def axes(path: Any, leaf: Array) -> Any:
+            inner = leaf.ndim == 2 and "embed" not in jax.tree_util.keystr(path)
+            return optax.contrib.MuonDimensionNumbers() if inner else None
+
+        return jax.tree.map_with_path(axes, weights)
+
+    muon = optax.contrib.muon(schedule, muon_weight_dimension_numbers=matrices)
+    return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+
+@eqx.filter_jit
+def trial_update(optimizer: optax.GradientTransformation, weights: Any) -> Any:
+    """An optimiser's third update on a quadratic, by which it can be told from another."""
+
+    def quadratic(weights: Any) -> Array:
+        return jnp.sum(jnp.stack([jnp.sum((w - 1) ** 2) for w in jax.tree.leaves(weights)]))
+
+    def step(state: State, _: None) -> tuple[State, Any]:
+        value, grads = jax.value_and_grad(quadratic)(state.weights)
+        return update(optimizer, state, value, grads, quadratic)
+
+    with jax.numpy_dtype_promotion("standard"):
+        updates = lax.scan(step, State(weights, initial_moments(optimizer, weights)), length=3)[1]
+    return jax.tree.map(lambda x: x[-1], updates)
+
+
+def initial_moments(optimizer: optax.GradientTransformation, weights: Any) -> Any:
+    with _numpy_promotion():
+        return jax.tree.map(jnp.asarray, optimizer.init(weights))
+
+
+def update(
+    optimizer: optax.GradientTransformation,
+    state: State,
+    value: Array,
+    grads: Any,
+    objective: Callable[[Any], Array],
+) -> tuple[State, Any]:
+    extra = {"value": value, "grad": grads, "value_fn": objective}  # For line searches.
+    with _numpy_promotion():
+        updates, moments = optax.with_extra_args_support(optimizer).update(
+            grads, state.optimizer, state.weights, **extra
+        )
+        after = State(optax.apply_updates(state.weights, updates), moments)
+    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state), updates
+
+
+@contextlib.contextmanager
+def _numpy_promotion() -> Iterator[None]:
+    """optax counts on it, and the user may have made promotion strict."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield

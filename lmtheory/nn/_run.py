@@ -1,0 +1,119 @@
+"""A run in progress: its state on the device, and what has been recorded of it."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray
+
+from . import _saving
+from ._data import Batches, Data
+from ._optimizer import State, initial_moments
+from ._step import advance
+from ._training import Training
+
+
+class Run:
+    """One model, or a tuple of them stacked on a first axis, with a key for each."""
+
+    def __init__(
+        self,
+        start: Training,
+        data: Data,
+        optimizer: optax.GradientTransformation,
+        key: PRNGKeyArray,
+    ) -> None:
+        self._data, self._optimizer, self._key = data, optimizer, key
+        self._settings, self._several = start.settings, type(start.model) is tuple
+        self.step, self.snapshots = start.step, dict(start.snapshots)
+        self._losses = [start.losses]
+        self._history = {name: column.tolist() for name, column in start.history.items()}
+        self._block: tuple[int, Batches] | None = None
+
+        models = start.model if self._several else (start.model,)
+        weights, self._rest = eqx.partition(models[0], eqx.is_inexact_array)
+        if self._several:
+            each = eqx.filter(models, eqx.is_inexact_array)
+            weights = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
+        moments = _initial_moments(optimizer, weights, self._several)
+        if start.step:
+            try:
+                moments = _saving.fill(moments, start.optimizer_state)
+            except ValueError as error:
+                raise ValueError(f"The checkpoint is from another optimizer. {error}") from None
+        # Through the host, so that a resumed run has the very types of a new one.
+        state = State(weights, moments)
+        self._state: State = _saving.fill(state, _saving.named(state))
+
+    @property
+    def models(self) -> tuple[Any, ...]:
+        if not self._several:
+            return (eqx.combine(self._state.weights, self._rest),)
+        leaves, structure = jax.tree.flatten(self._state.weights)
+        each = zip(*map(np.asarray, leaves), strict=True)
+        return tuple(
+            eqx.combine(jax.device_put(jax.tree.unflatten(structure, one)), self._rest)
+            for one in each
+        )
+
+    @property
+    def model(self) -> Any:
+        return self.models if self._several else self.models[0]
+
+    @property
+    def latest(self) -> str:
+        """The last record in words, averaged over the runs."""
+        runs = len(self._key) if self._several else 1
+        names = {"loss": "loss", "kl": "KL"}
+        return ", ".join(
+            f"{label} {np.mean(self._history[name][-runs:]):.4g}"
+            for name, label in names.items()
+            if name in self._history
+        )
+
+    def result(self) -> Training:
+        history = {name: np.array(column) for name, column in self._history.items()}
+        losses, moments = np.concatenate(self._losses, -1), _saving.named(self._state.optimizer)
+        return Training(
+            self.model, self.step, history, losses, dict(self.snapshots), moments, self._settings
+        )
+
+    def record(self, rows: list[dict[str, float]]) -> None:
+        for run, row in enumerate(rows):
+            labels = {"run": run} if self._several else {}
+            for name, value in (labels | {"step": self.step} | row).items():
+                self._history.setdefault(name, []).append(value)
+
+    def advance(self, stop: int) -> str | None:
+        """Go toward step `stop`, within one block. On a failure, stay put and say what it was."""
+        size = self._data.block_size
+        base = self.step - self.step % size
+        if self._block is None or self._block[0] != base:
+            self._block = base, _draw(self._data, self._key, np.array(base, np.int32))
+        first, last = self.step - base, min(stop - base, size)
+        bounds = np.array(first, np.int32), np.array(last, np.int32)
+        state, losses = advance(self._state, self._rest, self._optimizer, self._block[1], *bounds)
+        losses = np.asarray(losses)[..., first:last]
+        for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:
+            whose = f" of run {run[0]}" if run else ""
+            return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
+        if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(state.weights)):
+            return f"A weight was no longer finite after step {base + last}."
+        self._state, self.step, self._losses = state, base + last, [*self._losses, losses]
+        return None
+
+
+@eqx.filter_jit
+def _initial_moments(optimizer: optax.GradientTransformation, weights: Any, several: bool) -> Any:
+    if several:
+        return jax.vmap(lambda weights: initial_moments(optimizer, weights))(weights)
+    return initial_moments(optimizer, weights)
+
+
+@eqx.filter_jit
+def _draw(data: Data, key: PRNGKeyArray, first: Any) -> Batches:
+    if key.ndim:
+        return jax.vmap(lambda key: data.block(key, first))(key)
+    return data.block(key, first)

@@ -1,0 +1,83 @@
+"""The loss, and the compiled loop over a block of batches."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from ._data import Batches
+from ._optimizer import State, update
+from ._transformer import Transformer
+
+
+def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Equation 3 on a batch, and the same cross-entropy for each row that counts.
+
+    Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased.
+    """
+    if isinstance(model, Transformer):  # The tokens are valid, and padded rows have no weight.
+        matmul = _cpu_matmul if jax.default_backend() == "cpu" else jnp.matmul
+        log_probs = model._read_out(model._stream(batch.tokens, matmul)[0][-1])
+    else:
+        log_probs = model.next_log_probs(batch.tokens)
+    if batch.targets.ndim == log_probs.ndim:
+        laws = batch.targets.astype(log_probs.dtype)
+    else:
+        laws = jax.nn.one_hot(batch.targets, log_probs.shape[-1], dtype=log_probs.dtype)
+    total = -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs))
+    return total / laws[..., 0].size, total / jnp.maximum(laws.sum(), 1)
+
+
+@jax.custom_vjp
+def _cpu_matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, whose gradient copies its small transposes first.
+
+    XLA would fold them into the products, where its CPU kernels are two or three times slower.
+    """
+    return a @ b
+
+
+def _cpu_matmul_gradient(operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    (a, b), copy = operands, lax.optimization_barrier
+    if b.ndim == 2:
+        return g @ copy(b.T), a.reshape(-1, len(b)).T @ g.reshape(-1, b.shape[1])
+    return g @ copy(b.mT), copy(a.mT) @ g
+
+
+_cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)
+
+
+@eqx.filter_jit
+def advance(
+    state: State,
+    rest: Any,
+    optimizer: optax.GradientTransformation,
+    block: Batches,
+    first: Int[Array, ""],
+    last: Int[Array, ""],
+) -> tuple[State, Float[Array, "*run batch"]]:
+    """A step on each of batches `first` to `last - 1`, and the loss before each.
+
+    The bounds are traced, so a run is the same program wherever it pauses. `rest` is the part of
+    the model that is not trained. Several runs have a leading axis on `state` and `block`.
+    """
+
+    def run(state: State, block: Batches) -> tuple[State, Array]:
+        def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, losses = carry
+            batch = jax.tree.map(lambda x: x[index], block)
+
+            def objective(weights: Any) -> tuple[Array, Array]:
+                return loss(eqx.combine(weights, rest), batch)
+
+            (value, per_row), grads = jax.value_and_grad(objective, has_aux=True)(state.weights)
+            after, _ = update(optimizer, state, value, grads, lambda w: objective(w)[0])
+            return after, losses.at[index].set(per_row.astype(losses.dtype))
+
+        return lax.fori_loop(first, last, step, (state, jnp.zeros(len(block.tokens), jnp.float32)))
+
+    return (run if block.tokens.ndim == 3 else jax.vmap(run))(state, block)

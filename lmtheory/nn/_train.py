@@ -1,0 +1,211 @@
+"""`train`."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import random
+from jaxtyping import PRNGKeyArray
+
+from .._inference.language import Language
+from .._inference.predictor import Predictor, predictions
+from .._numerics.limits import count, positive
+from .._numerics.tables import is_traced
+from .._text.tokens import as_corpus
+from ._checkpoint import Checkpoint, signature
+from ._data import Data, Evaluation
+from ._optimizer import default_optimizer, trial_update
+from ._progress import progress_display
+from ._run import Run
+from ._training import Training, TrainingDiverged
+
+LEARNING_RATE = 0.02
+MAX_STEPS = 2**30
+
+
+def train(
+    model: Predictor | Sequence[Predictor],
+    language: Language | Any,
+    *,
+    length: int | None = None,
+    steps: int,
+    key: PRNGKeyArray,
+    targets: Literal["sampled", "exact"] = "sampled",
+    batch_size: int = 64,
+    learning_rate: float | None = None,
+    optimizer: optax.GradientTransformation | None = None,
+    reference: Language | None = None,
+    records: int = 10,
+    snapshots: int = 0,
+    checkpoint: str | os.PathLike[str] | None = None,
+    checkpoint_every: int = 200,
+    progress: bool = True,
+) -> Training:
+    """Minimise the cross-entropy of rows 0 to `length`: Equation 3 of Jiao et al. (2026).
+
+    Args:
+        model: A `Transformer`, or any Equinox module that is a `Predictor`. A list of models of
+            one shape is trained side by side under `vmap`.
+        language: A `Language`, from which every batch is drawn afresh on the device. Or a corpus:
+            documents `[document, time]` padded on the right, or a ragged list of them.
+        length: The most tokens that the model reads, so documents are cut after one more. By
+            default, a corpus is read whole and a language up to the model's `max_length`.
+        steps: The number of updates.
+        key: A JAX random key for the batches. With several models, it may be one key for each.
+        targets: "sampled" scores the next token. "exact" scores the Bayes reader's whole law of
+            it, which has the same expectation and less noise.
+        batch_size: Documents in each step. A corpus no larger than this is used whole.
+        learning_rate: The peak rate of the default optimiser, 0.02 unless given.
+        optimizer: Any optax optimiser, in place of the default.
+        reference: The language against whose Bayes reader KL is recorded, on documents of its own.
+            By default, the one that is trained on.
+        records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
+        snapshots: How many log-spaced steps to keep the model at, from the first to the last.
+        checkpoint: A file for the run's state. If it exists, the run resumes from it and ends as
+            if it had never stopped. The file of a different run is refused.
+        checkpoint_every: The steps between writes. It is also written whenever the run ends.
+        progress: Whether to show progress on standard error.
+
+    Raises:
+        TrainingDiverged: If the loss or a weight stops being finite.
+    """
+    if is_traced((model, language, key)):
+        raise TypeError(
+            "Call train outside jit and vmap. For several seeds, pass a list of models."
+        )
+    steps, every = count(steps, "steps", 1), count(checkpoint_every, "checkpoint_every", 1)
+    if steps > MAX_STEPS:
+        raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}.")
+    several = type(model) in (list, tuple)
+    models = _alike(model) if several else (model,)
+    vocab_size = _vocab_size(models[0])
+    length = _length(models[0], language, length, vocab_size)
+    data = Data(language, vocab_size, length, batch_size, targets)
+    optimizer, learning_rate = _optimizer(optimizer, learning_rate, steps)
+    key = _keys(key, len(models) if several else None)
+    kept = _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
+    measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept
+    weights = eqx.filter(models[0], eqx.is_inexact_array)
+    settings = {
+        "runs": len(models) if several else None,
+        "steps": steps,
+        "length": length,
+        "batch_size": data.batch_size,
+        "targets": targets,
+        "learning_rate": learning_rate,
+        "snapshots": len(kept),
+        "model": signature(models),
+        "data": signature(data),
+        "reference": signature(reference),
+        "key": signature([key]),
+        "optimizer": signature(None if learning_rate else trial_update(optimizer, weights)),
+    }
+
+    file, template = Checkpoint(checkpoint), models if several else model
+    start = file.read(settings, template)
+    if start is None:
+        no_losses = np.zeros((*key.shape, 0), np.float32)
+        start = Training(template, 0, {}, no_losses, {}, {}, settings)
+    run, evaluate = Run(start, data, optimizer, key), Evaluation(data, reference, vocab_size)
+    if not start.history:
+        run.record([evaluate(model) for model in run.models])
+
+    failure, good = None, run.result()
+    try:
+        with progress_display(steps, progress) as show:
+            show(run.step, run.latest)
+            while run.step < steps:
+                due = min(step for step in measured if step > run.step)
+                if failure := run.advance(min(due, run.step - run.step % every + every)):
+                    break
+                if run.step in measured:
+                    run.record([evaluate(model) for model in run.models])
+                if run.step in kept:
+                    run.snapshots[run.step] = run.model
+                good = run.result()
+                if run.step % every == 0:
+                    file.write(good)
+                show(run.step, run.latest)
+    finally:
+        if good.step > start.step:
+            file.write(good)
+    if failure:
+        where = f"{file.path} holds" if file.path and good.step else "The error's .training is"
+        raise TrainingDiverged(
+            f"{failure} Try a lower learning rate. {where} the run at step {good.step}.", good
+        )
+    return good
+
+
+def _alike(models: Any) -> tuple[Any, ...]:
+    if not models:
+        raise ValueError("The list of models is empty.")
+
+    def form(model: Any) -> tuple[Any, Any]:
+        weights, rest = eqx.partition(model, eqx.is_inexact_array)
+        return jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", weights), rest
+
+    for index, model in enumerate(models):
+        if not eqx.tree_equal(form(model), form(models[0])):
+            raise ValueError(f"Models 0 and {index} differ in more than their weights.")
+    return tuple(models)
+
+
+def _vocab_size(model: Any) -> int:
+    size = predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
+    if isinstance(model, Language) or not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
+        raise TypeError(
+            f"A {type(model).__name__} has no weights to train. Pass an Equinox model first, and "
+            "then the language."
+        )
+    return size
+
+
+def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int:
+    most = getattr(model, "max_length", None)
+    if length is None and not isinstance(source, Language):
+        length = as_corpus(source, vocab_size).shape[1] - 1
+    if length is None and most is None:
+        raise ValueError("This model has no max_length, so pass length=.")
+    length = count(most if length is None else length, "length")
+    if most is not None and length > most:
+        raise ValueError(
+            f"The model would read {length} tokens, and its max_length is {most}. Pass a lower "
+            "length, or build a model with a larger max_length."
+        )
+    return length
+
+
+def _optimizer(
+    optimizer: Any, learning_rate: float | None, steps: int
+) -> tuple[optax.GradientTransformation, float | None]:
+    if optimizer is None:
+        rate = positive(LEARNING_RATE if learning_rate is None else learning_rate, "learning_rate")
+        return default_optimizer(steps, rate), rate
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(f"optimizer must be an optax one, such as optax.adam(1e-3): {optimizer!r}.")
+    if learning_rate is not None:
+        raise ValueError("learning_rate is for the default optimiser. Give yours its own rate.")
+    return optimizer, None
+
+
+def _keys(key: Any, runs: int | None) -> PRNGKeyArray:
+    if not eqx.is_array(key):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = random.wrap_key_data(key)
+    if key.shape not in ((), (runs,)):
+        raise ValueError(f"key must be one key, or one for each model, but has shape {key.shape}.")
+    return key if runs is None or key.ndim else random.split(key, runs)
+
+
+def _spaced(space: Any, steps: int, number: int) -> set[int]:
+    """Up to `number` steps, of which the last is `steps`."""
+    number = min(number, steps)
+    first = 1 if space is np.geomspace else steps / max(number, 1)
+    return set(np.rint(space(steps, first, number)).astype(int).tolist())

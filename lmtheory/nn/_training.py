@@ -1,0 +1,43 @@
+"""What `train` returns, and raises."""
+
+from dataclasses import dataclass, field
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import Float
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Training:
+    """A run, finished or not. `lt.save` writes it as a checkpoint that `train` can resume.
+
+    Where `train` was given a list of models, `model` and each snapshot are tuples.
+    """
+
+    model: Any = field(repr=False)
+    step: int
+    """The number of steps taken."""
+    history: dict[str, np.ndarray] = field(repr=False)
+    """A table, measured on fixed documents: `step`, `loss` and, given a reference, `kl`, both in
+    nats for each token. With several models, `run` says which."""
+    losses: Float[np.ndarray, "*run step"] = field(repr=False)
+    """The cross-entropy of each step's batch, before that step."""
+    snapshots: dict[int, Any] = field(repr=False)
+    """The model after each of the log-spaced steps."""
+    optimizer_state: dict[str, np.ndarray] = field(repr=False)
+    """optax's arrays, by their path."""
+    settings: dict[str, Any] = field(repr=False)
+    """What must be the same for the run to be resumed."""
+
+
+class TrainingDiverged(FloatingPointError):
+    """The loss or a weight stopped being finite.
+
+    Attributes:
+        training: The run as it last was with finite weights.
+    """
+
+    def __init__(self, message: str, training: Training | None = None) -> None:
+        super().__init__(message)
+        self.training = training

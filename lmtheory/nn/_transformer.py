@@ -1,0 +1,283 @@
+"""The decoder-only transformer."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, positive
+from .._numerics.module import Module
+from .._numerics.tables import TableLike, is_traced, on_device
+from .._text.batch import Batch, bucket
+from .._text.tokens import PAD, Tokens, as_tokens, lengths, pad_to, repeat_last_row, screen
+from . import _sampling
+from ._layers import Attention, Block, FeedForward, Matmul, normalize, spread
+
+Kernel = Callable[["Transformer", Int[Array, " time"]], Array]
+
+
+@final
+class Transformer(Module):
+    """A causal transformer, and a `Predictor`.
+
+    It reads a start token and then up to `max_length` tokens. Methods take ids `[..., time]`,
+    padded on the right, and row t of a result follows the first t tokens.
+
+    Args:
+        vocab_size: The number of tokens. The start token is the extra last row of `embedding`.
+        max_length: The most tokens in a sequence.
+        width: The size d of the residual stream.
+        depth: The number of blocks.
+        heads: The number of attention heads in each.
+        key: A JAX random key for the weights.
+        variant: "standard" has RMS pre-norm and scaled attention, and trains well. "paper" is
+            Definitions 1 to 3 of Jiao et al. (2026), which have neither.
+        positions: "rotary", "learned", or "paper" for Equation 4, which adds 2 k `token_radius`
+            to every coordinate at position k = 1, 2, ... and is not trained. The default is
+            "paper" for that variant, and otherwise "rotary".
+        head_size: The size s of each head, by default `width // heads`.
+        hidden: The number r of ReLU units in each block, by default `4 * width`.
+        token_radius: Equation 4's alpha. The paper variant's embeddings start with this norm.
+        dtype: The type of the weights, float32 or float64, whatever `jax_enable_x64` says.
+    """
+
+    embedding: Float[Array, "vocab+1 width"]
+    position_embedding: Float[Array, "max_length+1 width"] | None
+    blocks: tuple[Block, ...]
+    output_gain: Float[Array, " width"] | None
+    unembedding: Float[Array, "width vocab"]
+    max_length: int = eqx.field(static=True)
+    positions: str = eqx.field(static=True)
+    token_radius: float = eqx.field(static=True)
+
+    def __init__(
+        self,
+        vocab_size: int,
+        max_length: int,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        key: PRNGKeyArray,
+        variant: Literal["standard", "paper"] = "standard",
+        positions: Literal["rotary", "learned", "paper"] | None = None,
+        head_size: int | None = None,
+        hidden: int | None = None,
+        token_radius: float = 1.0,
+        dtype: DTypeLike = jnp.float32,
+    ) -> None:
+        vocab_size, self.max_length = (
+            count(vocab_size, "vocab_size", 1),
+            count(max_length, "max_length"),
+        )
+        width, depth, heads = (
+            count(width, "width", 1),
+            count(depth, "depth", 1),
+            count(heads, "heads", 1),
+        )
+        standard = choice(variant, "variant", "standard", "paper") == "standard"
+        default = "rotary" if standard else "paper"
+        self.positions = choice(positions or default, "positions", "rotary", "learned", "paper")
+        self.token_radius = positive(token_radius, "token_radius")
+        inner = heads * _head_size(width, heads, head_size, self.positions)
+        hidden = count(4 * width if hidden is None else hidden, "hidden", 1)
+        learned = self.positions == "learned"
+        rows = 2 * vocab_size + learned * self.max_length + depth * (4 * inner + 2 * hidden)
+        check_size((rows, width), "The weights", "Choose a smaller model.")
+        dtype = _weight_dtype(dtype)
+        keys = iter(random.split(key, 3 + 6 * depth))
+
+        def draw(rows: int, columns: int, deviation: float) -> Array:
+            return (deviation * random.normal(next(keys), (rows, columns), jnp.float32)).astype(
+                dtype
+            )
+
+        def gain() -> Array | None:
+            return jnp.ones(width, dtype) if standard else None
+
+        # With no norm, Equation 4 makes the stream large, so the layers must start small.
+        reading = 1 / math.sqrt(width) / (1 if standard else 2 * self.max_length + 2)
+        writing = 1 / math.sqrt(2 * depth)
+
+        def block() -> Block:
+            attention = Attention(
+                *(draw(width, inner, reading) for _ in range(3)),
+                draw(inner, width, writing / math.sqrt(inner)),
+                heads=heads,
+                scaled=standard,
+                rotary=self.positions == "rotary",
+            )
+            feed_forward = FeedForward(
+                draw(width, hidden, reading),
+                jnp.zeros(hidden, dtype),
+                draw(hidden, width, writing / math.sqrt(hidden)),
+                jnp.zeros(width, dtype),
+            )
+            return Block(attention, feed_forward, gain(), gain())
+
+        embedding = draw(vocab_size + 1, width, 1.0)
+        norms = jnp.linalg.norm(embedding, axis=1, keepdims=True)
+        self.embedding = embedding if standard else self.token_radius * embedding / norms
+        self.unembedding = draw(width, vocab_size, reading / 4)
+        self.blocks = tuple(block() for _ in range(depth))
+        self.position_embedding = draw(self.max_length + 1, width, 0.5) if learned else None
+        self.output_gain = gain()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.unembedding.shape[-1]
+
+    @property
+    def width(self) -> int:
+        return self.unembedding.shape[-2]
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def heads(self) -> int:
+        return self.blocks[0].attention.heads
+
+    def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
+        """The log-law of the token after each prefix."""
+        return self._rows(_log_probs, self._checked(tokens), self.vocab_size)
+
+    def activations(self, tokens: TableLike) -> Float[Array, "*batch depth+1 time+1 width"]:
+        """The residual stream before the first block and after each, in rows like `beliefs`."""
+        rows = self._rows(_activations, self._checked(tokens), (self.depth + 1) * self.width)
+        return jnp.moveaxis(rows, -3, -2)
+
+    def attention_patterns(
+        self, tokens: TableLike
+    ) -> Float[Array, "*batch depth head time+1 time+1"]:
+        """The weight that each row gives to each position. Position 0 is the start token."""
+        ids = self._checked(tokens)
+        size = ids.shape[-1] + 1
+        rows = self._rows(_patterns, ids, self.depth * self.heads * size)[..., :size]
+        rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, size - rows.shape[-1])])
+        return jnp.moveaxis(rows, -4, -2)
+
+    def sample(
+        self,
+        key: PRNGKeyArray,
+        num: int,
+        length: int,
+        *,
+        prompt: TableLike = (),
+        temperature: float = 1.0,
+        eos: int | None = None,
+    ) -> Int[Array, "num length"]:
+        """`num` continuations of `length` tokens each, drawn with a key-value cache.
+
+        Args:
+            key: A JAX random key.
+            num: The number of continuations.
+            length: The number of new tokens. The last may be token `max_length + 1`.
+            prompt: One sequence for all, or `[num, time]` with one for each. It is not returned.
+            temperature: What the logits are divided by; 0 takes the most likely token.
+            eos: A token after which there is only padding.
+        """
+        return _sampling.sample(self, key, num, length, self._checked(prompt), temperature, eos)
+
+    def _embed(
+        self, ids: Int[Array, "*batch time"], start: Int[Array, ""] | int = 0
+    ) -> Float[Array, "*batch time width"]:
+        """The input map. -1 reads the start token, also as padding, which no real row sees."""
+        x = self.embedding[ids]
+        places = start + jnp.arange(ids.shape[-1], dtype=jnp.int32)
+        if self.position_embedding is not None:
+            return x + spread(self.position_embedding[places], x)
+        if self.positions == "paper":
+            return x + spread(2 * self.token_radius * (places[:, None] + 1).astype(x.dtype), x)
+        return x
+
+    def _stream(
+        self, tokens: Int[Array, "*batch time"], matmul: Matmul = jnp.matmul
+    ) -> tuple[list[Array], list[Array]]:
+        """The residual stream at each depth, and each block's attention pattern."""
+        widths = [(0, 0)] * (tokens.ndim - 1) + [(1, 0)]
+        streams, patterns = [self._embed(jnp.pad(tokens, widths, constant_values=PAD))], []
+        for block in self.blocks:
+            x, pattern, _ = block.attend(streams[-1], matmul=matmul)
+            streams.append(block.feed(x, matmul))
+            patterns.append(pattern)
+        return streams, patterns
+
+    def _read_out(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
+        return jax.nn.log_softmax(normalize(x, self.output_gain) @ self.unembedding)
+
+    def _checked(self, tokens: TableLike) -> Tokens:
+        if self.embedding.ndim != 2:
+            raise ValueError("These are several stacked models. Call them under eqx.filter_vmap.")
+        ids = as_tokens(tokens, self.vocab_size)
+        longest = ids.shape[-1] if is_traced(ids) else int(lengths(ids).max(initial=0))
+        if longest > self.max_length:
+            raise ValueError(
+                f"A sequence has {longest} tokens, and this model's max_length is "
+                f"{self.max_length}. Shorten it, or build a model with a larger max_length."
+            )
+        return ids
+
+    def _rows(self, kernel: Kernel, ids: Tokens, row_size: int) -> Array:
+        """A kernel's results `[*batch, time + 1, ...]`."""
+        time = ids.shape[-1]
+        check_size((*ids.shape[:-1], time + 1, row_size), "The result", "Pass fewer sequences.")
+        read = min(time if is_traced(ids) else bucket(time), self.max_length)
+        batch = Batch(pad_to(ids[..., :read], read), exact_length=True)
+        batch.length = min(time, read)
+        rows = batch.per_position(_over_batch(self, kernel, batch.tokens[:, :read]))
+        if time > read:  # Only padding lies beyond.
+            rows = np.take(np.asarray(rows), np.arange(time + 1), ids.ndim - 1, mode="clip")
+        return on_device(rows)
+
+
+def _log_probs(model: Transformer, tokens: Int[Array, " time"]) -> Array:
+    return model._read_out(model._stream(tokens)[0][-1])
+
+
+def _activations(model: Transformer, tokens: Int[Array, " time"]) -> Array:
+    return jnp.stack(model._stream(tokens)[0], axis=1)
+
+
+def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
+    return jnp.moveaxis(jnp.stack(model._stream(tokens)[1]), 2, 0)
+
+
+@eqx.filter_jit
+def _over_batch(model: Transformer, kernel: Kernel, tokens: Int[Array, "batch time"]) -> Array:
+    """A few sequences at a time, since a memoriser has a ReLU unit for every history."""
+    clean, spoilt = screen(tokens, model.vocab_size)
+    rows = tokens.shape[1] + 1
+    widest = max(len(model.blocks[0].feed_forward.first_bias), model.heads * rows, model.width)
+    size = max(1, WORKING_ELEMENTS // (rows * widest))
+    with jax.default_matmul_precision("highest"):
+        results = lax.map(lambda tokens: kernel(model, tokens), clean, batch_size=size)
+    spoilt = spoilt.reshape(spoilt.shape + (1,) * (results.ndim - 2))
+    return jnp.where(spoilt, jnp.nan, repeat_last_row(results, clean))
+
+
+def _head_size(width: int, heads: int, head_size: int | None, positions: str) -> int:
+    if head_size is None and width % heads:
+        raise ValueError(f"{heads} heads do not divide the width {width}. Or pass head_size.")
+    size = count(width // heads if head_size is None else head_size, "head_size", 1)
+    if positions == "rotary" and size % 2:
+        raise ValueError(
+            f"Rotary positions need an even head size, not {size}. Or pass positions='learned'."
+        )
+    return size
+
+
+def _weight_dtype(dtype: Any) -> np.dtype:
+    wanted = np.dtype(dtype)
+    choice(wanted.name, "dtype", "float32", "float64")
+    if jax.dtypes.canonicalize_dtype(wanted) != wanted:
+        raise ValueError('float64 weights need jax.config.update("jax_enable_x64", True).')
+    return wanted

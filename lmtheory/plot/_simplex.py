@@ -1,0 +1,51 @@
+"""Laws over three outcomes, as points in a triangle."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._numerics.tables import TableLike, as_known_table, check_shape
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
+_COLOURS = np.array([[0, 114, 178], [213, 94, 0], [40, 40, 40]]) / 255
+
+
+def simplex(
+    points: TableLike,
+    *,
+    colours: TableLike | None = None,
+    labels: Sequence[str] = ("state 0", "state 1", "state 2"),
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw beliefs `[point, 3]`, such as a probe's `predicted`.
+
+    Args:
+        points: The laws. A probe's estimates may fall outside the triangle.
+        colours: The laws that mix the three corners' colours; by default the points themselves.
+        labels: The names of the corners.
+        ax: Where to draw; a new figure by default.
+    """
+    laws = as_known_table(points, "points")
+    check_shape(laws, "points", point=None, outcome=3)
+    shades = laws if colours is None else as_known_table(colours, "colours")
+    check_shape(shades, "colours", point=len(laws), outcome=3)
+    if len(labels) != 3:
+        raise ValueError(f"labels must name the 3 corners, but has {len(labels)} entries.")
+    if ax is None:
+        from matplotlib import pyplot
+
+        _, ax = pyplot.subplots(figsize=(4.2, 3.8), layout="constrained")
+    ax.fill(*_CORNERS.T, facecolor="none", edgecolor="#999999", linewidth=0.8)
+    mixed = np.clip(np.nan_to_num(shades) @ _COLOURS, 0, 1)
+    ax.scatter(*(laws @ _CORNERS).T, s=3, c=mixed, linewidths=0, rasterized=True)
+    for label, corner, shift in zip(labels, _CORNERS, (-12, -12, 5), strict=True):
+        ax.annotate(
+            label, corner, (0, shift), textcoords="offset points", ha="center", parse_math=False
+        )
+    ax.set_aspect("equal")
+    ax.set_axis_off()
+    return ax
