@@ -29,8 +29,8 @@ def pretraining(seed: int) -> Section:
             f"From {sizes[0]:,} to {sizes[-1]:,} documents, the largest error falls with exponent "
             f"{slope(names[0], 'sup')} for the count estimator and {slope(names[1], 'sup')} for a "
             f"one-block transformer, and ends at {sup(names[0])} and {sup(names[1])}. The "
-            "transformer takes a fixed number of steps, so it is not the theorem's exact "
-            "minimiser.",
+            "transformer is trained on the corpus's own next-token laws, which brings it near the "
+            "minimiser that the theorem is about.",
         ],
         [
             Chart(
@@ -127,7 +127,7 @@ def diversity(seed: int) -> Section:
 
     def verdict(chains: str) -> str:
         nearer = [str(pool) for pool in pools if np.argmin(nats(pool, chains)) == 1]
-        which = f"pools of {', '.join(nearer)}" if nearer else "no pool"
+        which = f"pools of {' and '.join(nearer)}" if nearer else "no pool"
         return f"On {chains} chains, the model is nearer the Dirichlet reader for {which}."
 
     return Section(

@@ -18,6 +18,7 @@ from .._inference.intervals import with_intervals
 from .._inference.language import Language
 from .._inference.predictor import Predictor, kl
 from .._numerics.limits import count
+from .._tasks.table import TableTasks
 from .._text.tokens import pad_to
 from ._tables import Table, combine
 
@@ -33,7 +34,8 @@ def pretraining_error(
 
     The language is 3 chains on 3 tokens, and a document has 4 tokens. Each repeat has its own
     corpus. `sup_exponent` and `tv_exponent` are the slopes of a line through the logs, where
-    Theorem 10 of Jiao et al. (2026) has -1/4.
+    Theorem 10 of Jiao et al. (2026) has -1/4. That theorem is about the minimiser of Equation 3, so
+    the transformer gets exact targets from the corpus's own law: the same loss, with less noise.
     """
     if len(set(documents)) < 2:
         raise ValueError("documents needs at least two different sizes, to fit an exponent.")
@@ -43,9 +45,11 @@ def pretraining_error(
         key = random.fold_in(random.key(seed), repeat)
         texts = np.asarray(language.sample(key, max(documents), length + 1).tokens)
         for size in documents:
-            corpus, options = texts[:size], {"batch_size": 256, "depth": 1, "targets": "sampled"}
-            model = _trained(corpus, 3, length, steps, random.fold_in(key, size), **options)
-            for name, predictor in zip(errors, (CountPredictor(corpus, 3), model), strict=True):
+            counts = CountPredictor(texts[:size], 3)
+            model = _trained(
+                _as_language(counts, length), length, steps, key, depth=1, batch_size=128
+            )
+            for name, predictor in zip(errors, (counts, model), strict=True):
                 errors[name].append(exact_error(language, predictor, length)[:2])
     tables = {}
     for name, rows in errors.items():
@@ -64,7 +68,7 @@ def trained_few_shot(
     language = zoo.einstein()
     model_key, prompt_key = random.split(random.key(seed))
     prompts = sample_prompts(language, prompt_key, num, demonstrations)
-    model = _trained(language, language.vocab_size, prompts.tokens().shape[1], steps, model_key)
+    model = _trained(language, prompts.tokens().shape[1], steps, model_key)
     shown = range(demonstrations + 1)
     return combine(
         "predictor",
@@ -109,7 +113,7 @@ def trained_chain_of_thought(
     tables = {}
     for leak in leaks:
         language = zoo.arithmetic(leak=leak)
-        model = _trained(language, language.vocab_size, length, steps, model_key, width=48)
+        model = _trained(language, length, steps, model_key, width=48)
         curves = {}
         for name, predictor in ("Bayes reader", language), ("transformer", model):
             hits = [_last_step(predictor, x, width - 2, length) == answers for x in prompts]
@@ -141,7 +145,7 @@ def task_diversity(
     for pool in pools:
         # A prior with zeros, so that every pool runs the same compiled programs.
         language = Language(chains, (np.arange(chains.num_tasks) < count(pool, "pools", 1)) / pool)
-        model = _trained(language, vocab_size, length, steps, model_key)
+        model = _trained(language, length, steps, model_key)
         texts = {"seen": language.sample(text_key, num, length).tokens, "fresh": fresh}
         readers = {"pool": language, "Dirichlet": DirichletPredictor(vocab_size, 1, 1.0)}
         parts = {}
@@ -153,7 +157,7 @@ def task_diversity(
     return combine("pool", tables)
 
 
-def belief_probe(*, length: int = 10, num: int = 1000, steps: int = 500, seed: int = 0) -> Table:
+def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: int = 0) -> Table:
     """Beliefs on `zoo.mess3`, read by `nn.probe` from the last residual stream.
 
     There is a row for each held-out position, for the model before and after training. It has the
@@ -165,7 +169,7 @@ def belief_probe(*, length: int = 10, num: int = 1000, steps: int = 500, seed: i
     tokens = language.sample(text_key, num, length).tokens
     beliefs, tables = language.beliefs(tokens), {}
     for name, taken in ("untrained", 0), ("trained", steps):
-        model = _trained(language, 3, length, taken, model_key)
+        model = _trained(language, length, taken, model_key)
         fit = nn.probe(model.activations(tokens)[:, -1], beliefs, seed=seed)
         columns = {f"exact_{i}": fit.actual[:, i] for i in range(3)}
         columns |= {f"read_{i}": fit.predicted[:, i] for i in range(3)}
@@ -175,8 +179,7 @@ def belief_probe(*, length: int = 10, num: int = 1000, steps: int = 500, seed: i
 
 
 def _trained(
-    data: Any,
-    vocab_size: int,
+    language: Language,
     length: int,
     steps: int,
     key: Any,
@@ -185,9 +188,18 @@ def _trained(
     **options: Any,
 ) -> nn.Transformer:
     model_key, data_key = random.split(key)
-    model = nn.Transformer(vocab_size, length, width=width, depth=depth, heads=2, key=model_key)
+    model = nn.Transformer(
+        language.vocab_size, length, width=width, depth=depth, heads=4, key=model_key
+    )
     options = {"targets": "exact", "batch_size": 32, "records": 1, "progress": False} | options
-    return nn.train(model, data, steps=steps, key=data_key, **options).model if steps else model
+    return nn.train(model, language, steps=steps, key=data_key, **options).model if steps else model
+
+
+def _as_language(predictor: CountPredictor, length: int) -> Language:
+    texts = np.moveaxis(np.indices((predictor.vocab_size,) * length), 0, -1)
+    laws = np.exp(predictor.next_log_probs(texts))
+    tables = [laws[(slice(None),) * k + (0,) * (length - k) + (k,)] for k in range(length + 1)]
+    return Language(TableTasks([table[None] for table in tables]))
 
 
 def _last_step(

@@ -1,21 +1,22 @@
 """What a model is trained on, and what it is measured on as it goes."""
 
+import math
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._inference import mixture
 from .._inference.language import Language
 from .._inference.predictor import predictions, relative_entropy
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
 from .._text.tokens import PAD, as_corpus, pad_to
 
-_EVALUATION_DOCUMENTS = 512
-_MOST_BATCHES = 32
+_DOCUMENTS = 512
+"""Drawn at once, for training and for the records alike, so that both run one program."""
 
 
 class Batches(NamedTuple):
@@ -28,12 +29,13 @@ class Batches(NamedTuple):
 
 @final
 class Data(eqx.Module):
-    """A language or a corpus, as a function from the number of a step to its batch."""
+    """A language or a corpus, as a function from the number of a block to its batches."""
 
     source: Language | Int[Array, "document length+1"]
     length: int = eqx.field(static=True)
     batch_size: int = eqx.field(static=True)
     exact: bool = eqx.field(static=True)
+    documents: int = eqx.field(static=True)
 
     def __init__(
         self, source: Any, vocab_size: int, length: int, batch_size: int, targets: str
@@ -41,6 +43,8 @@ class Data(eqx.Module):
         self.length, self.batch_size = length, count(batch_size, "batch_size", 1)
         self.exact = choice(targets, "targets", "sampled", "exact") == "exact"
         check_size((self.batch_size, length + 1, vocab_size), "A batch", "Lower batch_size.")
+        fit = 4 * WORKING_ELEMENTS // ((length + 1) * vocab_size)
+        self.documents = min(max(fit, 1), _DOCUMENTS)
         if isinstance(source, Language):
             self.source = same_vocabulary(source, vocab_size)
             return
@@ -52,34 +56,46 @@ class Data(eqx.Module):
     @property
     def block_size(self) -> int:
         """How many batches are drawn at once. Sampling is a loop, and cheaper in bulk."""
-        row = self.source.vocab_size if isinstance(self.source, Language) else 1
-        fit = WORKING_ELEMENTS // (self.batch_size * (self.length + 1) * row)
-        return min(max(fit, 1), _MOST_BATCHES)
+        return max(self.documents // self.batch_size, 1)
 
-    def block(self, key: PRNGKeyArray, first: Int[Array, ""]) -> Batches:
-        """The batches of `block_size` steps. Each depends on the key and its step alone."""
-        steps = first + jnp.arange(self.block_size, dtype=jnp.int32)
-        documents = jax.vmap(lambda step: self._documents(random.fold_in(key, step)))(steps)
-        tokens = documents[..., :-1]
-        if self.exact and isinstance(self.source, Language):
-            laws = jnp.exp(self.source.next_log_probs(tokens))
-            return Batches(tokens, jnp.where(documents[..., None] == PAD, 0.0, laws))
-        return Batches(tokens, documents)
+    def block(self, key: PRNGKeyArray, number: int) -> Batches:
+        """The batches of `block_size` steps, on the device."""
+        key, shape = random.fold_in(key, number), (self.block_size, self.batch_size)
+        if not isinstance(self.source, Language):
+            return _from_corpus(self.source, key, shape)
+        num = max(self.documents, self.batch_size)
+        documents = self.source.sample(key, num, self.length + 1).tokens
+        log_laws = _bayes(self.source, documents) if self.exact else None
+        return _batches(documents, log_laws, shape)
 
-    def _documents(self, key: PRNGKeyArray) -> Int[Array, "batch length+1"]:
-        if isinstance(self.source, Language):
-            return self.source.sample(key, self.batch_size, self.length + 1).tokens
-        if len(self.source) <= self.batch_size:
-            return self.source
-        return self.source[random.randint(key, (self.batch_size,), 0, len(self.source), jnp.int32)]
+
+def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:
+    return mixture.next_log_probs(language._mixture, documents)[0][:, :-1]
+
+
+@eqx.filter_jit
+def _batches(documents: Array, log_laws: Array | None, shape: tuple[int, int]) -> Batches:
+    targets = documents
+    if log_laws is not None:
+        targets = jnp.where(documents[..., None] == PAD, 0.0, jnp.exp(log_laws))
+    parts = documents[:, :-1], targets
+    return Batches(*(x[: math.prod(shape)].reshape(*shape, *x.shape[1:]) for x in parts))
+
+
+@eqx.filter_jit
+def _from_corpus(corpus: Array, key: PRNGKeyArray, shape: tuple[int, int]) -> Batches:
+    if len(corpus) <= shape[1]:
+        documents = jnp.broadcast_to(corpus, (shape[0], *corpus.shape))
+    else:
+        documents = corpus[random.randint(key, shape, 0, len(corpus), jnp.int32)]
+    return Batches(documents[..., :-1], documents)
 
 
 class Evaluation:
     """Fixed documents, the same for every run, on which each record is taken."""
 
     def __init__(self, data: Data, reference: Language | None, vocab_size: int) -> None:
-        fit = 4 * WORKING_ELEMENTS // ((data.length + 1) * vocab_size)
-        self._size, self._length = min(max(fit, 1), _EVALUATION_DOCUMENTS), data.length
+        self._size, self._length = data.documents, data.length
         self._vocab_size, self._documents = vocab_size, self._draw(data.source)
         if reference is None and isinstance(data.source, Language):
             reference = data.source
@@ -87,7 +103,7 @@ class Evaluation:
         if reference is not None:
             require(reference, Language, "reference")
             fresh = self._draw(same_vocabulary(reference, vocab_size))
-            self._reference = fresh, np.asarray(reference.next_log_probs(fresh[:, :-1]))
+            self._reference = fresh, np.asarray(_bayes(reference, fresh))
 
     def __call__(self, model: Any) -> dict[str, float]:
         def rows(documents: np.ndarray) -> np.ndarray:
@@ -107,7 +123,7 @@ class Evaluation:
             documents = np.asarray(source)
             documents = documents[documents[:, 0] != PAD]
             return documents[:: -(-len(documents) // self._size)]
-        key = random.fold_in(random.key(0), 2**32 - 1)  # No training step has this number.
+        key = random.fold_in(random.key(0), 2**32 - 1)  # No block has this number.
         return np.asarray(source.sample(key, self._size, self._length + 1).tokens)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -29,15 +30,43 @@ def default_optimizer(steps: int, learning_rate: float) -> optax.GradientTransfo
         step = jnp.asarray(step, jnp.float32)
         return learning_rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
 
-    def matrices(weights: Any) -> Any:
-        def axes(path: Any, leaf: Array) -> Any:
-            inner = leaf.ndim == 2 and "embed" not in jax.tree_util.keystr(path)
-            return optax.contrib.MuonDimensionNumbers() if inner else None
+    def axes(packed: dict[str, Array]) -> dict[str, Any]:
+        stack = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
+        return {name: stack if name.endswith("]") else None for name in packed}
 
-        return jax.tree.map_with_path(axes, weights)
+    muon = optax.contrib.muon(schedule, ns_steps=4, muon_weight_dimension_numbers=axes)
+    return _packed(optax.chain(optax.clip_by_global_norm(1.0), muon))
 
-    muon = optax.contrib.muon(schedule, muon_weight_dimension_numbers=matrices)
-    return optax.chain(optax.clip_by_global_norm(1.0), muon)
+
+def _packed(inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    """`inner` on one stack for each shape of hidden matrix, and one vector of all else.
+
+    A few large operations compile and run faster than a dozen small ones for every weight.
+    """
+
+    def pack(tree: Any) -> tuple[dict[str, Array], Callable[[dict[str, Array]], Any]]:
+        leaves, structure = jax.tree.flatten_with_path(tree)
+        groups, places = defaultdict(list), []
+        for path, leaf in leaves:
+            hidden = leaf.ndim == 2 and "embed" not in jax.tree_util.keystr(path)
+            name = f"{leaf.dtype}{list(leaf.shape) if hidden else ''}"
+            part = leaf[None] if hidden else leaf.ravel()
+            start = sum(map(len, groups[name]))
+            places.append((name, slice(start, start + len(part)), leaf.shape))
+            groups[name].append(part)
+
+        def unpack(packed: dict[str, Array]) -> Any:
+            parts = (packed[name][place].reshape(shape) for name, place, shape in places)
+            return jax.tree.unflatten(structure, parts)
+
+        return {name: jnp.concatenate(parts) for name, parts in groups.items()}, unpack
+
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        packed, unpack = pack(grads)
+        updates, state = inner.update(packed, state, pack(params)[0])
+        return unpack(updates), state  # pyright: ignore[reportArgumentType]
+
+    return optax.GradientTransformation(lambda params: inner.init(pack(params)[0]), update)  # pyright: ignore[reportArgumentType]
 
 
 @eqx.filter_jit

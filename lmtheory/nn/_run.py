@@ -1,9 +1,11 @@
 """A run in progress: its state on the device, and what has been recorded of it."""
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
@@ -28,7 +30,8 @@ class Run:
         self._data, self._optimizer, self._key = data, optimizer, key
         self._settings, self._several = start.settings, type(start.model) is tuple
         self.step, self.snapshots = start.step, dict(start.snapshots)
-        self._losses = [start.losses]
+        self._losses = np.zeros((*key.shape, start.settings["steps"]), np.float32)
+        self._losses[..., : start.step] = start.losses
         self._history = {name: column.tolist() for name, column in start.history.items()}
         self._block: tuple[int, Batches] | None = None
 
@@ -75,23 +78,32 @@ class Run:
 
     def result(self) -> Training:
         history = {name: np.array(column) for name, column in self._history.items()}
-        losses, moments = np.concatenate(self._losses, -1), _saving.named(self._state.optimizer)
+        losses, moments = (
+            self._losses[..., : self.step].copy(),
+            _saving.named(self._state.optimizer),
+        )
         return Training(
             self.model, self.step, history, losses, dict(self.snapshots), moments, self._settings
         )
 
-    def record(self, rows: list[dict[str, float]]) -> None:
-        for run, row in enumerate(rows):
-            labels = {"run": run} if self._several else {}
-            for name, value in (labels | {"step": self.step} | row).items():
-                self._history.setdefault(name, []).append(value)
+    def record(self, evaluate: Callable[[Any], dict[str, float]]) -> None:
+        """Measure this step, unless that is done. An interruption leaves no half of a record."""
+        if self._history.get("step", [None])[-1] == self.step:
+            return
+        rows = [
+            ({"run": run} if self._several else {}) | {"step": self.step} | evaluate(model)
+            for run, model in enumerate(self.models)
+        ]
+        self._history = {
+            name: self._history.get(name, []) + [row[name] for row in rows] for name in rows[0]
+        }
 
     def advance(self, stop: int) -> str | None:
         """Go toward step `stop`, within one block. On a failure, stay put and say what it was."""
         size = self._data.block_size
         base = self.step - self.step % size
         if self._block is None or self._block[0] != base:
-            self._block = base, _draw(self._data, self._key, np.array(base, np.int32))
+            self._block = base, self._draw(base // size)
         first, last = self.step - base, min(stop - base, size)
         bounds = np.array(first, np.int32), np.array(last, np.int32)
         state, losses = advance(self._state, self._rest, self._optimizer, self._block[1], *bounds)
@@ -101,8 +113,15 @@ class Run:
             return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
         if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(state.weights)):
             return f"A weight was no longer finite after step {base + last}."
-        self._state, self.step, self._losses = state, base + last, [*self._losses, losses]
+        self._losses[..., self.step : base + last] = losses
+        self._state, self.step = state, base + last
         return None
+
+    def _draw(self, number: int) -> Batches:
+        if not self._several:
+            return self._data.block(self._key, number)
+        blocks = [self._data.block(key, number) for key in self._key]
+        return jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
 
 
 @eqx.filter_jit
@@ -110,10 +129,3 @@ def _initial_moments(optimizer: optax.GradientTransformation, weights: Any, seve
     if several:
         return jax.vmap(lambda weights: initial_moments(optimizer, weights))(weights)
     return initial_moments(optimizer, weights)
-
-
-@eqx.filter_jit
-def _draw(data: Data, key: PRNGKeyArray, first: Any) -> Batches:
-    if key.ndim:
-        return jax.vmap(lambda key: data.block(key, first))(key)
-    return data.block(key, first)

@@ -25,7 +25,7 @@ from ._run import Run
 from ._training import Training, TrainingDiverged
 
 LEARNING_RATE = 0.02
-MAX_STEPS = 2**30
+MAX_STEPS = 2**28
 
 
 def train(
@@ -89,7 +89,7 @@ def train(
     optimizer, learning_rate = _optimizer(optimizer, learning_rate, steps)
     key = _keys(key, len(models) if several else None)
     kept = _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
-    measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept
+    measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
     settings = {
         "runs": len(models) if several else None,
@@ -112,34 +112,32 @@ def train(
         no_losses = np.zeros((*key.shape, 0), np.float32)
         start = Training(template, 0, {}, no_losses, {}, {}, settings)
     run, evaluate = Run(start, data, optimizer, key), Evaluation(data, reference, vocab_size)
-    if not start.history:
-        run.record([evaluate(model) for model in run.models])
-
-    failure, good = None, run.result()
+    failure, written = None, start.step
     try:
         with progress_display(steps, progress) as show:
-            show(run.step, run.latest)
-            while run.step < steps:
-                due = min(step for step in measured if step > run.step)
-                if failure := run.advance(min(due, run.step - run.step % every + every)):
-                    break
-                if run.step in measured:
-                    run.record([evaluate(model) for model in run.models])
+            while not failure:
                 if run.step in kept:
                     run.snapshots[run.step] = run.model
-                good = run.result()
-                if run.step % every == 0:
-                    file.write(good)
+                if run.step in measured:
+                    run.record(evaluate)
                 show(run.step, run.latest)
+                if run.step == steps:
+                    break
+                if run.step % every == 0 and run.step > written and file.path:
+                    file.write(run.result())
+                    written = run.step
+                due = min(step for step in measured if step > run.step)
+                failure = run.advance(min(due, run.step - run.step % every + every))
     finally:
-        if good.step > start.step:
-            file.write(good)
+        result = run.result()
+        if run.step > written:
+            file.write(result)
     if failure:
-        where = f"{file.path} holds" if file.path and good.step else "The error's .training is"
+        where = f"{file.path} holds" if file.path and run.step else "The error's .training is"
         raise TrainingDiverged(
-            f"{failure} Try a lower learning rate. {where} the run at step {good.step}.", good
+            f"{failure} Try a lower learning rate. {where} the run at step {run.step}.", result
         )
-    return good
+    return result
 
 
 def _alike(models: Any) -> tuple[Any, ...]:

@@ -89,15 +89,20 @@ class Transformer(Module):
         inner = heads * _head_size(width, heads, head_size, self.positions)
         hidden = count(4 * width if hidden is None else hidden, "hidden", 1)
         learned = self.positions == "learned"
-        rows = 2 * vocab_size + learned * self.max_length + depth * (4 * inner + 2 * hidden)
+        rows = (
+            2 * vocab_size + 1 + learned * (self.max_length + 1) + depth * (4 * inner + 2 * hidden)
+        )
         check_size((rows, width), "The weights", "Choose a smaller model.")
         dtype = _weight_dtype(dtype)
-        keys = iter(random.split(key, 3 + 6 * depth))
+        noise, used = (
+            random.normal(key, (rows, width), jnp.float32),
+            0,
+        )  # One draw, one compilation.
 
         def draw(rows: int, columns: int, deviation: float) -> Array:
-            return (deviation * random.normal(next(keys), (rows, columns), jnp.float32)).astype(
-                dtype
-            )
+            nonlocal used
+            first, used = used, used + rows * columns // width
+            return (deviation * noise[first:used]).reshape(rows, columns).astype(dtype)
 
         def gain() -> Array | None:
             return jnp.ones(width, dtype) if standard else None

@@ -42,10 +42,10 @@ def simplex(
     ax.fill(*_CORNERS.T, facecolor="none", edgecolor="#999999", linewidth=0.8)
     mixed = np.clip(np.nan_to_num(shades) @ _COLOURS, 0, 1)
     ax.scatter(*(laws @ _CORNERS).T, s=3, c=mixed, linewidths=0, rasterized=True)
-    for label, corner, shift in zip(labels, _CORNERS, (-12, -12, 5), strict=True):
-        ax.annotate(
-            label, corner, (0, shift), textcoords="offset points", ha="center", parse_math=False
-        )
+    low, high = np.nanpercentile(np.vstack([laws @ _CORNERS, _CORNERS])[:, 1], [0, 100])
+    heights = low - 0.07, low - 0.07, high + 0.03
+    for label, x, y in zip(labels, _CORNERS[:, 0], heights, strict=True):
+        ax.text(x, y, label, ha="center", parse_math=False)
     ax.set_aspect("equal")
     ax.set_axis_off()
     return ax
