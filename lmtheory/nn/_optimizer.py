@@ -1,10 +1,9 @@
-"""The default optimiser, and the one way in which any optimiser is called."""
+"""The default optimiser, and a way to tell optimisers apart."""
 
-import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -13,12 +12,7 @@ import optax
 from jax import lax
 from jaxtyping import Array
 
-
-class State(NamedTuple):
-    """All that one step hands to the next."""
-
-    weights: Any
-    optimizer: Any
+from .._numerics.optimize import State, initial_moments, update
 
 
 @functools.lru_cache(maxsize=32)  # An equal optimiser must be the same object, or it compiles anew.
@@ -30,7 +24,7 @@ def default_optimizer(steps: int, learning_rate: float) -> optax.GradientTransfo
         step = jnp.asarray(step, jnp.float32)
         return learning_rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
 
-    def axes(packed: dict[str, Array]) -> dict[str, Any]:
+    def axes(packed: Any) -> dict[str, Any]:
         stack = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
         return {name: stack if name.endswith("]") else None for name in packed}
 
@@ -61,12 +55,12 @@ def _packed(inner: optax.GradientTransformation) -> optax.GradientTransformation
 
         return {name: jnp.concatenate(parts) for name, parts in groups.items()}, unpack
 
-    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
-        packed, unpack = pack(grads)
+    def packed_update(updates: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        packed, unpack = pack(updates)
         updates, state = inner.update(packed, state, pack(params)[0])
         return unpack(updates), state  # pyright: ignore[reportArgumentType]
 
-    return optax.GradientTransformation(lambda params: inner.init(pack(params)[0]), update)  # pyright: ignore[reportArgumentType]
+    return optax.GradientTransformation(lambda params: inner.init(pack(params)[0]), packed_update)  # pyright: ignore[reportArgumentType]
 
 
 @eqx.filter_jit
@@ -83,31 +77,3 @@ def trial_update(optimizer: optax.GradientTransformation, weights: Any) -> Any:
     with jax.numpy_dtype_promotion("standard"):
         updates = lax.scan(step, State(weights, initial_moments(optimizer, weights)), length=3)[1]
     return jax.tree.map(lambda x: x[-1], updates)
-
-
-def initial_moments(optimizer: optax.GradientTransformation, weights: Any) -> Any:
-    with _numpy_promotion():
-        return jax.tree.map(jnp.asarray, optimizer.init(weights))
-
-
-def update(
-    optimizer: optax.GradientTransformation,
-    state: State,
-    value: Array,
-    grads: Any,
-    objective: Callable[[Any], Array],
-) -> tuple[State, Any]:
-    extra = {"value": value, "grad": grads, "value_fn": objective}  # For line searches.
-    with _numpy_promotion():
-        updates, moments = optax.with_extra_args_support(optimizer).update(
-            grads, state.optimizer, state.weights, **extra
-        )
-        after = State(optax.apply_updates(state.weights, updates), moments)
-    return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state), updates
-
-
-@contextlib.contextmanager
-def _numpy_promotion() -> Iterator[None]:
-    """optax counts on it, and the user may have made promotion strict."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield

@@ -10,9 +10,10 @@ import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
 
+from .._numerics.optimize import State, initial_moments
+from .._numerics.tables import on_device
 from . import _saving
 from ._data import Batches, Data
-from ._optimizer import State, initial_moments
 from ._step import advance
 from ._training import Training
 
@@ -105,7 +106,7 @@ class Run:
         if self._block is None or self._block[0] != base:
             self._block = base, self._draw(base // size)
         first, last = self.step - base, min(stop - base, size)
-        bounds = np.array(first, np.int32), np.array(last, np.int32)
+        bounds = on_device(np.array(first, np.int32)), on_device(np.array(last, np.int32))
         state, losses = advance(self._state, self._rest, self._optimizer, self._block[1], *bounds)
         losses = np.asarray(losses)[..., first:last]
         for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:

@@ -1,6 +1,6 @@
 """Models and runs as a description and named tensors."""
 
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -77,7 +77,8 @@ def fill(template: Any, tensors: Tensors, prefix: str = "") -> Any:
         if name not in tensors:
             raise ValueError(f"The tensor {name} is missing.")
         if _is_key(leaf):
-            return jax.random.wrap_key_data(tensors[name], impl=jax.random.key_impl(leaf))
+            impl = jax.random.key_impl(cast(jax.Array, leaf))
+            return jax.random.wrap_key_data(jnp.asarray(tensors[name]), impl=impl)
         found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (tensors[name], leaf))
         if found != wanted:
             raise ValueError(f"The tensor {name} is {found}, where {wanted} is needed.")

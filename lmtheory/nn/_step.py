@@ -9,8 +9,8 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._numerics.optimize import State, update
 from ._data import Batches
-from ._optimizer import State, update
 from ._transformer import Transformer
 
 

@@ -113,8 +113,10 @@ class Transformer(Module):
 
         def block() -> Block:
             attention = Attention(
-                *(draw(width, inner, reading) for _ in range(3)),
-                draw(inner, width, writing / math.sqrt(inner)),
+                query=draw(width, inner, reading),
+                key=draw(width, inner, reading),
+                value=draw(width, inner, reading),
+                output=draw(inner, width, writing / math.sqrt(inner)),
                 heads=heads,
                 scaled=standard,
                 rotary=self.positions == "rotary",
