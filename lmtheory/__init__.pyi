@@ -1,4 +1,5 @@
 from . import experiments as experiments
+from . import markov as markov
 from . import nn as nn
 from . import paths as paths
 from . import plot as plot

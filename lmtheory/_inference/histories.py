@@ -50,7 +50,7 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
     Call it outside `jit`. The limit is 2^22 histories. Where `predictor` is a `Language` that
     rules a history out, it gives every next token probability zero.
     """
-    _check_length(predictor, count(length, "length"))
+    check_length(predictor, count(length, "length"))
     tokens, log_weights, log_p = possible_histories(reference, length)
     log_q = last_rows(predictor, tokens, log_p.shape[1])
     if isinstance(predictor, Language):
@@ -71,12 +71,12 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
 
 def possible_histories(predictor: Predictor, length: int, limit: int = MAX_HISTORIES) -> Histories:
     """Grown a token at a time, so that only histories of positive probability are counted."""
-    _check_length(predictor, length)
+    check_length(predictor, length)
     tokens, log_weights = np.zeros((1, 0), np.int32), np.zeros(1)
     levels, total = [], 1
     while len(tokens):
         shown = tokens.shape[1]
-        log_probs = last_rows(predictor, pad_to(tokens, min(bucket(shown), length)))
+        log_probs = last_rows(predictor, np.asarray(pad_to(tokens, min(bucket(shown), length))))
         alive = _has_law(log_probs, tokens, type(predictor).__name__)
         levels.append((pad_to(tokens, length)[alive], log_weights[alive], log_probs[alive]))
         if shown == length:
@@ -123,7 +123,7 @@ def _has_law(log_probs: np.ndarray, tokens: np.ndarray, name: str) -> np.ndarray
     return ~ended
 
 
-def _check_length(predictor: Predictor, length: int) -> None:
+def check_length(predictor: Predictor, length: int) -> None:
     most = getattr(predictor, "max_length", length)
     if length > most:
         raise ValueError(f"length is {length}, and the model's max_length is {most}.")

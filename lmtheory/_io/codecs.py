@@ -25,6 +25,7 @@ from .._tasks.hmm import HMMTasks
 from .._tasks.lookup import first_row
 from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
+from ..markov import Source
 from ..nn import Training, Transformer, _saving
 from ..paths import Codebook, Markov, Mixture, Product, Stationary, World
 from ..paths._roles import Roles
@@ -89,6 +90,15 @@ def _counts(counts: np.ndarray, alpha: float) -> CountPredictor:
         raise ValueError("counts lacks a row for some prefix.")
     empty = CountPredictor([[0]], counts.shape[1], alpha)
     return eqx.tree_at(lambda predictor: predictor.counts, empty, jax.device_put(counts))
+
+
+def _source(transitions: np.ndarray, **settings: Any) -> Source:
+    source = Source(transitions, **settings)
+    rows = transitions.reshape(-1, source.vocab_size)
+    if rows.dtype == np.float64 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-14):
+        source._analysis.table = rows  # Scaling again moved the last digits.
+        rows.flags.writeable = False
+    return source
 
 
 def _named(*names: str) -> Callable[[Any], dict[str, Any]]:
@@ -159,6 +169,14 @@ _CODECS = (
         DirichletPredictor,
         ("log_alpha",),
         _named("vocab_size", "order"),
+    ),
+    Codec(
+        "source",
+        Source,
+        _source,
+        (),
+        _named("vocabulary", "unit", "max_steps"),
+        ids=("transitions",),
     ),
     Codec("counts", CountPredictor, _counts, (), _named("alpha"), ids=("counts",)),
 )

@@ -10,7 +10,7 @@ from . import codecs, handwritten
 
 
 def save(thing: Any, path: str | os.PathLike[str]) -> None:
-    """Save a language, family, model, training run, baseline, path prior or world.
+    """Save a language, family, model, training run, baseline, path prior, world or source.
 
     The write is atomic: if the process dies, an earlier file at `path` is still whole.
     """

@@ -93,6 +93,12 @@ def normalized(
     return table / table.sum(axis=axes, keepdims=True)
 
 
+def conditional(weights: Table) -> Table:
+    """Weights scaled to laws on the last axis, uniform where there is no weight."""
+    weights = namespace(weights).where((weights == 0).all(axis=-1, keepdims=True), 1.0, weights)
+    return weights / weights.sum(axis=-1, keepdims=True)
+
+
 def to_log(table: Table) -> Array:
     """Logs on the device. Known values are cast after their log, so 1e-60 survives float32."""
     if not isinstance(table, np.ndarray):

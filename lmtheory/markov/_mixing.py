@@ -1,0 +1,151 @@
+"""How fast the law of a later window forgets the context."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from jaxtyping import Float
+
+from .._numerics.limits import check_size
+from ._chain import Analysis
+from ._shift import MAX_DENSE, MAX_WORK, STEP_OVERHEAD, NotConverged, next_windows, pull
+
+LEAST_XI = 1e-12
+MAX_TIME = 2**62
+
+_WORKING = 2**24
+_MATMUL_GAIN = 16
+"""How many times faster a dense multiplication is than a sparse one."""
+
+
+class Powers:
+    """Q^t applied to columns: a step at a time, or by squaring where that is cheaper."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis, self._squares = analysis, {}
+        self.size = len(analysis.table)
+
+    def step_cost(self, columns: int) -> int:
+        table = self._analysis.table
+        gain = _MATMUL_GAIN if table.shape[1] >= 16 else 1
+        return table.size * columns // gain + STEP_OVERHEAD
+
+    def most_steps(self, columns: int) -> int:
+        """How far an iteration may go one step at a time."""
+        default = max(MAX_WORK // self.step_cost(columns), 64)
+        return default if self._analysis.max_steps is None else self._analysis.max_steps
+
+    def apply(self, values: np.ndarray, steps: int) -> np.ndarray:
+        squaring = steps.bit_length() * (self.size**3 // _MATMUL_GAIN + STEP_OVERHEAD)
+        if self.size > MAX_DENSE or steps * self.step_cost(values.shape[1]) <= squaring:
+            for _ in range(steps):
+                values = pull(self._analysis.table, self._analysis.matrix, values)
+            return values
+        for bit in range(steps.bit_length()):
+            if steps >> bit & 1:
+                values = self.square(bit) @ values
+        return values
+
+    def square(self, bit: int) -> Float[np.ndarray, "context context"]:
+        """Q^(2^bit). Rows are scaled back to 1, or rounding would outgrow a small leak."""
+        if bit not in self._squares:
+            half = self.square(bit - 1) if bit else None
+            power = self._analysis.matrix.toarray() if half is None else half @ half
+            power /= power.sum(axis=1, keepdims=True)
+            if (len(self._squares) + 1) * power.size > 8 * _WORKING:
+                # Keep every eighth and the newest, from which any other is soon made again.
+                kept = {k: x for k, x in self._squares.items() if k % 8 == 0 or 0 < bit - k < 4}
+                self._squares = kept
+            self._squares[bit] = power
+        return self._squares[bit]
+
+
+class Mixing:
+    """d(t) = max over s of TV((Q^t W)(s, .), pi W), for windows of `length` tokens.
+
+    It never grows with t. `rows` limits the contexts s, to a set that the chain cannot leave.
+    """
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        window_law: Float[np.ndarray, " *window"],
+        rows: np.ndarray | slice = slice(None),
+    ) -> None:
+        self._table, self._powers, self._rows = analysis.table, Powers(analysis), rows
+        self._length, self._law, self._known = window_law.ndim, window_law.ravel(), {}
+        shape = len(self._table), len(self._law)
+        check_size(shape, "The laws of a window from every context", "Lower n.", 2**32)
+
+    def distances(self, times: Sequence[int]) -> Float[np.ndarray, " time"]:
+        missing = sorted(set(times) - set(self._known))
+        if missing and missing[-1] > self._horizon:
+            raise self._too_slow()
+        together = max(_WORKING // len(self._table), 1)
+        for start in range(0, len(missing), together):
+            self._measure(missing[start : start + together])
+        return np.array([self._known[time] for time in times])
+
+    def time(self, xi: float) -> int:
+        """The least t with d(t) <= xi: by doubling, and then by cutting the bracket."""
+        xi *= 1 + 2e-15  # A tie should not be decided by rounding.
+        if len(self._table) <= MAX_DENSE and len(self._table) * len(self._law) <= _WORKING:
+            return self._descend(xi)
+        while True:  # Each pass starts again from t = 0, so it takes many times at once.
+            low = max((t for t, d in self._known.items() if d > xi), default=-1)
+            high = min((t for t, d in self._known.items() if d <= xi and t > low), default=None)
+            if high == low + 1:
+                return low + 1
+            if high is None and low >= self._horizon:
+                raise self._too_slow()
+            last = min(max(2 * low + 1, 7), self._horizon) if high is None else high - 1
+            self.distances(sorted({low + 1 + (last - low - 1) * k // 15 for k in range(16)}))
+
+    def deviations(self) -> Iterator[Float[np.ndarray, "context window"]]:
+        """W - pi W, as many columns at a time as fit."""
+        together = max(_WORKING // (2 * len(self._table)), 1)
+        for start in range(0, len(self._law), together):
+            windows = np.arange(start, min(start + together, len(self._law)))
+            yield next_windows(self._table, self._length, windows) - self._law[windows]
+
+    @property
+    def _horizon(self) -> int:
+        return (
+            MAX_TIME if len(self._table) <= MAX_DENSE else self._powers.most_steps(len(self._law))
+        )
+
+    def _descend(self, xi: float) -> int:
+        """Keeps the columns at the last time known to be too early, and jumps by powers of two."""
+        values, time, jump, growing = np.hstack(list(self.deviations())), 0, 1, True
+        if self._distance(values) <= xi:
+            return 0
+        while jump:
+            if time >= MAX_TIME:
+                raise self._too_slow()
+            later = self._powers.apply(values, jump)
+            if self._distance(later) > xi:
+                values, time = later, time + jump
+            else:
+                growing = False
+            jump = 2 * jump if growing else jump // 2
+        return time + 1
+
+    def _distance(self, deviations: np.ndarray) -> float:
+        return float(np.abs(deviations[self._rows]).sum(axis=1).max() / 2)
+
+    def _measure(self, times: list[int]) -> None:
+        totals = np.zeros((len(times), len(self._table)))
+        for values in self.deviations():
+            for total, before, time in zip(totals, [0, *times], times, strict=False):
+                values = self._powers.apply(values, time - before)
+                total += np.einsum("cw->c", np.abs(values))
+        distances = totals[:, self._rows].max(axis=1) / 2
+        self._known |= dict(zip(times, distances.tolist(), strict=True))
+
+    def _too_slow(self) -> NotConverged:
+        if len(self._table) <= MAX_DENSE:
+            return NotConverged(f"Times are followed up to 2^{math.log2(MAX_TIME):.0f} steps.")
+        return NotConverged(
+            f"This needs more than {self._horizon:,} steps, and squaring takes at most "
+            f"{MAX_DENSE:,} contexts. Give the Source a larger max_steps."
+        )

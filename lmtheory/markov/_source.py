@@ -1,0 +1,288 @@
+"""A next-token law with a finite context."""
+
+import math
+import os
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeAlias, final
+
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._inference.language import Language
+from .._inference.predictor import Predictor
+from .._numerics.limits import check_power, check_size, choice, count, positive
+from .._numerics.tables import TableLike, as_known_table, conditional, normalized
+from .._storage.text import read_text
+from .._tasks.ngram import NGramTasks
+from .._text.names import as_names
+from .._text.tokens import PAD, as_ids, as_tokens
+from . import _fitting, _sampling
+from ._chain import Analysis, Chain
+from ._mixing import LEAST_XI, Mixing
+from ._printed_mixing import PrintedMixing
+from ._shift import MAX_ENTRIES, extend
+from ._spectrum import spectral_gap
+
+MAX_BYTES = 64 * 2**20
+
+Start: TypeAlias = TableLike | str | None
+"""The m tokens before a text: their law `[c1, ..., cm]`, or one context as ids or text."""
+
+
+@final
+class Source:
+    """A text in which each token depends on the m before it: the target f of Snoeck (2025).
+
+    Laws and times are worked out on the host in float64, whatever JAX's precision, and are kept.
+    Texts are drawn on the device.
+
+    Args:
+        transitions: `[c1, ..., cm, token]`, oldest token first, with up to 2^27 entries.
+        vocabulary: A name for each token; "0", "1", ... by default.
+        unit: How `encode` splits text: into "words" at white space, or into "characters".
+        max_steps: How many steps an iteration over more than 4,096 contexts may take before it
+            raises `NotConverged`. The default is about a minute's work.
+    """
+
+    def __init__(
+        self,
+        transitions: TableLike,
+        *,
+        vocabulary: Sequence[str] | None = None,
+        unit: Literal["words", "characters"] = "words",
+        max_steps: int | None = None,
+    ) -> None:
+        check_size(getattr(transitions, "shape", ()), "The source", "Lower the order.", MAX_ENTRIES)
+        table = as_known_table(transitions, "transitions")
+        if len(set(table.shape)) != 1:
+            raise ValueError(
+                "transitions must have shape [c1, ..., cm, token], with the vocabulary's size on "
+                f"every axis, but has shape {table.shape}."
+            )
+        self.order: int = table.ndim - 1
+        self.vocab_size: int = len(table)
+        self.unit = choice(unit, "unit", "words", "characters")
+        self.vocabulary = _names(vocabulary, self.vocab_size, self.unit)
+        self.max_steps = None if max_steps is None else count(max_steps, "max_steps", 1)
+        rows = np.ascontiguousarray(normalized(table, "transitions")).reshape(-1, self.vocab_size)
+        rows.flags.writeable = False
+        self._analysis, self._mixings = Analysis(rows, self.max_steps), {}
+
+    @classmethod
+    def from_predictor(cls, predictor: Predictor, order: int, **options: Any) -> "Source":
+        """`predictor` cut to its last `order` tokens, which it reads as the start of a document.
+
+        Where it has no law after a context, which is impossible or has ended, it reads the longest
+        suffix that has one.
+        """
+        if isinstance(predictor, Language):
+            options = {"vocabulary": tuple(predictor.vocabulary)} | options
+        return cls(_fitting.cut(predictor, count(order, "order")), **options)
+
+    @classmethod
+    def from_text(
+        cls,
+        text: str,
+        order: int,
+        *,
+        unit: Literal["words", "characters"] = "characters",
+        smoothing: float = 1.0,
+        max_vocab: int | None = None,
+        max_steps: int | None = None,
+    ) -> "Source":
+        """A source fitted to real text by counting.
+
+        Args:
+            text: The text.
+            order: The context length m.
+            unit: Whether a token is a character or a word between white space.
+            smoothing: The weight, in counts, that each context gives to the law with one token
+                less. A context that the text lacks takes that law, also with no smoothing.
+            max_vocab: The most tokens to keep. The last, "<unk>", then stands for all rare ones.
+            max_steps: As for `Source`.
+        """
+        order, smoothing = count(order, "order"), smoothing and positive(smoothing, "smoothing")
+        pieces = _fitting.split(text, choice(unit, "unit", "words", "characters"))
+        if len(pieces) <= order:
+            raise ValueError(f"The text has {len(pieces)} {unit}, too few for order {order}.")
+        most = None if max_vocab is None else count(max_vocab, "max_vocab", 2)
+        names = _fitting.commonest(pieces, most)
+        _fitting.check_table(len(names), order, "Lower the order, or set max_vocab.")
+        tokens = _fitting.encode(pieces, names)
+        table = _fitting.smoothed_counts(tokens, len(names), order, smoothing)
+        return cls(table, vocabulary=names, unit=unit, max_steps=max_steps)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str], order: int, **options: Any) -> "Source":
+        """`from_text` on a file of up to 64 MiB, in UTF-8, UTF-16 or UTF-32."""
+        with Path(path).expanduser().open("rb") as file:
+            text = read_text(file, str(path), MAX_BYTES)
+        if "\0" in text:
+            raise ValueError(f"{path} holds zero bytes, so it is not text.")
+        return cls.from_text(text, order, **options)
+
+    def __repr__(self) -> str:
+        return f"Source(order={self.order}, vocab_size={self.vocab_size})"
+
+    @property
+    def transitions(self) -> Float[np.ndarray, "*context token"]:
+        return self._analysis.table.reshape((self.vocab_size,) * (self.order + 1))
+
+    @cached_property
+    def chain(self) -> Chain:
+        """The chain Q on contexts, which moves on by one token."""
+        return Chain(self._analysis, 1, self.transitions.shape[:-1], self._start_law)
+
+    @cached_property
+    def block_chain(self) -> Chain:
+        """The paper's chain Q^m. It can have several recurrent classes where Q has one."""
+        stride = max(self.order, 1)
+        return Chain(self._analysis, stride, self.transitions.shape[:-1], self._start_law)
+
+    def encode(self, text: str) -> Int[np.ndarray, " time"]:
+        return _fitting.encode(_fitting.split(text, self.unit), self.vocabulary)
+
+    def decode(self, tokens: ArrayLike) -> Any:
+        """A string for one sequence, and nested lists of strings for a batch."""
+        ids = np.asarray(as_tokens(tokens, self.vocab_size))
+        if ids.ndim > 1:
+            return [self.decode(row) for row in ids]
+        names = (self.vocabulary[token] for token in ids.tolist() if token != PAD)
+        return (" " if self.unit == "words" else "").join(names)
+
+    def sample(
+        self, key: PRNGKeyArray, num: int, length: int, start: Start = None
+    ) -> Int[Array, "num length"]:
+        """Texts that follow a context drawn from `start`, by default the stationary law."""
+        return self._sample(key, num, length, start)[1]
+
+    def as_language(self, start: Start = None) -> Language:
+        """A language of one task whose documents are the texts of `sample`.
+
+        White space and control characters in a token's name are written as in `<U+0020>`.
+        """
+        law = self._start_law(start)
+        for _ in range(self.order):
+            law = law @ self._analysis.matrix
+        initial = law.reshape(1, *self.transitions.shape[:-1])
+        tasks = NGramTasks(self.transitions[None], initial, order=self.order)
+        return Language(tasks, vocabulary=[_visible(name) for name in self.vocabulary])
+
+    def stationary(self, start: Start = None) -> Float[np.ndarray, " *context"]:
+        """The long-run law of a context. `start` is needed if there are several recurrent classes.
+
+        Up to 4,096 contexts, a nearly reducible chain keeps the relative accuracy of every entry.
+        """
+        return self.chain.stationary(start)
+
+    def window_law(self, length: int, start: Start = None) -> Float[np.ndarray, " *window"]:
+        """The long-run law of `length` tokens in a row: the paper's pi^(length)."""
+        length = count(length, "length")
+        check_power(self.vocab_size, length, "windows", "Lower the length.", MAX_ENTRIES)
+        law = extend(self._analysis.table, self.stationary(start).ravel(), length - self.order)
+        return law.reshape(-1, self.vocab_size**length).sum(0).reshape((self.vocab_size,) * length)
+
+    def best_predictor(self, n: int, start: Start = None) -> Float[np.ndarray, "*context token"]:
+        """The table of least risk with a context of n tokens. Uniform after an impossible one."""
+        return np.asarray(conditional(self.window_law(count(n, "n") + 1, start)))
+
+    def mixing_time(self, n: int, xi: float) -> int | float:
+        """tau: the least t with `mixing_curve(n, t) <= xi`, for xi from 1e-12 to 1.
+
+        It is `inf` unless the chain has one recurrent class, which is aperiodic.
+        """
+        n, xi = count(n, "n"), _checked_xi(xi)
+        return self._mixing(n).time(xi) if self._analysis.mixes else math.inf
+
+    def mixing_curve(self, n: int, times: ArrayLike) -> Float[np.ndarray, " *shape"]:
+        """After each number of tokens, how far the next n + 1 can be from their stationary law.
+
+        That is the largest total variation distance over all starting contexts, to within about
+        1e-15. A step costs V^(m+1) * V^min(n+1, m); up to 4,096 contexts, long times are squared.
+        """
+        steps = np.asarray(as_ids(times, "times"))
+        check_size(steps.shape, "The curve", "Pass fewer times, such as log-spaced ones.", 2**22)
+        if (steps < 0).any():
+            raise ValueError(f"times must be at least 0, but holds {steps.min()}.")
+        return self._mixing(count(n, "n")).distances(steps.ravel().tolist()).reshape(steps.shape)
+
+    def printed_mixing_time(self, n: int, xi: float) -> int | float:
+        """T of Definition 3 as printed, for a stationary text.
+
+        It counts from the start of one window to the start of the next, and conditions on n + 1
+        tokens only. If m > n + 1 it can be far too short: use `mixing_time` for guarantees.
+        """
+        n, xi = count(n, "n"), _checked_xi(xi)
+        if not self._analysis.mixes:
+            return math.inf
+        if ("printed", n) not in self._mixings:
+            self._mixings["printed", n] = PrintedMixing(self._analysis, self.window_law(n + 1))
+        return self._mixings["printed", n].time(xi)
+
+    def spectral_gap(self) -> float:
+        """1 minus the second largest modulus of an eigenvalue of Q."""
+        return spectral_gap(self._analysis)
+
+    @cached_property
+    def _edges(self) -> _sampling.Edges:
+        return _sampling.Edges.of(self._analysis.table)
+
+    def _sample(
+        self, key: PRNGKeyArray, num: int, length: int, start: Start
+    ) -> tuple[Array, Array]:
+        num, length = count(num, "num", 1), count(length, "length")
+        check_size(
+            (num, max(length, 64)), "The texts", "Draw them in parts, each with its own key."
+        )
+        first = _sampling.Edges.of(self._start_law(start)[None])
+        return _sampling.texts(self._edges, first, key, num, length)
+
+    def _mixing(self, n: int) -> Mixing:
+        # Past m tokens, both laws go on in the same way, so a longer window is no further off.
+        length = min(n + 1, max(self.order, 1))
+        if length not in self._mixings:
+            self._mixings[length] = Mixing(self._analysis, self.window_law(length))
+        return self._mixings[length]
+
+    def _start_law(self, start: Start) -> Float[np.ndarray, " context"]:
+        shape, size = self.transitions.shape[:-1], len(self._analysis.table)
+        if start is None:
+            return self.stationary().ravel()
+        values = self.encode(start) if isinstance(start, str) else np.asarray(start)
+        if values.shape == (self.order,) and (values.dtype.kind in "iu" or not self.order):
+            if ((values < 0) | (values >= self.vocab_size)).any():
+                raise ValueError(
+                    f"start is {values.tolist()}, but ids end at {self.vocab_size - 1}."
+                )
+            return (np.arange(size) == np.ravel_multi_index(tuple(values), shape)).astype(float)
+        if isinstance(start, str) or values.shape not in (shape, (size,)):
+            raise ValueError(
+                f"start must be a law of shape {shape}, or a context of {self.order} tokens, but "
+                f"has shape {values.shape}."
+            )
+        return np.asarray(normalized(as_known_table(values, "start").ravel(), "start"))
+
+
+def _checked_xi(xi: float) -> float:
+    if not LEAST_XI <= positive(xi, "xi") <= 1:
+        raise ValueError(
+            f"xi must lie between {LEAST_XI}, for rounding's sake, and 1, but is {xi}."
+        )
+    return float(xi)
+
+
+def _names(vocabulary: Sequence[str] | None, size: int, unit: str) -> tuple[str, ...]:
+    names = tuple(map(str, range(size)) if vocabulary is None else vocabulary)
+    if len(names) != size:
+        raise ValueError(f"vocabulary has {len(names)} names, but the table has {size} tokens.")
+    as_names([_visible(x) if isinstance(x, str) else x for x in names], "vocabulary", spaces=False)
+    for name in names:
+        if name != _fitting.UNKNOWN and list(_fitting.split(name, unit)) != [name]:
+            raise ValueError(f"vocabulary holds {name!r}, which is not one of the text's {unit}.")
+    return names
+
+
+def _visible(name: str) -> str:
+    return "".join(c if c.isprintable() and not c.isspace() else f"<U+{ord(c):04X}>" for c in name)
