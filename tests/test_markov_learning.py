@@ -219,3 +219,25 @@ def test_coupled_windows_are_independent_and_stationary(order, n, gap):
 def test_mistakes_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.slow
+def test_the_printed_theorem_fails_more_often_than_it_allows():
+    table = lt.experiments.printed_bound_failures(num=4000)
+    chosen = table["rate"][table["threshold"] == 0.5]
+    subsample, every, constant = chosen
+    exact = (1 - 1e-7) ** (63_536 - 4) / 8
+    assert stats.binomtest(round(4000 * constant), 4000, exact).pvalue > 1e-3
+    assert subsample > every >= constant > 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["copying_deviations", "english_deviations"])
+def test_measured_deviations_lie_under_the_corrected_bound(name):
+    table = getattr(lt.experiments, name)(lengths=(2**16, 2**18), num=20)
+    every, blocks, bound = (
+        table["deviation"][table["curve"] == curve]
+        for curve in ("all windows", "block subsample", "corrected bound")
+    )
+    assert ((every < blocks) & (blocks < bound)).all()
+    assert (every[1::2] < every[::2]).all()

@@ -70,7 +70,9 @@ def test_training_approaches_the_bayes_reader_and_records_it(capsys):
 
 
 @pytest.mark.slow
-def test_a_step_on_a_corpus_is_the_gradient_of_equation_3():
+@pytest.mark.parametrize("copies", [1, pytest.param(1001, marks=pytest.mark.slow)])
+def test_a_step_on_a_corpus_is_the_gradient_of_equation_3(copies):
+    """A large batch is run in two halves, and must give the same."""
     model, corpus = tiny(dtype=jnp.float64), [[0, 1, 2, 2, 1], [2, 0], [1]]
 
     def equation_3(model):
@@ -78,10 +80,11 @@ def test_a_step_on_a_corpus_is_the_gradient_of_equation_3():
         return -jnp.concatenate(scores).sum() / (3 * 5)
 
     value, grads = eqx.filter_value_and_grad(equation_3)(model)
-    run = train(model, corpus, steps=1, optimizer=SGD)
+    run = train(model, corpus * copies, steps=1, optimizer=SGD, batch_size=3 * copies)
     for after, before, grad in zip(*map(jax.tree.leaves, (run.model, model, grads)), strict=True):
         assert_close(after, before - grad)
-    assert_close(run.history["loss"][0], value * 15 / 8)
+    if copies == 1:  # A record reads only some documents of a large corpus.
+        assert_close(run.history["loss"][0], value * 15 / 8)
     assert_close(run.losses, np.float32([value * 15 / 8]))
 
 

@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from .._text.names import find
-from . import model_sections, reader_sections
+from . import markov_sections, model_sections, reader_sections
 from .page import write_page
 
 SECTIONS = {
@@ -19,6 +19,7 @@ SECTIONS = {
     "trained": model_sections.trained,
     "diversity": model_sections.diversity,
     "beliefs": model_sections.beliefs,
+    "markov": markov_sections.markov,
 }
 
 

@@ -2,6 +2,7 @@
 
 from ._chain_of_thought import arithmetic_accuracy, hamming_shells, separated_paths
 from ._in_context import einstein_demonstrations, ginc_accuracy
+from ._long_texts import copying_deviations, english_deviations, printed_bound_failures
 from ._transformers import (
     belief_probe,
     pretraining_error,
@@ -13,10 +14,13 @@ from ._transformers import (
 __all__ = [
     "arithmetic_accuracy",
     "belief_probe",
+    "copying_deviations",
     "einstein_demonstrations",
+    "english_deviations",
     "ginc_accuracy",
     "hamming_shells",
     "pretraining_error",
+    "printed_bound_failures",
     "separated_paths",
     "task_diversity",
     "trained_chain_of_thought",

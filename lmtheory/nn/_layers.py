@@ -50,8 +50,21 @@ class Attention(Module):
         matmul: Matmul = jnp.matmul,
     ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
         """The update, the attention pattern and the cache, for `x` from position `start` on."""
-        positions = start + jnp.arange(x.shape[-2], dtype=jnp.int32)
-        projected = matmul(x, jnp.concatenate([self.query, self.key, self.value], axis=1))
+        return self._mix(self._project(x, matmul), cache, start, matmul)
+
+    def _project(
+        self, x: Float[Array, "*batch width"], matmul: Matmul
+    ) -> Float[Array, "*batch 3*inner"]:
+        return matmul(x, jnp.concatenate([self.query, self.key, self.value], axis=1))
+
+    def _mix(
+        self,
+        projected: Float[Array, "*batch time 3*inner"],
+        cache: Cache | None,
+        start: Int[Array, ""] | int,
+        matmul: Matmul,
+    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
+        positions = start + jnp.arange(projected.shape[-2], dtype=jnp.int32)
         queries, keys, values = map(self._by_head, jnp.split(projected, 3, axis=-1))
         if self.rotary:
             queries, keys = _rotate(queries, positions), _rotate(keys, positions)
@@ -64,7 +77,7 @@ class Attention(Module):
         scores = matmul(queries, keys.mT)
         earlier = jnp.arange(keys.shape[-2], dtype=jnp.int32)[None] <= positions[:, None]
         pattern = jax.nn.softmax(jnp.where(spread(earlier, scores), scores, -jnp.inf))
-        mixed = matmul(pattern, values).swapaxes(-2, -3).reshape(*x.shape[:-1], -1)
+        mixed = matmul(pattern, values).swapaxes(-2, -3).reshape(*projected.shape[:-1], -1)
         return matmul(mixed, self.output), pattern, Cache(keys, values)
 
     def empty_cache(self, batch: int, positions: int) -> Cache:
@@ -137,6 +150,14 @@ class Block(Module):
         read = normalize(x, self.attention_gain)
         update, pattern, cache = self.attention(read, cache, start, matmul)
         return x + update, pattern, cache
+
+    def _attend_to_rows(
+        self, table: Float[Array, "row width"], rows: Int[Array, "*batch time"], matmul: Matmul
+    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"]]:
+        """`attend(table[rows])`, which projects each row once however often it occurs."""
+        projected = self.attention._project(normalize(table, self.attention_gain), matmul)
+        update, pattern, _ = self.attention._mix(projected[rows], None, 0, matmul)
+        return table[rows] + update, pattern
 
     def feed(
         self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul

@@ -13,6 +13,9 @@ from .._numerics.optimize import State, update
 from ._data import Batches
 from ._transformer import Transformer
 
+_SPLIT = 2**16
+"""The size of the residual stream from which halving a batch is worth its longer compilation."""
+
 
 def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Equation 3 on a batch, and the same cross-entropy for each row that counts.
@@ -20,8 +23,7 @@ def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]
     Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased.
     """
     if isinstance(model, Transformer):  # The tokens are valid, and padded rows have no weight.
-        matmul = _cpu_matmul if jax.default_backend() == "cpu" else jnp.matmul
-        log_probs = model._read_out(model._stream(batch.tokens, matmul)[0][-1])
+        log_probs = _log_probs(model, batch.tokens)
     else:
         log_probs = model.next_log_probs(batch.tokens)
     if batch.targets.ndim == log_probs.ndim:
@@ -30,6 +32,15 @@ def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]
         laws = jax.nn.one_hot(batch.targets, log_probs.shape[-1], dtype=log_probs.dtype)
     total = -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs))
     return total / laws[..., 0].size, total / jnp.maximum(laws.sum(), 1)
+
+
+def _log_probs(model: Transformer, tokens: Int[Array, "batch time"]) -> Array:
+    if jax.default_backend() != "cpu":
+        return model._read_out(model._stream(tokens)[0][-1])
+    # XLA runs two independent halves side by side, which fills the waits between small kernels.
+    halves = jnp.array_split(tokens, 2 if tokens.size * model.width >= _SPLIT else 1)
+    last = [model._stream(half, _cpu_matmul)[0][-1] for half in halves if len(half)]
+    return model._read_out(jnp.concatenate(last))
 
 
 @jax.custom_vjp
@@ -45,7 +56,7 @@ def _cpu_matmul_gradient(operands: tuple[Array, Array], g: Array) -> tuple[Array
     (a, b), copy = operands, lax.optimization_barrier
     if b.ndim == 2:
         return g @ copy(b.T), a.reshape(-1, len(b)).T @ g.reshape(-1, b.shape[1])
-    return g @ copy(b.mT), copy(a.mT) @ g
+    return g @ copy(b.mT), copy(copy(a.mT) @ g)
 
 
 _cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)

@@ -211,9 +211,13 @@ class Transformer(Module):
     ) -> tuple[list[Array], list[Array]]:
         """The residual stream at each depth, and each block's attention pattern."""
         widths = [(0, 0)] * (tokens.ndim - 1) + [(1, 0)]
-        streams, patterns = [self._embed(jnp.pad(tokens, widths, constant_values=PAD))], []
+        ids = jnp.pad(tokens, widths, constant_values=PAD)
+        streams, patterns = [self._embed(ids)], []
         for block in self.blocks:
-            x, pattern, _ = block.attend(streams[-1], matmul=matmul)
+            if not patterns and self.positions == "rotary" and len(self.embedding) < ids.size:
+                x, pattern = block._attend_to_rows(self.embedding, ids, matmul)
+            else:
+                x, pattern, _ = block.attend(streams[-1], matmul=matmul)
             streams.append(block.feed(x, matmul))
             patterns.append(pattern)
         return streams, patterns
