@@ -11,6 +11,7 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory.markov import NotConverged, Source
+from lmtheory.markov._sampling import threefry
 
 from . import markov_oracles as oracle
 from .families import assert_close
@@ -262,3 +263,11 @@ def test_a_source_is_saved_whole(tmp_path, dtype):
         "characters",
         7,
     )
+
+
+def test_the_samplers_bits_are_those_of_jax():
+    key = jax.random.key(2**40 + 12345, impl="threefry2x32")
+    high, low = threefry(jax.random.key_data(key), 1000)
+    with jax.threefry_partitionable(True):
+        expected = jax.random.bits(key, (1000,), np.uint64)
+    np.testing.assert_array_equal(np.array(high, np.uint64) << 32 | np.array(low), expected)

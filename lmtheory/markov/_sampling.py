@@ -3,7 +3,7 @@
 So a probability of 1e-13 is honoured, and a key gives the same text in float32 and float64.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import equinox as eqx
 import jax
@@ -16,6 +16,9 @@ from .._numerics.arrays import take
 from .._numerics.tables import Table
 
 _BLOCK = 64
+
+Words: TypeAlias = tuple[UInt32[Array, "*shape"], ...]
+"""The high and the low word of each random number."""
 
 
 class Edges(NamedTuple):
@@ -31,21 +34,39 @@ class Edges(NamedTuple):
         with jax.ensure_compile_time_eval():  # The result may be kept beyond a trace.
             return cls(*(jnp.asarray(x.astype(np.uint32)) for x in (edges >> 32, edges)))
 
-    def find(self, rows: Int[Array, "*shape"], bits: UInt32[Array, " word *shape"]) -> Array:
+    def find(self, rows: Int[Array, "*shape"], bits: Words) -> Array:
         """The number of each row's edges at or below its random number, by bisection."""
         size, high, low = self.high.shape[1], bits[0] >> 1, bits[1]
-        found = jnp.zeros_like(rows)
-        for bit in reversed(range((size - 1).bit_length())):
-            place = rows * size + jnp.minimum(found + (1 << bit) - 1, size - 1)
+
+        def halve(found: Array, jump: Array) -> tuple[Array, None]:
+            place = rows * size + jnp.minimum(found + jump - 1, size - 1)
             edge_high, edge_low = take(self.high.ravel(), place), take(self.low.ravel(), place)
             passed = (high > edge_high) | ((high == edge_high) & (low >= edge_low))
-            found = jnp.where(passed, found + (1 << bit), found)
-        return found
+            return found + jump * passed.astype(found.dtype), None
+
+        # Unrolled, XLA would repeat each level's gathers in all the later ones.
+        jumps = 1 << np.arange((size - 1).bit_length(), dtype=np.int32)[::-1]
+        return lax.scan(halve, jnp.zeros_like(rows), jumps)[0]
+
+
+def threefry(key: UInt32[Array, "2"], size: int) -> tuple[Array, Array]:
+    """Both words of Threefry-2x32 (Salmon et al., 2011) on the counters 0 to `size - 1`.
+
+    `random.bits` keeps one word of the two, and on CPU runs the rounds as a slower loop.
+    """
+    keys = key[0], key[1], key[0] ^ key[1] ^ np.uint32(0x1BD11BDA)
+    a, b = jnp.full(size, keys[0]), jnp.arange(size, dtype=jnp.uint32) + keys[1]
+    for group in range(1, 6):
+        for turn in (13, 15, 26, 6) if group % 2 else (17, 29, 16, 24):
+            a = a + b
+            b = a ^ (b << turn | b >> (32 - turn))
+        a, b = a + keys[group % 3], b + keys[(group + 1) % 3] + group
+    return a, b
 
 
 @jax.jit
 def draw(edges: Edges, key: PRNGKeyArray, rows: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-    return edges.find(rows, random.bits(key, (2, *rows.shape), jnp.uint32))
+    return edges.find(rows, tuple(random.bits(key, (2, *rows.shape), jnp.uint32)))
 
 
 @eqx.filter_jit
@@ -56,12 +77,13 @@ def texts(
     size, vocab_size = edges.high.shape
     start_key, text_key = random.split(key)
 
-    def step(contexts: Array, bits: Array) -> tuple[Array, Array]:
+    def step(contexts: Array, bits: Words) -> tuple[Array, Array]:
         tokens = edges.find(contexts, bits)
         return lax.rem(contexts * vocab_size + tokens, jnp.int32(size)), tokens
 
     def block(contexts: Array, number: Array) -> tuple[Array, Array]:
-        bits = random.bits(random.fold_in(text_key, number), (_BLOCK, 2, num), jnp.uint32)
+        seed = random.bits(random.fold_in(text_key, number), (2,), jnp.uint32)
+        bits = tuple(word.reshape(_BLOCK, num) for word in threefry(seed, _BLOCK * num))
         return lax.scan(step, contexts, bits)
 
     first = draw(start, start_key, jnp.zeros(num, jnp.int32))

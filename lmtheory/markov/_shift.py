@@ -54,7 +54,9 @@ def pull(
     if vocab_size < 16 or size == 1:
         return matrix @ values
     blocks = table.reshape(vocab_size, -1, vocab_size).swapaxes(0, 1)
-    return (blocks @ values.reshape(len(blocks), vocab_size, -1)).swapaxes(0, 1).reshape(size, -1)
+    result = np.empty((vocab_size, len(blocks), values.shape[1]))
+    np.matmul(blocks, values.reshape(len(blocks), vocab_size, -1), out=result.swapaxes(0, 1))
+    return result.reshape(size, -1)
 
 
 def next_windows(
