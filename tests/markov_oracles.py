@@ -94,8 +94,11 @@ def printed_distance(table, n, time):
     texts, windows = words(len(table), time + n + 1), words(len(table), n + 1)
     joint = np.zeros((len(windows),) * 2)
     for text, probability in zip(texts, window_law(table, time + n + 1), strict=True):
+        if table.ndim <= n + 2:  # A window fixes what follows, so an impossible one counts too.
+            ends = range(n + 2, len(text) + 1)
+            probability = np.prod([table[text[end - table.ndim : end]] for end in ends])
         joint[windows.index(text[: n + 1]), windows.index(text[time:])] += probability
-    law = joint.sum(axis=1)
+    law = window_law(table, n + 1)
     return max(np.abs(row / row.sum() - law).sum() / 2 for row in joint if row.sum() > 1e-200)
 
 

@@ -271,3 +271,19 @@ def test_the_samplers_bits_are_those_of_jax():
     with jax.threefry_partitionable(True):
         expected = jax.random.bits(key, (1000,), np.uint64)
     np.testing.assert_array_equal(np.array(high, np.uint64) << 32 | np.array(low), expected)
+
+
+def test_definition_3_counts_a_transient_window_that_holds_the_context():
+    source = Source([[1 - 1e-9, 1e-9], [0, 1]])
+    assert source.printed_mixing_time(1, 0.01) == source.mixing_time(1, 0.01) + 2 > 4e9
+
+
+def test_a_spectral_gap_lost_in_rounding_is_refused():
+    with pytest.raises(NotConverged, match="rounding"):
+        Source(oracle.copying(8, 1e-13)).spectral_gap()
+
+
+def test_a_curve_over_long_times_has_the_closed_form():
+    times = np.array([0, 1, 7, 10**3, 10**5 + 1, 10**6, 3 * 10**6])
+    curve = Source([[1 - 1e-6, 1e-6], [1e-6, 1 - 1e-6]]).mixing_curve(0, times)
+    np.testing.assert_allclose(curve, np.exp((times + 1) * np.log1p(-2e-6)) / 2, rtol=1e-9)

@@ -209,6 +209,8 @@ def test_coupled_windows_are_independent_and_stationary(order, n, gap):
         (lambda: markov.fit_table([[0, 2]], 2), "the id 2"),
         (lambda: markov.fit_class([[0, 1]], stack(2, 1)[0]), "stack"),
         (lambda: markov.risk(BINARY, stack(2, 1)), "pass n"),
+        (lambda: markov.risk(Source(np.eye(2) * 0.5 + 0.25), stack(2, 1, 2)), "could be a stack"),
+        (lambda: markov.couple(Source(np.eye(2)), KEY, 2, 2, 1, gap=1), "2 recurrent classes"),
         (lambda: markov.risk(BINARY, [0.5, 0.4]), "hypotheses"),
         (lambda: markov.empirical_risk([[0, 1]], stack(2, 1), loss="distance"), "source="),
         (lambda: markov.tokens_for(BINARY, 1, 0.1, 1.5), "delta"),
@@ -241,3 +243,16 @@ def test_measured_deviations_lie_under_the_corrected_bound(name):
     )
     assert ((every < blocks) & (blocks < bound)).all()
     assert (every[1::2] < every[::2]).all()
+
+
+@pytest.mark.parametrize(("flip", "accuracy"), [(1e-2, 0.1), (1e-4, 1.5), (1e-7, 0.5)])
+def test_a_slow_source_gets_the_accuracy_that_its_length_was_chosen_for(flip, accuracy):
+    source = Source(oracle.copying(4, flip))
+    tokens = markov.tokens_for(source, 1, accuracy, 0.1).tokens
+    enough, short = (markov.accuracy_for(source, 1, x, 0.1).accuracy for x in (tokens, tokens - 1))
+    assert enough <= accuracy < short
+
+
+def test_a_short_text_needs_no_mixing_time_beyond_its_length():
+    promise = markov.accuracy_for(Source([[1, 1e-20], [1e-20, 1]]), 1, 1000, 0.1)
+    assert_close(promise.accuracy, 2 * (0.5 + math.sqrt(math.log(2**4 / 0.1) / 1000)))

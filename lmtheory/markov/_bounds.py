@@ -1,5 +1,6 @@
 """How long a text must be for empirical risk to be trusted, and how far a given text can be."""
 
+import bisect
 import math
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -7,10 +8,18 @@ import numpy as np
 
 from .._numerics.limits import choice, count, positive, require
 from ._mixing import LEAST_XI
+from ._shift import NotConverged
 from ._source import Source
 
 RANGE = 2.0
 """The range of the Brier loss and of the paper's. A larger deviation is impossible."""
+
+_GAPS = [
+    *range(128),
+    *(digits << shift for shift in range(2, 57) for digits in range(32, 64)),
+    2**62,
+]
+"""Every short gap, and then steps of at most 3%."""
 
 Method: TypeAlias = Literal["corrected", "printed", "printed with tau"]
 
@@ -100,8 +109,13 @@ def accuracy_for(
             low, high = (middle, high) if problem.printed(middle).tokens > tokens else (low, middle)
         return problem.printed(high)._replace(tokens=tokens)
     negligible = min(max(math.sqrt(problem.complexity / (2 * tokens)) / 1000, LEAST_XI), 1.0)
-    most = source.mixing_time(n, negligible)
+    try:
+        most = source.mixing_time(n, negligible)
+    except NotConverged:  # The gaps that fit in the text may still be within reach.
+        most = tokens
     for gap, xi in problem.curve(0, most if most == math.inf else min(most, tokens - n - 1)):
+        if gap + n + 1 > tokens:
+            break
         accuracy = RANGE * (xi + math.sqrt(problem.complexity / (2 * (tokens // (gap + n + 1)))))
         if accuracy < min(best.accuracy, RANGE):
             best = Guarantee(tokens, accuracy, gap, xi, method)
@@ -149,6 +163,10 @@ class _Problem:
 
     def printed(self, accuracy: float) -> Guarantee:
         source, xi = self.source, accuracy * self.delta / 6
+        if xi < LEAST_XI:
+            raise ValueError(
+                f"Theorem 4 needs accuracy * delta / 6 to be at least {LEAST_XI}. Raise delta."
+            )
         mixing = source.printed_mixing_time if self.method == "printed" else source.mixing_time
         gap = mixing(self.n, xi)
         logs = 2 * self.dimension * math.log(32 * math.e / accuracy) + math.log(18 / self.delta)
@@ -158,14 +176,9 @@ class _Problem:
         )
 
     def curve(self, least: int | float, most: int | float) -> list[tuple[int, float]]:
-        """Gaps to try, with their exact xi: all of a short range, and a grid of a long one."""
+        """Gaps to try, with their exact xi. Both directions share one grid, so that they agree."""
         if not least <= most < math.inf:
             return []
-        span = int(most - least)
-        offsets = [*range(min(span, 128) + 1)]
-        if span > 128:
-            offsets += np.geomspace(128, span, 128).astype(np.int64).clip(max=span).tolist()
-        gaps = [int(least) + offset for offset in offsets]
-        return list(
-            zip(gaps, self.source.mixing_curve(self.n, np.array(gaps)).tolist(), strict=True)
-        )
+        gaps = _GAPS[bisect.bisect_left(_GAPS, least) : bisect.bisect_left(_GAPS, most) + 1]
+        distances = self.source.mixing_curve(self.n, np.array(gaps))
+        return list(zip(gaps, distances.tolist(), strict=True))

@@ -45,6 +45,7 @@ def couple(
     whatever came before, and differs from X with probability TV(H, pi). Call it outside `jit`.
     """
     require(source, Source, "source")
+    source._require_one_class("The coupling")
     size, gap, blocks = count(n, "n") + 1, count(gap, "gap"), count(blocks, "blocks", 1)
     target, table = source.window_law(size).ravel(), source._analysis.table
     shape = len(table), len(target)

@@ -1,5 +1,6 @@
 """How fast the law of a later window forgets the context."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -36,8 +37,7 @@ class Powers:
         return default if self._analysis.max_steps is None else self._analysis.max_steps
 
     def apply(self, values: np.ndarray, steps: int) -> np.ndarray:
-        squaring = steps.bit_length() * (self.size**3 // _MATMUL_GAIN + STEP_OVERHEAD)
-        if self.size > MAX_DENSE or steps * self.step_cost(values.shape[1]) <= squaring:
+        if self._by_steps(steps, values.shape[1]):
             for _ in range(steps):
                 values = pull(self._analysis.table, self._analysis.matrix, values)
             return values
@@ -45,6 +45,26 @@ class Powers:
             if steps >> bit & 1:
                 values = self.square(bit) @ values
         return values
+
+    def along(self, values: np.ndarray, times: list[int]) -> Iterator[np.ndarray]:
+        """`apply` at each of the increasing times."""
+        together = 4 * _WORKING // values.size
+        if together < 16 or self._by_steps(times[-1], values.shape[1]):
+            for before, time in itertools.pairwise([0, *times]):
+                yield (values := self.apply(values, time - before))
+            return
+        # Large squares are not all kept, so each serves many times before the next is made.
+        for start in range(0, len(times), together):
+            some = np.array(times[start : start + together])
+            stack = np.repeat(values[:, None], len(some), axis=1)
+            for bit in range(int(some[-1]).bit_length()):
+                chosen = np.flatnonzero(some >> bit & 1)
+                stack[:, chosen] = np.tensordot(self.square(bit), stack[:, chosen], 1)
+            yield from stack.swapaxes(0, 1)
+
+    def _by_steps(self, steps: int, columns: int) -> bool:
+        squaring = steps.bit_length() * (self.size**3 // _MATMUL_GAIN + STEP_OVERHEAD)
+        return self.size > MAX_DENSE or steps * self.step_cost(columns) <= squaring
 
     def square(self, bit: int) -> Float[np.ndarray, "context context"]:
         """Q^(2^bit). Rows are scaled back to 1, or rounding would outgrow a small leak."""
@@ -63,19 +83,14 @@ class Powers:
 class Mixing:
     """d(t) = max over s of TV((Q^t W)(s, .), pi W), for windows of `length` tokens.
 
-    It never grows with t. `rows` limits the contexts s, to a set that the chain cannot leave.
+    It never grows with t.
     """
 
-    def __init__(
-        self,
-        analysis: Analysis,
-        window_law: Float[np.ndarray, " *window"],
-        rows: np.ndarray | slice = slice(None),
-    ) -> None:
-        self._table, self._powers, self._rows = analysis.table, Powers(analysis), rows
+    def __init__(self, analysis: Analysis, window_law: Float[np.ndarray, " *window"]) -> None:
+        self._table, self._powers = analysis.table, Powers(analysis)
         self._length, self._law, self._known = window_law.ndim, window_law.ravel(), {}
         shape = len(self._table), len(self._law)
-        check_size(shape, "The laws of a window from every context", "Lower n.", 2**32)
+        check_size(shape, "The laws of a window from every context", "Lower n.", 2**28)
 
     def distances(self, times: Sequence[int]) -> Float[np.ndarray, " time"]:
         missing = sorted(set(times) - set(self._known))
@@ -131,15 +146,14 @@ class Mixing:
         return time + 1
 
     def _distance(self, deviations: np.ndarray) -> float:
-        return float(np.abs(deviations[self._rows]).sum(axis=1).max() / 2)
+        return float(np.abs(deviations).sum(axis=1).max() / 2)
 
     def _measure(self, times: list[int]) -> None:
         totals = np.zeros((len(times), len(self._table)))
         for values in self.deviations():
-            for total, before, time in zip(totals, [0, *times], times, strict=False):
-                values = self._powers.apply(values, time - before)
-                total += np.einsum("cw->c", np.abs(values))
-        distances = totals[:, self._rows].max(axis=1) / 2
+            for total, later in zip(totals, self._powers.along(values, times), strict=True):
+                total += np.einsum("cw->c", np.abs(later))
+        distances = totals.max(axis=1) / 2
         self._known |= dict(zip(times, distances.tolist(), strict=True))
 
     def _too_slow(self) -> NotConverged:

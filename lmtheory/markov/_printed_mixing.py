@@ -16,8 +16,9 @@ _BLOCK = 2**17
 class PrintedMixing:
     """The largest TV between pi W and the window that starts t tokens after a given window.
 
-    The text is stationary, and windows of probability zero are not conditioned on. Unless a window
-    holds the whole context, the distance can rise again, so every t is tried in turn.
+    If a window holds the whole context, every window is conditioned on. If not, what follows it
+    depends on the text's start, which is taken as stationary; windows of probability zero are left
+    out; and the distance can rise again, so every t is tried in turn.
     """
 
     def __init__(self, analysis: Analysis, window_law: Float[np.ndarray, " *window"]) -> None:
@@ -26,7 +27,8 @@ class PrintedMixing:
         shape = max(size, window_law.size), window_law.size
         check_size(shape, "Definition 3's table", "Lower n, or use mixing_time.", MAX_ENTRIES // 2)
         self._stationary, self._powers = analysis.laws, Powers(analysis)
-        self._mixing = Mixing(analysis, window_law, analysis.classes.labels >= 0)
+        self._mixing = Mixing(analysis, window_law)
+        self._given = np.flatnonzero((window_law.ravel() > 0) | (window_law.size >= size))
 
     def time(self, xi: float) -> int:
         early = np.flatnonzero(self._overlapping <= xi * (1 + 2e-15))
@@ -39,8 +41,7 @@ class PrintedMixing:
     @cached_property
     def _overlapping(self) -> Float[np.ndarray, " time"]:
         """The distances while the two windows share tokens: 1 minus the mass in common."""
-        law, distances = self._law.ravel(), []
-        possible = np.flatnonzero(law > 0)
+        law, possible, distances = self._law.ravel(), self._given, []
         for time in range(self._length):
             new = self._vocab_size**time
             following = np.ones((len(self._stationary), 1))
@@ -53,8 +54,7 @@ class PrintedMixing:
 
     def _given_window(self, values: np.ndarray) -> Float[np.ndarray, "window column"]:
         """The mean of a function of the context, given each possible window that ends there."""
-        law, size = self._law.ravel(), len(self._stationary)
-        possible = np.flatnonzero(law > 0)
+        law, possible, size = self._law.ravel(), self._given, len(self._stationary)
         if len(law) >= size:
             return values[possible % size]
         weights = self._stationary.reshape(-1, len(law))

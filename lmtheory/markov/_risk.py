@@ -44,11 +44,17 @@ def risk(
         hypotheses: A table `[c1, ..., cn, token]` or a stack of them. Or a model: a `Predictor`,
             or a function from n ids to logits.
         n: The context length, which is needed for a stack or a model.
-        loss: "brier", "shifted" or "distance".
+        loss: "brier", "shifted" or "distance". With two tokens, the last two compare only the
+            probability of token 1, as the paper does.
         start: As for `Source.stationary`.
     """
     require(source, Source, "source")
+    inferred = n is None
     tables, n = as_hypotheses(hypotheses, n, source.vocab_size)
+    if inferred and n > source.order:
+        raise ValueError(
+            f"hypotheses could be a stack, or one table with a context of {n}, so pass n."
+        )
     law = source.window_law(n + 1, start).reshape(-1, source.vocab_size)
     if choice(loss, "loss", "brier", "shifted", "distance") != "distance":
         return expected(law, losses(tables, loss))

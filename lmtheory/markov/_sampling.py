@@ -46,7 +46,7 @@ class Edges(NamedTuple):
 
         # Unrolled, XLA would repeat each level's gathers in all the later ones.
         jumps = 1 << np.arange((size - 1).bit_length(), dtype=np.int32)[::-1]
-        return lax.scan(halve, jnp.zeros_like(rows), jumps)[0]
+        return lax.scan(halve, jnp.zeros_like(rows), jnp.asarray(jumps))[0]
 
 
 def threefry(key: UInt32[Array, "2"], size: int) -> tuple[Array, Array]:

@@ -43,7 +43,7 @@ class Source:
         vocabulary: A name for each token; "0", "1", ... by default.
         unit: How `encode` splits text: into "words" at white space, or into "characters".
         max_steps: How many steps an iteration over more than 4,096 contexts may take before it
-            raises `NotConverged`. The default is about a minute's work.
+            raises `NotConverged`. The default is a few minutes' work at most.
     """
 
     def __init__(
@@ -103,7 +103,8 @@ class Source:
             max_vocab: The most tokens to keep. The last, "<unk>", then stands for all rare ones.
             max_steps: As for `Source`.
         """
-        order, smoothing = count(order, "order"), smoothing and positive(smoothing, "smoothing")
+        order = count(order, "order")
+        smoothing = 0.0 if smoothing == 0 else positive(smoothing, "smoothing, unless it is 0,")
         pieces = _fitting.split(text, choice(unit, "unit", "words", "characters"))
         if len(pieces) <= order:
             raise ValueError(f"The text has {len(pieces)} {unit}, too few for order {order}.")
@@ -202,6 +203,9 @@ class Source:
         That is the largest total variation distance over all starting contexts, to within about
         1e-15. A step costs V^(m+1) * V^min(n+1, m); up to 4,096 contexts, long times are squared.
         """
+        if np.size(times) and np.asarray(times).dtype.kind == "f":
+            raise TypeError("times must be integers. Round them, as with .astype(int).")
+        self._require_one_class("A mixing curve")
         steps = np.asarray(as_ids(times, "times"))
         check_size(steps.shape, "The curve", "Pass fewer times, such as log-spaced ones.", 2**22)
         if (steps < 0).any():
@@ -209,10 +213,11 @@ class Source:
         return self._mixing(count(n, "n")).distances(steps.ravel().tolist()).reshape(steps.shape)
 
     def printed_mixing_time(self, n: int, xi: float) -> int | float:
-        """T of Definition 3 as printed, for a stationary text.
+        """T of Definition 3 as printed.
 
         It counts from the start of one window to the start of the next, and conditions on n + 1
-        tokens only. If m > n + 1 it can be far too short: use `mixing_time` for guarantees.
+        tokens only. If m > n + 1, the text is taken as stationary, and T can be far too short: use
+        `mixing_time` for guarantees.
         """
         n, xi = count(n, "n"), _checked_xi(xi)
         if not self._analysis.mixes:
@@ -222,8 +227,17 @@ class Source:
         return self._mixings["printed", n].time(xi)
 
     def spectral_gap(self) -> float:
-        """1 minus the second largest modulus of an eigenvalue of Q."""
+        """1 minus the second largest modulus of an eigenvalue of Q.
+
+        A gap that rounding would hide, below about 1e-12, raises `NotConverged`.
+        """
         return spectral_gap(self._analysis)
+
+    def _require_one_class(self, what: str) -> None:
+        if (classes := len(self._analysis.classes.periods)) > 1:
+            raise ValueError(
+                f"{what} needs one stationary law, but the source has {classes} recurrent classes."
+            )
 
     @cached_property
     def _edges(self) -> _sampling.Edges:

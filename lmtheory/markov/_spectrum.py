@@ -17,15 +17,20 @@ def spectral_gap(analysis: Analysis) -> float:
     if len(table) == 1:
         return 1.0
     shifted = _leading(table) if len(table) > _ALWAYS_DENSE else None
+    least = 1e-10
     if shifted is None:
-        # Q - I, with a diagonal made from the other entries, keeps the digits of a small gap.
+        # In Q - I, with a diagonal made from the other entries, rounding scales with the moves.
         generator = sparse_matrix(table).toarray()
         np.fill_diagonal(generator, 0.0)
         np.fill_diagonal(generator, -generator.sum(axis=1))
-        shifted = np.linalg.eigvals(generator)
+        shifted, least = np.linalg.eigvals(generator), 1e-12 * np.abs(generator).max()
         shifted = np.delete(shifted, np.argmin(np.abs(shifted)))
     gaps = -(2 * np.real(shifted) + np.abs(shifted) ** 2) / (1 + np.abs(1 + shifted))
-    return max(float(gaps.min()), 0.0)
+    if gaps.min() < least:
+        raise NotConverged(
+            f"The spectral gap is below {least:.0e}, where rounding hides it. Use mixing_time."
+        )
+    return float(gaps.min())
 
 
 def _shortest_context(table: Float[np.ndarray, "context token"]) -> np.ndarray:
