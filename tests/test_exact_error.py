@@ -68,3 +68,8 @@ def test_a_predictor_that_returns_logits_is_refused():
 
     with pytest.raises(ValueError, match="Logits sum to 2"):
         lt.exact_error(Logits(), Logits(), 2)
+
+
+def test_vocabularies_of_different_sizes_are_named():
+    with pytest.raises(ValueError, match="reference has 3 tokens, and the predictor has 2"):
+        lt.exact_error(lt.zoo.markov_pool(2, 3), lt.CountPredictor([[0, 1]], 2), 2)

@@ -17,7 +17,7 @@ import pytest
 
 import lmtheory as lt
 from lmtheory._storage import container
-from lmtheory.nn import _run
+from lmtheory.nn import _checkpoint, _optimizer, _run
 
 from .families import assert_close
 from .test_cli import invoke
@@ -117,6 +117,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
     assert_same_run(train(checkpoint=path, snapshots=3), whole)
 
 
+@pytest.mark.slow
 def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     path = tmp_path / "run"
     train(checkpoint=path)
@@ -125,6 +126,8 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
         ({"steps": 61}, "steps = 60, not 61"),
         ({"model": tiny(1)}, "another model"),
         ({"data": lt.zoo.markov_pool(2, 3, seed=1)}, "another data"),
+        ({"model": tiny(positions="paper")}, "another model"),
+        ({"records": 3}, "records = 10, not 3"),
         ({"key": jax.random.key(2)}, "another key"),
         ({"optimizer": optax.sgd(0.1, momentum=0.9)}, "another optimizer"),
         ({"optimizer": optax.adam(0.03)}, "another optimizer"),
@@ -147,6 +150,39 @@ def test_a_loss_that_turns_nan_stops_the_run_and_keeps_the_last_good_state(tmp_p
     assert np.isfinite(kept.model.next_log_probs([0, 1])).all()
     with pytest.raises(lt.nn.TrainingDiverged, match="weight was no longer finite after step 26"):
         train(optimizer=optimizer, steps=26)
+
+
+@pytest.mark.slow
+def test_finite_weights_that_predict_nan_are_not_kept(tmp_path):
+    optimizer = optax.sgd(lambda step: jnp.where(step == 2, 1e30, 0.1))
+    options = {"optimizer": optimizer, "checkpoint": tmp_path / "run", "checkpoint_every": 1}
+    with pytest.raises(lt.nn.TrainingDiverged, match="holds the run at step 2"):
+        train(tiny(variant="paper"), steps=3, **options)
+    assert np.isfinite(lt.load(tmp_path / "run").model.next_log_probs([0, 1])).all()
+
+
+def test_settings_outside_the_arrays_tell_runs_apart():
+    def heads(number):
+        return lt.nn.Transformer(3, 4, width=8, depth=1, heads=number, key=KEY)
+
+    def every(number):
+        return lt.Language(lt.Delimited(lt.NGramTasks([[0.5, 0.5]]), every=number))
+
+    def decay(rate):
+        optimizer = optax.adam(optax.piecewise_constant_schedule(0.01, {10: rate}))
+        return _optimizer.trial_updates(optimizer, jnp.zeros(2), jnp.int32(20))
+
+    for make in heads, every, decay:
+        assert _checkpoint.signature(make(2)) == _checkpoint.signature(make(2))
+        assert _checkpoint.signature(make(2)) != _checkpoint.signature(make(4))
+
+
+@pytest.mark.slow
+def test_a_run_saved_without_x64_opens_with_it(tmp_path):
+    with jax.enable_x64(False):
+        first = train(optimizer=None, steps=4, checkpoint=tmp_path / "run", model=(model := tiny()))
+    again = train(model, optimizer=None, steps=4, checkpoint=tmp_path / "run")
+    np.testing.assert_array_equal(again.model.embedding, first.model.embedding)
 
 
 @pytest.mark.slow

@@ -205,3 +205,11 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.slow
+def test_a_vanishing_temperature_is_greedy():
+    key = jax.random.key(0)
+    model = lt.nn.Transformer(3, 4, width=8, depth=1, heads=2, key=key)
+    cold, greedy = (model.sample(key, 2, 4, temperature=x) for x in (1e-60, 0))
+    np.testing.assert_array_equal(cold, greedy)

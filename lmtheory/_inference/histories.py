@@ -51,6 +51,10 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
     rules a history out, it gives every next token probability zero.
     """
     check_length(predictor, count(length, "length"))
+    empty = np.zeros((1, 0), np.int32)
+    sizes = [predictions(each, empty, None).shape[-1] for each in (reference, predictor)]
+    if sizes[0] != sizes[1]:
+        raise ValueError(f"The reference has {sizes[0]} tokens, and the predictor has {sizes[1]}.")
     tokens, log_weights, log_p = possible_histories(reference, length)
     log_q = last_rows(predictor, tokens, log_p.shape[1])
     if isinstance(predictor, Language):

@@ -1,5 +1,6 @@
 """The file from which a run resumes, and the check that it is the same run."""
 
+import dataclasses
 import math
 import os
 import tempfile
@@ -45,11 +46,11 @@ class Checkpoint:
 
 
 def signature(tree: Any) -> list[float]:
-    """A checksum of the shapes and integers, then two sums of the floats.
+    """A checksum of the settings, shapes and integers, then two sums of the floats.
 
     The sums are compared loosely, so that a run can move to a device that rounds differently.
     """
-    crc, size, mix = 0, 0.0, 0.0
+    crc, size, mix = zlib.crc32(ascii(_plain_values(tree)).encode()), 0.0, 0.0
     for leaf in _saving.named(tree).values():
         crc = zlib.crc32(str(leaf.shape).encode(), crc)
         if leaf.dtype.kind in "biu":
@@ -59,6 +60,17 @@ def signature(tree: Any) -> list[float]:
         size += float(np.linalg.norm(values))
         mix += float(values @ np.cos(np.arange(len(values))))
     return [crc, size, mix]
+
+
+def _plain_values(tree: Any) -> list[Any]:
+    """Numbers and names, such as `heads` or `eos`, which are in the static part of a module."""
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
+        tree = [getattr(tree, field.name, None) for field in dataclasses.fields(tree)]
+    if isinstance(tree, dict):
+        tree = list(tree.values())
+    if isinstance(tree, list | tuple):
+        return [value for part in tree for value in _plain_values(part)]
+    return [tree] if isinstance(tree, int | float | str | None) else []
 
 
 def _same_signature(saved: Any, value: list[float]) -> bool:

@@ -64,16 +64,21 @@ def _packed(inner: optax.GradientTransformation) -> optax.GradientTransformation
 
 
 @eqx.filter_jit
-def trial_update(optimizer: optax.GradientTransformation, weights: Any) -> Any:
-    """An optimiser's third update on a quadratic, by which it can be told from another."""
+def trial_updates(optimizer: optax.GradientTransformation, weights: Any, steps: Array) -> Any:
+    """The sum of an optimiser's updates on a changing quadratic, which tells it from another.
 
-    def quadratic(weights: Any) -> Array:
-        return jnp.sum(jnp.stack([jnp.sum((w - 1) ** 2) for w in jax.tree.leaves(weights)]))
+    The weights are held still, so that rounding cannot grow from step to step.
+    """
 
-    def step(state: State, _: None) -> tuple[State, Any]:
-        value, grads = jax.value_and_grad(quadratic)(state.weights)
-        return update(optimizer, state, value, grads, quadratic)
+    def step(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+        def quadratic(weights: Any) -> Array:
+            sums = [jnp.sum((w - 1) ** 2) for w in jax.tree.leaves(weights)]
+            return jnp.sum(jnp.stack(sums)) * (1 + index % 3)
+
+        value, grads = jax.value_and_grad(quadratic)(weights)
+        state, updates = update(optimizer, State(weights, carry[0]), value, grads, quadratic)
+        return state.optimizer, jax.tree.map(lambda a, b: a + b.astype(a.dtype), carry[1], updates)
 
     with jax.numpy_dtype_promotion("standard"):
-        updates = lax.scan(step, State(weights, initial_moments(optimizer, weights)), length=3)[1]
-    return jax.tree.map(lambda x: x[-1], updates)
+        start = initial_moments(optimizer, weights), jax.tree.map(jnp.zeros_like, weights)
+        return lax.fori_loop(0, steps, step, start)[1]

@@ -14,7 +14,7 @@ from .._numerics.optimize import State, initial_moments
 from .._numerics.tables import on_device
 from . import _saving
 from ._data import Batches, Data
-from ._step import advance
+from ._step import advance, spot_check
 from ._training import Training
 
 
@@ -43,8 +43,11 @@ class Run:
             weights = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
         moments = _initial_moments(optimizer, weights, self._several)
         if start.step:
+            # Some of optax's constants follow jax_enable_x64, which may have changed since.
+            types = {name: x.dtype for name, x in _saving.named(moments).items()}
+            saved = {k: x.astype(types.get(k, x.dtype)) for k, x in start.optimizer_state.items()}
             try:
-                moments = _saving.fill(moments, start.optimizer_state)
+                moments = _saving.fill(moments, saved)
             except ValueError as error:
                 raise ValueError(f"The checkpoint is from another optimizer. {error}") from None
         # Through the host, so that a resumed run has the very types of a new one.
@@ -114,6 +117,8 @@ class Run:
             return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
         if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(state.weights)):
             return f"A weight was no longer finite after step {base + last}."
+        if not np.isfinite(spot_check(state.weights, self._rest, self._block[1])).all():
+            return f"The loss was no longer finite after step {base + last}."
         self._losses[..., self.step : base + last] = losses
         self._state, self.step = state, base + last
         return None

@@ -69,7 +69,8 @@ def _sample(
             drawn = lax.argmax(log_probs, 1, jnp.int32)
         else:
             keys = random.split(random.fold_in(key, place), num)
-            drawn = jax.vmap(categorical)(keys, log_probs / temperature)
+            below = log_probs - log_probs.max(axis=1, keepdims=True)
+            drawn = jax.vmap(categorical)(keys, jnp.where(below == 0, 0.0, below / temperature))
         return jnp.where(text[:, place] == PAD, drawn, text[:, place])
 
     def step(carry: tuple[Array, list[Cache]], place: Array) -> tuple[tuple, Array]:

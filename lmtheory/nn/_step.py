@@ -63,6 +63,16 @@ _cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)
 
 
 @eqx.filter_jit
+def spot_check(weights: Any, rest: Any, block: Batches) -> Float[Array, " *run"]:
+    """The loss on a few documents. Finite weights can be so large that it is not finite."""
+
+    def run(weights: Any, block: Batches) -> Array:
+        return loss(eqx.combine(weights, rest), jax.tree.map(lambda x: x[0, :4], block))[0]
+
+    return (run if block.tokens.ndim == 3 else jax.vmap(run))(weights, block)
+
+
+@eqx.filter_jit
 def advance(
     state: State,
     rest: Any,

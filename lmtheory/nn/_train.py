@@ -19,13 +19,14 @@ from .._numerics.tables import is_traced
 from .._text.tokens import as_corpus
 from ._checkpoint import Checkpoint, signature
 from ._data import Data, Evaluation
-from ._optimizer import default_optimizer, trial_update
+from ._optimizer import default_optimizer, trial_updates
 from ._progress import progress_display
 from ._run import Run
 from ._training import Training, TrainingDiverged
 
 LEARNING_RATE = 0.02
 MAX_STEPS = 2**28
+_TRIAL_STEPS = 10_000
 
 
 def train(
@@ -65,7 +66,7 @@ def train(
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
             By default, the one that is trained on.
         records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
-        snapshots: How many log-spaced steps to keep the model at, from the first to the last.
+        snapshots: At how many log-spaced steps, at most, to keep the model. The last is one.
         checkpoint: A file for the run's state. If it exists, the run resumes from it and ends as
             if it had never stopped. The file of a different run is refused.
         checkpoint_every: The steps between writes. It is also written whenever the run ends.
@@ -91,6 +92,7 @@ def train(
     kept = _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
     measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
+    trials = jnp.int32(min(steps, _TRIAL_STEPS))
     settings = {
         "runs": len(models) if several else None,
         "steps": steps,
@@ -98,12 +100,15 @@ def train(
         "batch_size": data.batch_size,
         "targets": targets,
         "learning_rate": learning_rate,
+        "records": int(records),
         "snapshots": len(kept),
         "model": signature(models),
         "data": signature(data),
         "reference": signature(reference),
         "key": signature([key]),
-        "optimizer": signature(None if learning_rate else trial_update(optimizer, weights)),
+        "optimizer": signature(
+            None if learning_rate else trial_updates(optimizer, weights, trials)
+        ),
     }
 
     file, template = Checkpoint(checkpoint), models if several else model
