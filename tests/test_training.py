@@ -177,6 +177,16 @@ def test_settings_outside_the_arrays_tell_runs_apart():
         assert _checkpoint.signature(make(2)) != _checkpoint.signature(make(4))
 
 
+def test_many_zeros_do_not_hide_a_changed_probability():
+    def signed(*log_probs):
+        return _checkpoint.signature([np.r_[log_probs, np.full(10**5, -np.inf)]])
+
+    same = _checkpoint._same_signature
+    assert same(signed(-0.7, -0.7), signed(-0.7, -0.7 + 1e-8))
+    assert not same(signed(-0.7, -0.7), signed(-0.65, -0.75))
+    assert not same(signed(0.0, -np.inf), signed(-np.inf, 0.0))
+
+
 @pytest.mark.slow
 def test_a_run_saved_without_x64_opens_with_it(tmp_path):
     with jax.enable_x64(False):

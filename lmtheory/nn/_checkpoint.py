@@ -46,7 +46,7 @@ class Checkpoint:
 
 
 def signature(tree: Any) -> list[float]:
-    """A checksum of the settings, shapes and integers, then two sums of the floats.
+    """A checksum of the settings, shapes, integers and places of -inf, then two sums of the rest.
 
     The sums are compared loosely, so that a run can move to a device that rounds differently.
     """
@@ -56,7 +56,10 @@ def signature(tree: Any) -> list[float]:
         if leaf.dtype.kind in "biu":
             crc = zlib.crc32(np.ascontiguousarray(leaf).data, crc)
             continue
-        values = np.nan_to_num(leaf.astype(np.float64).ravel(), posinf=1e3, neginf=-1e3)
+        values = leaf.astype(np.float64).ravel()
+        finite = np.isfinite(values)
+        crc = zlib.crc32(finite.data, crc)
+        values[~finite] = 0.0
         size += float(np.linalg.norm(values))
         mix += float(values @ np.cos(np.arange(len(values))))
     return [crc, size, mix]
