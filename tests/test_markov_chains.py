@@ -94,6 +94,12 @@ def test_every_entry_of_a_stiff_law_is_accurate(seed):
     np.testing.assert_allclose(Source(table).stationary().ravel(), expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("order", [12, 13])
+def test_iteration_keeps_the_digits_of_the_smallest_floats(order):
+    source = Source(np.broadcast_to([[0.3, 0.7], [1e-305, 1]], (2,) * (order + 1)))
+    np.testing.assert_allclose(source.window_law(1), [1e-305 / 0.7, 1], rtol=1e-12)
+
+
 def test_elimination_over_several_panels():
     # Eight interleaved copies of a two-state chain, so the law is a product.
     rows = np.array([[1 - 1e-11, 1e-11], [3e-11, 1 - 3e-11]])

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 _PANEL = 64
 _FORGOTTEN = 1e-18
+_LEAST_NORMAL = np.finfo(np.float64).tiny
+"""Below it a float has fewer digits, so no relative accuracy can be asked."""
 _MOST_STEPS_BEFORE_ELIMINATION = 4000
 """Rounding adds up over as many steps as the chain remembers, so a slower one is eliminated."""
 
@@ -95,7 +97,8 @@ def _iterate(matrix: "csr_array", classes: Classes, steps: int) -> tuple[np.ndar
         before, law, probe = law, forward @ law, matrix @ probe
         probe -= probe[anchors]
         if step % 8 == 7 or step == steps - 1:
-            moving = (np.abs(probe) > _FORGOTTEN) | (np.abs(law - before) > 1e-13 * law + 1e-300)
+            allowed = 1e-13 * (law + _LEAST_NORMAL)
+            moving = (np.abs(probe) > _FORGOTTEN) | (np.abs(law - before) > allowed)
             if not moving.any():
                 break
     return law / np.bincount(labels, law)[labels], np.unique(labels[moving])
