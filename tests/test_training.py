@@ -70,7 +70,7 @@ def test_training_approaches_the_bayes_reader_and_records_it(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("copies", [1, pytest.param(1001, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("copies", [1, 1001])
 def test_a_step_on_a_corpus_is_the_gradient_of_equation_3(copies):
     """A large batch is run in two halves, and must give the same."""
     model, corpus = tiny(dtype=jnp.float64), [[0, 1, 2, 2, 1], [2, 0], [1]]

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from .._numerics.limits import check_size
 from ._classes import Classes, find_classes
-from ._shift import MAX_DENSE, MAX_ENTRIES, STEP_OVERHEAD, sparse_matrix
+from ._shift import MAX_DENSE, MAX_ENTRIES, sparse_matrix
 from ._stationary import class_laws, gth, not_converged, step_budget
 
 if TYPE_CHECKING:
@@ -127,8 +127,7 @@ class Chain:
         matrix, transient = self._analysis.matrix, self.transient_states
         size = len(transient)
         small = size <= MAX_DENSE and size * len(law) <= MAX_ENTRIES
-        elimination = size**3 / 100 + size * STEP_OVERHEAD if small else None
-        steps = step_budget(matrix, elimination, self._analysis.max_steps)
+        steps = step_budget(matrix, size if small else None, self._analysis.max_steps)
         for _ in range(steps // self._stride + 1):
             # What is left must be negligible beside the least class that has been reached.
             shares = np.bincount(self._classes.labels + 1, law)

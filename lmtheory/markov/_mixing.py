@@ -9,10 +9,20 @@ from jaxtyping import Float
 
 from .._numerics.limits import check_size
 from ._chain import Analysis
-from ._shift import MAX_DENSE, MAX_WORK, STEP_OVERHEAD, NotConverged, next_windows, pull
+from ._shift import (
+    MANY_TOKENS,
+    MAX_DENSE,
+    MAX_WORK,
+    STEP_OVERHEAD,
+    NotConverged,
+    next_windows,
+    pull,
+)
 
 LEAST_XI = 1e-12
 MAX_TIME = 2**62
+TIE = 1 + 2e-15
+"""xi is multiplied by this, so that rounding does not decide a tie."""
 
 _WORKING = 2**24
 _MATMUL_GAIN = 16
@@ -28,7 +38,7 @@ class Powers:
 
     def step_cost(self, columns: int) -> int:
         table = self._analysis.table
-        gain = _MATMUL_GAIN if table.shape[1] >= 16 else 1
+        gain = _MATMUL_GAIN if table.shape[1] >= MANY_TOKENS else 1
         return table.size * columns // gain + STEP_OVERHEAD
 
     def most_steps(self, columns: int) -> int:
@@ -103,7 +113,7 @@ class Mixing:
 
     def time(self, xi: float) -> int:
         """The least t with d(t) <= xi: by doubling, and then by cutting the bracket."""
-        xi *= 1 + 2e-15  # A tie should not be decided by rounding.
+        xi *= TIE
         if len(self._table) <= MAX_DENSE and len(self._table) * len(self._law) <= _WORKING:
             return self._descend(xi)
         while True:  # Each pass starts again from t = 0, so it takes many times at once.

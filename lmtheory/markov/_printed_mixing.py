@@ -7,7 +7,7 @@ from jaxtyping import Float
 
 from .._numerics.limits import check_size
 from ._chain import Analysis
-from ._mixing import Mixing, Powers
+from ._mixing import TIE, Mixing, Powers
 from ._shift import MAX_ENTRIES, MAX_WORK, STEP_OVERHEAD, NotConverged, next_windows
 
 _BLOCK = 2**17
@@ -31,12 +31,12 @@ class PrintedMixing:
         self._given = np.flatnonzero((window_law.ravel() > 0) | (window_law.size >= size))
 
     def time(self, xi: float) -> int:
-        early = np.flatnonzero(self._overlapping <= xi * (1 + 2e-15))
+        early = np.flatnonzero(self._overlapping <= xi * TIE)
         if len(early):
             return int(early[0])
         if self._law.size >= len(self._stationary):
             return self._length + self._mixing.time(xi)
-        return self._length + self._scan(xi * (1 + 2e-15))
+        return self._length + self._scan(xi * TIE)
 
     @cached_property
     def _overlapping(self) -> Float[np.ndarray, " time"]:

@@ -182,9 +182,8 @@ def _distance(weights: Float[Table, "*batch context"], source: Source, tables: T
     shares = weights.sum(axis=1, keepdims=True)
     means = (weights * truth).sum(axis=1, keepdims=True) / xp.where(shares == 0, 1.0, shares)
     unavoidable = (weights * (truth - means) ** 2).sum(axis=(1, 2, 3))[:, None]
-    return (unavoidable + (shares * (means - guesses) ** 2).sum((2, 3))).reshape(batch + classes)[
-        ()
-    ]
+    excess = (shares * (means - guesses) ** 2).sum(axis=(2, 3))
+    return (unavoidable + excess).reshape(batch + classes)[()]
 
 
 def _scored(laws: Table) -> Table:

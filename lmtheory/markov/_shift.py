@@ -20,6 +20,9 @@ MAX_DENSE = 4096
 MAX_WORK = 2**34
 """The multiplications after which an iteration gives up by default: about a minute."""
 
+MANY_TOKENS = 16
+"""The size of vocabulary from which a step is made of dense products."""
+
 STEP_OVERHEAD = 2**14
 """What one turn of a Python loop costs, in multiplications."""
 
@@ -51,7 +54,7 @@ def pull(
 ) -> Float[np.ndarray, "context column"]:
     """Q @ values. With many tokens, a batch of dense V x V products is the faster way."""
     size, vocab_size = table.shape
-    if vocab_size < 16 or size == 1:
+    if vocab_size < MANY_TOKENS or size == 1:
         return matrix @ values
     blocks = table.reshape(vocab_size, -1, vocab_size).swapaxes(0, 1)
     result = np.empty((vocab_size, len(blocks), values.shape[1]))

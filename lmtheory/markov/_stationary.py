@@ -28,8 +28,7 @@ def class_laws(
     """
     members, laws = classes.members(), np.zeros(len(classes.labels))
     sizes = np.array([len(states) for states in members], np.float64)
-    elimination = np.sum(sizes**3 / 100 + sizes * STEP_OVERHEAD)
-    steps = step_budget(matrix, elimination if sizes.max() <= MAX_DENSE else None, max_steps)
+    steps = step_budget(matrix, sizes if sizes.max() <= MAX_DENSE else None, max_steps)
     recurrent = np.flatnonzero(classes.labels >= 0)
     within = matrix if len(recurrent) == len(laws) else matrix[recurrent][:, recurrent]
     inner = Classes(classes.labels[recurrent], classes.phases[recurrent], classes.periods)
@@ -41,9 +40,11 @@ def class_laws(
     return laws
 
 
-def step_budget(matrix: "csr_array", elimination: float | None, max_steps: int | None) -> int:
+def step_budget(matrix: "csr_array", sizes: np.ndarray | int | None, max_steps: int | None) -> int:
+    """Steps that cost as much as eliminating sets of these sizes. None if they are too large."""
     step = 2 * matrix.nnz + STEP_OVERHEAD
-    if elimination is not None:
+    if sizes is not None:
+        elimination = np.sum(sizes**3 / 100 + sizes * STEP_OVERHEAD)
         return min(int(elimination / step), _MOST_STEPS_BEFORE_ELIMINATION)
     return max(MAX_WORK // (2 * step), 1000) if max_steps is None else max_steps
 
