@@ -1,0 +1,1 @@
+"""The papers' statements, each with the cases that it is tried on."""
