@@ -1,0 +1,221 @@
+"""Observation 2, Lemma 5 and Theorem 4 of Snoeck (2025): learning from one long text."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from ...markov import Source, accuracy_for, couple, largest_deviation, risk, tokens_for, windows
+from ...markov._bounds import Guarantee
+from .._trial import Evidence, Trial
+
+_SIGNIFICANCE = 1e-12
+"""The chance that one sampled case accuses a true statement. A run has under 1,000 such cases."""
+
+_RISK_ROUNDING = 1e-12
+"""What float64 may leave of an identity between risks, which are at most 1 in size."""
+
+_Case = tuple[Source, int, float, float]
+"""A source of two tokens, n, epsilon and delta."""
+
+
+def risk_offset(source: Source) -> float:
+    """E[F^2]: how far the paper's first er lies above its second, whatever the hypothesis."""
+    return float(np.sum(source.stationary() * source.transitions[..., 1] ** 2))
+
+
+def printed_mismatch(xi: float) -> float:
+    """xi / 2: Lemma 5."""
+    return xi / 2
+
+
+def corrected_mismatch(xi: float) -> float:
+    """xi, which no coupling improves on."""
+    return xi
+
+
+def printed_length(source: Source, n: int, accuracy: float, delta: float) -> int:
+    """Theorem 4's M' for a class of two hypotheses, whose pseudo-dimension is 1."""
+    return int(tokens_for(source, n, accuracy, delta, class_size=2, method="printed").tokens)
+
+
+def corrected_accuracy(guarantee: Guarantee) -> float:
+    """2 (xi + sqrt(c / (2 M))), for M blocks."""
+    return guarantee.accuracy
+
+
+def observation_2(seed: int) -> Evidence:
+    """E (F - G)^2 = E[F^2] + the mean of G^2 - 2 v G over windows, so the minimisers agree."""
+    rng = np.random.default_rng(seed)
+    trials = []
+    for order in rng.integers(0, 5, 200).tolist():
+        source, n = _random_source(rng, 2, order), int(rng.integers(order + 1))
+        tables = rng.dirichlet([1, 1], (10,) + (2,) * n)
+        gaps = risk(source, tables, n, loss="distance") - risk(source, tables, n, loss="shifted")
+        trials.append(
+            Trial.of(
+                np.abs(gaps - risk_offset(source)),
+                _RISK_ROUNDING,
+                transitions=[source.transitions] * len(tables),
+                hypothesis=tables,
+            )
+        )
+    return Evidence([Trial.merge(*trials)])
+
+
+def lemma_5(seed: int) -> Evidence:
+    """Windows within xi of stationary are coupled to independent ones, with few mismatches.
+
+    The least mismatch of any coupling is exact. The coupling that attains it is also sampled.
+    """
+    rng = np.random.default_rng(seed)
+    sticky = Source([[0.6, 0.4], [0.4, 0.6]])
+    shapes = rng.integers([2, 1, 0], [4, 3, 3], (600, 3)).tolist()
+    drawn = [(_random_source(rng, size, order), gap) for size, order, gap in shapes]
+    printed, corrected = [], []
+    for group in [(sticky, 0)], drawn:
+        rows = [row for source, gap in group for row in _least_mismatches(source, gap)]
+        numbers = {name: [row[name] for row in rows] for name in rows[0]}
+        least = np.array(numbers.pop("least"))
+        for trials, bound in (printed, printed_mismatch), (corrected, corrected_mismatch):
+            trials.append(Trial.of(least, np.array([bound(xi) for xi in numbers["xi"]]), **numbers))
+    for source in [sticky, *(_random_source(rng, 2, 1) for _ in range(19))]:
+        corrected.append(_sampled_coupling(source, _key(rng)))
+    return Evidence([Trial.merge(*printed)], Trial.merge(*corrected))
+
+
+def theorem_4(seed: int) -> Evidence:
+    """In a long enough text, no risk is off by more than epsilon, but with probability delta.
+
+    For the class of the constants 0 and 1, probabilities are exact. The corrected bound for the
+    class of all tables is sampled.
+    """
+    rng = np.random.default_rng(seed)
+    witness = [(_copying(4, 1e-7), 1, 0.5, 0.1)]
+    # No m lies between n + 1 and 2 (n + 1): T is then huge, and found only by trying every t.
+    shapes = [(1, 0), (2, 0), (3, 0), (4, 0), (1, 1), (2, 1), (4, 1), (3, 2)] * 10
+    copying = [_case(rng, _copying(m, 10 ** rng.uniform(-9, -1)), n) for m, n in shapes]
+    shapes = rng.integers([1, 0], [5, 3], (300, 2)).tolist()
+    drawn = [_case(rng, _random_source(rng, 2, m), min(n, m)) for m, n in shapes]
+    printed = [_constant_texts(cases) for cases in (witness, copying)]
+    exact = [_exact_failures(cases) for cases in (witness, copying + drawn)]
+    sampled = _sampled_deviations(rng, [case for case in drawn if case[0].order == 3][:30])
+    return Evidence([Trial.merge(*printed)], Trial.merge(*exact, sampled))
+
+
+def _key(rng: np.random.Generator) -> jax.Array:
+    return jax.random.key(int(rng.integers(2**31)))
+
+
+def _random_source(rng: np.random.Generator, size: int, order: int) -> Source:
+    """Every entry is at least 0.01, so it mixes within a few thousand tokens."""
+    laws = rng.dirichlet([10 ** rng.uniform(-0.7, 0.5)] * size, (size,) * order)
+    return Source(0.01 + (1 - 0.01 * size) * laws)
+
+
+def _copying(order: int, flip: float) -> Source:
+    """Each token is the one `order` places back, flipped with this probability."""
+    rows = np.array([[1 - flip, flip], [flip, 1 - flip]])
+    return Source(np.repeat(rows, 2 ** (order - 1), axis=0).reshape((2,) * (order + 1)))
+
+
+def _case(rng: np.random.Generator, source: Source, n: int) -> _Case:
+    return source, n, rng.uniform(0.3, 0.9), rng.uniform(0.05, 0.3)
+
+
+def _described(cases: Sequence[_Case]) -> dict[str, Any]:
+    sources, n, accuracy, delta = zip(*cases, strict=True)
+    orders, tables = [x.order for x in sources], [x.transitions[..., 1].ravel() for x in sources]
+    return {"m": orders, "n": n, "epsilon": accuracy, "delta": delta, "chance_of_1": tables}
+
+
+def _least_mismatches(source: Source, gap: int) -> list[dict[str, Any]]:
+    """1 - sum min(law of X, pi) after each window of m tokens. Such windows are a Markov chain."""
+    laws = np.linalg.matrix_power(source.chain.matrix(), gap + source.order)
+    least = 1 - np.minimum(laws, source.stationary().ravel()).sum(axis=1)
+    xi = float(source.mixing_curve(source.order - 1, gap))
+    if xi < 1e-4:  # Both sides are good to 1e-15, which has to be negligible beside them.
+        return []
+    case = {"transitions": source.transitions, "gap": gap, "xi": xi}
+    return [case | {"start": start, "least": x} for start, x in enumerate(least)]
+
+
+def _surely_above(hits: Int[np.ndarray, " event"], draws: int) -> Float[np.ndarray, " event"]:
+    """The probability below which so many hits would be too rare to be chance."""
+    from scipy.special import betaincinv
+
+    return np.where(hits, betaincinv(np.maximum(hits, 1), draws - hits + 1, _SIGNIFICANCE), 0.0)
+
+
+def _sampled_coupling(source: Source, key: jax.Array, num: int = 2**14, blocks: int = 3) -> Trial:
+    """No pair differs too often, and no sequence of Z is more common than independence allows."""
+    coupling = couple(source, key, num, blocks, 0, gap=0, start=[1])
+    allowed = corrected_mismatch(float(source.mixing_curve(0, 0)))
+    counts = np.bincount(coupling.independent[..., 0] @ 2 ** np.arange(blocks), minlength=2**blocks)
+    product = functools.reduce(np.kron, [source.stationary()] * blocks)
+    claims = ["P(Z differs from X)"] * blocks + ["P(one sequence of Z)"] * len(counts)
+    return Trial.of(
+        _surely_above(np.append(coupling.mismatch.sum(axis=0), counts), num),
+        np.array([*[allowed] * blocks, *product]),
+        transitions=[source.transitions] * len(claims),
+        claim=claims,
+    )
+
+
+def _constant_texts(cases: Sequence[_Case]) -> Trial:
+    """The chance, from a stationary start, of a text of one token that leaves no good subsample."""
+    lengths, chances = [printed_length(*case) for case in cases], []
+    for (source, n, accuracy, _), length in zip(cases, lengths, strict=True):
+        constants = np.broadcast_to(np.eye(2).reshape(2, *[1] * n, 2), (2,) * (n + 2))
+        only = np.repeat([[[0]], [[1]]], n + 1, axis=2)
+        fails = largest_deviation(source, only, constants, loss="shifted") > accuracy
+        opening, stay = source.stationary().ravel()[[0, -1]], source.transitions.ravel()[[0, -1]]
+        chances.append(np.sum(fails * opening * stay ** (length - source.order)))
+    numbers = _described(cases)
+    return Trial.of(np.array(chances), numbers["delta"], **numbers, tokens=lengths)
+
+
+def _exact_failures(cases: Sequence[_Case]) -> Trial:
+    """The chance that a constant hypothesis is off by more than promised, from the worst start.
+
+    The constant 0 has no loss, and the constant 1 has 1 - 2 v. So only the number of blocks that
+    end in 1 matters, and the chance is carried back from the last block for each context and count.
+    """
+    lengths, chances = [], []
+    for source, n, accuracy, delta in cases:
+        guarantee = tokens_for(source, n, accuracy, delta, class_size=2)
+        block = int(guarantee.gap) + n + 1
+        blocks, step = int(guarantee.tokens) // block, source.chain.matrix()
+        jump = np.linalg.matrix_power(step, block)
+        jump /= jump.sum(axis=1, keepdims=True)  # A long power compounds the rounding of the sums.
+        deviations = 2 * np.abs(np.arange(blocks + 1) / blocks - source.window_law(1)[1])
+        chance = np.tile(deviations > corrected_accuracy(guarantee), (len(step), 1))
+        for _ in range(blocks):
+            chance = jump[:, ::2] @ chance[::2, :-1] + jump[:, 1::2] @ chance[1::2, 1:]
+        lengths.append(guarantee.tokens)
+        chances.append(chance.max())
+    numbers = _described(cases)
+    return Trial.of(np.array(chances), numbers["delta"], **numbers, tokens=lengths)
+
+
+def _sampled_deviations(
+    rng: np.random.Generator, cases: Sequence[_Case], num: int = 256, length: int = 4096
+) -> Trial:
+    """A deviation over all tables that is surely reached more often than delta, as the error."""
+    kept, reached, promised = [], [], []
+    rates = _surely_above(np.arange(1, num + 1), num)
+    for source, n, _, delta in cases:
+        guarantee = accuracy_for(source, n, length, delta)
+        if guarantee.accuracy == math.inf:
+            continue
+        texts = np.asarray(source.sample(_key(rng), num, length, [0] * source.order))
+        subsample = windows(texts, n, gap=int(guarantee.gap))
+        deviations = np.sort(largest_deviation(source, subsample, loss="shifted"))[::-1]
+        reached.append(deviations[np.argmax(rates > delta)])
+        promised.append(corrected_accuracy(guarantee))
+        kept.append((source, n, promised[-1], delta))
+    return Trial.of(np.array(reached), np.array(promised), **_described(kept))

@@ -1,0 +1,241 @@
+"""The verdicts on Appendix F of Jiao et al. (2026) and on Snoeck (2025), and that each can fail."""
+
+import functools
+import json
+import math
+
+import mpmath
+import numpy as np
+import pytest
+
+import lmtheory as lt
+from lmtheory.theory._statements import boltzmann, long_texts, memorization
+
+slow = pytest.mark.slow
+
+STATEMENTS = [
+    pytest.param(statement, verdict, corrected, id=statement.__name__, marks=marks)
+    for statement, verdict, corrected, marks in [
+        (boltzmann.lemma_33, "false", True, ()),
+        (boltzmann.lemma_34, "holds", False, ()),
+        (memorization.lemma_37, "holds", True, slow),
+        (memorization.section_f21, "false", True, slow),
+        (memorization.lemma_40, "holds", True, slow),
+        (memorization.theorem_42, "false", True, slow),
+        (long_texts.observation_2, "holds", False, ()),
+        (long_texts.lemma_5, "false", True, slow),
+        (long_texts.theorem_4, "false", True, slow),
+    ]
+]
+
+
+@functools.cache
+def evidence(statement, seed):
+    return statement(seed)
+
+
+def witness(statement):
+    (printed,) = evidence(statement, 0).printed
+    return printed.witness
+
+
+def scaled(monkeypatch, module, name, factor):
+    original = getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: factor * original(*args))
+
+
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize(("statement", "verdict", "has_correction"), STATEMENTS)
+def test_verdicts(statement, verdict, has_correction, seed):
+    found = evidence(statement, seed)
+    (printed,) = found.printed
+    assert found.verdict == verdict
+    assert (found.corrected is not None) == has_correction
+    assert not (found.corrected and found.corrected.violated)
+    if verdict == "false":
+        assert printed.witness["error"] > printed.witness["bound"]
+        assert json.loads(json.dumps(printed.witness, allow_nan=False)) == printed.witness
+    else:
+        assert printed.witness is None
+
+
+def test_lemma_33s_witness_and_the_sharpness_of_its_correction():
+    found = witness(boltzmann.lemma_33)
+    assert (found["a"], found["b"], found["d"]) == ([4.5455, -4.5455], [4.5455], 21)
+    assert found["error"] == pytest.approx(1.0444e-3, rel=1e-4)
+    assert found["bound"] == pytest.approx(1.0242e-3, rel=1e-4)
+    assert 0.9 < evidence(boltzmann.lemma_33, 0).corrected.ratio < 1
+
+
+def test_the_boltzmann_cases_meet_the_hypotheses():
+    rng = np.random.default_rng(0)
+    for _ in range(200):
+        a, b, d, rho = boltzmann._random_pair(rng)
+        assert len(set(a)) == len(a) <= d
+        assert len(set(b)) == len(b) <= d
+        assert set(a) != set(b)
+        assert np.abs([*a, *b]).max() <= rho
+        assert np.diff(sorted({*a, *b})).min() > 2 * math.log(d) + 3
+        a, b, varrho = boltzmann._random_lowering(rng)
+        assert a[:-1] == b[:-1]
+        assert max(a[:-1]) - varrho > a[-1] > b[-1]
+        assert varrho > math.log(len(a)) + 3
+
+
+def test_a_gap_far_below_rounding_is_measured():
+    (gap,) = boltzmann._differences([[100.0]], [[100.0, -100.0]])
+    assert gap == pytest.approx(200 * math.exp(-200), rel=1e-13, abs=0)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["up to d = 20", "equal lengths"])
+def test_where_lemma_33_holds_as_printed(kind):
+    rng = np.random.default_rng(0)
+    pairs = [boltzmann._random_pair(rng) for _ in range(3000)]
+    pairs = [x for x in pairs if (x.d <= 20 if kind == "up to d = 20" else len(x.a) == len(x.b))]
+    gaps = np.abs(boltzmann._differences([x.a for x in pairs], [x.b for x in pairs]))
+    assert len(pairs) > 500
+    assert (gaps > [boltzmann.printed_gap(x.d, x.rho) for x in pairs]).all()
+
+
+@slow
+def test_the_positional_encoders_witness_and_that_its_correction_is_attained():
+    found = witness(memorization.section_f21)
+    assert (found["error"], found["bound"]) == (pytest.approx(math.hypot(7, 6)), 7)
+    for width in 1, 2, 5:
+        constants = lt.nn.separation(np.outer([1, -1], np.ones(width)), 3)
+        assert constants.measured == pytest.approx(constants.corrected)
+
+
+@slow
+def test_theorem_42s_witness():
+    found = witness(memorization.theorem_42)
+    np.testing.assert_allclose(found["targets"], 0.1 + 0.6 * np.eye(4))
+    assert (found["error"], found["bound"]) == (3, 2)
+
+
+@slow
+def test_lemma_5s_witness():
+    found = witness(long_texts.lemma_5)
+    assert (found["error"], found["bound"]) == pytest.approx((0.1, 0.05))
+
+
+@slow
+def test_theorem_4s_witness():
+    found = witness(long_texts.theorem_4)
+    assert (found["m"], found["n"], found["tokens"], found["bound"]) == (4, 1, 63_536, 0.1)
+    assert found["error"] == pytest.approx((1 - 1e-7) ** 63_532 / 8)
+
+
+def test_the_exact_failure_rate_of_a_coin_is_a_binomial_tail(monkeypatch):
+    coin = lt.markov.Source([[0.7, 0.3], [0.7, 0.3]])
+    monkeypatch.setattr(long_texts, "corrected_accuracy", lambda guarantee: 0.11)
+    trial = long_texts._exact_failures([(coin, 0, 0.5, 0.1)])
+    size = trial.witness["tokens"]
+    tail = sum(
+        math.comb(size, k) * 0.3**k * 0.7 ** (size - k)
+        for k in range(size + 1)
+        if 2 * abs(k / size - 0.3) > 0.11
+    )
+    assert trial.witness["error"] == pytest.approx(tail)
+
+
+def test_a_sampled_rate_counts_only_beyond_chance():
+    nothing, rate = long_texts._surely_above(np.array([0, 60]), 100)
+    p = mpmath.mpf(rate)
+    tail = sum(math.comb(100, k) * p**k * (1 - p) ** (100 - k) for k in range(60, 101))
+    assert nothing == 0
+    assert float(tail) == pytest.approx(1e-12, rel=1e-6, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("module", "statement", "bound", "factor"),
+    [
+        (boltzmann, "lemma_34", "last_entry_gap", 1.1),
+        (long_texts, "observation_2", "risk_offset", 1 + 1e-6),
+        pytest.param(memorization, "lemma_37", "widened_units", 0.9, marks=slow),
+        pytest.param(memorization, "lemma_40", "largest_id", 0.9, marks=slow),
+        pytest.param(memorization, "lemma_40", "log10_gamma", 0.01, marks=slow),
+    ],
+)
+def test_an_overstated_claim_is_false(module, statement, bound, factor, monkeypatch):
+    scaled(monkeypatch, module, bound, factor)
+    assert getattr(module, statement)(0).verdict == "false"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("module", "statement", "bound", "factor"),
+    [
+        (boltzmann, "lemma_33", "corrected_gap", 2 / 1.8),
+        (memorization, "lemma_40", "log10_gamma", 0.01),
+        (long_texts, "lemma_5", "corrected_mismatch", 0.99),
+        (long_texts, "theorem_4", "corrected_accuracy", 0.3),
+    ],
+)
+def test_an_overstated_correction_is_violated(module, statement, bound, factor, monkeypatch):
+    scaled(monkeypatch, module, bound, factor)
+    assert getattr(module, statement)(0).corrected.violated
+
+
+@slow
+@pytest.mark.parametrize(
+    ("module", "statement", "bound", "repair"),
+    [
+        (boltzmann, "lemma_33", "printed_gap", boltzmann.corrected_gap),
+        (memorization, "section_f21", "printed_constants", memorization.corrected_constants),
+        (memorization, "theorem_42", "largest_rank", lambda width: 5),
+        (long_texts, "lemma_5", "printed_mismatch", long_texts.corrected_mismatch),
+        (long_texts, "theorem_4", "printed_length", lambda *case: 10**12),
+    ],
+)
+def test_a_false_statement_holds_once_repaired(module, statement, bound, repair, monkeypatch):
+    monkeypatch.setattr(module, bound, repair)
+    assert getattr(module, statement)(0).verdict == "holds"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("field", "factor"), [("least_norm", 1.01), ("greatest_norm", 0.99), ("least_gap", 1.01)]
+)
+def test_no_corrected_constant_can_be_tightened(field, factor, monkeypatch):
+    def tightened(found):
+        return found.corrected._replace(**{field: factor * getattr(found.corrected, field)})
+
+    monkeypatch.setattr(memorization, "_CASES", 20)
+    monkeypatch.setattr(memorization, "corrected_constants", tightened)
+    assert memorization.section_f21(0).corrected.violated
+
+
+@slow
+def test_a_width_below_the_rank_does_not_memorise(monkeypatch):
+    monkeypatch.setattr(memorization, "enough_width", lambda rank: max(rank - 1, 1))
+    assert memorization.theorem_42(0).corrected.witness["error"] > 0.01
+
+
+@slow
+def test_lemma_37_cannot_stand_in_for_its_converse(monkeypatch):
+    monkeypatch.setattr(lt.nn.FeedForward, "cancel_residual", lt.nn.FeedForward.absorb_residual)
+    found = memorization.lemma_37(0)
+    assert found.verdict == "holds"
+    assert found.corrected.violated
+
+
+@slow
+def test_the_sampled_trials_can_fail(monkeypatch):
+    rng, sticky = np.random.default_rng(0), lt.markov.Source([[0.6, 0.4], [0.4, 0.6]])
+
+    def uncoupled(*args, **options):
+        coupling = lt.markov.couple(*args, **options)
+        return coupling._replace(independent=coupling.windows)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(long_texts, "corrected_mismatch", long_texts.printed_mismatch)
+        assert (
+            "differs" in long_texts._sampled_coupling(sticky, long_texts._key(rng)).witness["claim"]
+        )
+    monkeypatch.setattr(long_texts, "couple", uncoupled)
+    assert "sequence" in long_texts._sampled_coupling(sticky, long_texts._key(rng)).witness["claim"]
+    scaled(monkeypatch, long_texts, "corrected_accuracy", 0.05)
+    case = long_texts._random_source(rng, 2, 3), 1, 0.5, 0.1
+    assert long_texts._sampled_deviations(rng, [case]).violated
