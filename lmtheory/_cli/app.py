@@ -79,6 +79,23 @@ def report(
 
 
 @app.command()
+def verify(
+    as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Run only this statement, such as lemma-32. May be repeated."),
+    ] = None,
+    seed: _Seed = 0,
+) -> None:
+    """Try the papers' statements on cases. Exits with 1 if a corrected one is violated."""
+    with _command():
+        from .verify import run
+
+        if not run(only or [], seed, as_json):
+            raise typer.Exit(1)
+
+
+@app.command()
 def train(
     language: _Language,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint, model and history.")],

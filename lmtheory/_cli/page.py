@@ -28,7 +28,7 @@ class Chart:
     name: str
     caption: str
     table: Mapping[str, Any]
-    y: str
+    y: str | Sequence[str]
     y_label: str
     by: str | None = None
     x: str = "demonstrations"

@@ -3,12 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
 from .._text.names import find
-from . import markov_sections, model_sections, reader_sections
+from . import markov_sections, model_sections, reader_sections, theory_sections
 from .page import write_page
+from .progress import each
 
 SECTIONS = {
     "einstein": reader_sections.einstein,
@@ -20,6 +18,7 @@ SECTIONS = {
     "diversity": model_sections.diversity,
     "beliefs": model_sections.beliefs,
     "markov": markov_sections.markov,
+    "theorems": theory_sections.theorems,
 }
 
 
@@ -32,18 +31,5 @@ def run(folder: Path, only: list[str], seed: int) -> None:
     tempfile.TemporaryFile(dir=folder).close()
 
     names = [name for name in SECTIONS if name in only or not only]
-    columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description}"),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    done = {}
-    with Progress(*columns, console=Console(stderr=True), transient=True) as progress:
-        bar = progress.add_task("", total=len(names))
-        for name in names:
-            progress.update(bar, description=name)
-            done[name] = SECTIONS[name](seed)
-            progress.console.print(f"finished {name}")
-            progress.advance(bar)
+    done = {name: SECTIONS[name](seed) for name in each(names, log=True)}
     print(write_page(folder, done, seed))

@@ -1,5 +1,6 @@
 """One function for each experiment. Each returns a table, as a dict of NumPy columns."""
 
+from ._bounds import bounds_by_prompt
 from ._chain_of_thought import arithmetic_accuracy, hamming_shells, separated_paths
 from ._in_context import einstein_demonstrations, ginc_accuracy
 from ._long_texts import copying_deviations, english_deviations, printed_bound_failures
@@ -14,6 +15,7 @@ from ._transformers import (
 __all__ = [
     "arithmetic_accuracy",
     "belief_probe",
+    "bounds_by_prompt",
     "copying_deviations",
     "einstein_demonstrations",
     "english_deviations",

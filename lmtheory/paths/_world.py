@@ -156,9 +156,7 @@ class World(Module):
         world = self if path is None else self._told(path)
         lengths = _layout.step_lengths(step_lengths, self.prior.steps)
         *earlier, last = world._pieces(prompt, lengths)
-        query = self.language.encode(prompt.query)
-        self._roles.check_example_length(len(query) + sum(lengths), "The query with its response")
-        whole = Layout.join([last, *(Layout.of([HOLE] * n, j) for j, n in enumerate(lengths))])
+        whole = self._with_response(last, prompt, lengths)
         if len(last.holes):  # Hidden steps that the response can still see.
             paths, log_prior = world._listed()
             kept = range(len(last.holes), len(whole.holes))
@@ -217,6 +215,21 @@ class World(Module):
             delimiter=language.delimiter,
         )
         return eqx.tree_at(lambda language: language.log_prior, uniform, log_normalize(log_prior))
+
+    def _with_response(self, text: Layout, prompt: Prompt, lengths: Sequence[int]) -> Layout:
+        query = self.language.encode(prompt.query)
+        self._roles.check_example_length(len(query) + sum(lengths), "The query with its response")
+        return Layout.join([text, *(Layout.of([HOLE] * n, j) for j, n in enumerate(lengths))])
+
+    def _response_laws(
+        self, prompt: Prompt, lengths: Sequence[int], paths: np.ndarray
+    ) -> Float[np.ndarray, "path response"]:
+        """q(y | prompt, path) with every step shown, also if the path cannot give the prompt."""
+        (text,) = self._pieces(prompt, lengths)
+        unscored = Layout(text.tokens, np.full_like(text.roles, IGNORED))
+        whole = self._with_response(unscored, prompt, lengths)
+        kept = range(sum(lengths))
+        return np.exp(_scoring.path_log_likelihoods(self._roles, whole, paths, kept)).T
 
     def _told(self, path: Any) -> "World":
         path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _STYLES = list(
     zip(["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000"], "os^Dv*", strict=True)
 )
+_DASHES: Any = "-", "--", ":", "-."
 
 
 def curves(
@@ -46,16 +47,29 @@ def curves(
     columns = {name: np.asarray(column) for name, column in table.items()}
     groups = np.zeros(len(columns[x])) if by is None else columns[by]
     lines, labels = [], []
-    series = itertools.product(dict.fromkeys(groups.tolist()), names)
-    for (group, name), (colour, marker) in zip(series, itertools.cycle(_STYLES)):
-        rows = groups == group
+    crossed = by is not None and len(names) > 1  # A colour for each group, a dash for each column.
+    series = itertools.product(enumerate(dict.fromkeys(groups.tolist())), enumerate(names))
+    for (first, group), (second, name) in series:
+        colour, marker = _STYLES[(first if by is not None else second) % len(_STYLES)]
+        dashes = _DASHES[second % len(_DASHES)] if crossed else "-"
+        rows, plain = groups == group, crossed and second > 0
         at = columns[x][rows]
-        lines += ax.plot(at, columns[name][rows], color=colour, marker=marker, fillstyle="none")
+        style: dict = {"color": colour, "marker": "" if plain else marker, "linestyle": dashes}
+        (line,) = ax.plot(at, columns[name][rows], fillstyle="none", **style)
         if f"{name}_low" in columns and f"{name}_high" in columns:
             low, high = columns[f"{name}_low"][rows], columns[f"{name}_high"][rows]
             ax.fill_between(at, low, high, color=colour, alpha=0.18, linewidth=0)
-        parts = [] if by is None else [group if isinstance(group, str) else f"{by} = {group}"]
-        labels.append(", ".join(parts + ([name] if len(names) > 1 else [])))
+        if not plain:
+            lines.append(line)
+            labels.append(
+                name if by is None else group if isinstance(group, str) else f"{by} = {group}"
+            )
+    if crossed:
+        from matplotlib.lines import Line2D
+
+        styles = zip(names, itertools.cycle(_DASHES))
+        lines += [Line2D([], [], color="0.35", linestyle=dashes) for _, dashes in styles]
+        labels += names
 
     _tick(ax, np.unique(columns[x]))
     if log_y:

@@ -41,7 +41,7 @@ class Trial(NamedTuple):
 
     @classmethod
     def merge(cls, *trials: "Trial") -> "Trial":
-        """All their cases together. The witness is the first that is violated, or else the first."""
+        """All their cases together. The witness is the first violation, or else the first."""
         ordered = sorted(trials, key=lambda trial: not trial.violated)
         return cls(
             sum(trial.cases for trial in trials),

@@ -1,0 +1,46 @@
+"""The error of the Bayes reader beside the bounds on it."""
+
+import numpy as np
+
+from .. import theory
+from .._inference.language import Language
+from .._numerics.limits import count
+from .._tasks.delimited import Delimited
+from .._tasks.ngram import NGramTasks
+from .._text.prompt import Prompt
+from ..paths import Product, World
+from ._tables import Table, combine
+
+
+def bounds_by_prompt(*, reliability: float = 0.9, demonstrations: int = 6) -> Table:
+    """The exact `error`, `printed bound` and `corrected bound` for each `prompt` and each m.
+
+    Each of two tasks emits its own token with probability `reliability`, queries are empty, and a
+    response has two tokens. In-context demonstrations show the first task twice (Theorem 17).
+    Chains of thought show the first and then the second, to a reader whose prior is uniform over
+    paths (Theorem 26 with no shift). The zero-shot prompt shows nothing (Theorem 12).
+    """
+    coins = [[reliability, 1 - reliability], [1 - reliability, reliability]]
+    language = Language(Delimited(NGramTasks(coins, order=0), every=2))
+    world = World(language, Product(np.full((2, 2), 0.5)))
+    shown = range(count(demonstrations, "demonstrations") + 1)
+    checks = {
+        "zero-shot": [theory.check_zero_shot(language, [], 2)] * len(shown),
+        "in context": [theory.check_icl(language, Prompt([((), (0, 0))] * m), 2) for m in shown],
+        "chain of thought": [
+            theory.check_cot(world, Prompt([((), 0, 1)] * m), pretraining=world, path=[0, 1])
+            for m in shown
+        ],
+    }
+    return combine(
+        "prompt",
+        {
+            name: {
+                "demonstrations": np.array(shown),
+                "error": np.array([check.error for check in each]),
+                "printed bound": np.array([check.printed_bound for check in each]),
+                "corrected bound": np.array([check.bound for check in each]),
+            }
+            for name, each in checks.items()
+        },
+    )

@@ -1,0 +1,256 @@
+"""Chain of thought: Theorem 26 and Lemmas 31, 32 and 52 of Jiao et al. (2026)."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from .._inference.predictor import Predictor
+from .._numerics.limits import choice
+from .._text.prompt import Prompt
+from ..paths import AbstractPrior, World
+from . import _bounds, _responses
+from ._check import Assumption, Check, Term, exp
+from ._in_context import nearly_markov
+from ._responses import Law, largest
+from ._worlds import Comparison
+
+Pretraining = World | AbstractPrior | None
+Lengths = int | Sequence[int]
+Path = Sequence[int | str] | np.ndarray | None
+Reading = Literal["stepwise", "literal"]
+
+
+def check_cot(
+    world: World,
+    prompt: Prompt,
+    predictor: Predictor | None = None,
+    *,
+    pretraining: Pretraining = None,
+    path: Path = None,
+    step_lengths: Lengths = 1,
+    reading: Reading = "stepwise",
+) -> Check:
+    """|p(y | prompt) - q~(y | x, path)| over all responses y: Theorem 26.
+
+    Its terms are those of `check_compositional_shift`, `check_path_inference` and the history.
+    If the two worlds differ in their tasks, Section 7.1's term takes the place of the first.
+    It lists the paths of both priors; paths times responses may be up to 2^26.
+
+    Args:
+        world: The inference world q~.
+        prompt: Demonstrations that show every step, and the query x.
+        predictor: p, by default the Bayes reader of `pretraining`. Both bounds add its distance
+            from that reader.
+        pretraining: The world q, or its prior over paths. By default it is stationary, with the
+            language's own tasks and prior.
+        path: The target, by names or ids. By default it is the dominant path in `world`.
+        step_lengths: The number of tokens in each step of the response.
+        reading: How the printed bound reads c1, c2 and eps. "stepwise" starts each step from the
+            prior and takes c2 as the proof needs it. "literal" follows the definitions' letter.
+    """
+    choice(reading, "reading", "stepwise", "literal")
+    both = Comparison(world, prompt, pretraining, step_lengths)
+    index = both.index(path)
+    shift = _compositional(both) if both.same_tasks else _evidence(both, "section 7.1")
+    parts = shift, _ambiguity(both, index, reading), _history(both, index)
+    title = "Chain of thought (Theorem 26)"
+    return _check(title, both, predictor, both.before.law, parts, **_target(both, index))
+
+
+def check_path_inference(
+    world: World,
+    prompt: Prompt,
+    predictor: Predictor | None = None,
+    *,
+    path: Path = None,
+    step_lengths: Lengths = 1,
+    reading: Reading = "stepwise",
+) -> Check:
+    """|p(y | prompt) - q~(y | prompt, path)| over all responses y: Lemma 32.
+
+    The printed bound is C (e^(2 n phi) c1 eps)^(m K). The corrected one is B / (1 + B), with
+    B = R G e^(2 phi T) (e_K + ... + e_L)(o_1, ..., o_L). The arguments are those of `check_cot`,
+    but p is by default the Bayes reader of `world` itself.
+    """
+    choice(reading, "reading", "stepwise", "literal")
+    both = Comparison(world, prompt, world, step_lengths)
+    index = both.index(path)
+    parts, title = [_ambiguity(both, index, reading)], "Path inference (Lemma 32)"
+    return _check(title, both, predictor, both.after.law, parts, **_target(both, index))
+
+
+def check_compositional_shift(
+    world: World,
+    prompt: Prompt,
+    predictor: Predictor | None = None,
+    *,
+    pretraining: Pretraining = None,
+    step_lengths: Lengths = 1,
+) -> Check:
+    """|p(y | prompt) - q~(y | prompt)| for worlds that differ in their priors alone: Lemma 31.
+
+    The printed bound is M Delta. The corrected one, which is never larger, is the sum over paths of
+    |q - q~| q(prompt | path), over max(q(prompt), q~(prompt)). The arguments are `check_cot`'s.
+    """
+    both = Comparison(world, prompt, pretraining, step_lengths)
+    title = "Compositional shift (Lemma 31)"
+    return _check(title, both, predictor, both.before.law, [_compositional(both)])
+
+
+def check_evidence_shift(
+    world: World,
+    prompt: Prompt,
+    predictor: Predictor | None = None,
+    *,
+    pretraining: Pretraining = None,
+    step_lengths: Lengths = 1,
+    printed: Literal["lemma 52", "section 7.1"] = "lemma 52",
+) -> Check:
+    """|p(y | prompt) - q~(y | prompt)| for worlds whose next-token laws differ by v in TV.
+
+    Lemma 52 prints 2 r phi + 3 m M L Delta, and Section 7.1 prints 2 n phi + 3 m M (v + Delta);
+    `printed` picks one. The corrected bound is 1 - (1 - v)^r + (Delta + 1 - (1 - v)^N) /
+    max(q(prompt), q~(prompt)), for N tokens of the prompt besides its delimiters. The other
+    arguments are those of `check_cot`.
+    """
+    choice(printed, "printed", "lemma 52", "section 7.1")
+    both = Comparison(world, prompt, pretraining, step_lengths)
+    title = f"Evidence shift ({printed.capitalize()})"
+    return _check(title, both, predictor, both.before.law, [_evidence(both, printed)])
+
+
+class _Part(NamedTuple):
+    """One term of the decomposition, with what it rests on."""
+
+    name: str
+    gaps: Law
+    bounds: Sequence[Any]
+    constants: dict[str, Any]
+    assumptions: dict[str, Assumption]
+
+
+def _check(
+    title: str,
+    both: Comparison,
+    predictor: Predictor | None,
+    reader: Law,
+    parts: Sequence[_Part],
+    **notes: str,
+) -> Check:
+    language, sizes = both.world.language, both.sizes
+    gaps, terms = _responses.distance(predictor, language, both.tokens, both.length, reader)
+    counts = {
+        "demonstrations": sizes.demonstrations,
+        "steps": both.world.prior.steps,
+        "length": sizes.length,
+        "response_length": sizes.response,
+        "later_tokens": sizes.later,
+    }
+    constants, assumptions = {name: int(number) for name, number in counts.items()}, {}
+    for part in parts:
+        gaps = gaps + part.gaps
+        terms[part.name] = Term(largest(part.gaps), *part.bounds)
+        constants |= part.constants
+        assumptions |= part.assumptions
+    return Check._of(title, gaps, terms, constants, assumptions, **notes)
+
+
+def _target(both: Comparison, index: int) -> dict[str, str]:
+    names = both.world.language.task_names
+    return {"target": f"the path {' > '.join(names[task] for task in both.paths[index])!r}."}
+
+
+def _ambiguity(both: Comparison, index: int, reading: str) -> _Part:
+    steps = both.steps()
+    stepwise, literal, corrected = jax.device_get(_paths(steps, np.int32(index), both.sizes))
+    chosen = literal if reading == "literal" else stepwise
+    constants = {"history_leak": both.leak.value, "separation": int(steps.separation)}
+    for prefix, each in (("", stepwise), ("literal_", literal)):
+        constants[f"{prefix}path_imbalance"] = exp(each.log_imbalance)
+        constants[f"{prefix}query_floor"] = exp(each.log_query_floor)
+        constants[f"{prefix}ambiguity_coefficient"] = exp(each.log_coefficient)
+    constants["prior_ratio"] = exp(corrected.log_prior_ratio)
+    constants["query_ratio"] = exp(corrected.log_query_ratio)
+    constants["nearest_rival"] = int(corrected.distance)
+    assumptions = {
+        "nearly Markov (15)": nearly_markov(both.leak),
+        "each step favours the path": Assumption(
+            chosen.consistent,
+            "some step of a demonstration favours another task. Only the printed bound needs this.",
+            printed_only=True,
+        ),
+        "c1 eps < 1 (25)": Assumption(
+            chosen.room > _bounds.TIE,
+            f"c1 eps is {1 - chosen.room:.4g}, so the printed C is infinite or negative.",
+            printed_only=True,
+        ),
+    }
+    bounds = chosen.log_size, corrected.log_bound
+    return _Part("ambiguity", both.after.less_path(index), bounds, constants, assumptions)
+
+
+def _history(both: Comparison, index: int) -> _Part:
+    gaps = np.zeros_like(both.after.law)
+    if both.leak != (0, True):
+        gaps = both.after.laws[index] - both.alone(index)
+    return _Part("history", gaps, jax.device_get(_history_bounds(both.sizes)), {}, {})
+
+
+def _compositional(both: Comparison) -> _Part:
+    part, bounds = _shift(both)
+    cause = "the worlds' next-token laws differ. Use check_evidence_shift."
+    assumptions = part.assumptions | {"shared tasks": Assumption(both.same_tasks, cause)}
+    return part._replace(bounds=bounds["lemma 31"], assumptions=assumptions)
+
+
+def _evidence(both: Comparison, printed: str) -> _Part:
+    part, bounds = _shift(both)
+    cause = "v is a sampled lower bound, which certifies nothing: too many histories."
+    return part._replace(
+        bounds=(bounds[printed], bounds["corrected"]),
+        constants=part.constants
+        | {"history_leak": both.leak.value, "evidence_shift": both.token_shift.value},
+        assumptions=part.assumptions
+        | {
+            "nearly Markov (15)": nearly_markov(both.leak)._replace(printed_only=True),
+            "evidence shift (27)": Assumption(both.token_shift.exact, cause),
+        },
+    )
+
+
+def _shift(both: Comparison) -> tuple[_Part, dict[str, Any]]:
+    shift = jax.device_get(both.shift())
+    constants = {
+        "prior_mismatch": exp(shift.log_mismatch),
+        "log_inverse_evidence": -shift.log_evidences.min(),
+    }
+    cause = "the worlds draw the queries' tasks differently."
+    assumptions = {"shared queries": Assumption(both.same_queries, cause)}
+    part = _Part("shift", both.before.law - both.after.law, (), constants, assumptions)
+    return part, jax.device_get(_shift_bounds(shift, both.sizes, both.world.prior.steps))
+
+
+_history_bounds = jax.jit(_bounds.history)
+
+
+@jax.jit
+def _paths(
+    steps: _bounds.Steps, target: jax.Array, sizes: _bounds.Sizes
+) -> tuple[_bounds.Reading, _bounds.Reading, _bounds.Corrected]:
+    return (
+        _bounds.printed_paths(steps, target, sizes, literal=False),
+        _bounds.printed_paths(steps, target, sizes, literal=True),
+        _bounds.corrected_paths(steps, target, sizes),
+    )
+
+
+@jax.jit
+def _shift_bounds(shift: _bounds.Shift, sizes: _bounds.Sizes, steps: int) -> dict[str, Any]:
+    return {
+        "lemma 31": _bounds.compositional_shift(shift),
+        "lemma 52": _bounds.lemma_52(shift, sizes, steps),
+        "section 7.1": _bounds.section_7_1(shift, sizes),
+        "corrected": _bounds.corrected_shift(shift, sizes),
+    }

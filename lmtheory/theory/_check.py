@@ -1,0 +1,209 @@
+"""The result of holding a theorem against a language and a prompt."""
+
+import html
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple, final
+
+import numpy as np
+
+from ._trial import ROUNDING
+
+_RESOLUTION = 1e-14
+"""What subtracting two float64 laws can leave, where the true difference is 0."""
+
+_SYMBOLS = {
+    "demonstrations": "m",
+    "length": "n",
+    "response_length": "r",
+    "later_tokens": "T",
+    "steps": "L",
+    "history_leak": "phi",
+    "prior_imbalance": "c",
+    "query_ambiguity": "A(x)",
+    "ambiguity_coefficient": "eps",
+    "decay_rate": "e^(2 n phi) c eps",
+    "separation": "K",
+    "path_imbalance": "c1",
+    "query_floor": "c2",
+    "prior_ratio": "R",
+    "query_ratio": "G",
+    "prior_mismatch": "Delta",
+    "log_inverse_evidence": "log M",
+    "evidence_shift": "v",
+    "documents": "N",
+    "histories": "H",
+    "log_floor": "log b",
+    "token_radius": "alpha",
+    "token_gap": "beta",
+}
+
+
+class Term(NamedTuple):
+    """One part of an error, with the logs of its two bounds."""
+
+    error: float
+    log_printed_bound: float
+    log_bound: float
+
+    @classmethod
+    def measured(cls, error: float) -> "Term":
+        """A part that no theorem bounds, and that both bounds add as it is."""
+        log_error = math.log(error) if error else -math.inf
+        return cls(error, log_error, log_error)
+
+
+class Assumption(NamedTuple):
+    held: bool
+    cause: str
+    """What to say if it did not."""
+    printed_only: bool = False
+
+
+@final
+@dataclass(frozen=True, repr=False)
+class Check:
+    """Whether a theorem applies, what it promises, and what really happens.
+
+    It shows as a table, in a terminal and in a notebook.
+    """
+
+    statement: str
+    error: float
+    """The largest absolute difference in probability, over all responses."""
+    total_variation: float
+    """Half the L1 distance. For the Bayes reader, `bound` covers this too."""
+    log_printed_bound: float
+    """`inf` if an assumption of the printed statement failed."""
+    log_bound: float
+    """The corrected bound. `inf` if an assumption that it needs failed."""
+    terms: Mapping[str, float]
+    """The exact size of each part of the paper's decomposition."""
+    printed_terms: Mapping[str, float]
+    """The printed bound on each part."""
+    bound_terms: Mapping[str, float]
+    """The corrected bound on each part."""
+    constants: Mapping[str, float]
+    assumptions: Mapping[str, bool]
+    """Whether each was shown to hold."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """Why an assumption failed, and what the error is measured against."""
+
+    @classmethod
+    def _of(
+        cls,
+        statement: str,
+        gaps: np.ndarray,
+        terms: Mapping[str, Term],
+        constants: Mapping[str, float],
+        assumptions: Mapping[str, Assumption],
+        **notes: str,
+    ) -> "Check":
+        """From the difference of the two laws, whose outcomes are on the last axis."""
+        failed = {name: each for name, each in assumptions.items() if not each.held}
+        parts = np.array(list(terms.values()), float)
+        if failed:
+            parts[:, 1] = np.inf
+        if not all(each.printed_only for each in failed.values()):
+            parts[:, 2] = np.inf
+        errors, printed, corrected = parts.T.tolist()
+        return cls(
+            statement,
+            float(np.abs(gaps).max()),
+            float(np.abs(gaps).sum(axis=-1).max() / 2),
+            float(np.logaddexp.reduce(printed)),
+            float(np.logaddexp.reduce(corrected)),
+            dict(zip(terms, errors, strict=True)),
+            dict(zip(terms, map(exp, printed), strict=True)),
+            dict(zip(terms, map(exp, corrected), strict=True)),
+            {name: np.asarray(value).item() for name, value in constants.items()},
+            {name: bool(each.held) for name, each in assumptions.items()},
+            notes | {name: each.cause for name, each in failed.items()},
+        )
+
+    @property
+    def printed_bound(self) -> float:
+        return exp(self.log_printed_bound)
+
+    @property
+    def bound(self) -> float:
+        return exp(self.log_bound)
+
+    @property
+    def printed_vacuous(self) -> bool:
+        """Whether the printed bound is 1 or more, and so says nothing."""
+        return self.log_printed_bound >= 0
+
+    @property
+    def vacuous(self) -> bool:
+        return self.log_bound >= 0
+
+    @property
+    def printed_holds(self) -> bool:
+        """Whether the error is within the printed bound, up to rounding."""
+        return self._within(self.log_printed_bound)
+
+    @property
+    def holds(self) -> bool:
+        return self._within(self.log_bound)
+
+    def __repr__(self) -> str:
+        lines = [self.statement]
+        for rows in self._tables():
+            widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+            lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+        return "\n".join([*lines, *[""][: len(self.notes)], *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            opening = f'<{tag} style="text-align: left">'
+            return f"<tr>{''.join(f'{opening}{html.escape(x)}</{tag}>' for x in cells)}</tr>"
+
+        parts = [f"<p><b>{html.escape(self.statement)}</b></p>"]
+        for head, *body in self._tables():
+            parts += ["<table>", row(head, "th"), *(row(cells, "td") for cells in body), "</table>"]
+        return "".join([*parts, *(f"<p>{html.escape(line)}</p>" for line in self._remarks())])
+
+    def _within(self, log_bound: float) -> bool:
+        return self.error <= exp(log_bound) * (1 + ROUNDING) + _RESOLUTION
+
+    def _tables(self) -> Iterator[list[list[str]]]:
+        columns = self.terms, self.printed_terms, self.bound_terms
+        totals = self.log_printed_bound, self.log_bound
+        yield [
+            ["Term", "Exact", "Printed bound", "Corrected bound"],
+            *([name, *(_number(column[name]) for column in columns)] for name in self.terms),
+            ["error", _number(self.error), *map(self._judged, totals)],
+        ]
+        yield [
+            ["Constant", "Symbol", "Value"],
+            *(
+                [name, _SYMBOLS.get(name.removeprefix("literal_"), ""), _number(value)]
+                for name, value in self.constants.items()
+            ),
+        ]
+        if self.assumptions:
+            held = [[name, "yes" if held else "NO"] for name, held in self.assumptions.items()]
+            yield [["Assumption", "Held"], *held]
+
+    def _remarks(self) -> list[str]:
+        return [f"{name}: {note}" for name, note in self.notes.items()]
+
+    def _judged(self, log_bound: float) -> str:
+        text = _number(exp(log_bound))
+        if 700 < abs(log_bound) < math.inf:
+            text = f"10^{log_bound / math.log(10):.0f}"
+        if not self._within(log_bound):
+            return f"{text} VIOLATED"
+        return f"{text} vacuous" if log_bound >= 0 else text
+
+
+def exp(log_value: float | np.ndarray) -> float:
+    """`inf` where it overflows."""
+    with np.errstate(over="ignore"):
+        return float(np.exp(log_value))
+
+
+def _number(value: float) -> str:
+    return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,118 @@
+"""How much of the history outlives a delimiter: Assumption 15 of Jiao et al. (2026)."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from .._inference.language import Language
+from .._inference.reachable import Supremum, supremum
+from .._numerics.limits import count, require_float64
+from .._numerics.logspace import float_dtype
+from .._tasks.base import AbstractTasks, State
+from .._tasks.delimited import Delimited
+from ..paths import World
+
+
+class Measured(NamedTuple):
+    """A largest value over histories."""
+
+    value: float
+    exact: bool
+    """If False, there were too many histories. The value is then a sampled lower bound, and
+    certifies nothing."""
+
+    @classmethod
+    def of(cls, parts: Sequence[Supremum], length: int) -> "Measured":
+        value = max((part.at(length) for part in parts), default=0.0)
+        return cls(value, value == math.inf or all(part.exact_length >= length for part in parts))
+
+
+def history_leak(language: Language | World, length: int) -> Measured:
+    """phi: the largest |log q(t | h ; s, task) - log q(t | s, task)|, where `;` is the delimiter.
+
+    The maximum is over all texts `h ; s t` of at most `length` tokens, and s may hold delimiters
+    too. In a `Language`, `h ; s` must be possible under the task, and the task under the prior. In
+    a `World` a task also reads what other tasks wrote, so every text counts.
+
+    Histories that lead to equal states are followed once, so n-grams allow any length.
+    """
+    require_float64("lt.theory")
+    longest = max(count(length, "length") - 1, 0)
+    return Measured.of(leaks(language, longest, sample=True), longest)
+
+
+def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supremum]:
+    """phi after histories of each length, for each family that does not reset by construction."""
+    if isinstance(source, World):
+        language, families, expand = source.language, source._roles.families, _after_any
+    elif isinstance(source, Language):
+        language, families, expand = source, (source.tasks,), _after_possible
+    else:
+        raise TypeError(f"Expected a Language or a World, not {type(source).__name__}.")
+    live = np.asarray(language.log_prior > -np.inf) | isinstance(source, World)
+    return [
+        supremum(
+            expand,
+            (family, language.delimiter, language.eos),
+            _Pair(family.initial_state(), family.initial_state(), live),
+            longest,
+            sample=sample,
+        )
+        for family in families
+        if language.delimiter is not None
+        and not (isinstance(family, Delimited) and family.log_carry is None)
+    ]
+
+
+class _Pair(NamedTuple):
+    whole: State
+    """After `h ; s`."""
+    recent: State
+    """After s alone."""
+    live: Any
+    """The tasks that count."""
+
+
+_Model = tuple[AbstractTasks, int, int | None]
+
+
+def _after_possible(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair, Array]:
+    return _expand(model, now, model[0].next_log_probs(now.whole) > -jnp.inf)
+
+
+def _after_any(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair, Array]:
+    family = model[0]
+    allowed = jnp.ones((family.num_tasks, family.vocab_size), bool)
+    if isinstance(family, Delimited) and family.every is not None:
+        tokens = jnp.arange(family.vocab_size)[None]
+        due = now.whole.position[:, None] == family.every
+        allowed = jnp.where(due, tokens == family.token, tokens < family.tasks.vocab_size)
+    return _expand(model, now, allowed)
+
+
+def _expand(
+    model: _Model, now: _Pair, allowed: Bool[Array, "task vocab"]
+) -> tuple[Float[Array, ""], _Pair, Array]:
+    """The gap here, and a child for each token. In one more child, s starts after the delimiter."""
+    family, delimiter, eos = model
+    whole, recent = (family.next_log_probs(x).astype(float_dtype()) for x in now[:2])
+    ended = jnp.all(jnp.isneginf(whole), axis=1)
+    counted = (now.live & ~ended)[:, None] & (whole != recent)
+    gap = jnp.max(jnp.where(counted, jnp.abs(whole - recent), 0.0))
+
+    tokens = jnp.array([*range(family.vocab_size), delimiter], jnp.int32)
+    advance = jax.vmap(family.advance, (None, 0))
+    restarted = jax.tree.map(
+        lambda leaf, start: leaf.at[-1].set(start),
+        advance(now.recent, tokens),
+        family.initial_state(),
+    )
+    live = now.live[None] & allowed.T[tokens] & (tokens != (-1 if eos is None else eos))[:, None]
+    if isinstance(family, Delimited) and family.every is not None:  # Elsewhere it is a word.
+        live = live.at[-1].set(live[-1] & (now.whole.position == family.every))
+    return gap, _Pair(advance(now.whole, tokens), restarted, live), jnp.any(live, axis=1)

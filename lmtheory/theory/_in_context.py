@@ -1,0 +1,215 @@
+"""Zero-shot and few-shot prompts: Theorems 12 and 17 of Jiao et al. (2026)."""
+
+import math
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from .._inference import naming
+from .._inference.language import Language
+from .._inference.predictor import Predictor
+from .._numerics.limits import require, require_float64
+from .._tasks.delimited import Delimited
+from .._text.batch import bucket
+from .._text.prompt import Prompt
+from .._text.tokens import stack
+from .._text.vocabulary import Text
+from . import _bounds, _responses
+from ._bounds import Sizes
+from ._check import Assumption, Check, Term, exp
+from ._history import Measured, history_leak
+from ._responses import Law, largest
+
+_NO_EVIDENCE = 1e-9
+"""In nats: the rounding in the difference of two log-likelihoods of a long prompt."""
+
+
+def check_zero_shot(
+    language: Language, prompt: Text, response_length: int, predictor: Predictor | None = None
+) -> Check:
+    """|p(y | x) - q(y | x, the dominant task)| <= A(x), over all responses y: Theorem 12.
+
+    Args:
+        language: The tasks and their prior.
+        prompt: The text x, in any form that the language encodes.
+        response_length: The number r of tokens in a response.
+        predictor: p, by default the Bayes reader. Both bounds add its distance from that reader.
+    """
+    require_float64("lt.theory")
+    require(language, Language, "language")
+    length = _responses.response_length(language, response_length)
+    tokens = _responses.one_text(language, prompt)
+    posterior = language.posterior(tokens)
+    task, log_bound = int(posterior.dominant), float(posterior.log_ambiguity)
+    own, ambiguity = _against_task(language, tokens, length, task)
+    gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
+    return Check._of(
+        "Zero-shot prompt (Theorem 12)",
+        gaps + ambiguity,
+        terms | {"ambiguity": Term(largest(ambiguity), log_bound, log_bound)},
+        {"response_length": length, "task": task, "query_ambiguity": exp(log_bound)},
+        {},
+        target=f"the task {language.task_names[task]!r}.",
+    )
+
+
+def check_icl(
+    language: Language, prompt: Prompt, response_length: int, predictor: Predictor | None = None
+) -> Check:
+    """|p(y | prompt) - q(y | x, x's dominant task)| over all responses y: Theorem 17.
+
+    The printed bound is r phi + (e^(2 n phi) c eps)^m A(x), where n is the prompt's length plus r.
+    The corrected one is tanh(r phi / 2) + B / (1 + B), where B is e^(2 phi T) c^m times the odds
+    against the task after the query alone and after each demonstration alone.
+
+    Args:
+        language: The tasks and their prior, with a delimiter.
+        prompt: The demonstrations and the query x.
+        response_length: The number r of tokens in a response.
+        predictor: p, by default the Bayes reader. Both bounds add its distance from that reader.
+    """
+    require_float64("lt.theory")
+    parts = Parts.of(language, prompt)
+    length = _responses.response_length(language, response_length)
+    tokens, shown = parts.joined(language), len(parts.demonstrations)
+    language.posterior(tokens)  # Raises if it is impossible, before phi is searched for.
+    leak = history_leak(language, len(tokens) + length)
+    sizes = parts.sizes(length, leak.value)
+    found, history = jax.device_get(_evaluate(*parts.tables(language), sizes))
+    task, name = int(found.task), language.task_names[int(found.task)]
+
+    target = _responses.law(language, parts.query, length, task)
+    own, ambiguity = _against_task(language, tokens, length, task, target)
+    leaked = np.zeros_like(own) if leak == (0, True) else own - target
+    gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
+    evidence = max(parts.delimiter_evidence(language), default=0.0)
+    return Check._of(
+        "In-context learning (Theorem 17)",
+        gaps + ambiguity + leaked,
+        terms
+        | {
+            "ambiguity": Term(largest(ambiguity), *found.bounds),
+            "history": Term(largest(leaked), *history),
+        },
+        {
+            "demonstrations": shown,
+            "length": len(tokens) + length,
+            "response_length": length,
+            "later_tokens": int(sizes.later),
+            "task": task,
+            "query_ambiguity": exp(found.log_ambiguity),
+            "delimiter_evidence": evidence,
+            "history_leak": leak.value,
+            "prior_imbalance": exp(found.log_prior_imbalance),
+            "ambiguity_coefficient": exp(found.log_coefficient),
+            "decay_rate": exp(found.log_rate),
+        },
+        {
+            "task consistency (13)": Assumption(
+                bool(found.consistent.all()),
+                f"demonstration {np.argmin(found.consistent)} alone favours another task.",
+            ),
+            "delimiters (14)": delimiters(evidence),
+            "nearly Markov (15)": nearly_markov(leak),
+            "prior imbalance (16)": Assumption(
+                math.isfinite(found.log_prior_imbalance), "a ratio of priors is not finite."
+            ),
+        },
+        target=f"the task {name!r}, given the query alone.",
+    )
+
+
+def delimiters(evidence: float) -> Assumption:
+    cause = f"a delimiter moves the odds between two tasks by {evidence:.3g} nats."
+    return Assumption(evidence <= _NO_EVIDENCE, cause)
+
+
+def nearly_markov(leak: Measured) -> Assumption:
+    cause = "the text before a delimiter decides whether a token after it is possible."
+    if not leak.exact:
+        cause = "phi is a sampled lower bound, which certifies nothing: too many histories."
+    return Assumption(leak.exact and leak.value < math.inf, cause)
+
+
+class Parts(NamedTuple):
+    """The tokens of a few-shot prompt."""
+
+    demonstrations: list[Int[np.ndarray, " time"]]
+    query: Int[np.ndarray, " time"]
+
+    @classmethod
+    def of(cls, language: Language, prompt: Prompt) -> "Parts":
+        require(language, Language, "language")
+        require(prompt, Prompt, "prompt")
+        language.encode(prompt)  # For its checks.
+        encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
+        whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
+        every = language.tasks.every if isinstance(language.tasks, Delimited) else None
+        for index, tokens in enumerate(whole):
+            if every is not None and (len(tokens) + 1) % (every + 1):
+                raise ValueError(
+                    f"Demonstration {index} has {len(tokens)} tokens, but the delimiter follows "
+                    f"every {every}. For examples of any length, use Delimited(rate=...)."
+                )
+        return cls(whole, language.vocabulary.encode_part(prompt.query))
+
+    def joined(self, language: Language) -> Int[np.ndarray, " time"]:
+        closed = [np.append(tokens, language.delimiter or 0) for tokens in self.demonstrations]
+        return np.concatenate([*closed, self.query]).astype(np.int32)
+
+    def sizes(self, response: int, phi: float) -> Sizes:
+        lengths, shown = [*map(len, self.demonstrations), len(self.query)], len(self.demonstrations)
+        counts = shown, sum(lengths) + shown + response, response, sum(lengths[1:]), sum(lengths)
+        return Sizes(*np.array([*counts, phi], float))
+
+    def tables(self, language: Language) -> tuple[np.ndarray, ...]:
+        """The arguments of `_bounds.in_context`, padded so that prompts share its programs."""
+        shown, rows = len(self.demonstrations), bucket(len(self.demonstrations))
+        texts = stack([self.query, *self.demonstrations, *[self.query[:0]] * (rows - shown)])
+        table = np.asarray(language.task_log_likelihoods(texts))
+        return np.asarray(language.log_prior), table[0], table[1:], np.arange(rows) < shown
+
+    def delimiter_evidence(self, language: Language) -> list[float]:
+        """The most that each of the prompt's delimiters moves the log-odds between two tasks."""
+        if not self.demonstrations:
+            return []
+        rows = np.asarray(language.posterior_trajectory(self.joined(language)).log_probs)
+        ends = np.cumsum([len(tokens) + 1 for tokens in self.demonstrations])
+        live = rows[ends - 1] > -np.inf
+        moves = rows[ends] - np.where(live, rows[ends - 1], 0.0)
+        return [float(np.ptp(move[alive])) for move, alive in zip(moves, live, strict=True)]
+
+
+@jax.jit
+def _evaluate(
+    log_prior: Float[jax.Array, " task"],
+    query: jax.Array,
+    rows: jax.Array,
+    shown: jax.Array,
+    sizes: Sizes,
+) -> tuple[_bounds.InContext, _bounds.Bounds]:
+    return _bounds.in_context(log_prior, query, rows, shown, sizes), _bounds.history(sizes)
+
+
+def _against_task(
+    language: Language, tokens: np.ndarray, length: int, task: int, fallback: Law | None = None
+) -> tuple[Law, Law]:
+    """q(y | text, task), or `fallback` if that is undefined; and the reader's law less it.
+
+    The difference is the rivals' mass times their own difference, which keeps its digits however
+    small that mass is.
+    """
+    log_posterior = np.asarray(language.posterior(tokens).log_probs)
+    is_rival = np.arange(language.num_tasks) != task
+    own = fallback
+    if own is None or log_posterior[task] > -np.inf:
+        own = _responses.law(language, tokens, length, task)
+    log_mass = np.logaddexp.reduce(log_posterior[is_rival], initial=-np.inf)
+    if log_mass == -np.inf:
+        return own, np.zeros_like(own)
+    log_prior = jax.device_put(np.where(is_rival, np.asarray(language.log_prior), -np.inf))
+    rivals = eqx.tree_at(lambda language: language.log_prior, language, log_prior)
+    return own, math.exp(log_mass) * (_responses.law(rivals, tokens, length) - own)

@@ -1,0 +1,129 @@
+"""How many demonstrations a task needs, and which."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from .._inference import naming
+from .._inference.language import Language
+from .._inference.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
+from .._tasks.delimited import Delimited
+from .._text.prompt import Prompt
+from .._text.tokens import stack
+from . import _bounds
+from ._history import Measured, leaks
+from ._in_context import Parts, delimiters
+
+
+class Plan(NamedTuple):
+    """The fewest demonstrations that bring the mass off a task within a target, or `inf`."""
+
+    exact: int | float
+    by_bound: int | float
+    """By the corrected form of Theorem 17."""
+    by_printed_bound: int | float
+    log_ambiguity: Float[np.ndarray, " most+1"]
+    """The log of the mass off the task after 0, 1, ... demonstrations."""
+    log_bound: Float[np.ndarray, " most+1"]
+    """`inf` where an assumption fails."""
+    log_printed_bound: Float[np.ndarray, " most+1"]
+
+
+def demonstrations_needed(
+    language: Language, prompt: Prompt, target: float, *, most: int = 256
+) -> Plan:
+    """How many demonstrations bring the mass off the query's dominant task to `target` or less.
+
+    The prompt's demonstrations are shown in order, and from the first again when they run out, up
+    to `most`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's length plus 1.
+    """
+    require_float64("lt.theory")
+    parts, log_target = Parts.of(language, prompt), log_of_target(target)
+    most, pool = count(most, "most", 1), parts.demonstrations
+    if not pool:
+        raise ValueError("The prompt needs at least one demonstration to plan with.")
+    shape = most + 1, most + 1, max(map(len, pool)) + 1 + language.num_tasks
+    check_size(shape, "The prompts", "Lower most.", 2**28)
+    shown = [pool[index % len(pool)] for index in range(most)]
+    prompts = [Parts(shown[:m], parts.query) for m in range(most + 1)]
+    language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
+
+    lengths = [int(each.sizes(1, 0).length) for each in prompts]
+    found = leaks(language, lengths[-1] - 1, sample=False)
+    measured = [Measured.of(found, length - 1) for length in lengths]
+    sizes = [each.sizes(1, leak.value) for each, leak in zip(prompts, measured, strict=True)]
+    log_prior, query, rows, _ = prompts[-1].tables(language)
+    masks = np.arange(len(rows)) < np.arange(most + 1)[:, None]
+    terms = jax.device_get(
+        _each_size(log_prior, query, rows, masks, _bounds.Sizes(*np.transpose(sizes)))
+    )
+    evidence = np.maximum.accumulate([0.0, *prompts[-1].delimiter_evidence(language)])
+    applies = terms.consistent.all(axis=1) & [
+        leak.exact and leak.value < math.inf and delimiters(nats).held
+        for leak, nats in zip(measured, evidence, strict=True)
+    ]
+    printed, corrected = np.where(applies, terms.bounds, np.inf)
+    exact = log_mass_off(_log_joints(language, prompts), int(terms.task[0]))
+    curves = exact, corrected, printed
+    firsts = [min(np.flatnonzero(x <= log_target).tolist(), default=math.inf) for x in curves]
+    return Plan(firsts[0], firsts[1], firsts[2], *curves)
+
+
+def choose_demonstrations(
+    language: Language,
+    pool: Prompt,
+    task: str | int,
+    *,
+    size: int | None = None,
+    target: float | None = None,
+) -> Lesson:
+    """The demonstrations that leave the least posterior mass off a task.
+
+    Every subset is tried if there are at most 2^16, and otherwise one demonstration is added at a
+    time, greedily. Ties go to the earliest.
+
+    Args:
+        language: The tasks and their prior, with a delimiter.
+        pool: The demonstrations to choose from, and the query that follows them.
+        task: The intended task, by name or id.
+        size: How many to choose. Give this or `target`.
+        target: Choose the fewest that bring the mass off the task to this or less.
+    """
+    parts = Parts.of(language, pool)
+    intended = int(naming.task_ids(task, language._task_names, language.num_tasks))
+    log_prior, query, rows, _ = parts.tables(language)
+
+    def added(subsets: np.ndarray) -> np.ndarray:
+        return sum(
+            (rows[column] for column in subsets.T), np.tile(log_prior + query, (len(subsets), 1))
+        )
+
+    def read(subsets: np.ndarray) -> np.ndarray:
+        chosen = [[parts.demonstrations[index] for index in row] for row in subsets]
+        return _log_joints(language, [Parts(each, parts.query) for each in chosen])
+
+    resets = isinstance(language.tasks, Delimited) and language.tasks.log_carry is None
+    limit = min(MAX_SUBSETS, 16 * WORKING_ELEMENTS // language.num_tasks)
+    lesson = teach(
+        added if resets else read, len(parts.demonstrations), intended, size, target, limit
+    )
+    if math.isnan(lesson.ambiguity):
+        chosen = Parts([parts.demonstrations[index] for index in lesson.indices], parts.query)
+        language.posterior(chosen.joined(language))  # Raises, with the position and the token.
+    return lesson
+
+
+def _log_joints(language: Language, prompts: Sequence[Parts]) -> Float[np.ndarray, "prompt task"]:
+    """The batch is filled up to a power of two, so that searches share their programs."""
+    texts = stack([each.joined(language) for each in prompts])
+    filled = texts[np.arange(1 << (len(texts) - 1).bit_length()) % len(texts)]
+    log_likelihoods = np.asarray(language.task_log_likelihoods(filled))[: len(texts)]
+    return np.asarray(language.log_prior) + log_likelihoods
+
+
+_each_size = jax.jit(jax.vmap(_bounds.in_context, (None, None, None, 0, 0)))

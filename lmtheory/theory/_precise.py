@@ -1,0 +1,170 @@
+"""Running a JAX function in mpmath, by interpreting its jaxpr.
+
+A real array is an object array of mpmath numbers, and any other is NumPy's own. Operations that
+only move or compare numbers run in JAX itself, on the numbers' ranks.
+"""
+
+import math
+import operator
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+from ._precise_rules import ANY_TYPE, RULES, each, is_real
+
+_SAME_NAME = (
+    "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "cos", "cosh",
+    "digamma", "erf", "erfc", "exp", "expm1", "floor", "log", "log1p", "sign", "sin", "sinh",
+    "sqrt", "tan", "tanh",
+)  # fmt: skip
+_RENAMED = {"pow": "power", "erf_inv": "erfinv", "logistic": "sigmoid", "abs": "fabs"}
+_FUNCTIONS = {name: name for name in _SAME_NAME} | _RENAMED
+
+_COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+
+_BY_RANK = {
+    "argmax", "argmin", "clamp", "concatenate", "cummax", "cummin", "dynamic_slice",
+    "dynamic_update_slice", "gather", "max", "min", "pad", "reduce_max", "reduce_min", "rev",
+    "scatter", "scatter-max", "scatter-min", "sort", "split", "stack", "tile", "top_k", "unstack",
+}  # fmt: skip
+
+_UNCHANGED = {"copy", "copy_p", "device_put", "optimization_barrier", "stop_gradient", "name"}
+
+_FIRST_RANK = 2.0**40 + 0.5
+"""Ranks start here, so that they cannot be taken for a fill value."""
+
+
+class Machine:
+    """Arithmetic with so many digits.
+
+    With a `salt`, each constant that float64 may have rounded is moved by about one rounding error,
+    and equal constants alike. What changes then is what rounding can explain.
+    """
+
+    def __init__(self, digits: int, salt: int | None = None) -> None:
+        import mpmath
+
+        self.mp: Any = mpmath.mp.clone()
+        self.mp.dps, self._salt = digits, salt
+        mp = self.mp
+        self._elementwise: dict[str, Callable[..., Any]] = {
+            name: getattr(mp, own) for name, own in _FUNCTIONS.items()
+        } | {
+            "add": operator.add,
+            "add_any": operator.add,
+            "sub": operator.sub,
+            "mul": operator.mul,
+            "neg": operator.neg,
+            "div": self.divide,
+            "square": lambda x: x * x,
+            "exp2": lambda x: mp.power(2, x),
+            "rsqrt": lambda x: self.divide(mp.one, mp.sqrt(x)),
+            "lgamma": lambda x: mp.re(mp.loggamma(x)) if x > 0 or x != mp.floor(x) else mp.inf,
+            "rem": lambda x, y: mp.sign(x) * mp.fmod(abs(x), abs(y)) if y else mp.nan,
+        }
+
+    def unsupported(self, jaxpr: Any) -> set[str]:
+        """The operations on real numbers that have no rule here."""
+        known = {*self._elementwise, *_COMPARISONS, *_BY_RANK, *_UNCHANGED, *RULES}
+        return {
+            eqn.primitive.name
+            for eqn in _equations(jaxpr)
+            if any(is_real(var.aval.dtype) for var in eqn.invars)
+            and eqn.primitive.name not in known
+            and not _is_call(eqn)
+        }
+
+    def exactly(self, array: Any) -> Any:
+        """An array as the numbers that it holds."""
+        if not is_real(jnp.result_type(array)):
+            return array if isinstance(array, jax.Array) else np.asarray(array)
+        return each(self.mp.mpf, np.asarray(array, np.float64).astype(object))
+
+    def run(self, jaxpr: Any, *arguments: Any) -> list[Any]:
+        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        variables = [*jaxpr.constvars, *jaxpr.invars]
+        values = dict(zip(variables, [*map(self._constant, constants), *arguments], strict=True))
+
+        def read(atom: Any) -> Any:
+            if isinstance(atom, Literal):
+                return self._constant(np.asarray(atom.val, cast(Any, atom.aval).dtype))
+            return values[atom]
+
+        for eqn in jaxpr.eqns:
+            results = self._apply(eqn, [read(atom) for atom in eqn.invars])
+            results = results if eqn.primitive.multiple_results else [results]
+            for var, result in zip(eqn.outvars, results, strict=True):
+                if not jnp.issubdtype(var.aval.dtype, jax.dtypes.extended):
+                    result = np.asarray(
+                        result, object if is_real(var.aval.dtype) else var.aval.dtype
+                    )
+                values[var] = result
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _apply(self, eqn: Any, inputs: list[Any]) -> Any:
+        name = eqn.primitive.name
+        real = any(is_real(atom.aval.dtype) for atom in eqn.invars)
+        if (rule := RULES.get(name)) is not None and (real or name in ANY_TYPE):
+            return rule(self, eqn, *inputs, **eqn.params)
+        if name in _UNCHANGED:
+            return inputs if eqn.primitive.multiple_results else inputs[0]
+        if _is_call(eqn):
+            return self.run(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], *inputs)
+        if name in _COMPARISONS:
+            return each(_COMPARISONS[name], *inputs) if real else _COMPARISONS[name](*inputs)
+        if not real:
+            return jax.tree.map(self.exactly, eqn.primitive.bind(*inputs, **eqn.params))
+        if name in _BY_RANK:
+            return self._by_rank(eqn, inputs)
+        return each(lambda *x: self._real(self._elementwise[name](*x)), *inputs)
+
+    def _constant(self, array: Any) -> Any:
+        def moved(x: Any) -> Any:
+            if self._salt is None or not self.mp.isfinite(x) or self.mp.isint(x * 2**20):
+                return x
+            rng = random.Random(hash((float(x), self._salt)))
+            return x * (1 + self.mp.mpf(rng.choice([-1, 1]) * rng.uniform(0.5, 1)) / 2**52)
+
+        lifted = self.exactly(array)
+        return each(moved, lifted) if lifted.dtype == object else lifted
+
+    def _real(self, x: Any) -> Any:
+        return self.mp.nan if isinstance(x, self.mp.mpc) else self.mp.mpf(x)
+
+    def divide(self, x: Any, y: Any) -> Any:
+        return x / y if y != 0 else x * self.mp.inf
+
+    def _by_rank(self, eqn: Any, inputs: list[Any]) -> Any:
+        numbers = sorted({x for a in inputs if a.dtype == object for x in a.flat if x == x})
+        ranks = {x: _FIRST_RANK + rank for rank, x in enumerate(numbers)}
+        ranks |= {self.mp.inf: math.inf, -self.mp.inf: -math.inf}
+        number = {rank: x for x, rank in ranks.items()}
+        coded = [
+            each(lambda x: ranks.get(x, math.nan), a).astype(float) if a.dtype == object else a
+            for a in inputs
+        ]
+
+        def decoded(result: Any) -> Any:
+            lifted = self.exactly(result)
+            if lifted.dtype != object:
+                return lifted
+            return each(lambda x: number.get(float(x), x), lifted)
+
+        return jax.tree.map(decoded, eqn.primitive.bind(*coded, **eqn.params))
+
+
+def _is_call(eqn: Any) -> bool:
+    name = eqn.primitive.name
+    return "call_jaxpr" in eqn.params or name in ("jit", "pjit", "remat2", "checkpoint")
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from _equations(inner)

@@ -1,0 +1,74 @@
+"""Propositions 6 to 8 of Jiao et al. (2026), which with a history are Propositions 20 to 22."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from ..._inference.posterior import Posterior, summarize
+from ..._numerics.logspace import RunningSum, logsumexp
+from .._draw import Draw
+from .._search import Sides, search_each
+from .._trial import Evidence, Trial
+
+_TASKS, _TEXTS = 4, 3
+
+
+class Case(NamedTuple):
+    log_posterior: Float[Array, " task"]
+    """After the history and the first text."""
+    log_likelihoods: Float[Array, "task text"]
+    """Of each text that may follow."""
+    kept: Bool[Array, " task"]
+    """The smaller set of tasks."""
+
+
+def generate(draw: Draw) -> Case:
+    kept = (draw.integers(0, 2, _TASKS) == 1).at[0].set(True)
+    return Case(draw.log_law(_TASKS), draw.log_law((_TASKS, _TEXTS)), kept)
+
+
+def entropy_bound(posterior: Posterior) -> Array:
+    return -jnp.expm1(-posterior.entropy)
+
+
+def restricted(log_posterior: Array, kept: Array) -> tuple[Array, Array, Array]:
+    """The ambiguity over all tasks, and over those kept, without and with renormalising."""
+    log_kept = jnp.where(kept, log_posterior, -jnp.inf)
+    others = jnp.arange(len(kept)) != jnp.argmax(log_kept)
+    unscaled = jnp.exp(logsumexp(jnp.where(others, log_posterior, -jnp.inf)))
+    return _posterior(log_posterior).ambiguity, unscaled, _posterior(log_kept).ambiguity
+
+
+def inequalities(case: Case) -> dict[str, Sides]:
+    now = _posterior(case.log_posterior)
+    then = _posterior(case.log_posterior[None] + case.log_likelihoods.T)
+    expected = jnp.exp(then.log_evidence) @ then.ambiguity
+    favoured = jnp.argmax(case.log_likelihoods, axis=0).astype(jnp.int32) == now.dominant
+    whole, unscaled, renormalised = restricted(case.log_posterior, case.kept)
+    return {
+        "6": (whole, unscaled),
+        "6 renormalised": (whole, renormalised),
+        "7": (
+            jnp.append(then.ambiguity, expected),
+            jnp.where(jnp.append(favoured, True), now.ambiguity, jnp.inf),
+        ),
+        "8": (now.ambiguity, entropy_bound(now)),
+    }
+
+
+def run(seed: int) -> dict[str, Evidence]:
+    found = search_each(generate, inequalities, 4096, 100, seed)
+    halves, first = jnp.full(2, 0.5), jnp.array([True, False])
+    whole, _, renormalised = restricted(jnp.log(halves), first)
+    known = Trial.of(whole, renormalised, posterior=[halves], kept=[first])
+    readings = found["6"].trial(), Trial.merge(known, found["6 renormalised"].trial())
+    return {
+        "jiao/proposition-6": Evidence(readings, readings[0]),
+        "jiao/proposition-7": Evidence([found["7"].trial()]),
+        "jiao/proposition-8": Evidence([found["8"].trial()]),
+    }
+
+
+def _posterior(log_weights: Array) -> Posterior:
+    return summarize(RunningSum.of(log_weights))

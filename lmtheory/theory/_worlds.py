@@ -1,0 +1,205 @@
+"""What a chain-of-thought prompt means to two worlds, as tables over their listed paths."""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from .._inference import naming
+from .._inference.language import Language
+from .._numerics.limits import check_size, require, require_float64
+from .._text.batch import bucket
+from .._text.prompt import Prompt
+from .._text.tokens import stack
+from ..paths import AbstractPrior, Stationary, World, feasible, prior_mismatch, separation
+from ..paths import _layout as layout
+from ..paths._arrays import as_paths
+from ..paths._evidence_shift import check_comparable, shifts
+from ..paths._world import _tables
+from . import _responses
+from ._bounds import Shift, Sizes, Steps
+from ._history import Measured, leaks
+from ._in_context import Parts
+from ._responses import Law
+
+MAX_ENTRIES = 2**26
+
+
+@final
+class Comparison:
+    """The inference world, the pretraining world and one prompt. Each part is computed on use."""
+
+    def __init__(
+        self,
+        world: World,
+        prompt: Prompt,
+        pretraining: World | AbstractPrior | None,
+        step_lengths: int | Sequence[int],
+    ) -> None:
+        require_float64("lt.theory")
+        require(world, World, "world")
+        require(prompt, Prompt, "prompt")
+        language, steps = world.language, world.prior.steps
+        if layout.hides_steps(prompt):
+            raise ValueError(
+                "The theorems on chain of thought need a prompt with every step shown."
+            )
+        self.world, self.prompt = world, prompt
+        self.pretraining = _pretraining_world(world, pretraining)
+        self.lengths = layout.step_lengths(step_lengths, steps)
+        self.length = _responses.response_length(language, sum(self.lengths))
+        self.dominant = np.asarray(world.posterior(prompt).dominant)
+        self.parts = Parts.of(language, prompt)
+        self.tokens = self.parts.joined(language)
+        listed = np.concatenate([feasible(each.prior) for each in (self.pretraining, world)])
+        self.paths: Int[np.ndarray, "path steps"] = np.unique(listed, axis=0)
+        shape = len(self.paths), language.vocab_size**self.length
+        remedy = "List fewer paths in a Codebook, or use shorter steps."
+        check_size(shape, "The laws of the response under each path", remedy, MAX_ENTRIES)
+        self.after = View(world, self)
+
+    @functools.cached_property
+    def before(self) -> "View":
+        self.pretraining.posterior(self.prompt)  # Raises if it is impossible there.
+        return View(self.pretraining, self)
+
+    @functools.cached_property
+    def leak(self) -> Measured:
+        worlds = [self.world] if self.same_tasks else [self.world, self.pretraining]
+        longest = len(self.tokens) + self.length - 1
+        return Measured.of(
+            [x for each in worlds for x in leaks(each, longest, sample=True)], longest
+        )
+
+    @functools.cached_property
+    def token_shift(self) -> Measured:
+        longest = len(self.tokens) + self.length - 1
+        found = (
+            [] if self.same_tasks else shifts(self.pretraining, self.world, longest, sample=True)
+        )
+        return Measured.of(found, longest)
+
+    @functools.cached_property
+    def sizes(self) -> Sizes:
+        return self.parts.sizes(self.length, self.leak.value)
+
+    @functools.cached_property
+    def same_tasks(self) -> bool:
+        return bool(
+            eqx.tree_equal(self.pretraining._roles.families, self.world._roles.families, rtol=1e-12)
+        )
+
+    @property
+    def same_queries(self) -> bool:
+        first, second = (
+            (each._roles.log_query_probs, each._roles.query_step)
+            for each in (self.pretraining, self.world)
+        )
+        return bool(eqx.tree_equal(first, second, rtol=1e-12))
+
+    def index(self, path: Sequence[int | str] | np.ndarray | None) -> int:
+        """The row of a path, by default of the dominant one."""
+        language = self.world.language
+        if isinstance(path, list | tuple):
+            path = [int(naming.task_ids(x, language._task_names, language.num_tasks)) for x in path]
+        steps = self.world.prior.steps
+        chosen = as_paths(
+            self.dominant if path is None else path, "path", steps, language.num_tasks
+        )
+        if chosen.ndim != 1:
+            raise ValueError(f"path must be one path, but has shape {chosen.shape}.")
+        rows = np.flatnonzero((self.paths == chosen).all(axis=1) & (self.after.log_joint > -np.inf))
+        if not len(rows):
+            raise ValueError(
+                f"The path {chosen.tolist()} has posterior probability zero in this world, so no "
+                "bound covers it."
+            )
+        return int(rows[0])
+
+    def steps(self) -> Steps:
+        world, prompt = self.world, self.prompt
+        language, shown = world.language, len(prompt.demonstrations)
+        rows = bucket(shown)
+        alone = [Prompt([parts]) for parts in prompt.demonstrations] + [Prompt()] * (rows - shown)
+        queries = [parts[0] for parts in prompt.demonstrations] + [()] * (rows - shown)
+        queries = [language.vocabulary.encode_part(x or ()) for x in (*queries, prompt.query)]
+        factors = np.asarray(world.step_table([Prompt([], x) for x in queries])).sum(axis=0)
+        tables = (
+            language.log_prior,
+            Language(world._roles.families[0]).task_log_likelihoods(stack(queries)),
+            _tables(language, world._roles, alone, with_queries=False),
+            np.arange(rows) < shown,
+            self.paths,
+            self.after.log_prior,
+            self.score(factors),
+            self.after.log_joint > -np.inf,
+            np.float64(separation(world.prior, self.after.table)),
+        )
+        return Steps(*jax.device_put(tables))
+
+    def shift(self) -> Shift:
+        before, after = self.before, self.after
+        mismatch = prior_mismatch(self.pretraining.prior, self.world.prior, before.table)
+        with np.errstate(divide="ignore"):
+            log_gaps = np.log(np.abs(np.exp(before.log_prior) - np.exp(after.log_prior)))
+        numbers = (
+            np.array([before.log_evidence, after.log_evidence]),
+            np.float64(math.log(mismatch) if mismatch else -math.inf),
+            np.logaddexp.reduce(log_gaps + self.score(before.table)),
+            np.float64(self.token_shift.value),
+        )
+        return Shift(*jax.device_put(numbers))
+
+    def alone(self, index: int) -> Law:
+        """q~(y | x, path), after the query alone."""
+        query = Prompt([], self.prompt.query)
+        return self.world._response_laws(query, self.lengths, self.paths)[index]
+
+    def score(self, table: Float[np.ndarray, "steps task"]) -> Float[np.ndarray, " path"]:
+        return table[np.arange(len(table)), self.paths].sum(axis=1)
+
+
+@final
+class View:
+    """One world's posterior over the listed paths, and each path's law of the response."""
+
+    def __init__(self, world: World, both: Comparison) -> None:
+        self.table = np.asarray(world.step_table(both.prompt))
+        self.log_prior = np.asarray(world.prior.log_prob(both.paths))
+        self.log_joint = self.log_prior + both.score(self.table)
+        self.log_evidence = float(np.logaddexp.reduce(self.log_joint))
+        self.posterior = np.exp(self.log_joint - self.log_evidence)
+        self.laws = world._response_laws(both.prompt, both.lengths, both.paths)
+        self.law: Law = self.posterior @ self.laws
+
+    def less_path(self, index: int) -> Law:
+        """The reader's law less one path's. Only rivals add to it, so it keeps its digits."""
+        return self.posterior @ (self.laws - self.laws[index])
+
+
+def _pretraining_world(world: World, given: World | AbstractPrior | None) -> World:
+    language, steps = world.language, world.prior.steps
+    if given is None:
+        given = Stationary(np.exp(np.asarray(language.log_prior)), steps)
+    if isinstance(given, AbstractPrior):  # The language's own tasks, and the same queries.
+        fresh = World(language, given)._roles
+        roles = type(fresh)(
+            fresh.families, world._roles.log_query_probs, world._roles.query_step, fresh.steps
+        )
+        given = eqx.tree_at(lambda each: (each.prior, each._roles), world, (given, roles))
+    if not isinstance(given, World):
+        raise TypeError(f"pretraining must be a World or a prior, not {type(given).__name__}.")
+    check_comparable(given.language, language)
+    if given.prior.steps != steps:
+        raise ValueError(f"One world has {given.prior.steps} steps and the other {steps}.")
+    if (given.language.vocabulary, given.language.delimiter) != (
+        language.vocabulary,
+        language.delimiter,
+    ):
+        raise ValueError("The two worlds need the same vocabulary and the same delimiter.")
+    return given
