@@ -15,11 +15,12 @@ import lmtheory as lt
 from lmtheory._inference import reachable
 
 from . import families, oracles
-from .families import FAMILIES, TASKS, VOCAB, assert_close, laws
+from .families import TASKS, VOCAB, assert_close, laws
 from .test_path_worlds import PATHS, make
 
 slow = pytest.mark.slow
 KEY = jax.random.key(0)
+FAMILIES = families.FAMILIES | {"bigram": lambda rng, zeros: families.ngram(rng, 1, zeros)}
 
 
 def few_shot(name, seed=0, zeros=0, **options):
@@ -81,7 +82,7 @@ def responses(law, weights, text, size, length):
         ("bigram", {"every": 2, "carry": 0.01}, 1),
         pytest.param("bigram", {"rate": 0.2, "carry": 0.02}, 1, marks=slow),
         pytest.param("small-hmm", {"every": 2, "carry": 0.05}, 1, marks=slow),
-        pytest.param("urn", {"every": 2, "carry": 0.05}, 1, marks=slow),
+        pytest.param("own", {"every": 2, "carry": 0.05}, 1, marks=slow),
         pytest.param("small-hmm", {"every": 2}, 3, marks=slow),
         pytest.param("trigram", {"rate": 0.3}, 2, marks=slow),
         pytest.param("bigram", {"every": 2}, 0, marks=slow),
@@ -187,7 +188,7 @@ def test_a_delimiter_that_carries_evidence():
 @slow
 @pytest.mark.parametrize("eos", [None, 0])
 def test_a_predictor_adds_its_distance(eos):
-    case, prior = families.draw("bigram", zeros=0)
+    case, prior = families.draw("trigram", zeros=0)
     language = lt.Language(case.tasks(), prior, eos=eos)
     model = lt.nn.Transformer(VOCAB, 4, width=8, depth=1, heads=1, key=KEY, dtype=np.float64)
     bayes, check = (lt.theory.check_zero_shot(language, [1, 2], 3, x) for x in (None, model))
@@ -337,7 +338,7 @@ def test_evidence_shift():
     assert_close([lemma.error, lemma.printed_bound], [1 - 0.99**4, 0])
     assert_close(section.printed_bound, 0.03 / 0.99**6)
     assert_close(lemma.bound, 2 - 0.99**4 - 0.99**6)
-    assert not (lemma.printed_holds or section.printed_holds)
+    assert (lemma.printed_holds, section.printed_holds) == (False, False)
     assert (
         lt.theory.check_compositional_shift(nearly, prompt, pretraining=certain).bound == math.inf
     )
@@ -347,7 +348,7 @@ def test_evidence_shift():
     prompt = lt.Prompt([((0,), (1,), (0,))], (1,))
     check, after = lt.theory.check_evidence_shift(world, prompt), oracle.responses(prompt)
     oracle.laws = oracle.laws[:1] * 3
-    oracle.prior = np.array([world.language.prior[a] * (a == b) for a, b in PATHS])
+    oracle.prior = np.array([float(world.language.prior[a]) * (a == b) for a, b in PATHS])
     assert_close(check.error, np.abs(oracle.responses(prompt) - after).max())
     assert check.total_variation <= check.bound < math.inf
 
@@ -365,7 +366,7 @@ def test_chain_of_thought_for_any_predictor():
 
 @slow
 def test_pretraining():
-    case, prior = families.draw("bigram", zeros=0)
+    case, prior = families.draw("trigram", zeros=0)
     language, law = lt.Language(case.tasks(), prior), case.law()
     corpus = np.asarray(language.sample(KEY, 20_000, 3).tokens)
     check = lt.theory.check_pretraining(language, corpus, delta=0.1, constant=3.0)

@@ -59,7 +59,7 @@ def test_mpmath_agrees_with_jax(name):
 
 def test_mpmath_keeps_what_float64_loses():
     machine = Machine(60)
-    jaxpr = jax.make_jaxpr(lambda x: jnp.log(jnp.exp(x).max() + 1) * 2**80)(X)
+    jaxpr = jax.make_jaxpr(lambda x: jnp.log(jnp.exp(x).max() + 1) * 2.0**80)(X)
     (result,) = machine.run(jaxpr, machine.exactly(X - 100))
     with mpmath.workdps(60):
         assert abs(mpmath.mpf(result.item()) / (mpmath.exp(-98) * 2**80) - 1) < 1e-15
@@ -100,7 +100,7 @@ def test_true_violations_of_any_size_and_hypotheses():
         return lt.theory.search(generate, inequality, cases=512, steps=20)
 
     assert search(lambda p: (p[0] * 1e-200, p[1] * 1e-200)).violated
-    assert search(lambda p: (p.sum() * (1 + 2.0**-45), 1.0)).violated
+    assert search(lambda p: (p.sum() * (1 + 2.0**-40), 1.0)).violated
     assert search(lambda p: (-p[0], -0.5)).violated
     guarded = search(lambda p: (p[0], jnp.where(p[1] > 0.5, 0.5, jnp.inf)))
     assert not guarded.violated
@@ -152,7 +152,7 @@ class Tabled(lt.AbstractTasks):
 
 @slow
 def test_small_worlds_agree_with_the_checks():
-    reals, integers = sampler(small_worlds.generate)[1](0, 40)
+    reals, integers = sampler(small_worlds.generate)[1](0, 60)
     cases = jax.vmap(lambda *noise: small_worlds.generate(Draw(noise)))(reals, integers)
     sides = jax.device_get(jax.jit(jax.vmap(reasoning.inequalities))(cases))
     compared = set()

@@ -158,13 +158,21 @@ def _climb(
     """The best point of each climb and its score, or None if there is no gradient."""
     if not steps or not starts[0].size:
         return None
+    gradient = jax.jit(jax.value_and_grad(lambda x, integers, i: scores((x, integers))[i, 0]))
+    try:
+        gradient.trace(starts[0][0, 0], starts[1][0, 0], np.int64(0))
+    except (ValueError, NotImplementedError) as error:
+        if "differentiation" in str(error).lower():  # As for a while loop.
+            return None
+        raise
     optimizer = optax.adam(optax.cosine_decay_schedule(0.15, steps, 0.02), b2=0.9, eps=1e-100)
 
     def ascend(reals: Array, integers: Array, index: Array) -> tuple[Array, Array]:
         def step(carry: tuple, _: None) -> tuple[tuple, None]:
             now, state, best, top = carry
-            height, slope = jax.value_and_grad(lambda x: scores((x, integers))[index, 0])(now)
-            move, state = optimizer.update(-jnp.where(jnp.isfinite(slope), slope, 0.0), state)
+            height, slope = gradient(now, integers, index)
+            with jax.numpy_dtype_promotion("standard"):  # Optax raises a float to its step count.
+                move, state = optimizer.update(-jnp.where(jnp.isfinite(slope), slope, 0.0), state)
             best, top = jnp.where(height > top, now, best), jnp.fmax(height, top)
             # A step that leaves the hypotheses is taken back by half.
             now = jnp.where(height > -jnp.inf, now + move, (now + best) / 2)
@@ -175,10 +183,7 @@ def _climb(
 
     shape = starts[0].shape[:2]
     flat = [x.reshape(shape[0] * shape[1], x.shape[2]) for x in starts]
-    try:
-        reals, heights = jax.jit(jax.vmap(ascend))(*flat, np.arange(shape[0]).repeat(shape[1]))
-    except (ValueError, NotImplementedError):  # It ran without a gradient, as a while loop does.
-        return None
+    reals, heights = jax.jit(jax.vmap(ascend))(*flat, np.arange(shape[0]).repeat(shape[1]))
     return np.asarray(reals).reshape(starts[0].shape), np.asarray(heights).reshape(shape)
 
 

@@ -56,14 +56,18 @@ def generate(draw: Draw) -> Small:
         return jnp.where(coin(), draw.log_law(size), -jnp.log(size))
 
     first = draw.log_law((1, TASKS, TOKENS + 1, TOKENS))
-    log_laws, log_task_prior = jnp.concatenate([first, nudged(first)]), log_prior(TASKS)
+    log_laws, used = jnp.concatenate([first, nudged(first)]), draw.integers(2, TASKS + 1)
+    log_task_prior = jnp.where(np.arange(TASKS, dtype=np.int32) < used, log_prior(TASKS), -jnp.inf)
+    log_task_prior = log_normalize(log_task_prior)
 
     # All paths, or a random few, or those of a code with distance 2, or the stationary ones.
-    few = (draw.integers(0, 6, len(PATHS)) == 0) | (draw.integers(0, len(PATHS)) == _indices())
+    few = (draw.integers(0, 6, len(PATHS)) == 0) | (PATHS.sum(axis=1) == 0)
     supports = [jnp.ones(len(PATHS), bool), few, PATHS.sum(axis=1) % TASKS == 0, STATIONARY]
     kind = draw.integers(0, len(supports) + 1)
     log_weights = jnp.where(
-        jnp.stack(supports)[kind % len(supports)], log_prior(len(PATHS)), -jnp.inf
+        jnp.stack(supports)[kind % len(supports)] & (PATHS.max(axis=1) < used),
+        log_prior(len(PATHS)),
+        -jnp.inf,
     )
     log_path_prior = jnp.where(
         kind == len(supports), stationary(log_task_prior), log_normalize(log_weights)
@@ -163,7 +167,3 @@ def shift(case: Small, log_laws: Laws) -> tuple[Shift, Float[Array, "2 path"]]:
 
 def _along(table: Float[Array, "steps task"]) -> Float[Array, " path"]:
     return table[np.arange(STEPS)[None], PATHS].sum(axis=1)
-
-
-def _indices() -> Int[np.ndarray, " path"]:
-    return np.arange(len(PATHS), dtype=np.int32)
