@@ -3,6 +3,7 @@ from . import markov as markov
 from . import nn as nn
 from . import paths as paths
 from . import plot as plot
+from . import pretrained as pretrained
 from . import theory as theory
 from . import zoo as zoo
 from ._inference.counts import CountPredictor as CountPredictor

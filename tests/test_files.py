@@ -17,8 +17,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._io import handwritten
 from lmtheory._storage import container
+from lmtheory._text import documents
 
 from .families import FAMILIES, assert_close, coins, draw
 
@@ -203,7 +203,7 @@ def test_repeated_keys_deep_nesting_and_large_files_are_refused(tmp_path, monkey
         load_text(tmp_path, '{"family": 1, "family": 2}', ".json")
     with pytest.raises(ValueError, match="nested too deeply"):
         load_text(tmp_path, "[" * 100_000, ".json")
-    monkeypatch.setattr(handwritten, "MAX_BYTES", 10)
+    monkeypatch.setattr(documents, "MAX_BYTES", 10)
     with pytest.raises(ValueError, match="larger than the limit"):
         load_text(tmp_path, WEATHER)
 

@@ -1,13 +1,17 @@
 """The command line. JAX is imported inside the commands, so that `--help` does not wait for it."""
 
 import contextlib
+import enum
 import io
+import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from .output import printable
 
 app = typer.Typer(
     help="Exact Bayesian inference about prompts.",
@@ -34,12 +38,11 @@ def _command() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # The reader has gone, as after `| head`. Typer ends quietly.
-    except (OSError, ValueError, FloatingPointError) as error:
+    except (OSError, ValueError, FloatingPointError, ImportError) as error:
         cause = str(error)
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}."
-        shown = "".join(c if c.isprintable() else ascii(c)[1:-1] for c in cause)
-        print(f"error: {shown}", file=sys.stderr)
+        print(f"error: {printable(cause)}", file=sys.stderr)
         raise typer.Exit(1) from None
 
 
@@ -59,6 +62,40 @@ def posterior(
         from .posterior import run
 
         run(language, file, as_json)
+
+
+class _Scoring(enum.StrEnum):
+    separate = enum.auto()
+    whole = enum.auto()
+
+
+@app.command()
+def prompt(
+    spec: Annotated[
+        str, typer.Argument(help="A TOML or JSON file of tasks and a prompt, or einstein.")
+    ],
+    model: Annotated[
+        str | None, typer.Option(help="A Hugging Face name or a folder; SmolLM2-360M by default.")
+    ] = None,
+    scoring: Annotated[
+        _Scoring, typer.Option(help="Score each example alone, or the whole prompt at once.")
+    ] = _Scoring.separate,
+    task: Annotated[
+        str | None, typer.Option(help="Choose the fewest of the pool that teach this task.")
+    ] = None,
+    target: Annotated[float, typer.Option(help="The mass that may stay off that task.")] = 0.05,
+    dtype: Annotated[str, typer.Option(help="float32, float64, bfloat16 or float16.")] = "float32",
+    device: Annotated[str | None, typer.Option(help="By default a GPU, if torch has one.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Measure the ambiguity of a real prompt with a pretrained language model."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
+    with _command():
+        from .prompt import run
+
+        options = {"dtype": dtype, "device": device} | ({} if model is None else {"name": model})
+        for warning in run(spec, options, scoring.value, task, target, as_json):
+            print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
 @app.command()

@@ -1,7 +1,5 @@
 """Languages written by hand in TOML or JSON. `docs/files.md` describes the keys."""
 
-import json
-import tomllib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,17 +8,15 @@ import numpy as np
 
 from .._inference.language import Language
 from .._numerics.limits import check_power, check_size
-from .._storage.text import read_text
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.edge_hmm import EdgeHMMTasks
 from .._tasks.hmm import HMMTasks
 from .._tasks.ngram import NGramTasks
 from .._tasks.table import TableTasks
+from .._text.documents import check_keys, number, read_document, whole_number
 from .._text.names import as_names, canonical, find
-from .named_tables import MAX_ENTRIES, Axes, check_keys, number, read_table, whole_number
-
-MAX_BYTES = 16 * 2**20
+from .named_tables import MAX_ENTRIES, Axes, read_table
 
 _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
     "ngram": (["order"], ["transitions"], ["initial"]),
@@ -32,27 +28,7 @@ _REMEDY = "Build it in Python and use lt.save."
 
 
 def read_language(path: Path) -> Language:
-    with path.open("rb") as file:
-        text = read_text(file, str(path), MAX_BYTES)
-    try:
-        if path.suffix.lower() == ".toml":
-            return _language(tomllib.loads(text))
-        return _language(json.loads(text, object_pairs_hook=_without_repeats))
-    except (tomllib.TOMLDecodeError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is not valid {path.suffix[1:].upper()}: {error}") from None
-    except RecursionError:
-        raise ValueError(f"{path} is nested too deeply.") from None
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    table = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"The key {key!r} is given twice.")
-        table[key] = value
-    return table
+    return read_document(path, _language)
 
 
 def _language(spec: Any) -> Language:

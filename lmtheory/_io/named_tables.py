@@ -1,51 +1,19 @@
 """Probability tables as people write them: by name, with zeros left out, or as nested lists."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from fractions import Fraction
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._numerics.limits import check_size
 from .._numerics.tables import normalized
+from .._text.documents import number, show
 from .._text.names import canonical, quote, suggest
 
 MAX_ENTRIES = 2**26
 """The most probabilities in one hand-written language, counting the zeros that it leaves out."""
 
 Axes = Sequence[Sequence[str]]
-
-
-def check_keys(node: Any, key: str, known: Iterable[str], required: Iterable[str] = ()) -> None:
-    """Require a table of known keys at `key`, which is empty at the top of the file."""
-    where, known = f"in {key}" if key else "at the top level", list(known)
-    if not isinstance(node, dict):
-        raise ValueError(f"Expected a table of keys {where}, but found {_show(node)}.")
-    for name in node:
-        if name not in known:
-            raise ValueError(f"Unknown key {quote(name)} {where}. {suggest(name, known)}")
-    for name in required:
-        if name not in node:
-            raise ValueError(f"The key {name!r} is missing {where}.")
-
-
-def number(node: Any, key: str) -> float:
-    """A number, or a fraction in quotes such as "1/3"."""
-    try:
-        if isinstance(node, str):
-            return float(Fraction(node) if "/" in node else node)
-        if isinstance(node, int | float) and not isinstance(node, bool):
-            return float(node)
-    except (ValueError, ArithmeticError):
-        pass
-    raise ValueError(f'{key} must be a number such as 0.25 or "1/4", but is {_show(node)}.')
-
-
-def whole_number(node: Any, key: str) -> int:
-    value = number(node, key)
-    if not value.is_integer() or value < 0:
-        raise ValueError(f"{key} must be a whole number, but is {_show(node)}.")
-    return int(value)
 
 
 def read_table(
@@ -85,7 +53,7 @@ def _fill(
     else:
         raise ValueError(
             f"{key} must be a table of names or a list of {table.shape[len(index)]} entries, "
-            f"but is {_show(node)}. The whole table has {table.ndim} levels."
+            f"but is {show(node)}. The whole table has {table.ndim} levels."
         )
 
 
@@ -101,9 +69,3 @@ def _descend(
             raise ValueError(f"Unknown name {quote(word)} in {key}. {suggest(word, known)}")
         index = (*index, known[word])
     return index
-
-
-def _show(node: Any) -> str:
-    if isinstance(node, list | dict):
-        return f"a {'list' if isinstance(node, list) else 'table'} of {len(node)}"
-    return quote(node) if isinstance(node, str) else repr(node)

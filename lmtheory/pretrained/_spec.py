@@ -1,0 +1,136 @@
+"""A real prompt, with the tasks that it might be about."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, final
+
+import numpy as np
+
+from .._numerics.tables import normalized
+from .._text.documents import check_keys, number, read_document, show
+from .._text.names import as_names, canonical
+
+Demonstration = str | Sequence[str]
+
+EXAMPLES = {"einstein": Path(__file__).with_name("einstein.toml")}
+
+
+@final
+@dataclass(frozen=True)
+class Spec:
+    """Tasks, demonstrations and a query. Accents are composed, and the text is otherwise kept.
+
+    Attributes:
+        tasks: From each task's name to its header, which usually ends with a newline.
+        demonstrations: Texts, to each of which a newline is added. For a chain of thought, each is
+            a list `[x, y1, ..., yL]`.
+        query: The text whose continuation is wanted.
+        prior: The tasks' probabilities, by name or in order. Uniform by default.
+        answers: Continuations of the query, each with its own leading space.
+        pool: Further demonstrations to choose from.
+    """
+
+    tasks: Mapping[str, str]
+    demonstrations: Sequence[Demonstration] = ()
+    query: str = ""
+    prior: Mapping[str, float] | Sequence[float] | None = None
+    answers: Sequence[str] = ()
+    pool: Sequence[Demonstration] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.tasks, Mapping) or not self.tasks:
+            raise TypeError("tasks must be a table from each task's name to its header text.")
+        names = as_names(list(self.tasks), "tasks", spaces=True)
+        headers = [_text(header, f"tasks.{name}") for name, header in self.tasks.items()]
+        checked = {
+            "tasks": dict(zip(names, headers, strict=True)),
+            "demonstrations": _demonstrations(self.demonstrations, "demonstrations"),
+            "query": _text(self.query, "query"),
+            "prior": _prior(self.prior, names),
+            "answers": tuple(_filled(*item) for item in _items(self.answers, "answers")),
+            "pool": _demonstrations(self.pool, "pool"),
+        }
+        sizes = {_steps(x) for x in checked["demonstrations"]}
+        if len(sizes) > 1:
+            raise ValueError(
+                "demonstrations must all be texts, or all be lists with the same number of steps."
+            )
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Spec":
+        """From a TOML or JSON file with these keys, of up to 16 MiB. "einstein" is built in."""
+
+        def build(node: Any) -> Spec:
+            keys = [field.name for field in dataclasses.fields(cls)]
+            if isinstance(node, dict) and isinstance(node.get("tasks"), dict):
+                for key in (key for key in keys if key in node["tasks"] and key not in node):
+                    if key == "query" or not isinstance(node["tasks"][key], str):
+                        raise ValueError(f"{key} is inside [tasks]. Move it above that line.")
+            check_keys(node, "", keys, required=["tasks", "query"])
+            return cls(**node)
+
+        known = EXAMPLES.get(path) if isinstance(path, str) and not Path(path).is_file() else None
+        return read_document(known or Path(path).expanduser(), build)
+
+    @property
+    def steps(self) -> int:
+        """The number of steps in each demonstration, or 0 if they are plain texts."""
+        return max(map(_steps, self.demonstrations), default=0)
+
+
+def _steps(demonstration: Demonstration) -> int:
+    return 0 if isinstance(demonstration, str) else len(demonstration) - 1
+
+
+def _text(value: Any, key: str) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{key} must be text in quotes, but is {show(value)}.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise ValueError(f"{key} holds half of a surrogate pair, which is not text.") from None
+    return canonical(str(value))
+
+
+def _filled(value: Any, key: str) -> str:
+    if not _text(value, key):
+        raise ValueError(f"{key} is empty, so there is nothing to score.")
+    return _text(value, key)
+
+
+def _items(values: Any, key: str) -> list[tuple[Any, str]]:
+    if not isinstance(values, list | tuple | np.ndarray):
+        raise TypeError(f"{key} must be a list, but is {show(values)}.")
+    return [(value, f"{key}[{index}]") for index, value in enumerate(values)]
+
+
+def _demonstrations(values: Any, key: str) -> tuple[Demonstration, ...]:
+    def one(value: Any, key: str) -> Demonstration:
+        if not isinstance(value, list | tuple):
+            return _filled(value, key)
+        if len(value) < 2:
+            raise ValueError(f"{key} must be a text, or a list of an input and its steps.")
+        first, *steps = _items(value, key)
+        return _text(*first), *(_filled(*step) for step in steps)
+
+    return tuple(one(*item) for item in _items(values, key))
+
+
+def _prior(prior: Any, names: tuple[str, ...]) -> tuple[float, ...] | None:
+    if prior is None:
+        return None
+    if isinstance(prior, Mapping):
+        by_name = {canonical(str(name)): value for name, value in prior.items()}
+        check_keys(by_name, "prior", names, required=names)
+        items = [(by_name[name], f"prior.{name}") for name in names]
+    else:
+        items = _items(prior.tolist() if hasattr(prior, "tolist") else prior, "prior")
+    if len(items) != len(names):
+        raise ValueError(f"prior has {len(items)} entries for {len(names)} tasks.")
+    probs = np.array([number(*item) for item in items])
+    return tuple(normalized(probs, "prior", labels=[names]).tolist())
