@@ -1,6 +1,7 @@
 """The checks, against their formulas written out over enumerated texts."""
 
 import functools
+import inspect
 import itertools
 import math
 
@@ -497,3 +498,108 @@ def test_mistakes_are_explained():
             call()
     with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
         theory.check_icl(language, prompt, 1)
+
+
+def test_every_function_refuses_float32(float32):
+    for name in lt.theory.__all__:
+        function = getattr(lt.theory, name)
+        if inspect.isfunction(function):
+            parameters = inspect.signature(function).parameters.values()
+            with pytest.raises(ValueError, match="jax_enable_x64"):
+                function(*(None for x in parameters if x.default is x.empty))
+
+
+def has_nan(check):
+    tables = check.terms, check.printed_terms, check.bound_terms, check.constants
+    numbers = [check.error, check.bound, check.printed_bound]
+    return np.isnan([*numbers, *(x for table in tables for x in table.values())]).any()
+
+
+@slow
+def test_an_infinite_phi_leaves_no_nan():
+    """No text starts with 1, but an example after a delimiter does."""
+    tasks = lt.NGramTasks([[[0.4, 0.3, 0.3]] * 3, [[0.2, 0.5, 0.3]] * 3], [[1, 0, 0]] * 2)
+    language = lt.Language(tasks, delimiter=2)
+    for check in (
+        lt.theory.check_icl(language, lt.Prompt([], (0, 0)), 1),
+        lt.theory.check_icl(language, lt.Prompt([(0, 0), (1, 0)], 0), 1),
+        lt.theory.check_cot(uniform(language, 1), lt.Prompt([(0, 0), (1, 0)], 1)),
+    ):
+        assert check.constants["history_leak"] == check.bound == math.inf
+        assert not has_nan(check)
+
+
+@slow
+def test_one_path_leaves_no_ambiguity_and_lemma_31_needs_no_phi(monkeypatch):
+    world = lt.paths.World(coins(0.9, 0.1), lt.paths.Codebook([[0, 1]]))
+    check = lt.theory.check_path_inference(world, lt.Prompt([((), 1, 0)]))
+    assert (check.error, check.bound, check.constants["nearest_rival"]) == (0, 0, 2)
+    monkeypatch.delattr("lmtheory.theory._worlds.leaks")
+    assert lt.theory.check_compositional_shift(world, lt.Prompt([((), 1, 0)])).holds
+
+
+@slow
+def test_texts_that_end_or_are_impossible():
+    tables = [np.full((2, *[3] * (n + 1)), 1 / 3) for n in range(3)]
+    short = lt.Language(lt.TableTasks(tables), delimiter=2)
+    with pytest.raises(ValueError, match="end before 4 tokens"):
+        lt.theory.check_path_inference(uniform(short, 1), lt.Prompt([((), 0)], 0))
+    ended = lt.Language(lt.NGramTasks([[0.5, 0.3, 0.2], [0.1, 0.7, 0.2]], order=0), eos=2)
+    assert lt.theory.check_zero_shot(ended, [0, 2], 2, ended).error == 0
+    other, theory = lt.Language(lt.NGramTasks([[0, 0.5, 0.5]], order=0)), lt.theory
+    composed = uniform(coins(1.0, 0.0)), lt.Prompt([((), 0, 1)])
+    for message, call in [
+        ("sequence 0.$", lambda: theory.check_zero_shot(other, [0], 1)),
+        ("in the predictor", lambda: theory.check_zero_shot(ended, [0], 1, other)),
+        ("pretraining world", lambda: theory.check_cot(*composed)),
+        ("most=4", lambda: theory.demonstrations_needed(short, lt.Prompt([(0, 1)]), 0.1, most=4)),
+    ]:
+        with pytest.raises(lt.ImpossibleEvidence, match=message) as caught:
+            call()
+        assert "throw" not in str(caught.value)
+
+
+@slow
+def test_a_predictor_reads_no_more_texts_than_there_are_prefixes():
+    batches = []
+
+    class Even:
+        def next_log_probs(self, tokens):
+            batches.append(len(tokens))
+            return jax.numpy.full((len(tokens), tokens.shape[1] + 1, 3), -math.log(3))
+
+    lt.theory.check_zero_shot(coins(0.9, 0.1), [0], 2, Even())
+    assert batches == [3, 3]
+
+
+@slow
+def test_too_many_histories_are_refused_before_they_are_listed(monkeypatch):
+    cycle = lt.Language(lt.NGramTasks(np.roll(np.eye(8), 1, axis=1)[None]))
+    check = lt.theory.check_pretraining(cycle, [np.arange(12) % 8])
+    assert check.constants["histories"] == 1 + 8 * 11
+    monkeypatch.delattr(lt.theory._pretraining, "possible_histories")
+    dense = lt.Language(lt.NGramTasks(np.full((1, 8, 8), 1 / 8)))
+    with pytest.raises(ValueError, match="8 tokens are estimated at 16,777,216"):
+        lt.theory.check_pretraining(dense, [np.arange(12) % 8])
+
+
+@slow
+@pytest.mark.parametrize("show", ["steps", "answer"])
+def test_a_language_of_paths_resets_by_construction(show, monkeypatch):
+    language, theory = uniform(coins(0.9, 0.2)).as_language(show=show), lt.theory
+    examples = [(0, 0, 1), (1, 0, 0), (0, 1, 1)] if show == "steps" else [(0, 1), (1, 0), (1, 1)]
+    pool = lt.Prompt(examples, 0)
+    with pytest.raises(ValueError, match="follows every"):
+        theory.choose_demonstrations(language, lt.Prompt([(0, ())]), 0, size=1)
+
+    def results():
+        lesson = theory.choose_demonstrations(language, pool, 1, size=2)
+        plan = theory.demonstrations_needed(language, pool, 0.1, most=3)
+        return [*lesson.indices, lesson.ambiguity, *plan.log_ambiguity]
+
+    with monkeypatch.context() as patch:
+        patch.delattr(theory._planning, "_log_joints")
+        patch.delattr(theory._history, "supremum")
+        quick = results()
+    monkeypatch.setattr(theory._planning, "resets", lambda *_: False)
+    assert_close(quick, results())

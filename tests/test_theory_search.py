@@ -234,5 +234,46 @@ def test_the_whole_verification():
 
 def test_an_unknown_statement_gets_one_line():
     result = invoke("verify", "--only", "lemma-23")
-    assert result.exit_code == 1
+    assert result.exit_code == 2
     assert "Unknown statement 'lemma-23'" in result.stderr
+
+
+@slow
+def test_sides_with_no_sign_in_common_are_climbed():
+    def gap(x):
+        return jnp.sum((x - 0.7) ** 2) - 1e-3
+
+    for inequality in lambda x: (-gap(x), 0.0), lambda x: (0.0, gap(x)):
+        found = lt.theory.search(lambda draw: draw.uniform(0, 1, 12), inequality, cases=256)
+        assert found.violated
+    found = lt.theory.search(lambda draw: draw.uniform(), lambda x: (x - 2, 0.0), cases=256)
+    assert (found.violated, found.left) == (False, pytest.approx(-1, abs=1e-3))
+
+
+@slow
+def test_rounding_neither_jumps_nor_hides_another_entry():
+    def search(inequality):
+        return lt.theory.search(lambda draw: draw.law((64, 3)), inequality, cases=64, steps=0)
+
+    def jumps(p):
+        one = p.sum(axis=1)
+        return jnp.stack([jnp.ceil(one), 2 - jnp.floor(one), jnp.where(one == 1, 1.0, 2.0)]), 1.0
+
+    def large(p):
+        return jnp.abs(jnp.exp(40 + p[0]) - math.exp(40) * jnp.exp(p[0])), 0.0
+
+    def single(p):
+        return jnp.abs(jnp.sum(jnp.float32(p[0, 0] > 0) * np.array([0.1, 0.2, 0.7], "f4")) - 1), 0.0
+
+    assert [search(x).violated for x in (jumps, large, single)] == [False] * 3
+    found = search(
+        lambda p: (jnp.append(jnp.abs(p.sum(axis=1) - 1), p[0, 0]), np.append(np.zeros(64), 0.5))
+    )
+    assert (found.violated, found.right) == (True, 0.5)
+
+
+def test_a_case_that_cannot_be_tried_is_refused():
+    with pytest.raises(ValueError, match="int32"):
+        lt.theory.search(lambda draw: draw.integers(0, 2**40), lambda n: (n, n))
+    with pytest.raises(ValueError, match="empty"):
+        lt.theory.search(lambda draw: draw.law(2), lambda p: (p[:0], 1.0))

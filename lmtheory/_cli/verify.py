@@ -2,14 +2,17 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
+import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from ..theory._verify import Verdict, chosen, verdicts
+from .output import printable
 from .progress import each
 
 MEANING = (
@@ -20,7 +23,11 @@ MEANING = (
 
 def run(only: list[str], seed: int, as_json: bool) -> bool:
     """Whether every corrected statement held."""
-    ids = chosen(only or None)
+    try:
+        ids = chosen(only or None)
+    except ValueError as error:  # Status 1 is kept for a violation.
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(2) from None
     running = verdicts(ids, seed)
     found = [next(running) for _ in each(ids)]
     if as_json:

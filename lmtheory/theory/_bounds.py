@@ -102,6 +102,7 @@ def in_context(
     imbalance, ambiguity = log_spread(log_prior), log_share(query_odds)
     coefficient = _largest(odds, shown) - log_share(-query_odds)
     rate = 2 * sizes.length * sizes.phi + imbalance + coefficient
+    rate = jnp.where(jnp.isinf(sizes.phi), jnp.inf, rate)  # Also where eps is 0.
     total = 2 * sizes.phi * sizes.later + jnp.sum(jnp.where(shown, imbalance + odds, 0.0))
     bounds = Bounds(_power(rate, sizes.demonstrations) + ambiguity, log_share(total + query_odds))
     consistent = leads(log_joints, task) | ~shown
@@ -178,7 +179,7 @@ class Corrected(NamedTuple):
     log_query_ratio: Scalar
     """G."""
     distance: Int[Array, ""]
-    """From the target to the nearest other path of the prior."""
+    """From the target to the nearest other path of the prior, or L if there is none."""
     log_bound: Scalar
 
 
@@ -187,12 +188,16 @@ def corrected_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes) -> Corre
     path, supported = steps.paths[target], steps.log_prior > -jnp.inf
     table = jnp.sum(jnp.where(steps.shown[:, None, None], steps.log_steps, 0.0), axis=0)
     distances = jnp.sum(steps.paths != path[None], axis=1, dtype=jnp.int32)
-    distance = jnp.min(jnp.where(supported & (distances > 0), distances, len(path)))
+    # With no other path the sum is empty.
+    distance = jnp.min(jnp.where(supported & (distances > 0), distances, len(path) + 1))
     sums = log_symmetric_sums(log_odds(table, path))
     tail = logsumexp(jnp.where(jnp.arange(len(sums), dtype=jnp.int32) >= distance, sums, -jnp.inf))
-    prior, query = (_largest(x, supported) - x[target] for x in steps[5:7])
+    prior, query = (
+        jnp.where(jnp.isneginf(x[target]), jnp.inf, _largest(x, supported) - x[target])
+        for x in (steps.log_prior, steps.log_query_factors)
+    )
     total = prior + query + 2 * sizes.phi * sizes.later + tail
-    return Corrected(prior, query, distance, log_share(total))
+    return Corrected(prior, query, jnp.minimum(distance, len(path)), log_share(total))
 
 
 def log_symmetric_sums(log_values: Float[Array, " size"]) -> Float[Array, " size+1"]:

@@ -139,7 +139,7 @@ def _check(
     parts: Sequence[_Part],
     **notes: str,
 ) -> Check:
-    language, sizes = both.world.language, both.sizes
+    language, sizes = both.world.language, both.parts.sizes(both.length, 0.0)
     gaps, terms = _responses.distance(predictor, language, both.tokens, both.length, reader)
     counts = {
         "demonstrations": sizes.demonstrations,
@@ -199,14 +199,15 @@ def _history(both: Comparison, index: int) -> _Part:
 
 
 def _compositional(both: Comparison) -> _Part:
-    part, bounds = _shift(both)
+    part, _ = _shift(both, 0.0)
     cause = "the worlds' next-token laws differ. Use check_evidence_shift."
     assumptions = part.assumptions | {"shared tasks": Assumption(both.same_tasks, cause)}
-    return part._replace(bounds=bounds["lemma 31"], assumptions=assumptions)
+    return part._replace(assumptions=assumptions)
 
 
 def _evidence(both: Comparison, printed: str) -> _Part:
-    part, bounds = _shift(both)
+    part, shift = _shift(both, both.token_shift.value)
+    bounds = jax.device_get(_shift_bounds(shift, both.sizes, both.world.prior.steps))
     cause = "v is a sampled lower bound, which certifies nothing: too many histories."
     return part._replace(
         bounds=(bounds[printed], bounds["corrected"]),
@@ -220,19 +221,21 @@ def _evidence(both: Comparison, printed: str) -> _Part:
     )
 
 
-def _shift(both: Comparison) -> tuple[_Part, dict[str, Any]]:
-    shift = jax.device_get(both.shift())
+def _shift(both: Comparison, token_shift: float) -> tuple[_Part, _bounds.Shift]:
+    """The term with Lemma 31's bounds, which need no search over histories."""
+    shift = jax.device_get(both.shift(token_shift))
     constants = {
         "prior_mismatch": exp(shift.log_mismatch),
         "log_inverse_evidence": -shift.log_evidences.min(),
     }
     cause = "the worlds draw the queries' tasks differently."
     assumptions = {"shared queries": Assumption(both.same_queries, cause)}
-    part = _Part("shift", both.before.law - both.after.law, (), constants, assumptions)
-    return part, jax.device_get(_shift_bounds(shift, both.sizes, both.world.prior.steps))
+    bounds = jax.device_get(_compositional_bounds(shift))
+    return _Part("shift", both.before.law - both.after.law, bounds, constants, assumptions), shift
 
 
 _history_bounds = jax.jit(_bounds.history)
+_compositional_bounds = jax.jit(_bounds.compositional_shift)
 
 
 @jax.jit
@@ -249,7 +252,6 @@ def _paths(
 @jax.jit
 def _shift_bounds(shift: _bounds.Shift, sizes: _bounds.Sizes, steps: int) -> dict[str, Any]:
     return {
-        "lemma 31": _bounds.compositional_shift(shift),
         "lemma 52": _bounds.lemma_52(shift, sizes, steps),
         "section 7.1": _bounds.section_7_1(shift, sizes),
         "corrected": _bounds.corrected_shift(shift, sizes),

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count, positive
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count, positive, require_float64
 
 MAX_SAMPLES = 10**300
 
@@ -61,6 +61,7 @@ def dudley_bound(
     """
     from scipy.integrate import quad
 
+    require_float64("lt.theory")
     if not callable(log_covering):
         raise TypeError(f"log_covering must be a function of the scale, but is {log_covering!r}.")
     root, half = math.sqrt(_samples(samples)), positive(magnitude, "magnitude") / 2
@@ -99,6 +100,7 @@ def covering_bound(
         dimension: The pseudo-dimension D of the class.
         magnitude: B, for a class with values from 0 to B. For values from -B to B, pass 2 B.
     """
+    require_float64("lt.theory")
     scale, magnitude = positive(scale, "scale"), positive(magnitude, "magnitude")
     samples, dimension = _samples(samples), count(dimension, "dimension", 1)
     if scale > magnitude:
@@ -123,6 +125,7 @@ def vc_bound(parameters: int, operations: int) -> int:
 
     An exponential is not among those operations, so a softmax is not covered.
     """
+    require_float64("lt.theory")
     return 4 * count(parameters, "parameters", 1) * (count(operations, "operations", 1) + 2)
 
 
@@ -150,6 +153,7 @@ def transformer_capacity(
         constant: The factor that the bound on the Rademacher complexity leaves unstated.
         dimension_constant: The one that the pseudo-dimension leaves unstated.
     """
+    require_float64("lt.theory")
     vocab_size, length = count(vocab_size, "vocab_size", 1), count(length, "length", 1)
     width, documents = count(width, "width", 1), count(documents, "documents", 1)
     log_samples = math.log(_samples(documents * length, "documents * length", 2))

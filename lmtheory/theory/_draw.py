@@ -56,8 +56,10 @@ class Draw:
     def integers(self, low: int, high: int, shape: Shape = ()) -> Int[Array, "..."]:
         """Uniform int32 from `low` to `high - 1`. A search does not move them."""
         low = count(low, "low", -(2**31))
+        if (high := count(high, "high", low + 1)) > 2**31:
+            raise ValueError(f"high is {high:,}, and the limit for int32 is 2^31.")
         sizes, first = _sizes(shape), len(self._ranges)
-        self._ranges += [(low, count(high, "high", low + 1))] * int(np.prod(sizes, dtype=int))
+        self._ranges += [(low, high)] * int(np.prod(sizes, dtype=int))
         if self._noise is None:
             return jnp.full(sizes, low, jnp.int32)
         return self._noise[1][first : len(self._ranges)].reshape(sizes)

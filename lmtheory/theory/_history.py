@@ -16,6 +16,7 @@ from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks, State
 from .._tasks.delimited import Delimited
 from ..paths import World
+from ..paths._tasks import HiddenPathTasks, PathTasks
 
 
 class Measured(NamedTuple):
@@ -64,9 +65,18 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
             sample=sample,
         )
         for family in families
-        if language.delimiter is not None
-        and not (isinstance(family, Delimited) and family.log_carry is None)
+        if language.delimiter is not None and not resets(family, language.delimiter)
     ]
+
+
+def resets(family: AbstractTasks, delimiter: int | None) -> bool:
+    """Whether, by construction, this delimiter carries no evidence and erases the history."""
+    if isinstance(family, HiddenPathTasks):
+        return resets(family.table, delimiter)
+    if isinstance(family, PathTasks):
+        inner = all(resets(each, delimiter) for each in family.roles.families)
+        return inner and family.delimiter == delimiter
+    return isinstance(family, Delimited) and family.log_carry is None and family.token == delimiter
 
 
 class _Pair(NamedTuple):

@@ -17,6 +17,7 @@ from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from .._text.vocabulary import Text
+from ..paths._tasks import HiddenPathTasks, PathTasks
 from . import _bounds, _responses
 from ._bounds import Sizes
 from ._check import Assumption, Check, Term, exp
@@ -42,7 +43,8 @@ def check_zero_shot(
     require(language, Language, "language")
     length = _responses.response_length(language, response_length)
     tokens = _responses.one_text(language, prompt)
-    posterior = language.posterior(tokens)
+    with _responses.no_marking():
+        posterior = language.posterior(tokens)
     task, log_bound = int(posterior.dominant), float(posterior.log_ambiguity)
     own, ambiguity = _against_task(language, tokens, length, task)
     gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
@@ -75,7 +77,8 @@ def check_icl(
     parts = Parts.of(language, prompt)
     length = _responses.response_length(language, response_length)
     tokens, shown = parts.joined(language), len(parts.demonstrations)
-    language.posterior(tokens)  # Raises if it is impossible, before phi is searched for.
+    with _responses.no_marking():
+        language.posterior(tokens)  # Raises if it is impossible, before phi is searched for.
     leak = history_leak(language, len(tokens) + length)
     sizes = parts.sizes(length, leak.value)
     found, history = jax.device_get(_evaluate(*parts.tables(language), sizes))
@@ -147,12 +150,14 @@ class Parts(NamedTuple):
         language.encode(prompt)  # For its checks.
         encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
         whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
-        every = language.tasks.every if isinstance(language.tasks, Delimited) else None
+        tasks = language.tasks
+        every = tasks.every if isinstance(tasks, Delimited | PathTasks | HiddenPathTasks) else None
         for index, tokens in enumerate(whole):
             if every is not None and (len(tokens) + 1) % (every + 1):
+                remedy = " For examples of any length, use Delimited(rate=...)."
                 raise ValueError(
                     f"Demonstration {index} has {len(tokens)} tokens, but the delimiter follows "
-                    f"every {every}. For examples of any length, use Delimited(rate=...)."
+                    f"every {every}.{remedy if isinstance(tasks, Delimited) else ''}"
                 )
         return cls(whole, language.vocabulary.encode_part(prompt.query))
 

@@ -12,12 +12,12 @@ from .._inference import naming
 from .._inference.language import Language
 from .._inference.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
-from .._tasks.delimited import Delimited
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from . import _bounds
-from ._history import Measured, leaks
+from ._history import Measured, leaks, resets
 from ._in_context import Parts, delimiters
+from ._responses import no_marking
 
 
 class Plan(NamedTuple):
@@ -51,7 +51,8 @@ def demonstrations_needed(
     check_size(shape, "The prompts", "Lower most.", 2**28)
     shown = [pool[index % len(pool)] for index in range(most)]
     prompts = [Parts(shown[:m], parts.query) for m in range(most + 1)]
-    language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
+    with no_marking(f"That is in the prompt with most={most} demonstrations."):
+        language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
 
     lengths = [int(each.sizes(1, 0).length) for each in prompts]
     found = leaks(language, lengths[-1] - 1, sample=False)
@@ -68,7 +69,11 @@ def demonstrations_needed(
         for leak, nats in zip(measured, evidence, strict=True)
     ]
     printed, corrected = np.where(applies, terms.bounds, np.inf)
-    exact = log_mass_off(_log_joints(language, prompts), int(terms.task[0]))
+    if resets(language.tasks, language.delimiter):
+        log_joints = np.cumsum([log_prior + query, *rows[:most]], axis=0)
+    else:
+        log_joints = _log_joints(language, prompts)
+    exact = log_mass_off(log_joints, int(terms.task[0]))
     curves = exact, corrected, printed
     firsts = [min(np.flatnonzero(x <= log_target).tolist(), default=math.inf) for x in curves]
     return Plan(firsts[0], firsts[1], firsts[2], *curves)
@@ -94,6 +99,7 @@ def choose_demonstrations(
         size: How many to choose. Give this or `target`.
         target: Choose the fewest that bring the mass off the task to this or less.
     """
+    require_float64("lt.theory")
     parts = Parts.of(language, pool)
     intended = int(naming.task_ids(task, language._task_names, language.num_tasks))
     log_prior, query, rows, _ = parts.tables(language)
@@ -107,13 +113,11 @@ def choose_demonstrations(
         chosen = [[parts.demonstrations[index] for index in row] for row in subsets]
         return _log_joints(language, [Parts(each, parts.query) for each in chosen])
 
-    resets = isinstance(language.tasks, Delimited) and language.tasks.log_carry is None
+    log_joints = added if resets(language.tasks, language.delimiter) else read
     limit = min(MAX_SUBSETS, 16 * WORKING_ELEMENTS // language.num_tasks)
-    lesson = teach(
-        added if resets else read, len(parts.demonstrations), intended, size, target, limit
-    )
-    if math.isnan(lesson.ambiguity):
-        chosen = Parts([parts.demonstrations[index] for index in lesson.indices], parts.query)
+    lesson = teach(log_joints, len(parts.demonstrations), intended, size, target, limit)
+    chosen = Parts([parts.demonstrations[index] for index in lesson.indices], parts.query)
+    with no_marking(f"That is in the prompt with the demonstrations {list(lesson.indices)}."):
         language.posterior(chosen.joined(language))  # Raises, with the position and the token.
     return lesson
 

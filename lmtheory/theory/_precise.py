@@ -35,6 +35,10 @@ _BY_RANK = {
 
 _UNCHANGED = {"copy", "copy_p", "device_put", "optimization_barrier", "stop_gradient", "name"}
 
+_JUMPS = {*_COMPARISONS, "argmax", "argmin", "ceil", "floor"}
+_GUARD_BITS = 40
+"""What a number loses before an operation that jumps, so that its last digits decide no tie."""
+
 _FIRST_RANK = 2.0**40 + 0.5
 """Ranks start here, so that they cannot be taken for a fill value."""
 
@@ -42,8 +46,8 @@ _FIRST_RANK = 2.0**40 + 0.5
 class Machine:
     """Arithmetic with so many digits.
 
-    With a `salt`, each constant that float64 may have rounded is moved by about one rounding error,
-    and equal constants alike. What changes then is what rounding can explain.
+    With a `salt`, each constant that may have been rounded is moved by about one rounding error of
+    its own type, and equal constants alike. What changes then is what rounding can explain.
     """
 
     def __init__(self, digits: int, salt: int | None = None) -> None:
@@ -109,6 +113,10 @@ class Machine:
     def _apply(self, eqn: Any, inputs: list[Any]) -> Any:
         name = eqn.primitive.name
         real = any(is_real(atom.aval.dtype) for atom in eqn.invars)
+        to_whole = name == "convert_element_type" and not is_real(eqn.params["new_dtype"])
+        if real and (name in _JUMPS or to_whole):
+            bits = self.mp.prec - _GUARD_BITS
+            inputs = [each(lambda x: self.mp.fadd(x, 0, prec=bits), array) for array in inputs]
         if (rule := RULES.get(name)) is not None and (real or name in ANY_TYPE):
             return rule(self, eqn, *inputs, **eqn.params)
         if name in _UNCHANGED:
@@ -124,14 +132,19 @@ class Machine:
         return each(lambda *x: self._real(self._elementwise[name](*x)), *inputs)
 
     def _constant(self, array: Any) -> Any:
+        lifted = self.exactly(array)
+        if self._salt is None or lifted.dtype != object:
+            return lifted
+        bits = int(jnp.finfo(jnp.result_type(array)).nmant)
+
         def moved(x: Any) -> Any:
-            if self._salt is None or not self.mp.isfinite(x) or self.mp.isint(x * 2**20):
+            # Rounding fills the significand, so a number that uses half of it is taken as exact.
+            if not self.mp.isfinite(x) or math.ldexp(math.frexp(x)[0], bits // 2).is_integer():
                 return x
             rng = random.Random(hash((float(x), self._salt)))
-            return x * (1 + self.mp.mpf(rng.choice([-1, 1]) * rng.uniform(0.5, 1)) / 2**52)
+            return x * (1 + self.mp.mpf(rng.choice([-1, 1]) * rng.uniform(0.5, 1)) / 2**bits)
 
-        lifted = self.exactly(array)
-        return each(moved, lifted) if lifted.dtype == object else lifted
+        return each(moved, lifted)
 
     def _real(self, x: Any) -> Any:
         return self.mp.nan if isinstance(x, self.mp.mpc) else self.mp.mpf(x)

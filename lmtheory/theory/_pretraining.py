@@ -7,12 +7,19 @@ import numpy as np
 from jaxtyping import ArrayLike
 
 from .._inference.counts import CountPredictor
-from .._inference.histories import last_rows, possible_histories
+from .._inference.histories import (
+    _MAX_ENTRIES,
+    MAX_HISTORIES,
+    check_length,
+    last_rows,
+    possible_histories,
+)
 from .._inference.language import Language
 from .._inference.predictor import Predictor
-from .._numerics.limits import positive, require, require_float64
+from .._numerics.limits import positive, require, require_float64, spell
 from .._numerics.tables import TableLike, as_known_table, check_shape
-from .._text.tokens import as_corpus, lengths
+from .._text.batch import bucket
+from .._text.tokens import as_corpus, lengths, pad_to
 from .._text.vocabulary import Text
 from ..nn import Transformer
 from ..nn._separation import greatest_norm, least_gap
@@ -21,6 +28,7 @@ from ._check import Assumption, Check, Term
 from ._responses import largest
 
 _LOOKUPS = 2**14
+_WALKS = 256
 
 
 def check_pretraining(
@@ -66,7 +74,9 @@ def check_pretraining(
     num, length = documents.shape
     radius, gap = _separation(embeddings, predictor, size)
     for row in np.flatnonzero(np.isneginf(language.log_prob(documents)))[:1]:
-        language.posterior(documents[: row + 1])  # Raises, with the position and the token.
+        with _responses.no_marking():
+            language.posterior(documents[: row + 1])  # Raises, with the position and the token.
+    _refuse_a_large_tree(language, length - 1)
 
     counts = CountPredictor(documents, size)
     histories = possible_histories(language, length - 1)
@@ -106,7 +116,8 @@ def check_pretraining(
                 f"The prompt and the response take {len(tokens) + r} tokens, but the documents "
                 f"have at most {length}."
             )
-        truth = _responses.law(language, tokens, r)
+        with _responses.no_marking():
+            truth = _responses.law(language, tokens, r)
         estimate = _responses.predicted(counts, language, tokens, r)
         laws = (
             estimate if predictor is None else _responses.predicted(predictor, language, tokens, r)
@@ -148,6 +159,32 @@ def count_bound(visits: ArrayLike, histories: int, vocab_size: int, delta: float
     """Hoeffding's inequality for each history, which is `inf` where there is no visit."""
     with np.errstate(divide="ignore"):
         return np.sqrt(math.log(2 * histories * vocab_size / delta) / (2.0 * np.asarray(visits)))
+
+
+def _refuse_a_large_tree(language: Language, length: int) -> None:
+    """Listing the histories finds their limit only after scoring many, so estimate them first.
+
+    On a walk that picks among the possible tokens evenly, the product of their numbers has the
+    number of histories as its mean. By Markov's inequality, a tree within the limit lets three
+    quarters of the walks pass twice the limit less than once in 10^14.
+    """
+    check_length(language, length)
+    size, rng = language.vocab_size, np.random.default_rng(0)
+    limit = min(MAX_HISTORIES, _MAX_ENTRIES // (length + size))
+    if size**length <= 2 * limit:
+        return
+    tokens, products = np.zeros((_WALKS, 0), np.int32), np.ones(_WALKS)
+    for shown in range(length):
+        padded = np.asarray(pad_to(tokens, min(bucket(shown), length)))
+        possible = last_rows(language, padded) > -np.inf
+        products = np.minimum(products * possible.sum(axis=1), 1e100)
+        if (estimate := np.sort(products)[_WALKS // 4]) > 2 * limit:
+            raise ValueError(
+                f"The possible histories of {shown + 1} tokens are estimated at "
+                f"{spell(int(estimate))}, and the limit is {limit:,}. Use shorter documents."
+            )
+        picked = np.argmax(np.where(possible, rng.random(possible.shape), -1.0), axis=1)
+        tokens = np.column_stack([tokens, picked.astype(np.int32)])
 
 
 def _next_laws(predictor: Predictor, tokens: np.ndarray, size: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
 from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.tokens import PAD, as_corpus
 
@@ -26,6 +26,7 @@ def rademacher(vectors: TableLike, *, draws: int = 1000, seed: int = 0) -> Estim
 
     It costs O(draws * vectors * n').
     """
+    require_float64("lt.theory")
     table = as_known_table(vectors, "vectors")
     check_shape(table, "vectors", vector=None, sample=None)
     if not np.isfinite(table).all():
@@ -52,6 +53,7 @@ def memorizing_rademacher(corpus: Any, *, draws: int = 1000, seed: int = 0) -> E
         draws: The number of draws of the signs, at least 2.
         seed: Their seed.
     """
+    require_float64("lt.theory")
     visits = _visits(as_corpus(corpus, np.iinfo(np.int32).max))
     repeated, once = visits[visits > 1], int((visits == 1).sum())
 

@@ -1,19 +1,24 @@
 """The law of the response under any predictor, and its distance from a reader's."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._inference.errors import ImpossibleEvidence
 from .._inference.histories import last_rows
 from .._inference.language import Language
-from .._inference.predictor import Predictor
+from .._inference.predictor import Predictor, predictions
 from .._inference.responses import check_responses
-from .._numerics.limits import check_size, count
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
-from .._text.tokens import PAD, pad_to
+from .._text.tokens import PAD, lengths, pad_to
 from .._text.vocabulary import Text
 from ._check import Term
 
 MAX_TOKENS = 2**28
+_FEW_TEXTS = 256
 
 Law = Float[np.ndarray, " response"]
 
@@ -27,6 +32,17 @@ def one_text(language: Language, prompt: Text) -> Int[np.ndarray, " time"]:
     return tokens[tokens != PAD]
 
 
+@contextlib.contextmanager
+def no_marking(advice: str = "") -> Iterator[None]:
+    """A check has no `throw=False` to offer for impossible evidence, so it gives this advice."""
+    try:
+        yield
+    except ImpossibleEvidence as error:
+        cause = str(error).partition(" With throw=False")[0]
+        where = error.sequence, error.position, error.token
+        raise ImpossibleEvidence(f"{cause} {advice}".rstrip(), *where) from None
+
+
 def response_length(language: Language, length: int) -> int:
     return check_responses(language.vocab_size, count(length, "response_length", 1), ())
 
@@ -34,9 +50,13 @@ def response_length(language: Language, length: int) -> int:
 def law(language: Language, tokens: np.ndarray, length: int, task: int | None = None) -> Law:
     """The Bayes reader's, in lexicographic order."""
     probs = np.exp(np.asarray(language.all_response_log_probs(tokens, length, task=task))).ravel()
-    if not abs(probs.sum() - 1) < 1e-6:
-        raise ValueError(f"This language's documents end before {len(tokens) + length} tokens.")
+    require_whole(probs, len(tokens) + length)
     return probs
+
+
+def require_whole(laws: Float[np.ndarray, "*batch response"], length: int) -> None:
+    if not (np.abs(laws.sum(axis=-1) - 1) < 1e-6).all():
+        raise ValueError(f"This language's documents end before {length} tokens.")
 
 
 def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, length: int) -> Law:
@@ -55,9 +75,13 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         (live,) = np.nonzero(log_probs > -np.inf)
         prefixes = (live[:, None] // size ** np.arange(shown)[::-1] % size).astype(np.int32)
         texts = np.column_stack([np.tile(tokens, (len(live), 1)), prefixes])
-        found = last_rows(predictor, np.asarray(pad_to(texts, min(bucket(longest), most))), size)
+        padded = np.asarray(pad_to(texts, min(bucket(longest), most)))
+        found = _last_rows(predictor, padded, size, shape[0])
+        if isinstance(predictor, Language) and not shown and np.isnan(found).any():
+            with no_marking("That is in the predictor, which so has no law of the response."):
+                predictor.posterior(tokens)
         if language.eos is not None:
-            ended = (prefixes == language.eos).any(axis=1)
+            ended = (texts == language.eos).any(axis=1)
             found[ended] = np.where(np.arange(size) == language.eos, 0.0, -np.inf)
         with np.errstate(over="ignore"):
             sums = np.exp(found).sum(axis=1)
@@ -70,6 +94,14 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         rows[live] = found
         log_probs = (log_probs[:, None] + rows).ravel()
     return np.exp(log_probs)
+
+
+def _last_rows(predictor: Predictor, texts: np.ndarray, size: int, most: int) -> np.ndarray:
+    """Where no pass has more than a few texts, `most`, a batch is filled up to that and no more."""
+    if most > _FEW_TEXTS or most * (texts.shape[1] + 1) * max(size, 64) > WORKING_ELEMENTS:
+        return last_rows(predictor, texts, size)
+    rows = np.asarray(predictions(predictor, texts[np.arange(most) % len(texts)], size))
+    return rows[np.arange(len(texts)), lengths(texts)].astype(np.float64)
 
 
 def distance(

@@ -1,6 +1,6 @@
 """Looking for a counterexample to an inequality."""
 
-import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -132,16 +132,26 @@ def _checked(pair: Any) -> tuple[Array, Array]:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError("The inequality must return (left, right), and not a comparison of them.")
     left, right = jnp.broadcast_arrays(*(jnp.asarray(side, jnp.float64) for side in pair))
+    if not left.size:
+        raise ValueError(
+            "The sides of the inequality are empty arrays, so there is nothing to try."
+        )
     return left.ravel(), right.ravel()
 
 
 def _score(left: Array, right: Array, damping: float) -> Float[Array, ""]:
-    """It grows with left / right, from -1 to 1. Where there is nothing to try it is `-inf`."""
+    """It grows with left / right from -1 to 1, and beyond those with left - right.
+
+    A ratio tells nothing where the sides have no sign in common, as in `f(x) <= 0`. Where there is
+    nothing to try the score is `-inf`.
+    """
     finite = jnp.isfinite(left) & jnp.isfinite(right)
     x, y = (jnp.where(finite, side, 0.0) for side in (left, right))
     scale = jnp.abs(x) + jnp.abs(y) + damping
     score = (x - y - damping) / jnp.where(scale == 0, 1.0, scale)
-    score = jnp.where(finite, score, jnp.where(left > right, 1.0, -1.0))
+    apart = (jnp.minimum(x, y) <= 0) & (jnp.maximum(x, y) >= 0)
+    score += jnp.where(apart, (x - y) / (1 + jnp.abs(x - y)), 0.0)
+    score = jnp.where(finite, score, jnp.where(left > right, 2.0, -2.0))
     score = jnp.where(jnp.isnan(left) | jnp.isnan(right), jnp.nan, score)
     return jnp.max(jnp.where(jnp.isposinf(right), -jnp.inf, score))
 
@@ -204,17 +214,18 @@ class _Judge:
         """The first candidate that violates the inequality, or else the tightest."""
         results = []
         for noise in candidates:
-            run = functools.partial(self._run, noise=noise)
-            pairs, case = run(self._machines[0])
-            left, right = pairs[name]
-            ratios = [
-                ratio(x, y) if x == x and y == y else -1 for x, y in zip(left, right, strict=True)
-            ]
-            entry = max(range(len(ratios)), key=ratios.__getitem__)
-            x, y = left[entry], right[entry]
-            again = (run(machine)[0][name] for machine in self._machines[1:])
-            violated = x > y and all(_confirms(x - y, a[entry] - b[entry]) for a, b in again)
-            tightness = float(ratios[entry] if violated else min(ratios[entry], 1))
+            pairs, case = self._run(self._machines[0], noise)
+            sides = list(zip(*pairs[name], strict=True))
+            excesses = {entry: x - y for entry, (x, y) in enumerate(sides) if x > y}
+            for machine in self._machines[1:]:
+                if excesses:
+                    left, right = self._run(machine, noise)[0][name]
+                    excesses = {
+                        i: x for i, x in excesses.items() if _confirms(x, left[i] - right[i])
+                    }
+            violated = bool(excesses)
+            x, y = max([sides[entry] for entry in excesses] or sides, key=_tightness)
+            tightness = float(min(_tightness((x, y))[0], math.inf if violated else 1))
             case = jax.tree.map(lambda a: np.asarray(a, float if a.dtype == object else None), case)
             results.append((violated, float(x), float(y), tightness, case))
             if violated:
@@ -224,6 +235,12 @@ class _Judge:
     def _run(self, machine: Machine, noise: Noise) -> Any:
         results = machine.run(self._jaxpr, *map(machine.exactly, noise))
         return jax.tree.unflatten(self._structure, results)
+
+
+def _tightness(sides: tuple[Any, Any]) -> tuple[Any, Any]:
+    """The ratio, and the difference to break its ties. What was not tried comes last."""
+    x, y = sides
+    return (ratio(x, y), x - y if x != y else 0) if x == x and y < math.inf else (-math.inf, 0)
 
 
 def _confirms(excess: Any, again: Any) -> bool:

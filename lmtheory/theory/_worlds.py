@@ -53,7 +53,8 @@ class Comparison:
         self.pretraining = _pretraining_world(world, pretraining)
         self.lengths = layout.step_lengths(step_lengths, steps)
         self.length = _responses.response_length(language, sum(self.lengths))
-        self.dominant = np.asarray(world.posterior(prompt).dominant)
+        with _responses.no_marking():
+            self.dominant = np.asarray(world.posterior(prompt).dominant)
         self.parts = Parts.of(language, prompt)
         self.tokens = self.parts.joined(language)
         listed = np.concatenate([feasible(each.prior) for each in (self.pretraining, world)])
@@ -65,7 +66,9 @@ class Comparison:
 
     @functools.cached_property
     def before(self) -> "View":
-        self.pretraining.posterior(self.prompt)  # Raises if it is impossible there.
+        advice = "That is in the pretraining world. Pass a pretraining= that allows the prompt."
+        with _responses.no_marking(advice):
+            self.pretraining.posterior(self.prompt)  # Raises if it is impossible there.
         return View(self.pretraining, self)
 
     @functools.cached_property
@@ -142,7 +145,7 @@ class Comparison:
         )
         return Steps(*jax.device_put(tables))
 
-    def shift(self) -> Shift:
+    def shift(self, token_shift: float) -> Shift:
         before, after = self.before, self.after
         mismatch = prior_mismatch(self.pretraining.prior, self.world.prior, before.table)
         with np.errstate(divide="ignore"):
@@ -151,7 +154,7 @@ class Comparison:
             np.array([before.log_evidence, after.log_evidence]),
             np.float64(math.log(mismatch) if mismatch else -math.inf),
             np.logaddexp.reduce(log_gaps + self.score(before.table)),
-            np.float64(self.token_shift.value),
+            np.float64(token_shift),
         )
         return Shift(*jax.device_put(numbers))
 
@@ -175,6 +178,9 @@ class View:
         self.log_evidence = float(np.logaddexp.reduce(self.log_joint))
         self.posterior = np.exp(self.log_joint - self.log_evidence)
         self.laws = world._response_laws(both.prompt, both.lengths, both.paths)
+        _responses.require_whole(
+            self.laws[self.log_joint > -np.inf], len(both.tokens) + both.length
+        )
         self.law: Law = self.posterior @ self.laws
 
     def less_path(self, index: int) -> Law:
