@@ -500,6 +500,7 @@ def test_mistakes_are_explained():
         theory.check_icl(language, prompt, 1)
 
 
+@slow
 def test_every_function_refuses_float32(float32):
     for name in lt.theory.__all__:
         function = getattr(lt.theory, name)
