@@ -100,12 +100,15 @@ def search_each(
         each = sides(noise)[0].values()
         return jnp.stack([jnp.stack([_score(x, y, _NOISE), _score(x, y, 0.0)]) for x, y in each])
 
+    def height(noise: Noise) -> Float[Array, " inequality"]:
+        return jnp.stack([_score(x, y, _NOISE) for x, y in sides(noise)[0].values()])
+
     drawn = np.asarray(
         jax.jit(lambda x: lax.map(scores, x, batch_size=min(cases, _AT_ONCE)))(noise)
     )
     ranks = np.argsort(-np.nan_to_num(drawn, nan=-np.inf), axis=0, kind="stable")
     starts = np.stack([_starts(ranks[:, i, 0], drawn[:, i, 0]) for i in range(drawn.shape[1])])
-    tops = _climb(scores, (noise[0][starts], noise[1][starts]), steps)
+    tops = _climb(height, (noise[0][starts], noise[1][starts]), steps)
 
     findings = {}
     for index, name in enumerate(judge.names):
@@ -139,6 +142,7 @@ def _checked(pair: Any) -> tuple[Array, Array]:
     return left.ravel(), right.ravel()
 
 
+@jax.jit
 def _score(left: Array, right: Array, damping: float) -> Float[Array, ""]:
     """It grows with left / right from -1 to 1, and beyond those with left - right.
 
@@ -168,7 +172,7 @@ def _climb(
     """The best point of each climb and its score, or None if there is no gradient."""
     if not steps or not starts[0].size:
         return None
-    gradient = jax.jit(jax.value_and_grad(lambda x, integers, i: scores((x, integers))[i, 0]))
+    gradient = jax.jit(jax.value_and_grad(lambda x, integers, i: scores((x, integers))[i]))
     try:
         gradient.trace(starts[0][0, 0], starts[1][0, 0], np.int64(0))
     except (ValueError, NotImplementedError) as error:
