@@ -20,12 +20,14 @@ from ._inference.predictor import Divergence as Divergence
 from ._inference.predictor import Predictor as Predictor
 from ._inference.predictor import kl as kl
 from ._inference.sampling import Sample as Sample
+from ._inference.sharding import shard as shard
 from ._inference.stream import Stream as Stream
 from ._io.files import load as load
 from ._io.files import save as save
 from ._tasks.base import AbstractTasks as AbstractTasks
 from ._tasks.delimited import Delimited as Delimited
 from ._tasks.edge_hmm import EdgeHMMTasks as EdgeHMMTasks
+from ._tasks.generated import GeneratedTasks as GeneratedTasks
 from ._tasks.hmm import HMMTasks as HMMTasks
 from ._tasks.ngram import NGramTasks as NGramTasks
 from ._tasks.table import TableTasks as TableTasks

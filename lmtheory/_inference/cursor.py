@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.logspace import RunningSum, finite_max, float_dtype, logsumexp
+from .._numerics.logspace import RunningSum, finite_max, logsumexp
 from .._tasks.base import Progress
 from .._text.tokens import PAD, lengths
-from .mixture import Mixture, ruled_out
+from .mixture import Mixture, ruled_out, scores
 
 
 @final
@@ -54,8 +54,8 @@ def over_batch(function: Callable[..., Any], cursor: Cursor, *args: Array) -> An
 @eqx.filter_jit
 def condition(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Cursor:
     clean, spoilt = mixture.screen(tokens)
-    log_likelihoods, state = mixture.tasks.read(clean)
-    log_joint = RunningSum.of(log_likelihoods.astype(float_dtype())).add(mixture.log_weights[None])
+    log_likelihoods, state = scores(mixture, clean, states=True)
+    log_joint = RunningSum.of(log_likelihoods).add(mixture.log_weights[None])
     progress = Progress(state, ruled_out(log_joint, spoilt[:, -1]))
     return Cursor(progress, lengths(clean), jnp.any(mixture.is_eos(clean), axis=1))
 

@@ -7,19 +7,24 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._numerics.limits import check_size, count
-from .._numerics.module import Module
+from .._numerics.arrays import size_of
+from .._numerics.devices import place
+from .._numerics.limits import check_size, count, require
+from .._numerics.module import Module, replaced
 from .._numerics.tables import TableLike, is_traced, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
+from .._tasks.sharded import Sharded, Split, Spread
 from .._text.batch import Batch
 from .._text.names import find
 from .._text.tokens import Tokens, concatenate
 from .._text.vocabulary import Text, Vocabulary
 from . import cursor, mixture, naming, responses, sampling
 from .errors import raise_if_impossible
+from .execution import Execution
 from .mixture import Mixture
 from .posterior import Posterior
 from .sampling import Sample
@@ -51,12 +56,13 @@ class Language(Module):
         eos: The token, by name or id, that ends a document. No token can follow it.
     """
 
-    tasks: AbstractTasks
+    _tasks: AbstractTasks
     log_prior: Float[Array, " task"]
     vocabulary: Vocabulary = eqx.field(static=True)
     delimiter: int | None = eqx.field(static=True)
     eos: int | None = eqx.field(static=True)
     _task_names: tuple[str, ...] | None = eqx.field(static=True)
+    _execution: Execution = eqx.field(static=True, repr=False)
 
     def __init__(
         self,
@@ -69,7 +75,7 @@ class Language(Module):
         eos: str | int | None = None,
     ) -> None:
         check_tasks(tasks)
-        self.tasks = tasks
+        self._tasks, self._execution = tasks, Execution()
         if prior is None:
             prior = np.full(tasks.num_tasks, 1 / tasks.num_tasks)
         self.log_prior = log_table(prior, "prior", task_=tasks.num_tasks)
@@ -80,12 +86,22 @@ class Language(Module):
             raise ValueError("eos and delimiter must differ: no token can follow eos.")
 
     @property
+    def tasks(self) -> AbstractTasks:
+        """The family. If the language is sharded, this gathers it."""
+        return self._tasks.whole() if isinstance(self._tasks, Sharded) else self._tasks
+
+    @property
+    def mesh(self) -> Mesh | None:
+        """The devices over which `shard` split the tasks."""
+        return self._tasks.mesh if isinstance(self._tasks, Sharded) else None
+
+    @property
     def num_tasks(self) -> int:
-        return self.tasks.num_tasks
+        return self._tasks.num_tasks
 
     @property
     def vocab_size(self) -> int:
-        return self.tasks.vocab_size
+        return self._tasks.vocab_size
 
     @property
     def prior(self) -> Float[Array, " task"]:
@@ -101,8 +117,9 @@ class Language(Module):
         Takes ids, a string of token names with white space between them, a `Prompt`, or a
         possibly ragged list of these, which is padded.
         """
+        family = self._tasks.tasks if isinstance(self._tasks, Spread) else self._tasks
         return self.vocabulary.encode(
-            text, lambda prompt: naming.join(prompt, self.tasks, self.vocabulary, self.delimiter)
+            text, lambda prompt: naming.join(prompt, family, self.vocabulary, self.delimiter)
         )
 
     def decode(self, tokens: Text) -> Any:
@@ -115,7 +132,7 @@ class Language(Module):
 
     def log_prob(self, tokens: Text) -> Float[Array, " *batch"]:
         """log q(x): the probability that a document starts with x."""
-        return self._per_sequence(mixture.log_prob, self.encode(tokens))
+        return self._per_sequence(mixture.log_prob, self.encode(tokens), 1)
 
     def posterior(
         self, tokens: Text, *, history: Text | None = None, throw: bool = True
@@ -154,7 +171,7 @@ class Language(Module):
 
         Row 0 is the start law, and so is each task's part of the row after a delimiter.
         """
-        tasks = self.tasks
+        tasks = self._tasks
         size = jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state())).size
         return self._per_position(mixture.beliefs, tokens, size, throw)
 
@@ -171,11 +188,12 @@ class Language(Module):
             language = eqx.tree_at(lambda language: language.log_prior, self, log_prior)
             subject = f"Task {task!r} cannot"
         tokens = self.encode(tokens)
-        place = language._per_sequence(cursor.condition, tokens)
-        if throw and not is_traced(place):
-            possible = ~np.isneginf(np.asarray(place.progress.log_joint.total)).all(axis=-1)
+        size = size_of(jax.eval_shape(self._tasks.initial_state))
+        here = language._per_sequence(cursor.condition, tokens, self.num_tasks + size)
+        if throw and not is_traced(here):
+            possible = ~np.isneginf(np.asarray(here.progress.log_joint.total)).all(axis=-1)
             language._require_possible(np.asarray(possible), tokens, subject)
-        return Stream(language, place)
+        return Stream(language, here)
 
     def response_log_prob(
         self, prompt: Text, response: Text, *, task: str | int | None = None, throw: bool = True
@@ -212,14 +230,39 @@ class Language(Module):
             ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
         return sampling.sample(self._mixture, key, num, length, ids)
 
+    def with_execution(
+        self,
+        *,
+        memory_budget: int = Execution().memory_budget,
+        parallel_in_time: bool | None = None,
+    ) -> "Language":
+        """The same language, run in another way. The answers are the same, and files omit this.
+
+        Args:
+            memory_budget: The bytes on each device for work on pairs of a sequence and a task,
+                512 MiB by default. The tables, the input and the result come on top.
+            parallel_in_time: Whether HMMs use the associative scan. By default they do on a GPU or
+                a TPU, for a few long sequences.
+        """
+        if parallel_in_time is not None:
+            require(parallel_in_time, bool, "parallel_in_time")
+        execution = Execution(count(memory_budget, "memory_budget", 1), parallel_in_time)
+        return replaced(self, _execution=execution)
+
+    def _sharded(self, mesh: Mesh) -> "Language":
+        tasks = self.tasks
+        split = (Split if tasks._splits() else Spread)(tasks, mesh)
+        return replaced(self, _tasks=split, log_prior=place(self.log_prior, mesh))
+
     @property
     def _mixture(self) -> Mixture:
-        return Mixture(self.tasks, self.log_prior, self.eos)
+        return Mixture(self._tasks, self.log_prior, self.eos, self._execution)
 
-    def _per_sequence(self, kernel: Callable[[Mixture, Array], T], tokens: Tokens) -> T:
-        check_size(
-            (*tokens.shape[:-1], self.num_tasks), "The result", "Pass fewer sequences at a time."
-        )
+    def _per_sequence(
+        self, kernel: Callable[[Mixture, Array], T], tokens: Tokens, width: int | None = None
+    ) -> T:
+        remedy = "Pass fewer sequences at a time. log_prob needs no axis for the tasks."
+        check_size((*tokens.shape[:-1], width or self.num_tasks), "The result", remedy)
         batch = Batch(tokens)
         return batch.per_sequence(kernel(self._mixture, batch.tokens))
 

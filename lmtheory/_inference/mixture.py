@@ -1,15 +1,22 @@
 """The compiled operations of a mixture of tasks, on flat batches `[batch, time]` of any ids."""
 
-from typing import final
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.logspace import RunningSum, float_dtype, logsumexp
-from .._tasks.base import AbstractTasks, Progress, along
+from .._numerics.arrays import in_pieces, size_of
+from .._numerics.logspace import RunningSum, float_dtype, logaddexp, logsumexp
+from .._tasks.base import AbstractTasks, Progress
 from .._text.tokens import PAD, screen
+from . import tiles
+from .execution import Execution
 from .posterior import Posterior, summarize
+
+T = TypeVar("T")
 
 
 @final
@@ -19,6 +26,20 @@ class Mixture(eqx.Module):
     tasks: AbstractTasks
     log_prior: Float[Array, " task"]
     eos: int | None = eqx.field(static=True)
+    execution: Execution = eqx.field(static=True)
+
+    def work(self, clean: Int[Array, "batch time"]) -> tuple[AbstractTasks, Array, Array, int]:
+        """What `tiles` needs."""
+        return self.tasks, self.log_weights, clean, self.execution.memory_budget
+
+    def by_rows(self, function: Callable[[Any], T], batch: Any) -> T:
+        """A function of each sequence's own numbers, on as many at a time as fit the budget."""
+        size = len(jax.tree.leaves(batch)[0])
+        row = 8 * size_of(batch) // size * float_dtype().itemsize
+        width = max(1, self.execution.memory_budget // row)
+        if width >= size:
+            return function(batch)
+        return in_pieces(lambda ids: function(jax.tree.map(lambda x: x[ids], batch)), size, width)
 
     def screen(
         self, tokens: Int[Array, "batch time"]
@@ -38,47 +59,74 @@ def ruled_out(log_joint: RunningSum, spoilt: Bool[Array, " *batch"]) -> RunningS
     return log_joint._replace(total=jnp.where(spoilt[..., None], -jnp.inf, log_joint.total))
 
 
+def scores(mixture: Mixture, clean: Int[Array, "batch time"], *, states: bool) -> tuple[Array, Any]:
+    """log q(tokens | task) for screened tokens, and the states after them if they are asked for."""
+
+    def kernel(tasks: AbstractTasks, _: Array, tokens: Array) -> tuple[Array, Any]:
+        if states:
+            return mixture.execution.read(tasks, tokens)
+        return mixture.execution.log_likelihoods(tasks, tokens), None
+
+    return tiles.per_task(kernel, *mixture.work(clean), axis=1)
+
+
 @eqx.filter_jit
 def log_likelihoods(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> Float[Array, "batch task"]:
     clean, spoilt = mixture.screen(tokens)
-    scores = mixture.tasks.log_likelihoods(clean).astype(float_dtype())
-    return jnp.where(spoilt[:, -1:], -jnp.inf, jnp.where(clean[:, :1] == PAD, 0.0, scores))
+    found, _ = scores(mixture, clean, states=False)
+    return jnp.where(spoilt[:, -1:], -jnp.inf, jnp.where(clean[:, :1] == PAD, 0.0, found))
 
 
 @eqx.filter_jit
 def log_prob(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Float[Array, " batch"]:
-    log_evidence = logsumexp(log_likelihoods(mixture, tokens) + mixture.log_weights[None])
-    return jnp.where(jnp.all(tokens == PAD, axis=1), 0.0, log_evidence)
+    def kernel(tasks: AbstractTasks, log_prior: Array, tokens: Array) -> Array:
+        return logsumexp(mixture.execution.log_likelihoods(tasks, tokens) + log_prior[None])
+
+    clean, spoilt = mixture.screen(tokens)
+    total = tiles.merged(kernel, lambda x, y, _: logaddexp(x, y), *mixture.work(clean))
+    return jnp.where(spoilt[:, -1], -jnp.inf, jnp.where(clean[:, 0] == PAD, 0.0, total))
 
 
 @eqx.filter_jit
 def posterior(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Posterior:
-    return summarize(RunningSum.of(log_likelihoods(mixture, tokens)).add(mixture.log_weights[None]))
+    found = log_likelihoods(mixture, tokens)
+    return mixture.by_rows(
+        lambda rows: summarize(RunningSum.of(rows).add(mixture.log_weights[None])), found
+    )
 
 
 @eqx.filter_jit
 def trajectory(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Posterior:
     clean, spoilt = mixture.screen(tokens)
-    log_joint = along(mixture.tasks, mixture.log_weights, clean, lambda now: now.log_joint)
-    return summarize(ruled_out(log_joint, spoilt))
+    log_joint = _rows(mixture, clean, lambda _, now: now.log_joint)
+    return mixture.by_rows(summarize, ruled_out(log_joint, spoilt))
 
 
 @eqx.filter_jit
 def possible_rows(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> Bool[Array, "batch time+1"]:
+    def kernel(tasks: AbstractTasks, log_prior: Array, tokens: Array) -> Array:
+        return mixture.execution.along(tasks, log_prior, tokens, lambda now: now.possible)
+
     clean, spoilt = mixture.screen(tokens)
-    return along(mixture.tasks, mixture.log_weights, clean, lambda now: now.possible) & ~spoilt
+    return tiles.merged(kernel, lambda x, y, _: x | y, *mixture.work(clean)) & ~spoilt
 
 
 @eqx.filter_jit
 def next_log_probs(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
+    def kernel(tasks: AbstractTasks, log_prior: Array, tokens: Array) -> _Prediction:
+        log_mass = logsumexp(log_prior)
+        log_probs, possible = mixture.execution.mixture_log_probs(tasks, log_prior, tokens)
+        masses = jnp.full(len(tokens), log_mass)
+        return _Prediction(masses, log_probs, possible & (log_mass > -jnp.inf))
+
     clean, spoilt = mixture.screen(tokens)
-    log_probs, possible = mixture.tasks.mixture_log_probs(mixture.log_weights, clean)
+    _, log_probs, possible = tiles.merged(kernel, _mixed, *mixture.work(clean), predicting=True)
     if mixture.eos is not None:
         ended = jnp.pad(jnp.cumsum(mixture.is_eos(clean), axis=1), ((0, 0), (1, 0))) > 0
         log_probs = jnp.where(ended[..., None], -jnp.inf, log_probs)
@@ -90,11 +138,57 @@ def next_log_probs(
 def beliefs(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 task hidden"], Bool[Array, "batch time+1"]]:
-    def observe(now: Progress) -> tuple[Array, Array]:
-        log_beliefs = mixture.tasks.log_beliefs(now.state).astype(float_dtype())
-        return jnp.exp(now.log_posterior[:, None] + log_beliefs), now.possible
-
     clean, spoilt = mixture.screen(tokens)
-    joint, possible = along(mixture.tasks, mixture.log_weights, clean, observe)
-    possible &= ~spoilt
-    return jnp.where(possible[..., None, None], joint, jnp.nan), possible
+    log_joint, log_beliefs = _rows(
+        mixture, clean, lambda tasks, now: (now.log_joint, tasks.log_beliefs(now.state))
+    )
+    rows = Progress(None, ruled_out(log_joint, spoilt))
+    joint = jnp.exp(rows.log_posterior[..., None] + log_beliefs.astype(float_dtype()))
+    return jnp.where(rows.possible[..., None, None], joint, jnp.nan), rows.possible
+
+
+def _rows(mixture: Mixture, clean: Array, observe: Callable[[AbstractTasks, Progress], T]) -> T:
+    """Something with a leading task axis, after every prefix."""
+
+    def kernel(tasks: AbstractTasks, log_prior: Array, tokens: Array) -> tuple[T, None]:
+        return mixture.execution.along(
+            tasks, log_prior, tokens, lambda now: observe(tasks, now)
+        ), None
+
+    return tiles.per_task(kernel, *mixture.work(clean), axis=2)[0]
+
+
+class _Prediction(NamedTuple):
+    """What a reader predicts who knows that the task is in some set."""
+
+    log_mass: Float[Array, " batch"]
+    """The set's prior."""
+    log_probs: Float[Array, "batch time+1 vocab"]
+    possible: Bool[Array, "batch time+1"]
+
+
+def _mixed(
+    first: _Prediction, second: _Prediction, tokens: Int[Array, "batch time"]
+) -> _Prediction:
+    """The reader of two sets together. Their own predictions say how the odds between them move."""
+    both, sides = first.possible & second.possible, (first, second)
+    taken = [
+        jnp.take_along_axis(x.log_probs[:, :-1], jnp.maximum(tokens, 0)[..., None], axis=2)[..., 0]
+        for x in sides
+    ]
+    counted = both & jnp.pad(tokens != PAD, ((0, 0), (1, 0)), constant_values=True)
+    steps = [
+        jnp.where(counted, jnp.column_stack([x.log_mass, moves]), 0.0)
+        for x, moves in zip(sides, taken, strict=True)
+    ]
+    log_odds = jnp.cumsum(steps[0] - steps[1], axis=1)
+    weighted = [
+        jnp.where(
+            x.possible[..., None],
+            jnp.where(both, jax.nn.log_sigmoid(odds), 0.0)[..., None] + x.log_probs,
+            -jnp.inf,
+        )
+        for x, odds in zip(sides, (log_odds, -log_odds), strict=True)
+    ]
+    log_mass = logaddexp(first.log_mass, second.log_mass)
+    return _Prediction(log_mass, logaddexp(*weighted), first.possible | second.possible)

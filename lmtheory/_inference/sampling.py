@@ -8,7 +8,11 @@ import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from .._numerics.arrays import in_pieces, size_of
+from .._numerics.devices import place
 from .._numerics.draws import categorical
+from .._numerics.logspace import float_dtype
+from .._tasks.base import AbstractTasks
 from .._text.tokens import PAD
 from .mixture import Mixture
 
@@ -43,4 +47,10 @@ def sample(
     if tasks is None:
         tasks = categorical(task_key, mixture.log_weights, (num,))
     tasks = jnp.broadcast_to(tasks, (num,))
-    return Sample(jax.vmap(document)(random.split(text_key, num), tasks), tasks)
+    keys, carry = random.split(text_key, num), jax.eval_shape(family.start_draw, key, jnp.int32(0))
+    row = (8 * size_of(carry) + 4 * family.vocab_size) * float_dtype().itemsize
+    if type(family).draw is AbstractTasks.draw:  # It finds every task's law to draw from one.
+        row += 4 * family.num_tasks * family.vocab_size * float_dtype().itemsize
+    width = max(1, mixture.execution.memory_budget // row)
+    tokens = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)
+    return place(Sample(tokens, tasks), getattr(family, "mesh", None))

@@ -1,9 +1,11 @@
 """Small array idioms that the kernels share."""
 
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
 T = TypeVar("T")
@@ -28,3 +30,32 @@ def in_blocks(x: Shaped[Array, " time *rest"], size: int, fill: float) -> Shaped
     blocks = -(-len(x) // size)
     widths = [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1)
     return jnp.pad(x, widths, constant_values=fill).reshape(blocks, size, *x.shape[1:])
+
+
+def in_pieces(
+    function: Callable[[Int[Array, " piece"]], T], size: int, width: int, axis: int = 0
+) -> T:
+    """`function(arange(size))`, for one that treats each index alone, from `width` at a time.
+
+    Each piece is written in place, along `axis`. The last overlaps the one before it.
+    """
+    ids, once = jnp.arange(min(width, size), dtype=jnp.int32), jax.jit(function)
+    if width >= size:
+        return function(ids)
+
+    def write(whole: T, first: Int[Array, ""]) -> tuple[T, None]:
+        piece = once(first + ids)
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice_in_dim(x, y, first, axis), whole, piece
+        ), None
+
+    def empty(piece: Any) -> Array:
+        return jnp.zeros((*piece.shape[:axis], size, *piece.shape[axis + 1 :]), piece.dtype)
+
+    firsts = jnp.minimum(jnp.arange(0, size, width, dtype=jnp.int32), size - width)
+    return lax.scan(write, jax.tree.map(empty, jax.eval_shape(once, ids)), firsts)[0]
+
+
+def size_of(tree: Any) -> int:
+    """The numbers in a pytree of arrays or of their shapes."""
+    return sum(getattr(leaf, "size", 0) for leaf in jax.tree.leaves(tree))

@@ -70,8 +70,9 @@ def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_
     """Refuse an array of more than `limit` numbers."""
     size = math.prod(shape)
     if size > limit:
+        bulk = f" ({size / 2**27:,.1f} GiB in float64)" if 2**27 <= size < 10**15 else ""
         raise ValueError(
-            f"{what} would hold {spell(size)} numbers, and the limit is {limit:,}. {remedy}"
+            f"{what} would hold {spell(size)} numbers{bulk}, and the limit is {limit:,}. {remedy}"
         )
 
 

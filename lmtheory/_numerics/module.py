@@ -1,8 +1,11 @@
 """The base class of the public pytrees."""
 
-from typing import TYPE_CHECKING
+import copy
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import equinox as eqx
+
+M = TypeVar("M", bound=eqx.Module)
 
 
 class Module(eqx.Module):
@@ -14,3 +17,11 @@ class Module(eqx.Module):
 
     if not TYPE_CHECKING:
         __getattribute__ = object.__getattribute__
+
+
+def replaced(module: M, **fields: Any) -> M:
+    """A copy with other values in some fields. Unlike `eqx.tree_at`, it reaches static ones."""
+    other = copy.copy(module)
+    for name, value in fields.items():
+        object.__setattr__(other, name, value)
+    return other

@@ -6,9 +6,16 @@ import shutil
 import uuid
 from pathlib import Path
 
+import jax
+
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Write beside `path`, flush to the disk, then rename over it."""
+    """Write beside `path`, flush to the disk, then rename over it.
+
+    Under `jax.distributed`, every process runs the same script, and only the first writes.
+    """
+    if jax.process_index():
+        return
     path = path.resolve()  # Write through a symbolic link rather than replace it.
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._numerics.arrays import select
+from .._numerics.arrays import select, size_of
 from .._numerics.draws import categorical
 from .._numerics.logspace import RunningSum, float_dtype, log_normalize, logsumexp
 from .._numerics.module import Module
@@ -20,6 +20,15 @@ T = TypeVar("T")
 
 State: TypeAlias = Any
 """A pytree of fixed shape, with a leading task axis."""
+
+
+class Footprint(NamedTuple):
+    """About how many numbers a kernel holds at once."""
+
+    table: int
+    """For each task."""
+    lane: int
+    """For each pair of a sequence and a task."""
 
 
 class AbstractTasks(Module):
@@ -86,6 +95,25 @@ class AbstractTasks(Module):
         """One token of one task, or padding if it has ended, and the new carry."""
         token = categorical(key, self.next_log_probs(carry)[task])
         return token, select(token != PAD, self.advance(carry, jnp.maximum(token, 0)), carry)
+
+    def _splits(self) -> bool:
+        """Whether `_part` works. In a user's family nothing says which arrays belong to a task."""
+        return False
+
+    def _part(self, indices: Int[Array, " part"] | Any) -> "AbstractTasks":
+        """The family of these tasks alone."""
+        return jax.tree.map(lambda table: table[indices], self)
+
+    def _built(self) -> "AbstractTasks":
+        """The family with its tables at hand, for one that makes them when they are needed."""
+        return self
+
+    def _footprint(self, time: int, predicting: bool) -> Footprint:
+        """With `predicting`, for kernels that need whole next-token laws."""
+        state = -(-size_of(jax.eval_shape(self.initial_state)) // self.num_tasks)
+        table = 6 * size_of(self) // self.num_tasks if self._splits() else 0
+        needs_laws = predicting or type(self).token_log_probs is AbstractTasks.token_log_probs
+        return Footprint(table, 8 + 6 * state + 3 * self.vocab_size * needs_laws)
 
 
 class Progress(eqx.Module):

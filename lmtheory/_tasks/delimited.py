@@ -15,7 +15,7 @@ from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
 from .._numerics.tables import log_coin, namespace, probability
 from .._text.tokens import PAD, lengths
-from .base import AbstractTasks, State
+from .base import AbstractTasks, Footprint, State
 from .contract import check_tasks
 
 
@@ -176,6 +176,25 @@ class Delimited(AbstractTasks):
         token, inner = self.tasks.draw(token_key, task, inner)
         inner = select(reset, self.tasks.start_draw(start_key, task), inner)
         return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
+
+    def _splits(self) -> bool:
+        return self.tasks._splits()
+
+    def _part(self, indices: Int[Array, " part"] | Any) -> "Delimited":
+        return self._around(self.tasks._part(indices))
+
+    def _built(self) -> "Delimited":
+        return self._around(self.tasks._built())
+
+    def _footprint(self, time: int, predicting: bool) -> Footprint:
+        table, lane = self.tasks._footprint(time, True)
+        if predicting or not self._segments_are_separate:
+            return Footprint(table, 2 * lane)
+        segments = time // ((self.every or 0) + 1) + 1
+        return Footprint(table, lane + segments * self.tasks._footprint(time, False).lane)
+
+    def _around(self, tasks: AbstractTasks) -> "Delimited":
+        return self if tasks is self.tasks else eqx.tree_at(lambda outer: outer.tasks, self, tasks)
 
     @property
     def _segments_are_separate(self) -> bool:

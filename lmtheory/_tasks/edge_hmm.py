@@ -10,11 +10,12 @@ from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.tables import TableLike, as_table, check_shape, log_table, normalized, to_log
 from . import hmm_kernels
-from .base import AbstractTasks
+from .base import Footprint
+from .hidden import AbstractHiddenTasks
 
 
 @final
-class EdgeHMMTasks(AbstractTasks):
+class EdgeHMMTasks(AbstractHiddenTasks):
     """q(x1 ... xt | task) = initial @ edges[x1] @ ... @ edges[xt] @ 1, for each task.
 
     This is the form used in computational mechanics. The belief after t tokens is the law of the
@@ -86,3 +87,16 @@ class EdgeHMMTasks(AbstractTasks):
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())
         return jnp.divmod(edge, self.log_initial.shape[1])
+
+    def _log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
+        return self.log_edges[:, token]
+
+    def _log_vector(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
+        return state
+
+    def _with_vector(self, log_vector: Float[Array, "task state"]) -> Float[Array, "task state"]:
+        return log_vector
+
+    def _footprint(self, time: int, predicting: bool) -> Footprint:
+        table, lane = super()._footprint(time, predicting)
+        return Footprint(table, lane + 3 * self._num_states**2)  # A matrix for each sequence.

@@ -13,8 +13,8 @@ from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.tables import TableLike, is_traced, log_table
 from . import hmm_kernels
-from .base import AbstractTasks
 from .forward import MAX_UNROLLED_STATES
+from .hidden import AbstractHiddenTasks
 
 _FEW_STATES = 6
 
@@ -27,7 +27,7 @@ class HMMState(NamedTuple):
 
 
 @final
-class HMMTasks(AbstractTasks):
+class HMMTasks(AbstractHiddenTasks):
     """One hidden Markov model for each task. The initial state emits the first token.
 
     Scoring costs O(state^2) a token and task, or O(width^2) when each token has at most `width`
@@ -120,3 +120,12 @@ class HMMTasks(AbstractTasks):
         emit_key, move_key = random.split(key)
         token = categorical(emit_key, take(self.log_emissions, task, carry))
         return token, categorical(move_key, take(self.log_transitions, task, carry))
+
+    def _log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
+        return self.log_emissions[:, :, token, None] + self.log_transitions
+
+    def _log_vector(self, state: HMMState) -> Float[Array, "task state"]:
+        return state.log_next
+
+    def _with_vector(self, log_vector: Float[Array, "task state"]) -> HMMState:
+        return HMMState(log_vector, log_vector)

@@ -90,6 +90,9 @@ class AbstractLookupTasks(AbstractTasks):
         token = categorical(key, take(self.log_rows, task, carry))
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
+    def _splits(self) -> bool:
+        return True
+
     def _cells(
         self, rows: Int[Array, "batch time"], tokens: Int[Array, "batch time"]
     ) -> Int[Array, "batch time"]:

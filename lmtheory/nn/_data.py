@@ -54,6 +54,11 @@ class Data(eqx.Module):
         self.source = jnp.asarray(pad_to(documents, length + 1))
 
     @property
+    def identity(self) -> Any:
+        """What decides the batches, which the devices and the memory budget do not."""
+        return bare(self.source), self.length, self.batch_size, self.exact, self.documents
+
+    @property
     def block_size(self) -> int:
         """How many batches are drawn at once. Sampling is a loop, and cheaper in bulk."""
         return max(self.documents // self.batch_size, 1)
@@ -67,6 +72,13 @@ class Data(eqx.Module):
         documents = self.source.sample(key, num, self.length + 1).tokens
         log_laws = _bayes(self.source, documents) if self.exact else None
         return _batches(documents, log_laws, shape)
+
+
+def bare(language: Any) -> Any:
+    if not isinstance(language, Language):
+        return language
+    names = language.vocabulary, language.delimiter, language.eos, language._task_names
+    return language.tasks, language.log_prior, *names
 
 
 def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from .._numerics.devices import place
 from .._numerics.optimize import State, initial_moments
 from .._numerics.tables import on_device
 from . import _saving
@@ -27,8 +29,9 @@ class Run:
         data: Data,
         optimizer: optax.GradientTransformation,
         key: PRNGKeyArray,
+        mesh: Mesh | None,
     ) -> None:
-        self._data, self._optimizer, self._key = data, optimizer, key
+        self._data, self._optimizer, self._key, self._mesh = data, optimizer, key, mesh
         self._settings, self._several = start.settings, type(start.model) is tuple
         self.step, self.snapshots = start.step, dict(start.snapshots)
         self._losses = np.zeros((*key.shape, start.settings["steps"]), np.float32)
@@ -52,7 +55,7 @@ class Run:
                 raise ValueError(f"The checkpoint is from another optimizer. {error}") from None
         # Through the host, so that a resumed run has the very types of a new one.
         state = State(weights, moments)
-        self._state: State = _saving.fill(state, _saving.named(state))
+        self._state: State = place(_saving.fill(state, _saving.named(state)), mesh)
 
     @property
     def models(self) -> tuple[Any, ...]:
@@ -107,10 +110,12 @@ class Run:
         size = self._data.block_size
         base = self.step - self.step % size
         if self._block is None or self._block[0] != base:
-            self._block = base, self._draw(base // size)
+            self._block = base, place(self._draw(base // size), self._mesh)
         first, last = self.step - base, min(stop - base, size)
         bounds = on_device(np.array(first, np.int32)), on_device(np.array(last, np.int32))
-        state, losses = advance(self._state, self._rest, self._optimizer, self._block[1], *bounds)
+        state, losses = advance(
+            self._state, self._rest, self._optimizer, self._block[1], *bounds, self._mesh
+        )
         losses = np.asarray(losses)[..., first:last]
         for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:
             whose = f" of run {run[0]}" if run else ""

@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from .._numerics.devices import place
 from .._numerics.optimize import State, update
 from ._data import Batches
 from ._transformer import Transformer
@@ -17,13 +19,16 @@ _SPLIT = 2**16
 """The size of the residual stream from which halving a batch is worth its longer compilation."""
 
 
-def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]]:
+def loss(
+    model: Any, batch: Batches, split: bool = False
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """Equation 3 on a batch, and the same cross-entropy for each row that counts.
 
-    Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased.
+    Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased. `split`
+    says that the batch is split over devices.
     """
     if isinstance(model, Transformer):  # The tokens are valid, and padded rows have no weight.
-        log_probs = _log_probs(model, batch.tokens)
+        log_probs = _log_probs(model, batch.tokens, split)
     else:
         log_probs = model.next_log_probs(batch.tokens)
     if batch.targets.ndim == log_probs.ndim:
@@ -34,8 +39,8 @@ def loss(model: Any, batch: Batches) -> tuple[Float[Array, ""], Float[Array, ""]
     return total / laws[..., 0].size, total / jnp.maximum(laws.sum(), 1)
 
 
-def _log_probs(model: Transformer, tokens: Int[Array, "batch time"]) -> Array:
-    if jax.default_backend() != "cpu":
+def _log_probs(model: Transformer, tokens: Int[Array, "batch time"], split: bool) -> Array:
+    if split or jax.default_backend() != "cpu":
         return model._read_out(model._stream(tokens)[0][-1])
     # XLA runs two independent halves side by side, which fills the waits between small kernels.
     halves = jnp.array_split(tokens, 2 if tokens.size * model.width >= _SPLIT else 1)
@@ -80,25 +85,29 @@ def advance(
     block: Batches,
     first: Int[Array, ""],
     last: Int[Array, ""],
+    mesh: Mesh | None,
 ) -> tuple[State, Float[Array, "*run batch"]]:
     """A step on each of batches `first` to `last - 1`, and the loss before each.
 
     The bounds are traced, so a run is the same program wherever it pauses. `rest` is the part of
     the model that is not trained. Several runs have a leading axis on `state` and `block`.
+    On a mesh, each device takes a share of every batch and keeps the whole state.
     """
 
     def run(state: State, block: Batches) -> tuple[State, Array]:
         def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, losses = carry
-            batch = jax.tree.map(lambda x: x[index], block)
+            batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
 
             def objective(weights: Any) -> tuple[Array, Array]:
-                return loss(eqx.combine(weights, rest), batch)
+                return loss(eqx.combine(weights, rest), batch, mesh is not None)
 
             (value, per_row), grads = jax.value_and_grad(objective, has_aux=True)(state.weights)
-            after, _ = update(optimizer, state, value, grads, lambda w: objective(w)[0])
+            after, _ = update(
+                optimizer, state, value, place(grads, mesh), lambda w: objective(w)[0]
+            )
             return after, losses.at[index].set(per_row.astype(losses.dtype))
 
         return lax.fori_loop(first, last, step, (state, jnp.zeros(len(block.tokens), jnp.float32)))
 
-    return (run if block.tokens.ndim == 3 else jax.vmap(run))(state, block)
+    return place((run if block.tokens.ndim == 3 else jax.vmap(run))(state, block), mesh)

@@ -14,11 +14,12 @@ from jaxtyping import PRNGKeyArray
 
 from .._inference.language import Language
 from .._inference.predictor import Predictor, predictions
+from .._numerics.devices import Devices, flat_mesh, wait_for_all
 from .._numerics.limits import count, positive
 from .._numerics.tables import is_traced
 from .._text.tokens import as_corpus
 from ._checkpoint import Checkpoint, signature
-from ._data import Data, Evaluation
+from ._data import Data, Evaluation, bare
 from ._optimizer import default_optimizer, trial_updates
 from ._progress import progress_display
 from ._run import Run
@@ -46,6 +47,7 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 200,
     progress: bool = True,
+    mesh: Devices = None,
 ) -> Training:
     """Minimise the cross-entropy of rows 0 to `length`: Equation 3 of Jiao et al. (2026).
 
@@ -71,6 +73,7 @@ def train(
             if it had never stopped. The file of a different run is refused.
         checkpoint_every: The steps between writes. It is also written whenever the run ends.
         progress: Whether to show progress on standard error.
+        mesh: Devices that share each batch. By default, those of a sharded language.
 
     Raises:
         TrainingDiverged: If the loss or a weight stops being finite.
@@ -103,23 +106,27 @@ def train(
         "records": int(records),
         "snapshots": len(kept),
         "model": signature(models),
-        "data": signature(data),
-        "reference": signature(reference),
+        "data": signature(data.identity),
+        "reference": signature(bare(reference)),
         "key": signature([key]),
         "optimizer": signature(
             None if learning_rate else trial_updates(optimizer, weights, trials)
         ),
     }
 
+    devices: Any = getattr(language, "mesh", None) if mesh is None else flat_mesh(mesh)
     file, template = Checkpoint(checkpoint), models if several else model
     start = file.read(settings, template)
     if start is None:
         no_losses = np.zeros((*key.shape, 0), np.float32)
         start = Training(template, 0, {}, no_losses, {}, {}, settings)
-    run, evaluate = Run(start, data, optimizer, key), Evaluation(data, reference, vocab_size)
+    run, evaluate = (
+        Run(start, data, optimizer, key, devices),
+        Evaluation(data, reference, vocab_size),
+    )
     failure, written = None, start.step
     try:
-        with progress_display(steps, progress) as show:
+        with progress_display(steps, progress and not jax.process_index()) as show:
             while not failure:
                 if run.step in kept:
                     run.snapshots[run.step] = run.model
@@ -137,6 +144,7 @@ def train(
         result = run.result()
         if run.step > written:
             file.write(result)
+    wait_for_all(devices)  # So that no process reads the file before it is written.
     if failure:
         where = f"{file.path} holds" if file.path and run.step else "The error's .training is"
         raise TrainingDiverged(

@@ -9,10 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
+from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._inference.posterior import first_maximum
 from .._numerics.arrays import select
+from .._numerics.devices import Devices, flat_mesh, place
 from .._numerics.draws import categorical
 from .._numerics.limits import check_power, count
 from .._numerics.logspace import (
@@ -21,6 +23,7 @@ from .._numerics.logspace import (
     logaddexp,
     logsumexp,
 )
+from .._numerics.module import replaced
 from .._numerics.tables import is_traced
 from ._arrays import best, digits, refuse_to_list, score
 from ._distance import least_distance
@@ -48,6 +51,7 @@ class Enumerated(AbstractPrior):
         num_tasks: The number of tasks.
         steps: The length of a path.
         progress: Whether to show the bar.
+        mesh: Devices to split each chunk over, from the first pass on. See `lt.shard`.
     """
 
     log_weight: Any
@@ -55,6 +59,7 @@ class Enumerated(AbstractPrior):
     num_tasks: int = eqx.field(static=True)
     steps: int = eqx.field(static=True)
     progress: bool = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -63,6 +68,7 @@ class Enumerated(AbstractPrior):
         steps: int,
         *,
         progress: bool = True,
+        mesh: Devices = None,
     ) -> None:
         self.num_tasks, self.steps = count(num_tasks, "num_tasks", 1), count(steps, "steps", 1)
         remedy = "Product, Markov, Codebook and Mixture are exact with no enumeration."
@@ -72,13 +78,16 @@ class Enumerated(AbstractPrior):
             raise ValueError(f"log_weight must return one number for a path, not shape {shape}.")
         is_pytree = isinstance(log_weight, eqx.Module | jax.tree_util.Partial)
         self.log_weight = log_weight if is_pytree else jax.tree_util.Partial(log_weight)
-        self.progress = progress
+        self.progress, self.mesh = progress, None if mesh is None else flat_mesh(mesh)
         self.log_normalizer = jnp.zeros((), float_dtype())
         total = self._log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
         if not is_traced(total) and not np.isfinite(total):
             cause = "-inf for every path" if total == -np.inf else "NaN or +inf for some path"
             raise ValueError(f"log_weight is {cause}, so it gives no law.")
         self.log_normalizer = total
+
+    def _sharded(self, mesh: Mesh) -> "Enumerated":
+        return replaced(place(self, mesh), mesh=mesh)
 
     @property
     def _shows_progress(self) -> bool:
@@ -112,7 +121,8 @@ class Enumerated(AbstractPrior):
         log_likelihoods = score(table[: len(prefix)], prefix)[None]
         for row in table[len(prefix) :]:
             log_likelihoods = (log_likelihoods[:, None] + row[None]).ravel()
-        return self._log_prob(paths) + log_likelihoods, paths
+        paths = place(paths, self.mesh, 0)
+        return place(self._log_prob(paths) + log_likelihoods, self.mesh, 0), paths
 
     def _fold(self, merge: Callable[..., T], start: T, table: Steps, *args: Any) -> T:
         """`merge(so_far, index, log_weights, paths, *args)` over all chunks."""
@@ -156,8 +166,8 @@ class Enumerated(AbstractPrior):
     def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
         table, found = np.where(allowed, 0.0, -np.inf).astype(float_dtype()), []
         for index in self._with_progress(range(self._num_chunks)):
-            log_weights, paths = eqx.filter_jit(Enumerated._chunk)(
-                self, table, np.array(index, np.int32)
+            log_weights, paths = _merge_chunk(
+                _alone, self, None, table, np.array(index, np.int32), ()
             )
             found.append(np.asarray(paths)[np.asarray(log_weights) > -np.inf])
             refuse_to_list(sum(map(len, found)))
@@ -169,9 +179,13 @@ class Enumerated(AbstractPrior):
 
 @eqx.filter_jit
 def _merge_chunk(
-    merge: Callable[..., T], prior: Enumerated, so_far: T, table: Steps, index: Any, args: tuple
+    merge: Callable[..., T], prior: Enumerated, so_far: T, table: Any, index: Any, args: tuple
 ) -> T:
-    return merge(so_far, index, *prior._chunk(table, index), *args)
+    return place(merge(so_far, index, *prior._chunk(table, index), *args), prior.mesh)
+
+
+def _alone(_: Any, index: Array, log_weights: Array, paths: Array) -> Any:
+    return log_weights, paths
 
 
 def _add_total(log_total: Array, index: Array, log_weights: Array, paths: Array) -> Array:

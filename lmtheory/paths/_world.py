@@ -6,13 +6,15 @@ from typing import Any, Literal, final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
+from .._inference.sharding import shard
 from .._numerics.limits import count, require
 from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.module import Module
+from .._numerics.module import Module, replaced
 from .._numerics.tables import TableLike, is_traced, log_coin, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
@@ -230,6 +232,9 @@ class World(Module):
         whole = self._with_response(unscored, prompt, lengths)
         kept = range(sum(lengths))
         return np.exp(_scoring.path_log_likelihoods(self._roles, whole, paths, kept)).T
+
+    def _sharded(self, mesh: Mesh) -> "World":
+        return replaced(self, prior=shard(self.prior, mesh))
 
     def _told(self, path: Any) -> "World":
         path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)

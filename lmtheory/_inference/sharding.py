@@ -1,0 +1,30 @@
+"""`shard`."""
+
+from typing import Any, TypeVar
+
+from .._numerics.devices import Devices, flat_mesh
+from .._numerics.tables import is_traced
+
+T = TypeVar("T")
+
+
+def shard(language: T, mesh: Devices = None) -> T:
+    """The same language with its tasks split over devices, however many there are of each.
+
+    Every method works as before, and returns whole results on every device. Under
+    `jax.distributed`, every process must make the same calls with the same arguments.
+
+    Args:
+        language: A `Language`. Or a `paths.Enumerated` prior, or a `paths.World` with one, whose
+            enumeration is then split.
+        mesh: A mesh, of which all axes are used, or a list of devices. By default all devices.
+    """
+    split: Any = getattr(language, "_sharded", None)
+    if split is None:
+        raise TypeError(
+            f"shard takes a Language, or an Enumerated prior or its World, not a "
+            f"{type(language).__name__}. To split training, pass mesh= to train."
+        )
+    if is_traced(language):
+        raise TypeError("Call shard outside jit and grad, and pass its result in.")
+    return split(flat_mesh(mesh))

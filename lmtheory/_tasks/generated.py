@@ -1,0 +1,117 @@
+"""Tasks that are made from their index when they are needed, and never stored."""
+
+from collections.abc import Callable
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._numerics.arrays import in_pieces, size_of
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .base import AbstractTasks, Footprint, State
+from .contract import check_tasks
+from .delimited import Delimited
+
+
+@final
+class GeneratedTasks(AbstractTasks):
+    """`make(indices)` gives the family of the tasks with these indices.
+
+    Inference makes the tasks a chunk at a time, so only numbers such as the posterior take memory
+    for all of them. A `Stream` makes them anew for every token.
+
+    Args:
+        make: A JAX function from int32 `[chunk]` to a family of that many tasks. A task must depend
+            on its own index alone, as with `jax.random.fold_in(key, index)` under `vmap`.
+        num_tasks: The indices run from 0 to `num_tasks - 1`.
+    """
+
+    make: Any
+    indices: Int[Array, " task"]
+    vocab_size: int = eqx.field(static=True)
+
+    def __init__(
+        self, make: Callable[[Int[Array, " chunk"]], AbstractTasks], num_tasks: int
+    ) -> None:
+        num_tasks = count(num_tasks, "num_tasks", 1)
+        check_size((num_tasks,), "The prior", "Use fewer tasks.")
+        for size in (3, 1):
+            family = make(jnp.arange(size, dtype=jnp.int32) % num_tasks)
+            check_tasks(family)
+            if isinstance(family, Delimited):
+                raise TypeError("Put the delimiter outside: lt.Delimited(lt.GeneratedTasks(...)).")
+            leading = {
+                leaf.shape[:1] for leaf in jax.tree.leaves(jax.eval_shape(family.initial_state))
+            }
+            if family.num_tasks != size or leading - {(size,)}:
+                raise ValueError(
+                    "make must return one task for each index, with a leading task axis on its "
+                    f"state. For {size} indices it gave {family.num_tasks} tasks."
+                )
+            self.vocab_size = family.vocab_size
+        is_pytree = isinstance(make, eqx.Module | jax.tree_util.Partial)
+        self.make = make if is_pytree else jax.tree_util.Partial(make)
+        self.indices = jax.device_put(np.arange(num_tasks, dtype=np.int32))
+
+    @property
+    def num_tasks(self) -> int:
+        return self.indices.shape[0]
+
+    def initial_state(self) -> State:
+        return self._in_chunks(lambda family, _: family.initial_state(), None)
+
+    def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
+        return self._in_chunks(lambda family, now: family.next_log_probs(now), state)
+
+    def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
+        return self._in_chunks(lambda family, now: family.token_log_probs(now, token), state)
+
+    def advance(self, state: State, token: Int[Array, ""]) -> State:
+        return self._in_chunks(lambda family, now: family.advance(now, token), state)
+
+    def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
+        return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
+
+    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        family = self.make(self.indices[task][None])
+        arrays = eqx.filter(family, eqx.is_array)
+        return arrays, family.start_draw(key, jnp.zeros((), jnp.int32))
+
+    def draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+        arrays, inner = carry
+        family = eqx.combine(arrays, self._shape())
+        token, inner = family.draw(key, jnp.zeros((), jnp.int32), inner)
+        return token, (arrays, inner)
+
+    def _part(self, indices: Int[Array, " part"]) -> "GeneratedTasks":
+        return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])
+
+    def _built(self) -> AbstractTasks:
+        return self.make(self.indices)
+
+    def _splits(self) -> bool:
+        return True
+
+    def _footprint(self, time: int, predicting: bool) -> Footprint:
+        found = []
+
+        def measure(index: Array) -> None:
+            family = self.make(index)
+            lane = family._footprint(time, predicting).lane
+            found.append(Footprint(12 * size_of(family), lane))
+
+        jax.eval_shape(measure, np.zeros(1, np.int32))
+        return found[0]
+
+    def _shape(self) -> AbstractTasks:
+        return eqx.filter_eval_shape(self.make, np.zeros(1, np.int32))
+
+    def _in_chunks(self, function: Callable[[AbstractTasks, State], Any], state: State) -> Any:
+        def chunk(rows: Int[Array, " chunk"]) -> Any:
+            return function(self.make(self.indices[rows]), jax.tree.map(lambda x: x[rows], state))
+
+        width = max(1, WORKING_ELEMENTS // max(size_of(self._shape()), 1))
+        return in_pieces(chunk, self.num_tasks, width)

@@ -1,0 +1,112 @@
+"""Sharded answers against one device's. Run as a program, since the devices are fixed at start-up.
+
+python -m tests.on_devices FOLDER PART[,PART...] [PORT PROCESS]
+"""
+
+import sys
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import lmtheory as lt
+
+from .families import FAMILIES, assert_close, draw
+from .test_scale import everything, generated
+
+
+def same(ours, theirs):
+    jax.tree.map(lambda x, y: assert_close(np.asarray(x), np.asarray(y)), ours, theirs)
+
+
+def family(name):
+    case, prior = draw(name)
+    language = lt.Language(case.tasks(), prior)
+    tokens = np.array(language.sample(jax.random.key(0), 5, 4).tokens)
+    tokens[0], tokens[1, 2:] = language.vocab_size - 1, lt.PAD
+    same(everything(lt.shard(language), tokens), everything(language, tokens))
+
+
+def pool(folder):
+    mesh = jax.make_mesh((2, 2), ("a", "b"))
+    for language in (lt.zoo.markov_pool(37, 3), lt.Language(generated(37))):
+        tokens = np.asarray(language.sample(jax.random.key(0), 5, 20).tokens)
+        split = lt.shard(language, mesh).with_execution(memory_budget=20_000)
+        shares = {x.addressable_shards[0].data.shape[0] for x in jax.tree.leaves(split._tasks)}
+        assert shares == {10}
+        same(everything(split, tokens), everything(language, tokens))
+
+    language = lt.zoo.markov_pool(37, 3)
+    split = lt.shard(lt.shard(language))
+    same(split.tasks.transitions, language.tasks.transitions)
+    slope = eqx.filter_jit(eqx.filter_grad(lambda x: x.next_log_probs(tokens).sum()))
+    same(slope(split).tasks.log_rows, slope(language).tasks.log_rows)
+    own = folder / f"process-{jax.process_index()}.safetensors"
+    lt.save(split, own)
+    assert own.exists() == (jax.process_index() == 0)
+    if own.exists():
+        assert eqx.tree_equal(lt.load(own), language)
+
+
+def prompts(folder):
+    prompt = lt.Prompt([("Tesla was", "inventor")], "Einstein was")
+    language, split = lt.zoo.einstein(), lt.shard(lt.zoo.einstein())
+    for result in (
+        lambda x: lt.few_shot_curves(x, lt.sample_prompts(x, jax.random.key(0), 8, 1)),
+        lambda x: lt.theory.check_icl(x, prompt, 1).terms,
+        lambda x: x.response_log_prob(prompt, "German", task="trait"),
+    ):
+        same(result(split), result(language))
+    with pytest.raises(lt.ImpossibleEvidence, match="position 1"):
+        split.posterior("Tesla ;")
+    language, prompt = lt.zoo.arithmetic("answer", steps=2), lt.Prompt([(1, None, 3)], 2)
+    same(lt.shard(language).next_log_probs(prompt), language.next_log_probs(prompt))
+
+
+def paths(folder):
+    def log_weight(path):
+        return jnp.where(path[0] == path[1], -jnp.inf, jnp.sin(path.astype(float).cumsum()).sum())
+
+    def results(prior):
+        found = prior.posterior(np.random.default_rng(0).normal(size=(11, 3)))
+        summary = found.dominant, found.marginals, found.log_evidence, found.log_shells()
+        return *summary, found.top(3), found.sample(jax.random.key(0), 9), lt.paths.feasible(prior)
+
+    prior = lt.paths.Enumerated(log_weight, 3, 11)
+    same(results(lt.shard(prior)), results(prior))
+    built = lt.paths.Enumerated(log_weight, 3, 11, mesh=jax.devices())
+    same(built.log_normalizer, prior.log_normalizer)
+    lowered = jax.jit(lambda x: built._log_total(x)).lower(np.zeros((11, 3)))
+    assert "all-reduce" in lowered.compile().as_text()
+
+
+def training(folder):
+    language, key = lt.zoo.markov_pool(5, 3), jax.random.key(0)
+    model = lt.nn.Transformer(3, 6, width=8, depth=1, heads=2, key=key, dtype=np.float64)
+    options = {"steps": 4, "key": key, "batch_size": 10, "records": 1, "targets": "exact"}
+    alone = lt.nn.train(model, language, **options)
+    for _ in range(2):  # The second call finds the checkpoint.
+        run = lt.nn.train(model, lt.shard(language), checkpoint=folder / "run", **options)
+        same((run.model, run.history), (alone.model, alone.history))
+    same(lt.nn.train(model, language, checkpoint=folder / "run", **options).model, alone.model)
+    spread = lt.nn.train(model, language, mesh=jax.devices(), **options).model
+    assert len(spread.embedding.sharding.device_set) == 4
+    same(spread, alone.model)
+
+
+if __name__ == "__main__":
+    folder, parts, *cluster = sys.argv[1:]
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
+    if cluster:
+        address = f"127.0.0.1:{cluster[0]}"
+        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+        jax.distributed.initialize(address, 2, int(cluster[1]), **options)
+    assert jax.device_count() == 4
+    for part in parts.split(","):
+        family(part) if part in FAMILIES else globals()[part](Path(folder))
+        print(part, flush=True)

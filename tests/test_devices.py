@@ -1,0 +1,71 @@
+"""Four devices, in one process and in two."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import lmtheory as lt
+
+from .families import coins
+
+ROOT = Path(__file__).parent.parent
+
+
+def together(*commands, **variables):
+    """What each command prints. If one fails, the others are ended rather than left waiting."""
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    with contextlib.ExitStack() as stack:
+        runs = [
+            subprocess.Popen([sys.executable, *map(str, x)], env=environment, **options)
+            for x in commands
+        ]
+        for run in runs:
+            stack.callback(run.kill)
+        outputs = [run.communicate(timeout=900) for run in runs]
+    assert [run.returncode for run in runs] == [0] * len(runs), outputs
+    return [[x for x in out.splitlines() if not x.startswith("[Gloo]")] for out, _ in outputs]
+
+
+def free_port():
+    with socket.socket() as own:
+        own.bind(("127.0.0.1", 0))
+        return own.getsockname()[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("parts", ["sparse-hmm,own,rate-carry", "pool,prompts", "paths,training"])
+def test_four_devices(parts, tmp_path):
+    (lines,) = together(["-m", "tests.on_devices", tmp_path, parts])
+    assert lines == parts.split(",")
+
+
+@pytest.mark.slow
+def test_two_processes(tmp_path):
+    command = ["-m", "tests.on_devices", tmp_path, "own,pool,paths,training", free_port()]
+    for lines in together([*command, 0], [*command, 1]):
+        assert lines[-1] == "training"
+    assert {path.name for path in tmp_path.iterdir()} == {"process-0.safetensors", "run"}
+
+
+@pytest.mark.slow
+def test_the_example(tmp_path):
+    command = ["examples/distributed.py", "--tasks", 101, "--steps", 2]
+    (alone,) = together([*command, tmp_path / "one"])
+    command += [tmp_path / "two", "--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2]
+    first, second = together(*([*command, "--process", i] for i in (0, 1)), JAX_NUM_CPU_DEVICES="2")
+    assert first[-3:] == ["101 tasks on 4 devices", *alone[1:]]
+    assert not any("tasks" in line for line in second)
+    assert lt.load(tmp_path / "two" / "model.safetensors").max_length == 32
+
+
+def test_mistakes_are_explained():
+    with pytest.raises(TypeError, match="not a Product"):
+        lt.shard(lt.paths.Product([[1.0]]))
+    with pytest.raises(TypeError, match="list of devices"):
+        lt.shard(coins(), 4)
