@@ -10,6 +10,15 @@ import time
 from importlib import metadata
 
 import jax
+import numpy as np
+
+import lmtheory as lt
+
+
+def random_hmms(tasks, states, vocab):
+    rng = np.random.default_rng(0)
+    shapes = (states, tasks), (states, (tasks, states)), (vocab, (tasks, states))
+    return lt.Language(lt.HMMTasks(*(rng.dirichlet(np.ones(n), size) for n, size in shapes)))
 
 
 def seconds(call):
@@ -53,8 +62,8 @@ def in_fresh_process(*arguments):
 
 def describe_machine(*packages):
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "numpy", *packages))
-    device = jax.devices()[0].device_kind
-    print(f"float64 on {device}, {os.cpu_count()} {platform.machine()} cores; {versions}\n")
+    device = f"{jax.numpy.zeros(()).dtype} on {jax.devices()[0].device_kind}"
+    print(f"{device}, {os.cpu_count()} {platform.machine()} cores; {versions}\n")
 
 
 def print_row(*cells):

@@ -11,7 +11,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race
+from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, random_hmms
 
 import lmtheory as lt
 
@@ -60,10 +60,8 @@ def ginc(options):
     return hmm_contestants(language, language.encode([json.loads(line)["text"] for line in lines]))
 
 
-def random_hmms(tasks, states, vocab, num, length):
-    rng = np.random.default_rng(0)
-    shapes = (states, tasks), (states, (tasks, states)), (vocab, (tasks, states))
-    language = lt.Language(lt.HMMTasks(*(rng.dirichlet(np.ones(n), size) for n, size in shapes)))
+def hmms(tasks, states, vocab, num, length):
+    language = random_hmms(tasks, states, vocab)
     return hmm_contestants(language, documents(language, num, length))
 
 
@@ -101,8 +99,8 @@ def pool_predictions(options):
 
 WORK = {
     "ginc": ginc,
-    "dense-hmms": lambda options: random_hmms(32, 32, 32, 128, 256),
-    "small-hmms": lambda options: random_hmms(64, 3, 3, 256, 256),
+    "dense-hmms": lambda options: hmms(32, 32, 32, 128, 256),
+    "small-hmms": lambda options: hmms(64, 3, 3, 256, 256),
     "pool-scores": pool_scores,
     "pool-predictions": pool_predictions,
 }

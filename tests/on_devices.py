@@ -1,9 +1,5 @@
-"""Sharded answers against one device's. Run as a program, since the devices are fixed at start-up.
+"""Sharded answers against one device's, for `test_devices` to run in processes of their own."""
 
-python -m tests.on_devices FOLDER PART[,PART...] [PORT PROCESS]
-"""
-
-import sys
 from pathlib import Path
 
 import equinox as eqx
@@ -15,7 +11,7 @@ import pytest
 import lmtheory as lt
 
 from .families import FAMILIES, assert_close, draw
-from .test_scale import everything, generated
+from .test_scale import chains, everything, generated
 
 
 def same(ours, theirs):
@@ -32,18 +28,24 @@ def family(name):
 
 def pool(folder):
     mesh = jax.make_mesh((2, 2), ("a", "b"))
-    for language in (lt.zoo.markov_pool(37, 3), lt.Language(generated(37))):
-        tokens = np.asarray(language.sample(jax.random.key(0), 5, 20).tokens)
-        split = lt.shard(language, mesh).with_execution(memory_budget=20_000)
+    stored = lt.Language(chains(jnp.arange(37)))
+    tokens = np.asarray(stored.sample(jax.random.key(0), 5, 9).tokens)
+    for language, budget in (stored, 2**20), (lt.Language(generated(37)), 10_000):
+        split = lt.shard(language, mesh).with_execution(memory_budget=budget)
         shares = {x.addressable_shards[0].data.shape[0] for x in jax.tree.leaves(split._tasks)}
         assert shares == {10}
-        same(everything(split, tokens), everything(language, tokens))
+        same(everything(split, tokens), everything(stored, tokens))
 
-    language = lt.zoo.markov_pool(37, 3)
+    language = stored
     split = lt.shard(lt.shard(language))
     same(split.tasks.transitions, language.tasks.transitions)
-    slope = eqx.filter_jit(eqx.filter_grad(lambda x: x.next_log_probs(tokens).sum()))
-    same(slope(split).tasks.log_rows, slope(language).tasks.log_rows)
+
+    def slope(x):  # Along the simplex, since a row that does not sum to 1 has no meaning.
+        total = eqx.filter_grad(lambda x: x.next_log_probs(tokens).sum() + x.log_prob(tokens).sum())
+        raw = np.asarray(eqx.filter_jit(total)(x).tasks.log_rows)
+        return raw - np.exp(language.tasks.log_rows) * raw.sum(axis=-1, keepdims=True)
+
+    same(slope(split), slope(language))
     own = folder / f"process-{jax.process_index()}.safetensors"
     lt.save(split, own)
     assert own.exists() == (jax.process_index() == 0)
@@ -97,15 +99,7 @@ def training(folder):
     same(spread, alone.model)
 
 
-if __name__ == "__main__":
-    folder, parts, *cluster = sys.argv[1:]
-    jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_enable_x64", True)
-    jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
-    if cluster:
-        address = f"127.0.0.1:{cluster[0]}"
-        options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
-        jax.distributed.initialize(address, 2, int(cluster[1]), **options)
+def run(folder, parts):
     assert jax.device_count() == 4
     for part in parts.split(","):
         family(part) if part in FAMILIES else globals()[part](Path(folder))

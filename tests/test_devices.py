@@ -15,6 +15,23 @@ from .families import coins
 
 ROOT = Path(__file__).parent.parent
 
+PROGRAM = """
+import sys
+import jax
+
+folder, parts, *cluster = sys.argv[1:]
+jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2 if cluster else 4)
+if cluster:
+    address = f"127.0.0.1:{cluster[0]}"
+    options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
+    jax.distributed.initialize(address, 2, int(cluster[1]), **options)
+
+from tests import on_devices
+
+on_devices.run(folder, parts)
+"""
+
 
 def together(*commands, **variables):
     """What each command prints. If one fails, the others are ended rather than left waiting."""
@@ -28,7 +45,7 @@ def together(*commands, **variables):
         for run in runs:
             stack.callback(run.kill)
         outputs = [run.communicate(timeout=900) for run in runs]
-    assert [run.returncode for run in runs] == [0] * len(runs), outputs
+    assert [run.returncode for run in runs] == [0] * len(runs), "".join(err for _, err in outputs)
     return [[x for x in out.splitlines() if not x.startswith("[Gloo]")] for out, _ in outputs]
 
 
@@ -41,13 +58,13 @@ def free_port():
 @pytest.mark.slow
 @pytest.mark.parametrize("parts", ["sparse-hmm,own,rate-carry", "pool,prompts", "paths,training"])
 def test_four_devices(parts, tmp_path):
-    (lines,) = together(["-m", "tests.on_devices", tmp_path, parts])
+    (lines,) = together(["-c", PROGRAM, tmp_path, parts])
     assert lines == parts.split(",")
 
 
 @pytest.mark.slow
 def test_two_processes(tmp_path):
-    command = ["-m", "tests.on_devices", tmp_path, "own,pool,paths,training", free_port()]
+    command = ["-c", PROGRAM, tmp_path, "own,pool,paths,training", free_port()]
     for lines in together([*command, 0], [*command, 1]):
         assert lines[-1] == "training"
     assert {path.name for path in tmp_path.iterdir()} == {"process-0.safetensors", "run"}
