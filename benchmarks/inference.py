@@ -5,6 +5,7 @@ likes beforehand. The answers must agree before a time is printed.
 """
 
 import argparse
+import functools
 import json
 from pathlib import Path
 
@@ -20,6 +21,14 @@ jax.config.update("jax_enable_x64", True)
 
 def documents(language, num, length):
     return np.asarray(language.sample(jax.random.key(0), num, length).tokens)
+
+
+def ours(language, method, tokens):
+    """With JAX_NUM_CPU_DEVICES=2, also sharded, so that each core has tasks of its own."""
+    each = {"lmtheory": language} | (
+        {"sharded": lt.shard(language)} if jax.device_count() > 1 else {}
+    )
+    return {name: functools.partial(getattr(x, method), tokens) for name, x in each.items()}
 
 
 def hmm_contestants(language, tokens):
@@ -46,7 +55,7 @@ def hmm_contestants(language, tokens):
     filter_all = jax.jit(jax.vmap(jax.vmap(filter_one, (0, 0, 0, None)), (None, None, None, 0)))
     prepared = jnp.asarray(tables[0]), jnp.asarray(tables[1]), hmm.log_emissions.swapaxes(1, 2)
     return {
-        "lmtheory": lambda: language.task_log_likelihoods(tokens),
+        **ours(language, "task_log_likelihoods", tokens),
         "dynamax": lambda: filter_all(*prepared, tokens),
         "hmmlearn": lambda: np.array([[score(model, x) for model in models] for x in tokens]),
     }
@@ -77,7 +86,7 @@ def pool_scores(options):
     def gather():  # One sequence at a time keeps the gathered rows in the cache.
         return np.array([log_by_pair[x[:-1], x[1:]].sum(axis=0) for x in tokens]) - np.log(10)
 
-    return {"lmtheory": lambda: language.task_log_likelihoods(tokens), "NumPy": gather}
+    return {**ours(language, "task_log_likelihoods", tokens), "NumPy": gather}
 
 
 def pool_predictions(options):
@@ -94,7 +103,7 @@ def pool_predictions(options):
             rows[:, t + 1] = (weights @ all_rows).reshape(-1, 10, 10)[np.arange(len(token)), token]
         return np.log(rows / rows.sum(axis=2, keepdims=True))
 
-    return {"lmtheory": lambda: language.next_log_probs(tokens), "NumPy": loop}
+    return {**ours(language, "next_log_probs", tokens), "NumPy": loop}
 
 
 WORK = {
@@ -120,6 +129,7 @@ def main():
     parser.add_argument("--ginc", type=Path, help="GINC's val.json; by default, sampled documents")
     parser.add_argument("--only", choices=WORK, action="append")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--no-memory", action="store_true", help="skip the fresh processes")
     parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.memory:
@@ -134,10 +144,10 @@ def main():
     print_row(*["---"] * 6)
     for work in options.only or WORK:
         results = race(WORK[work](options), options.rounds)
-        _, our_time, ours = results["lmtheory"]
+        _, our_time, expected = results["lmtheory"]
         for name, (first, time, answer) in results.items():
-            check_equal(name, answer, ours)
-            memory = in_fresh_process("--memory", work, name)
+            check_equal(name, answer, expected)
+            memory = np.nan if options.no_memory else in_fresh_process("--memory", work, name)
             figures = f"{1e3 * time:.1f}", f"{first:.1f}", f"{memory:.0f}", f"{time / our_time:.1f}"
             print_row(work, name, *figures)
 

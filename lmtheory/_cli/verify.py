@@ -1,18 +1,14 @@
 """`lmtheory verify`."""
 
 import json
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any
 
 import typer
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from ..theory._verify import Verdict, chosen, verdicts
-from .output import printable
+from .output import finite, print_table, printable
 from .progress import each
 
 MEANING = (
@@ -33,15 +29,8 @@ def run(only: list[str], seed: int, as_json: bool) -> bool:
     if as_json:
         print(json.dumps([_record(verdict) for verdict in found], indent=2, allow_nan=False))
     else:
-        head, *body = rows(found)
-        table = Table(box=None, header_style="bold", pad_edge=False)
-        for name in head:
-            table.add_column(name, justify="right" if name in ("Cases", "Ratio") else "left")
-        for cells in body:
-            table.add_row(*map(Text, cells))
-        console = Console(highlight=False)
-        console.print(table)
-        console.print(Text(f"\n{MEANING} --json gives the witnesses."))
+        print_table(rows(found), right=(2, 3))
+        print_table([], title=f"{MEANING} --json gives the witnesses.")
     return not any(verdict.corrected and verdict.corrected.violated for verdict in found)
 
 
@@ -60,13 +49,4 @@ def _record(verdict: Verdict) -> Any:
     corrected = verdict.corrected and verdict.corrected._asdict()
     if corrected:
         del corrected["vacuous"]
-    return _finite(verdict._asdict() | {"corrected": corrected})
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, so it becomes null."""
-    if isinstance(value, dict):
-        return {name: _finite(entry) for name, entry in value.items()}
-    if isinstance(value, list):
-        return [_finite(entry) for entry in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    return finite(verdict._asdict() | {"corrected": corrected})

@@ -13,6 +13,8 @@ from .._numerics.limits import count, positive
 MAX_SUBSETS = 2**16
 """The most subsets that are tried in all before the search turns greedy."""
 
+MAX_SHOWN = 256
+
 LogJoints = Callable[[Int[np.ndarray, "subset size"]], Float[np.ndarray, "subset task"]]
 """log q(task, prompt) for the prompts that show these demonstrations, in this order."""
 
@@ -41,12 +43,14 @@ def teach(
 ) -> Lesson:
     """The best `size` demonstrations, or the fewest that reach `target`.
 
-    If none reach it, the result is the least ambiguous choice that was seen.
+    If none of up to 256 reach it, the result is the least ambiguous choice that was seen.
     """
     if (size is None) == (target is None):
         raise ValueError("Give exactly one of size= and target=.")
     if size is not None and count(size, "size") > pool:
         raise ValueError(f"size is {size}, but the pool has {pool} demonstrations.")
+    if size is not None and size > MAX_SHOWN:
+        raise ValueError(f"size is {size}, and the limit is {MAX_SHOWN}.")
     log_target = math.inf if target is None else log_of_target(target)
 
     def best(subsets: list[tuple[int, ...]], exhaustive: bool) -> Lesson:
@@ -67,7 +71,7 @@ def teach(
     if size is not None and math.comb(pool, size) <= limit:
         return all_of(size)
     lessons = [all_of(0)]
-    for more in range(1, pool + 1 if size is None else size + 1):
+    for more in range(1, min(pool, MAX_SHOWN) + 1 if size is None else size + 1):
         if size is None and lessons[-1].reached:
             break
         limit -= math.comb(pool, more)
