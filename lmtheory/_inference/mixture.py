@@ -35,8 +35,8 @@ class Mixture(eqx.Module):
     def by_rows(self, function: Callable[[Any], T], batch: Any) -> T:
         """A function of each sequence's own numbers, on as many at a time as fit the budget."""
         size = len(jax.tree.leaves(batch)[0])
-        row = 8 * size_of(batch) // size * float_dtype().itemsize
-        width = max(1, self.execution.memory_budget // row)
+        room = tiles.cached(self.execution.memory_budget // float_dtype().itemsize)
+        width = max(1, room // (8 * size_of(batch) // size))
         if width >= size:
             return function(batch)
         return in_pieces(lambda ids: function(jax.tree.map(lambda x: x[ids], batch)), size, width)

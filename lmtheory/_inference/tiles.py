@@ -109,13 +109,21 @@ def tile_shape(
     """The sequences and the tasks in a tile. The smallest is one of each, whatever the budget."""
     size, room = tasks.num_tasks, budget // float_dtype().itemsize
     table, lane = tasks._footprint(time, predicting)
-    if size * (table + batch * lane) <= room:
+    cache = cached(room)
+    if size * (table + batch * lane) <= room and size * batch * lane <= cache:
         return batch, size
     if not tasks._splits():
-        return _even(batch, room // (size * lane)), size
+        return _even(batch, cache // (size * lane)), size
     least = min(size, _LEAST_WIDTH, max(1, room // (2 * (table + lane))))
-    rows = _even(batch, (room // least - table) // lane)
-    return rows, _even(size, room // (table + rows * lane))
+    # Where one table is already too much, few sequences would only make it again and again.
+    spare = min(max(room // least - table, table), max(cache // least, table))
+    rows = _even(batch, spare // lane)
+    return rows, _even(size, min(room // (table + rows * lane), max(least, cache // (rows * lane))))
+
+
+def cached(room: int) -> int:
+    """On a CPU, larger tiles than this leave the cache, and take two or three times as long."""
+    return min(room, 2**23) if jax.default_backend() == "cpu" else room
 
 
 def _even(total: int, most: int) -> int:
