@@ -174,6 +174,7 @@ def test_hidden_steps_are_summed_out(kind, queries):
     assert_close(world.all_response_log_probs(prompt), log(oracle.responses(prompt)))
 
 
+@pytest.mark.slow
 def test_a_reader_who_is_told_the_path_and_a_traced_world():
     world, oracle = make("reset")
     prompt = lt.Prompt([((0,), None, (1,))], (1,))

@@ -150,6 +150,7 @@ def test_a_sampled_phi_certifies_nothing(monkeypatch):
         lt.paths.evidence_shift(language, other, 12)
 
 
+@slow
 def test_a_tiny_error_keeps_its_digits_and_a_failed_assumption_is_named():
     language = coins(0.9, 0.1, every=2)
     check = lt.theory.check_icl(language, lt.Prompt([(0, 0)] * 7, 0), 1)

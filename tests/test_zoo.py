@@ -92,6 +92,7 @@ def test_mess3():
         lt.zoo.mess3(0.6)
 
 
+@pytest.mark.slow
 def test_arithmetic_in_both_formats():
     steps, answer = lt.zoo.arithmetic(), lt.zoo.arithmetic("answer")
     assert (steps.num_tasks, steps.vocabulary[-1], steps.task_names[6]) == (
