@@ -36,6 +36,13 @@ def pool(folder):
         assert shares == {10}
         same(everything(split, tokens), everything(stored, tokens))
 
+    automatic = jax.make_mesh((4,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
+    with jax.set_mesh(automatic):
+        inside = lt.shard(stored, automatic).log_prob(tokens)
+    same(inside, stored.log_prob(tokens))
+    with jax.set_mesh(mesh), pytest.raises(ValueError, match="explicit axes"):
+        split.log_prob(tokens)
+
     language = stored
     split = lt.shard(lt.shard(language))
     same(split.tasks.transitions, language.tasks.transitions)

@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import size_of
-from .._numerics.devices import place
+from .._numerics.devices import in_force, place
 from .._numerics.limits import check_size, count, require
 from .._numerics.module import Module, replaced
 from .._numerics.tables import TableLike, is_traced, log_table
@@ -256,6 +256,8 @@ class Language(Module):
 
     @property
     def _mixture(self) -> Mixture:
+        if self.mesh is not None:
+            in_force(self.mesh)
         return Mixture(self._tasks, self.log_prior, self.eos, self._execution)
 
     def _per_sequence(

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from .._numerics.devices import Devices, flat_mesh
+from .._numerics.devices import Devices, as_mesh
 from .._numerics.tables import is_traced
 
 T = TypeVar("T")
@@ -27,4 +27,4 @@ def shard(language: T, mesh: Devices = None) -> T:
         )
     if is_traced(language):
         raise TypeError("Call shard outside jit and grad, and pass its result in.")
-    return split(flat_mesh(mesh))
+    return split(as_mesh(mesh))

@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import in_pieces
-from .._numerics.devices import AXIS, place
+from .._numerics.devices import place
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
 from .._tasks.sharded import Split, Spread
@@ -80,7 +80,7 @@ def merged(
 
         def on_device(own: AbstractTasks, log_prior: Array) -> T:
             result = merged(kernel, merge, own, log_prior, tokens, budget, predicting=predicting)
-            each = lax.all_gather(result, AXIS)
+            each = lax.all_gather(result, tasks.mesh.axis_names)
             return fold(lambda i: jax.tree.map(lambda x: x[i], each), tasks.mesh.size, tokens)
 
         return tasks.on_each(on_device, _padded(tasks, log_prior), axes=None)

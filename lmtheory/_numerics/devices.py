@@ -11,28 +11,39 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from .tables import is_traced
 
-AXIS = "devices"
-
 T = TypeVar("T")
 
 Devices: TypeAlias = Mesh | Sequence[Any] | None
 """A mesh, or a list of devices."""
 
 
-def flat_mesh(mesh: Devices) -> Mesh:
-    """The devices of a mesh or a list, by default all, along one axis that XLA lays out itself."""
-    devices = jax.devices() if mesh is None else getattr(mesh, "devices", mesh)
+def as_mesh(mesh: Devices) -> Mesh:
+    """A mesh that XLA lays out itself, by default of all devices. Its axes are used as one."""
+    if isinstance(mesh, Mesh):
+        return in_force(Mesh(mesh.devices, mesh.axis_names))
+    devices = jax.devices() if mesh is None else mesh
     flat = np.ravel(np.asarray(devices, object))
     if not len(flat) or not all(isinstance(device, jax.Device) for device in flat):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or a list of devices, but is {mesh!r}.")
     if len(set(flat)) < len(flat):
         raise ValueError("mesh lists a device twice.")
-    return Mesh(flat, (AXIS,))
+    return in_force(Mesh(flat, ("devices",)))
 
 
-def along(axis: int | None) -> PartitionSpec:
+def in_force(mesh: Mesh) -> Mesh:
+    """The mesh, unless `jax.set_mesh` has set another, with which JAX would not mix it."""
+    current = jax.sharding.get_abstract_mesh()
+    if not current.empty and current != mesh.abstract_mesh:
+        raise ValueError(
+            "jax.set_mesh has set another mesh, or one with explicit axes. Call this outside it, "
+            "or set and pass one mesh made with axis_types=(jax.sharding.AxisType.Auto, ...)."
+        )
+    return mesh
+
+
+def along(mesh: Mesh, axis: int | None) -> PartitionSpec:
     """Split along this axis, or for None whole on each device."""
-    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, AXIS)
+    return PartitionSpec() if axis is None else PartitionSpec(*[None] * axis, mesh.axis_names)
 
 
 def place(tree: T, mesh: Mesh | None, axis: int | None = None) -> T:
@@ -42,7 +53,7 @@ def place(tree: T, mesh: Mesh | None, axis: int | None = None) -> T:
     """
     if mesh is None:
         return tree
-    sharding = NamedSharding(mesh, along(axis))
+    sharding = NamedSharding(mesh, along(mesh, axis))
 
     def put(leaf: Any) -> Any:
         if not eqx.is_array(leaf):

@@ -11,7 +11,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.devices import AXIS, along, place
+from .._numerics.devices import along, place
 from .base import AbstractTasks, Footprint, State
 
 
@@ -64,8 +64,8 @@ class Split(AbstractTasks):
         def local(arrays: list[Array], shares: tuple) -> Any:
             return function(jax.tree.unflatten(structure, eqx.combine(arrays, rest)), *shares)
 
-        specs = [along(axis) for axis in self.axes], along(0)
-        out_specs = jax.tree.map(along, axes, is_leaf=lambda axis: axis is None)
+        specs = [along(self.mesh, axis) for axis in self.axes], along(self.mesh, 0)
+        out_specs = jax.tree.map(lambda x: along(self.mesh, x), axes, is_leaf=lambda x: x is None)
         mapped = jax.shard_map(
             local, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
         )
@@ -75,7 +75,7 @@ class Split(AbstractTasks):
         """Inside `on_each`: the results for all the real tasks."""
 
         def gather(leaf: Array) -> Array:
-            whole = lax.all_gather(leaf, AXIS, axis=axis, tiled=True)
+            whole = lax.all_gather(leaf, self.mesh.axis_names, axis=axis, tiled=True)
             return lax.slice_in_dim(whole, 0, self.num_tasks, axis=axis)
 
         return jax.tree.map(gather, results)

@@ -14,7 +14,7 @@ from jaxtyping import PRNGKeyArray
 
 from .._inference.language import Language
 from .._inference.predictor import Predictor, predictions
-from .._numerics.devices import Devices, flat_mesh, wait_for_all
+from .._numerics.devices import Devices, as_mesh, wait_for_all
 from .._numerics.limits import count, positive
 from .._numerics.tables import is_traced
 from .._text.tokens import as_corpus
@@ -114,7 +114,7 @@ def train(
         ),
     }
 
-    devices: Any = getattr(language, "mesh", None) if mesh is None else flat_mesh(mesh)
+    devices: Any = getattr(language, "mesh", None) if mesh is None else as_mesh(mesh)
     file, template = Checkpoint(checkpoint), models if several else model
     start = file.read(settings, template)
     if start is None:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._inference.posterior import first_maximum
 from .._numerics.arrays import select
-from .._numerics.devices import Devices, flat_mesh, place
+from .._numerics.devices import Devices, as_mesh, place
 from .._numerics.draws import categorical
 from .._numerics.limits import check_power, count
 from .._numerics.logspace import (
@@ -78,7 +78,7 @@ class Enumerated(AbstractPrior):
             raise ValueError(f"log_weight must return one number for a path, not shape {shape}.")
         is_pytree = isinstance(log_weight, eqx.Module | jax.tree_util.Partial)
         self.log_weight = log_weight if is_pytree else jax.tree_util.Partial(log_weight)
-        self.progress, self.mesh = progress, None if mesh is None else flat_mesh(mesh)
+        self.progress, self.mesh = progress, None if mesh is None else as_mesh(mesh)
         self.log_normalizer = jnp.zeros((), float_dtype())
         total = self._log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
         if not is_traced(total) and not np.isfinite(total):
