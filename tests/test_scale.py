@@ -130,10 +130,8 @@ def test_the_parallel_filter_loses_no_state(dtype):
     tokens, emissions = np.repeat([0, 1], [500, 600]), jnp.array([[0.9, 0.1], [0.1, 0.9]])
     value, slope = jax.jit(jax.value_and_grad(total), static_argnums=1)(emissions, True)
     assert value == pytest.approx(-1215.202003, abs=1e-6 if dtype is np.float64 else 1e-2)
-    expected = jax.jit(jax.grad(total), static_argnums=1)(emissions, False)
-    np.testing.assert_allclose(
-        slope, expected, rtol=1e-9 if dtype is np.float64 else 1e-3, atol=1e-9
-    )
+    expected = np.array([[0, 0], [500 / 0.1 - 1100, 600 / 0.9 - 1100]])  # The second state wins.
+    assert_close(slope / 3900, expected / 3900, dtype)
 
 
 def random_hmms(tasks, states):
