@@ -59,7 +59,7 @@ class Verdict(NamedTuple):
 
 
 def verify(ids: Sequence[str] | str | None = None, *, seed: int = 0) -> list[Verdict]:
-    """Try the papers' statements on cases, by default all of them. It takes about a minute."""
+    """Try the papers' statements on cases, by default all of them. It takes a minute or two."""
     return list(verdicts(chosen(ids), seed))
 
 
