@@ -12,14 +12,11 @@ from ._inference.dirichlet import DirichletPredictor as DirichletPredictor
 from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
 from ._inference.fewshot import PromptSet as PromptSet
 from ._inference.fewshot import sample_prompts as sample_prompts
-from ._inference.histories import ExactError as ExactError
 from ._inference.histories import exact_error as exact_error
 from ._inference.language import Language as Language
 from ._inference.posterior import Posterior as Posterior
-from ._inference.predictor import Divergence as Divergence
 from ._inference.predictor import Predictor as Predictor
 from ._inference.predictor import kl as kl
-from ._inference.sampling import Sample as Sample
 from ._inference.sharding import shard as shard
 from ._inference.stream import Stream as Stream
 from ._io.files import load as load

@@ -156,3 +156,22 @@ def test_kl_past_a_token_that_one_side_rules_out():
     with pytest.raises(lt.ImpossibleEvidence):
         lt.kl(certain, coins(), [0, 1])
     assert lt.kl(certain, coins(), [0, 1], throw=False).mask.tolist() == [True, True, False]
+
+
+@pytest.mark.parametrize("output", [[2.0, 1.0], [0.5, 0.5], [-3.0, -3.0], [np.inf, 0.0]])
+def test_a_predictor_of_logits_or_of_plain_probabilities_is_refused(output):
+    class Mine:
+        def next_log_probs(self, tokens):
+            return np.broadcast_to(output, (*tokens.shape[:-1], tokens.shape[-1] + 1, 2))
+
+    for measure, argument in (lt.kl, [0, 1]), (lt.exact_error, 2):
+        with pytest.raises(ValueError, match=r"Mine\.next_log_probs must return log-probabilities"):
+            measure(coins(), Mine(), argument)
+
+
+def test_a_predictor_in_half_precision_is_accepted():
+    class Rounded:
+        def next_log_probs(self, tokens):
+            return coins().next_log_probs(tokens).astype(jnp.bfloat16)
+
+    assert abs(lt.kl(coins(), Rounded(), [0, 1, 1]).mean()) < 0.01

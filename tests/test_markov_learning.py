@@ -125,7 +125,7 @@ class Logits(eqx.Module):
 def test_a_model_reaches_the_least_empirical_risk(model, optimizer):
     windows = markov.windows(BINARY.sample(KEY, 1, 2000)[0], 2)
     least = markov.empirical_risk(windows, markov.fit_table(windows, 2))
-    fitted = markov.fit_model(model(), windows, optimizer=optimizer)
+    fitted = markov.fit_model(windows, model(), optimizer=optimizer)
     assert markov.empirical_risk(windows, model()) > least + 0.01
     assert least - 1e-12 <= markov.empirical_risk(windows, fitted) < least + 1e-4
 

@@ -418,7 +418,9 @@ def test_pretraining():
 @slow
 def test_how_many_demonstrations():
     language, pool = coins(0.7, 0.4, 0.2, prior=[0.4, 0.3, 0.3], every=2), [(0, 0), (0, 0), (0, 0)]
-    plan = lt.theory.demonstrations_needed(language, lt.Prompt(pool, 0), 1e-3, most=40)
+    plan = lt.theory.demonstrations_needed(
+        language, lt.Prompt(pool, 0), 1e-3, max_demonstrations=40
+    )
 
     def check(m):
         return lt.theory.check_icl(language, lt.Prompt([(0, 0)] * m, 0), 1)
@@ -430,7 +432,9 @@ def test_how_many_demonstrations():
     assert check(plan.by_bound).bound <= 1e-3 < check(plan.by_bound - 1).bound
     assert plan.exact < plan.by_bound < plan.by_printed_bound
     assert_close(plan.log_printed_bound[5], check(5).log_printed_bound)
-    mixed = lt.theory.demonstrations_needed(language, lt.Prompt([*pool, (1, 1)], 0), 1e-3, most=40)
+    mixed = lt.theory.demonstrations_needed(
+        language, lt.Prompt([*pool, (1, 1)], 0), 1e-3, max_demonstrations=40
+    )
     assert mixed.exact < mixed.by_bound == math.inf
 
 
@@ -554,7 +558,12 @@ def test_texts_that_end_or_are_impossible():
         ("sequence 0.$", lambda: theory.check_zero_shot(other, [0], 1)),
         ("in the predictor", lambda: theory.check_zero_shot(ended, [0], 1, other)),
         ("pretraining world", lambda: theory.check_cot(*composed)),
-        ("most=4", lambda: theory.demonstrations_needed(short, lt.Prompt([(0, 1)]), 0.1, most=4)),
+        (
+            "max_demonstrations=4",
+            lambda: theory.demonstrations_needed(
+                short, lt.Prompt([(0, 1)]), 0.1, max_demonstrations=4
+            ),
+        ),
     ]:
         with pytest.raises(lt.ImpossibleEvidence, match=message) as caught:
             call()
@@ -596,7 +605,7 @@ def test_a_language_of_paths_resets_by_construction(show, monkeypatch):
 
     def results():
         lesson = theory.choose_demonstrations(language, pool, 1, size=2)
-        plan = theory.demonstrations_needed(language, pool, 0.1, most=3)
+        plan = theory.demonstrations_needed(language, pool, 0.1, max_demonstrations=3)
         return [*lesson.indices, lesson.ambiguity, *plan.log_ambiguity]
 
     with monkeypatch.context() as patch:

@@ -55,7 +55,7 @@ class Simplex:
             np.column_stack([self.table[f"{source}_{i}"] for i in range(3)])
             for source in (self.source, "exact")
         )
-        plot.simplex(points, colours=exact, ax=ax)
+        plot.simplex(points, colors=exact, ax=ax)
 
 
 @dataclass(frozen=True)

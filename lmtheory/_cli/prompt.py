@@ -50,7 +50,7 @@ def run(
 
 
 def _record(spec: pretrained.Spec, reading: pretrained.Reading) -> dict[str, Any]:
-    names = reading.tasks
+    names = reading.task_names
     posterior, evidence = jax.device_get((reading.posterior, reading.evidence))
     paths = None
     if reading.paths is not None:

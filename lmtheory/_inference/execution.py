@@ -35,7 +35,7 @@ class Execution(NamedTuple):
             nothing = jnp.zeros(tasks.num_tasks, float_dtype())
             end, _ = in_windows(tasks, nothing, tokens, lambda _: None, window)
             return end.log_joint.value, end.state
-        log_likelihoods, state = tasks.read(tokens)
+        log_likelihoods, state = tasks._read(tokens)
         return log_likelihoods.astype(float_dtype()), state
 
     def along(
@@ -59,7 +59,7 @@ class Execution(NamedTuple):
             return self.along(
                 tasks, log_prior, tokens, lambda now: (now.next_log_probs(tasks), now.possible)
             )
-        return tasks.mixture_log_probs(log_prior, tokens)
+        return tasks._mixture_log_probs(log_prior, tokens)
 
     def _window(self, tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> int:
         """How many tokens are filtered at once, or 0 for one after another."""

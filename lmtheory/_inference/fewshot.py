@@ -9,7 +9,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.draws import categorical
+from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import log_normalize
 from .._numerics.tables import Table, namespace, on_device
@@ -118,7 +118,7 @@ def draw_examples(
     check_size((num, demonstrations + 1, length), "The prompts", "Draw them in parts.")
     examples = Language(family.tasks if isinstance(family, Delimited) else family)
 
-    task_key, text_key = random.split(key)
+    task_key, text_key = random.split(as_key(key))
     if tasks is None:
         ids = categorical(task_key, language.log_prior, (num,))
     else:
@@ -134,7 +134,7 @@ def task_laws(
     family: AbstractTasks, queries: Int[Array, "num time"], tasks: Int[Array, " num"]
 ) -> Float[Array, "num vocab"]:
     """log q(token | query, task), each query under its own task."""
-    _, states = family.read(jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD))
+    _, states = family._read(jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD))
     return jax.vmap(lambda state, task: family.next_log_probs(state)[task])(states, tasks)
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import size_of
 from .._numerics.devices import in_force, place
+from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
 from .._numerics.module import Module, replaced
 from .._numerics.tables import TableLike, is_traced, log_table
@@ -228,7 +229,7 @@ class Language(Module):
         ids: Any = None
         if tasks is not None:
             ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
-        return sampling.sample(self._mixture, key, num, length, ids)
+        return sampling.sample(self._mixture, as_key(key), num, length, ids)
 
     def with_execution(
         self,

@@ -11,6 +11,9 @@ from .._text.tokens import PAD, Tokens, as_ids
 from .._text.vocabulary import Text
 from .language import Language
 
+_HALF_PRECISION = 0.03
+"""How far from 1 a law may sum after its logs were rounded to bfloat16."""
+
 
 @runtime_checkable
 class Predictor(Protocol):
@@ -75,7 +78,21 @@ def predictions(
             f"{name}.next_log_probs must return [..., time + 1, vocab] = {expected}, with row 0 "
             f"for the first token, but returned {rows.shape}."
         )
+    if isinstance(rows, np.ndarray) and not isinstance(predictor, Language):
+        _check_laws(rows, name)
     return rows
+
+
+def _check_laws(rows: np.ndarray, name: str) -> None:
+    """Logits or plain probabilities would give a wrong divergence, and no other sign."""
+    with np.errstate(over="ignore"):
+        totals = np.exp(rows).sum(axis=-1)
+    wrong = (np.abs(totals - 1) > _HALF_PRECISION) & ~np.isneginf(rows).all(axis=-1)
+    if wrong.any():
+        raise ValueError(
+            f"{name}.next_log_probs must return log-probabilities, but the exponentials of a row "
+            f"add up to {totals[wrong][0]:.3g}. Apply log_softmax to logits, or log to a law."
+        )
 
 
 def relative_entropy(log_p: Table, log_q: Table) -> Table:

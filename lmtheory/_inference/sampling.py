@@ -33,23 +33,23 @@ def sample(
     def document(key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, " length"]:
         def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, Array]:
             state, ended = carry
-            token, state = family.draw(random.fold_in(token_key, position), task, state)
+            token, state = family._draw(random.fold_in(token_key, position), task, state)
             token = jnp.where(ended, PAD, token)
             return (state, (token == PAD) | mixture.is_eos(token)), token
 
         start_key, token_key = random.split(key)
         unknown = (task < 0) | (task >= family.num_tasks)  # Only a traced id gets here: no tokens.
         task = jnp.where(unknown, 0, task)
-        start = family.start_draw(start_key, task), unknown
+        start = family._start_draw(start_key, task), unknown
         return lax.scan(step, start, jnp.arange(length, dtype=jnp.int32))[1]
 
     task_key, text_key = random.split(key)
     if tasks is None:
         tasks = categorical(task_key, mixture.log_weights, (num,))
     tasks = jnp.broadcast_to(tasks, (num,))
-    keys, carry = random.split(text_key, num), jax.eval_shape(family.start_draw, key, jnp.int32(0))
+    keys, carry = random.split(text_key, num), jax.eval_shape(family._start_draw, key, jnp.int32(0))
     row = (8 * size_of(carry) + 4 * family.vocab_size) * float_dtype().itemsize
-    if type(family).draw is AbstractTasks.draw:  # It finds every task's law to draw from one.
+    if type(family)._draw is AbstractTasks._draw:  # It finds every task's law to draw from one.
         row += 4 * family.num_tasks * family.vocab_size * float_dtype().itemsize
     width = max(1, mixture.execution.memory_budget // row)
     tokens = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)

@@ -1,5 +1,8 @@
 """Random draws that give one key the same outcome in float32 and float64."""
 
+from typing import Any
+
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -9,6 +12,22 @@ from .logspace import HIGHEST, finite_max
 
 _FEW_OUTCOMES = 128
 """Up to here, a triangular matmul under `vmap` is several times faster than `cumsum`."""
+
+
+def as_keys(key: Any) -> PRNGKeyArray:
+    """Typed keys, from those or from the raw ones of `jax.random.PRNGKey`."""
+    if eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        return key
+    if eqx.is_array(key) and key.dtype == jnp.uint32 and key.ndim:
+        return jax.random.wrap_key_data(key)
+    raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
+
+
+def as_key(key: Any) -> PRNGKeyArray:
+    key = as_keys(key)
+    if key.ndim:
+        raise ValueError(f"key must be one key, but has shape {key.shape}. Use jax.vmap.")
+    return key
 
 
 def categorical(

@@ -65,7 +65,7 @@ class AbstractTasks(Module):
         """The law of each task's hidden state, in a family that has one."""
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
-    def read(self, tokens: Int[Array, "batch time"]) -> tuple[Float[Array, "batch task"], State]:
+    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[Float[Array, "batch task"], State]:
         """log q(tokens | task), and the batch of states after the tokens."""
 
         def read_one(tokens: Int[Array, " time"]) -> tuple[Float[Array, " task"], State]:
@@ -77,19 +77,19 @@ class AbstractTasks(Module):
 
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
         """log q(tokens | task)."""
-        return self.read(tokens)[0]
+        return self._read(tokens)[0]
 
-    def mixture_log_probs(
+    def _mixture_log_probs(
         self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
     ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
         """The mixture's next-token law after each prefix, and whether that prefix is possible."""
         return along(self, log_prior, tokens, lambda now: (now.next_log_probs(self), now.possible))
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        """What `draw` carries while it samples from one task."""
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        """What `_draw` carries while it samples from one task."""
         return self.initial_state()
 
-    def draw(
+    def _draw(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
         """One token of one task, or padding if it has ended, and the new carry."""

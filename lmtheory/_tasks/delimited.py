@@ -146,35 +146,35 @@ class Delimited(AbstractTasks):
         total = jnp.sum(scores.reshape(*segments.shape[:2], -1), axis=1)
         return jnp.where(misplaced[:, None], -jnp.inf, total)
 
-    def read(
+    def _read(
         self, tokens: Int[Array, "batch time"]
     ) -> tuple[Float[Array, "batch task"], DelimitedState]:
         if self.every is None or not self._segments_are_separate:
-            return super().read(tokens)
+            return super()._read(tokens)
         segments, _ = self._segments(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
         last, position = jnp.divmod(lengths(tokens), self.every + 1)
-        _, fresh = self.tasks.read(jax.vmap(lambda rows, i: rows[i])(segments, last))
+        _, fresh = self.tasks._read(jax.vmap(lambda rows, i: rows[i])(segments, last))
         position = jnp.broadcast_to(position[:, None], (len(tokens), self.num_tasks))
         return self.log_likelihoods(tokens), DelimitedState(fresh, None, position)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         if self.log_carry is not None:
-            return super().start_draw(key, task)
-        return self.tasks.start_draw(key, task), jnp.zeros((), jnp.int32)
+            return super()._start_draw(key, task)
+        return self.tasks._start_draw(key, task), jnp.zeros((), jnp.int32)
 
-    def draw(
+    def _draw(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
         if self.log_carry is not None:
-            return super().draw(key, task, carry)
+            return super()._draw(key, task, carry)
         inner, position = carry
         token_key, reset_key, start_key = random.split(key, 3)
         if self.log_rate is None:
             reset = position == self.every
         else:
             reset = categorical(reset_key, self.log_rate) == 1
-        token, inner = self.tasks.draw(token_key, task, inner)
-        inner = select(reset, self.tasks.start_draw(start_key, task), inner)
+        token, inner = self.tasks._draw(token_key, task, inner)
+        inner = select(reset, self.tasks._start_draw(start_key, task), inner)
         return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
 
     def _splits(self) -> bool:

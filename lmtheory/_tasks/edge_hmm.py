@@ -79,10 +79,10 @@ class EdgeHMMTasks(AbstractHiddenTasks):
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
         return hmm_kernels.by_words(self.log_initial, self.log_edges, tokens)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))
 
-    def draw(
+    def _draw(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())

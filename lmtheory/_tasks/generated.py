@@ -75,15 +75,15 @@ class GeneratedTasks(AbstractTasks):
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         family = self.make(self.indices[task][None])
         arrays = eqx.filter(family, eqx.is_array)
-        return arrays, family.start_draw(key, jnp.zeros((), jnp.int32))
+        return arrays, family._start_draw(key, jnp.zeros((), jnp.int32))
 
-    def draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
         arrays, inner = carry
         family = eqx.combine(arrays, self._shape())
-        token, inner = family.draw(key, jnp.zeros((), jnp.int32), inner)
+        token, inner = family._draw(key, jnp.zeros((), jnp.int32), inner)
         return token, (arrays, inner)
 
     def _part(self, indices: Int[Array, " part"]) -> "GeneratedTasks":

@@ -111,10 +111,10 @@ class HMMTasks(AbstractHiddenTasks):
             return hmm_kernels.by_words(self.log_initial, log_edges, tokens)
         return hmm_kernels.by_matmul(*tables, tokens)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))
 
-    def draw(
+    def _draw(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         emit_key, move_key = random.split(key)

@@ -58,7 +58,7 @@ class AbstractLookupTasks(AbstractTasks):
     def advance(self, state: Int[Array, " task"], token: Int[Array, ""]) -> Int[Array, " task"]:
         return self._next_row(state, jnp.asarray(token, jnp.int32))
 
-    def read(
+    def _read(
         self, tokens: Int[Array, "batch time"]
     ) -> tuple[Float[Array, "batch task"], Int[Array, "batch task"]]:
         rows = self._rows(jnp.maximum(tokens, 0))
@@ -67,10 +67,10 @@ class AbstractLookupTasks(AbstractTasks):
         log_likelihoods = lookup_kernels.score(self.log_rows, cells)
         return log_likelihoods, jnp.broadcast_to(last, log_likelihoods.shape)
 
-    def mixture_log_probs(
+    def _mixture_log_probs(
         self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
     ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
-        generic = super().mixture_log_probs
+        generic = super()._mixture_log_probs
         if (
             self.log_rows.shape[1] > tokens.size
         ):  # Preparing the table would cost more than it saves.
@@ -81,10 +81,10 @@ class AbstractLookupTasks(AbstractTasks):
         log_probs, possible, safe = lookup_kernels.predict(log_rows, log_prior, rows, cells)
         return unless_unsafe(safe, (log_probs, possible), lambda: generic(log_prior, tokens))
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.zeros((), jnp.int32)
 
-    def draw(
+    def _draw(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         token = categorical(key, take(self.log_rows, task, carry))

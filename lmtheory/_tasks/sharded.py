@@ -95,11 +95,11 @@ class Split(AbstractTasks):
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         return self._of_state(lambda own, now: own.log_beliefs(now), state)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        return self.padded.start_draw(key, task)
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        return self.padded._start_draw(key, task)
 
-    def draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
-        return self.padded.draw(key, task, carry)
+    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+        return self.padded._draw(key, task, carry)
 
     def _of_state(self, function: Callable[[AbstractTasks, State], Array], state: State) -> Array:
         return self.on_each(
@@ -157,11 +157,11 @@ class Spread(AbstractTasks):
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
         return self._joined(self.tasks.log_likelihoods(tokens), 1)
 
-    def start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        return self.tasks.start_draw(key, task)
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        return self.tasks._start_draw(key, task)
 
-    def draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
-        return self.tasks.draw(key, task, carry)
+    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+        return self.tasks._draw(key, task, carry)
 
     def _footprint(self, time: int, predicting: bool) -> Footprint:
         return self.tasks._footprint(time, predicting)

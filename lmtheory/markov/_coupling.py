@@ -6,6 +6,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Bool, Int, PRNGKeyArray
 
+from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
 from .._numerics.tables import conditional
 from ._mixing import Powers
@@ -55,7 +56,7 @@ def couple(
         raise NotConverged(
             f"A gap of {gap:,} takes too long here. Give the Source a larger max_steps."
         )
-    text_key, keep_key, other_key = random.split(key, 3)
+    text_key, keep_key, other_key = random.split(as_key(key), 3)
     first, texts = map(np.asarray, source._sample(text_key, num, blocks * (gap + size), start))
     laws = powers.apply(next_windows(table, size, np.arange(len(target))), gap)
 

@@ -38,7 +38,7 @@ def fit_table(windows: ArrayLike, vocab_size: int) -> Float[Table, "*batch_then_
 
 
 def fit_model(
-    model: Model, windows: ArrayLike, *, steps: int = 500, optimizer: Any = None
+    windows: ArrayLike, model: Model, *, steps: int = 500, optimizer: Any = None
 ) -> Model:
     """An Equinox model, moved down the empirical Brier risk of all the windows given.
 
@@ -46,8 +46,8 @@ def fit_model(
     result is the best of the iterates, which need not be a global minimum.
 
     Args:
-        model: A `Predictor`, such as a `Transformer`, or a module that maps n ids to logits.
         windows: `[..., window, n + 1]`. Several texts are pooled.
+        model: A `Predictor`, such as a `Transformer`, or a module that maps n ids to logits.
         steps: The number of updates.
         optimizer: Any optax optimiser; by default Adam, with a rate that falls from 0.02.
     """

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._inference.language import Language
 from .._inference.predictor import Predictor
+from .._numerics.draws import as_key
 from .._numerics.limits import check_power, check_size, choice, count, positive
 from .._numerics.tables import TableLike, as_known_table, conditional, normalized
 from .._storage.text import read_text
@@ -251,7 +252,7 @@ class Source:
             (num, max(length, 64)), "The texts", "Draw them in parts, each with its own key."
         )
         first = _sampling.Edges.of(self._start_law(start)[None])
-        return _sampling.texts(self._edges, first, key, num, length)
+        return _sampling.texts(self._edges, first, as_key(key), num, length)
 
     def _mixing(self, n: int) -> Mixing:
         # Past m tokens, both laws go on in the same way, so a longer window is no further off.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.draws import categorical
+from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_size, count, positive
 from .._numerics.tables import is_traced, namespace
 from .._text.tokens import PAD, Tokens, lengths, screen
@@ -27,7 +27,7 @@ def sample(
     temperature: float,
     eos: int | None,
 ) -> Int[Array, "num length"]:
-    num, length = count(num, "num", 1), count(length, "length")
+    key, num, length = as_key(key), count(num, "num", 1), count(length, "length")
     if prompt.shape[:-1] not in ((), (num,)):
         raise ValueError(f"prompt must be [time] or [{num}, time], but has shape {prompt.shape}.")
     if eos is not None and count(eos, "eos") >= model.vocab_size:

@@ -15,6 +15,7 @@ from jaxtyping import PRNGKeyArray
 from .._inference.language import Language
 from .._inference.predictor import Predictor, predictions
 from .._numerics.devices import Devices, as_mesh, wait_for_all
+from .._numerics.draws import as_keys
 from .._numerics.limits import count, positive
 from .._numerics.tables import is_traced
 from .._text.tokens import as_corpus
@@ -206,10 +207,7 @@ def _optimizer(
 
 
 def _keys(key: Any, runs: int | None) -> PRNGKeyArray:
-    if not eqx.is_array(key):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0), not {key!r}.")
-    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
-        key = random.wrap_key_data(key)
+    key = as_keys(key)
     if key.shape not in ((), (runs,)):
         raise ValueError(f"key must be one key, or one for each model, but has shape {key.shape}.")
     return key if runs is None or key.ndim else random.split(key, runs)

@@ -12,6 +12,7 @@ from jax import lax, random
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._numerics.draws import as_key
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, positive
 from .._numerics.module import Module
 from .._numerics.tables import TableLike, is_traced, on_device
@@ -94,10 +95,8 @@ class Transformer(Module):
         )
         check_size((rows, width), "The weights", "Choose a smaller model.")
         dtype = _weight_dtype(dtype)
-        noise, used = (
-            random.normal(key, (rows, width), jnp.float32),
-            0,
-        )  # One draw, one compilation.
+        noise = random.normal(as_key(key), (rows, width), jnp.float32)  # One draw, one compilation.
+        used = 0
 
         def draw(rows: int, columns: int, deviation: float) -> Array:
             nonlocal used

@@ -12,6 +12,7 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import finite_max, float_dtype, logaddexp, logsumexp
 from .._numerics.module import Module
@@ -93,7 +94,7 @@ class PathPosterior(Module):
 
     def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "*batch num steps"]:
         """Independent draws from the posterior."""
-        num = count(num, "num")
+        key, num = as_key(key), count(num, "num")
         check_size((*self.dominant.shape, num), "The sample", "Draw it in parts.")
         keys = random.key_data(random.split(key, self.possible.shape))
         return self._each(_draw, (num, str(random.key_impl(key))), keys)

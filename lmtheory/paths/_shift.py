@@ -41,7 +41,9 @@ def compositional_shift(
     require(inference, World, "inference")
     check_comparable(pretraining.language, inference.language)
     worlds = pretraining, inference
-    mismatch = prior_mismatch(pretraining.prior, inference.prior, pretraining.step_table(prompt))
+    mismatch = prior_mismatch(
+        pretraining.prior, inference.prior, pretraining.step_log_likelihoods(prompt)
+    )
     log_evidence = min(float(world.posterior(prompt).log_evidence) for world in worlds)
     first, second = (
         np.exp(np.asarray(world.all_response_log_probs(prompt, step_lengths=step_lengths)))

@@ -119,8 +119,8 @@ class World(Module):
         families = tuple(map(_without_chance_delimiters, (language.tasks, *step_tasks)))
         self._roles = Roles(families, log_probs, query_step or 0, prior.steps)
 
-    def step_table(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
-        """`step_log_likelihoods` with the queries added: a path sums to log q(prompt | path)."""
+    def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
+        """The step table with the queries added, so that a path sums to log q(prompt | path)."""
         return _tables(self.language, self._roles, prompt, with_queries=True)
 
     def posterior(
@@ -136,7 +136,7 @@ class World(Module):
             prior = self._reweighted(self._pieces(prompt, step_lengths))
             table = np.zeros((prior.steps, prior.num_tasks))
         else:
-            prior, table = self.prior, self.step_table(prompt)
+            prior, table = self.prior, self.step_log_likelihoods(prompt)
         try:
             return prior.posterior(table, throw=throw)
         except ImpossibleEvidence as error:

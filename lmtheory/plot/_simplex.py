@@ -17,7 +17,7 @@ _COLOURS = np.array([[0, 114, 178], [213, 94, 0], [40, 40, 40]]) / 255
 def simplex(
     points: TableLike,
     *,
-    colours: TableLike | None = None,
+    colors: TableLike | None = None,
     labels: Sequence[str] = ("state 0", "state 1", "state 2"),
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -25,14 +25,14 @@ def simplex(
 
     Args:
         points: The laws. A probe's estimates may fall outside the triangle.
-        colours: The laws that mix the three corners' colours; by default the points themselves.
+        colors: The laws that mix the three corners' colours; by default the points themselves.
         labels: The names of the corners.
         ax: Where to draw; a new figure by default.
     """
     laws = as_known_table(points, "points")
     check_shape(laws, "points", point=None, outcome=3)
-    shades = laws if colours is None else as_known_table(colours, "colours")
-    check_shape(shades, "colours", point=len(laws), outcome=3)
+    shades = laws if colors is None else as_known_table(colors, "colors")
+    check_shape(shades, "colors", point=len(laws), outcome=3)
     if len(labels) != 3:
         raise ValueError(f"labels must name the 3 corners, but has {len(labels)} entries.")
     if ax is None:

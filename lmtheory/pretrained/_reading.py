@@ -36,7 +36,7 @@ class Answers(NamedTuple):
 class Reading(NamedTuple):
     """A prompt under a model. Low ambiguity does not mean that the dominant task is right."""
 
-    tasks: tuple[str, ...]
+    task_names: tuple[str, ...]
     posterior: Posterior
     """Over `[m + 1, task]`: given the query and the first 0, ..., m demonstrations."""
     log_likelihoods: Float[np.ndarray, "demonstration task"]

@@ -35,23 +35,24 @@ class Plan(NamedTuple):
 
 
 def demonstrations_needed(
-    language: Language, prompt: Prompt, target: float, *, most: int = 256
+    language: Language, prompt: Prompt, target: float, *, max_demonstrations: int = 256
 ) -> Plan:
     """How many demonstrations bring the mass off the query's dominant task to `target` or less.
 
     The prompt's demonstrations are shown in order, and from the first again when they run out, up
-    to `most`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's length plus 1.
+    to `max_demonstrations`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's
+    length plus 1.
     """
     require_float64("lt.theory")
     parts, log_target = Parts.of(language, prompt), log_of_target(target)
-    most, pool = count(most, "most", 1), parts.demonstrations
+    most, pool = count(max_demonstrations, "max_demonstrations", 1), parts.demonstrations
     if not pool:
         raise ValueError("The prompt needs at least one demonstration to plan with.")
     shape = most + 1, most + 1, max(map(len, pool)) + 1 + language.num_tasks
-    check_size(shape, "The prompts", "Lower most.", 2**28)
+    check_size(shape, "The prompts", "Lower max_demonstrations.", 2**28)
     shown = [pool[index % len(pool)] for index in range(most)]
     prompts = [Parts(shown[:m], parts.query) for m in range(most + 1)]
-    with no_marking(f"That is in the prompt with most={most} demonstrations."):
+    with no_marking(f"That is in the prompt with max_demonstrations={most}."):
         language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
 
     lengths = [int(each.sizes(1, 0).length) for each in prompts]

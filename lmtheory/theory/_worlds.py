@@ -131,7 +131,9 @@ class Comparison:
         alone = [Prompt([parts]) for parts in prompt.demonstrations] + [Prompt()] * (rows - shown)
         queries = [parts[0] for parts in prompt.demonstrations] + [()] * (rows - shown)
         queries = [language.vocabulary.encode_part(x or ()) for x in (*queries, prompt.query)]
-        factors = np.asarray(world.step_table([Prompt([], x) for x in queries])).sum(axis=0)
+        factors = np.asarray(world.step_log_likelihoods([Prompt([], x) for x in queries])).sum(
+            axis=0
+        )
         tables = (
             language.log_prior,
             Language(world._roles.families[0]).task_log_likelihoods(stack(queries)),
@@ -172,7 +174,7 @@ class View:
     """One world's posterior over the listed paths, and each path's law of the response."""
 
     def __init__(self, world: World, both: Comparison) -> None:
-        self.table = np.asarray(world.step_table(both.prompt))
+        self.table = np.asarray(world.step_log_likelihoods(both.prompt))
         self.log_prior = np.asarray(world.prior.log_prob(both.paths))
         self.log_joint = self.log_prior + both.score(self.table)
         self.log_evidence = float(np.logaddexp.reduce(self.log_joint))

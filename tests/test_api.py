@@ -1,0 +1,41 @@
+"""The public API as a whole."""
+
+import jax
+import numpy as np
+import pytest
+
+import lmtheory as lt
+
+from .families import coins
+
+
+def source():
+    return lt.markov.Source([[0.9, 0.1], [0.3, 0.7]])
+
+
+def transformer(key):
+    return lt.nn.Transformer(2, 4, width=4, depth=1, heads=1, key=key)
+
+
+TAKES_A_KEY = {
+    "Language.sample": lambda key: coins().sample(key, 2, 3),
+    "sample_prompts": lambda key: lt.sample_prompts(lt.zoo.einstein(), key, 2, 1),
+    "ginc_prompts": lambda key: lt.zoo.ginc_prompts(key, 2, 1, 3),
+    "Product.sample": lambda key: lt.paths.Product([[0.5, 0.5]]).sample(key, 2),
+    "Source.sample": lambda key: source().sample(key, 2, 3),
+    "couple": lambda key: lt.markov.couple(source(), key, 2, 2, 1, gap=1),
+    "Transformer": transformer,
+    "Transformer.sample": lambda key: transformer(jax.random.key(0)).sample(key, 2, 3),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("call", TAKES_A_KEY.values(), ids=TAKES_A_KEY)
+def test_every_key_is_read_in_one_way(call):
+    with pytest.raises(TypeError, match=r"such as jax\.random\.key\(0\), not 3"):
+        call(3)
+    with pytest.raises(ValueError, match="must be one key"):
+        call(jax.random.split(jax.random.key(3)))
+    jax.tree.map(
+        np.testing.assert_array_equal, call(jax.random.key(3)), call(jax.random.PRNGKey(3))
+    )
