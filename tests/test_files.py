@@ -1,7 +1,9 @@
 """Saved objects and hand-written languages."""
 
 import contextlib
+import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
+from lmtheory._io import codecs, sequences
 from lmtheory._storage import container
 from lmtheory._text import documents
 
@@ -191,6 +194,12 @@ def test_every_family_can_be_written_by_hand(tmp_path, spec, expected):
         ("order = 1", "order = 1000000", "limit"),
         ("prior = 0.75", "", "settled has no prior"),
         ("every = 2", "every = ", "not valid TOML.*line 6"),
+        ("every = 2", "every =\u00a02", r"line 6.*at '\\xa02'"),
+        ("every = 2", "every = 1e30", "every must be a whole number up to"),
+        ("order = 1", "order = 15", r"3\^16 entries.*limit is 16,777,216"),
+        pytest.param("every", "a." * 200 + "a", "nested too deeply", id="dotted key"),
+        ("fickle]", '"a\\nb"]\nx = 1', r"'x' in tasks.a\\nb"),
+        pytest.param(WEATHER, " \n", "is empty", id="empty"),
     ],
 )
 def test_mistakes_in_a_language_file_name_the_file_and_the_key(tmp_path, old, new, message):
@@ -232,3 +241,89 @@ def test_eos_needs_quotes_and_no_row_of_its_own(tmp_path):
     assert_close(load_text(tmp_path, json.dumps(spec), ".json").log_prob("1 0"), np.log(0.1))
     with pytest.raises(ValueError, match="in quotes"):
         load_text(tmp_path, json.dumps(spec | {"eos": 0}), ".json")
+
+
+def read_sequences(file):
+    return sequences.read_sequences(file, "large", coins())
+
+
+@pytest.mark.parametrize(
+    ("name", "read", "size", "limit"),
+    [
+        ("large.toml", lt.load, 2**24, "16 MiB"),
+        ("large.json", lt.pretrained.Spec.load, 2**24, "16 MiB"),
+        ("large", lt.load, 2**34, "16 GiB"),
+    ],
+)
+def test_a_file_one_byte_over_its_limit_is_refused(tmp_path, name, read, size, limit):
+    (tmp_path / name).touch()
+    os.truncate(tmp_path / name, size + 1)  # Sparse, so it takes no room.
+    with pytest.raises(ValueError, match=f"{name} is larger than the limit of {limit}"):
+        read(tmp_path / name)
+    (tmp_path / name).unlink()
+
+
+def test_a_large_file_is_not_read_and_a_stream_only_to_its_limit(tmp_path, monkeypatch):
+    with (tmp_path / "large").open("w+b") as file:
+        file.truncate(2**28 + 1)
+        with pytest.raises(ValueError, match="larger than the limit of 256 MiB"):
+            read_sequences(file)
+        assert file.tell() == 0
+    monkeypatch.setattr(sequences, "MAX_BYTES", 100)
+    assert len(read_sequences(io.BytesIO(b"0\n" * 50))) == 50
+    stream = io.BytesIO(b"0\n" * 500)
+    with pytest.raises(ValueError, match="larger than the limit"):
+        read_sequences(stream)
+    assert stream.tell() == 101
+
+
+@pytest.mark.parametrize("line", [b"0 1\n\n", b'{"text": "0 1"}\n'])
+def test_the_number_of_sequences_is_limited(line, monkeypatch):
+    monkeypatch.setattr(sequences, "MAX_SEQUENCES", 3)
+    assert len(read_sequences(io.BytesIO(line * 3))) == 3
+    with pytest.raises(ValueError, match="more than the limit of 3 sequences"):
+        read_sequences(io.BytesIO(line * 4))
+
+
+def test_what_is_too_large_to_load_is_not_saved(saved, monkeypatch):
+    monkeypatch.setattr(container, "MAX_BYTES", saved.stat().st_size)
+    with pytest.raises(ValueError, match="larger than the limit"):
+        lt.save(coins(task_names=["a long name", "another long name"]), saved)
+    assert eqx.tree_equal(lt.load(saved), coins())
+
+
+def model():
+    return lt.load(DATA / "training-v1.safetensors").model
+
+
+@pytest.mark.parametrize(
+    ("make", "settings", "message"),
+    [
+        (lambda: coins().tasks, {"order": 10**9}, "reshape"),
+        (lambda: lt.paths.Stationary([1], 2), {"steps": 10**9}, "limit in a file is 1,048,576"),
+        (lambda: lt.paths.Stationary([0.01] * 100, 2), {"steps": 10**6}, "limit is 67,108,864"),
+        (lambda: lt.Delimited(coins().tasks, every=2), {"every": 2**31}, "limit in a file"),
+        (model, {"depth": 10**9}, "too few tensors"),
+        (model, {"width": 10**9}, "limit"),
+        (model, {"max_length": 2**63}, "limit in a file"),
+        (model, {"dtype": "a"}, "dtype must be"),
+    ],
+)
+def test_a_small_saved_file_cannot_ask_for_much(saved, make, settings, message):
+    description, tensors = codecs.describe(make())
+    description["settings"] |= settings
+    container.write(saved, description, tensors)
+    with pytest.raises(ValueError, match=rf"coins\.safetensors.*{message}"):
+        lt.load(saved)
+
+
+def test_weights_that_are_not_finite_are_refused(saved):
+    with pytest.raises(ValueError, match="embedding holds NaN"):
+        lt.save(jax.tree.map(lambda leaf: np.full_like(leaf, np.nan), model()), saved)
+
+
+@pytest.mark.parametrize("description", [[], None, "language"])
+def test_a_description_must_be_an_object(saved, description):
+    container.write(saved, description, {})
+    with pytest.raises(ValueError, match="description is not a JSON object"):
+        lt.load(saved)

@@ -6,6 +6,7 @@ from typing import Any
 
 from .._numerics.limits import PrecisionError
 from .._storage import container
+from .._storage.text import one_line
 from . import codecs, handwritten
 
 
@@ -36,5 +37,8 @@ def load(path: str | os.PathLike[str]) -> Any:
         return codecs.rebuild(description, tensors)
     except PrecisionError as error:
         raise PrecisionError(f"{path}: {error}") from None
-    except (KeyError, IndexError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} does not hold a valid object: {error}") from None
+    except KeyError as error:
+        cause = f"{one_line(error)} is missing."
+    except (ArithmeticError, IndexError, RecursionError, TypeError, ValueError) as error:
+        cause = one_line(error)
+    raise ValueError(f"{path} does not hold a valid object: {cause}")

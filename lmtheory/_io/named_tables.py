@@ -10,7 +10,7 @@ from .._numerics.tables import normalized
 from .._text.documents import number, show
 from .._text.names import canonical, quote, suggest
 
-MAX_ENTRIES = 2**26
+MAX_ENTRIES = 2**24
 """The most probabilities in one hand-written language, counting the zeros that it leaves out."""
 
 Axes = Sequence[Sequence[str]]

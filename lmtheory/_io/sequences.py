@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
@@ -10,41 +11,54 @@ import numpy as np
 from jaxtyping import Int
 
 from .._inference.language import Language
-from .._storage.text import read_text
+from .._storage.text import one_line, read_text
 from .._text.names import canonical, suggest
 
 MAX_BYTES = 256 * 2**20
+MAX_SEQUENCES = 2**22
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
 _EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
 _CONTENT = re.compile(r"\S")
+_LINE = re.compile(r"\S.*")
 
 
 def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np.ndarray, " time"]]:
     """The tokens of every sequence in the file. Blank lines are skipped."""
     text = read_text(file, name, MAX_BYTES)
-    # The content decides, as JSON may come through a pipe. But a token may be "[" or "{".
-    named_json = PurePath(name).suffix.lower() in (".json", ".jsonl")
-    first_line = canonical(text.lstrip().partition("\n")[0])
-    all_known = set(first_line.split()) <= set(language.vocabulary)
-    is_json = first_line[:1] in ("[", "{") and (
-        named_json or (not all_known and _LOOKS_LIKE_JSON.match(text))
-    )
+    found = _records(text, name) if _is_json(text, name, language) else _lines(text)
+    texts = list(islice(found, MAX_SEQUENCES + 1))
+    if len(texts) > MAX_SEQUENCES:
+        raise ValueError(f"{name} holds more than the limit of {MAX_SEQUENCES:,} sequences.")
     sequences = []
-    for place, words in _records(text, name) if is_json else _lines(text):
+    for place, words in texts:
         try:
             sequences.append(language.vocabulary.encode_part(words))
         except ValueError as error:
-            raise ValueError(f"{name}, {place}: {error}") from None
+            raise ValueError(f"{name}, {place}: {one_line(error)}") from None
     if not sequences:
         raise ValueError(f"{name} holds no sequences.")
     return sequences
 
 
+def _is_json(text: str, name: str, language: Language) -> bool:
+    """The content decides, as JSON may come through a pipe. But a token may be "[" or "{"."""
+    first = _LINE.search(text)
+    if first is None or text[first.start()] not in "[{":
+        return False
+    if PurePath(name).suffix.lower() in (".json", ".jsonl"):
+        return True
+    return bool(_LOOKS_LIKE_JSON.match(text, first.start())) and not (
+        set(canonical(first[0]).split()) <= set(language.vocabulary)
+    )
+
+
 def _lines(text: str) -> Iterator[tuple[str, str]]:
-    for number, line in enumerate(text.split("\n"), 1):
-        if line.strip():
-            yield f"line {number}", line
+    number, counted = 1, 0
+    for line in _LINE.finditer(text):
+        number += text.count("\n", counted, line.start())
+        counted = line.end()
+        yield f"line {number}", line[0]
 
 
 def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
@@ -72,7 +86,8 @@ def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
 def _text_of(record: Any, place: str) -> str:
     if isinstance(record, dict):
         if "text" not in record:
-            raise ValueError(f'{place}: there is no "text" field. {suggest("text", record)}')
+            nearest = one_line(suggest("text", record))
+            raise ValueError(f'{place}: there is no "text" field. {nearest}')
         record = record["text"]
     if not isinstance(record, str):
         raise ValueError(f"{place}: this is not text. {_EXPECTED}")

@@ -1,7 +1,9 @@
 """The saved format: safetensors with named tensors, and a versioned description in its metadata."""
 
+import contextlib
 import json
 import os
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,11 @@ import safetensors
 import safetensors.numpy
 
 from .atomic import write_atomically
+from .text import check_bytes, one_line
 
 FORMAT = "lmtheory"
 VERSION = 1
+MAX_BYTES = 16 * 2**30
 TEXT_SUFFIXES = ".toml", ".json"
 
 Tensors = dict[str, np.ndarray]
@@ -40,10 +44,13 @@ def write(path: Path, description: dict[str, Any], tensors: Tensors) -> None:
         "description": text,
         "crc32": _checksum(text, tensors),
     }
-    write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    data = safetensors.numpy.save(tensors, metadata)
+    check_bytes(len(data), f"What would be saved as {path}", MAX_BYTES)
+    write_atomically(path, data)
 
 
 def read(path: Path) -> tuple[dict[str, Any], Tensors]:
+    check_bytes(path.stat().st_size, str(path), MAX_BYTES)
     with path.open("rb") as file:
         head = file.read(9)
     try:
@@ -51,22 +58,25 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
             metadata = saved.metadata() or {}
             _check_version(path, metadata)
             tensors = {name: saved.get_tensor(name) for name in saved.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError) as error:
+    except (safetensors.SafetensorError, AttributeError, TypeError) as error:
         # A safetensors file opens with the length of its header in 8 bytes, then "{".
         if head[8:] in (b"", b"{") and not any(head[4:8]):
-            raise ValueError(f"{path} is cut off or damaged: {error}") from None
+            raise ValueError(f"{path} is cut off or damaged: {one_line(error)}") from None
         raise ValueError(
             f"{path} was not written by lt.save. A hand-written language ends in .toml or .json."
         ) from None
     text = metadata.get("description", "")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
-    return json.loads(text), tensors
+    with contextlib.suppress(RecursionError, ValueError):
+        if isinstance(description := json.loads(text), dict):
+            return description, tensors
+    raise ValueError(f"{path} is damaged: its description is not a JSON object.")
 
 
 def _check_version(path: Path, metadata: dict[str, str]) -> None:
     version = metadata.get("format_version", "")
-    if metadata.get("format") != FORMAT or not version.isdecimal():
+    if metadata.get("format") != FORMAT or not re.fullmatch("[1-9][0-9]{0,8}", version):
         raise ValueError(f"{path} is a safetensors file, but was not written by lt.save.")
     if int(version) > VERSION:
         raise ValueError(

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.limits import count, require_float64
+from .._numerics.limits import MAX_ELEMENTS, choice, count, require, require_float64
 from .._numerics.tables import is_traced
 from .._storage.container import Tensors
 from ._training import Training
 from ._transformer import Transformer
 
 KINDS = "transformer", "training"
+_TENSORS_IN_A_BLOCK = 8
 
 
 def describe(thing: Transformer | Training) -> tuple[dict[str, Any], Tensors]:
@@ -36,21 +37,25 @@ def describe(thing: Transformer | Training) -> tuple[dict[str, Any], Tensors]:
 def rebuild(description: dict[str, Any], tensors: Tensors, template: Any = None) -> Any:
     """`template` stands in for the code of a model that is not a `Transformer`."""
     if description["kind"] == "transformer":
-        return fill(_shell(description["settings"], tensors), tensors)
+        return _model(_shell(description["settings"], len(tensors)), tensors)
     if template is None:
         if description["model"] is None:
             raise ValueError(
                 "It holds the weights of a model of your own, but files hold no code. "
                 "Pass that model to train, with this file as its checkpoint."
             )
-        template, runs = _shell(description["model"], tensors), description["settings"]["runs"]
-        template = template if runs is None else (template,) * min(runs, len(tensors))
+        runs = description["settings"]["runs"]
+        copies = 1 if runs is None else count(runs, "runs", 1)
+        template = _shell(description["model"], len(tensors) // copies)
+        template = template if runs is None else (template,) * copies
+    require(description["settings"], dict, "settings")
+    snapshots = dict.fromkeys(count(step, "A snapshot's step") for step in description["snapshots"])
     return Training(
-        fill(template, tensors, "model."),
+        _model(template, tensors, "model."),
         count(description["step"], "step"),
         {name: tensors[f"history.{name}"] for name in description["history"]},
         tensors["losses"],
-        {step: fill(template, tensors, f"snapshots.{step}.") for step in description["snapshots"]},
+        {step: _model(template, tensors, f"snapshots.{step}.") for step in snapshots},
         {k.removeprefix("optimizer."): x for k, x in tensors.items() if k.startswith("optimizer.")},
         description["settings"],
     )
@@ -87,6 +92,16 @@ def fill(template: Any, tensors: Tensors, prefix: str = "") -> Any:
     return jax.tree.map_with_path(saved, template)
 
 
+def _model(template: Any, tensors: Tensors, prefix: str = "") -> Any:
+    """`fill`, with finite weights wherever the template is a `Transformer`'s shell."""
+    model = fill(template, tensors, prefix)
+    for path, leaf in jax.tree.leaves_with_path(template):
+        name = prefix + _name(path)
+        if isinstance(leaf, jax.ShapeDtypeStruct) and not np.isfinite(tensors[name]).all():
+            raise ValueError(f"The tensor {name} holds NaN or infinity.")
+    return model
+
+
 def _settings(model: Transformer) -> dict[str, Any]:
     if model.embedding.ndim != 2:
         raise ValueError("These are several stacked models. Save them one at a time.")
@@ -109,11 +124,14 @@ def _settings(model: Transformer) -> dict[str, Any]:
     return settings
 
 
-def _shell(settings: dict[str, Any], tensors: Tensors | None = None) -> Transformer:
-    """A model with shapes in place of weights."""
-    if tensors is not None and settings["depth"] > len(tensors):
-        raise ValueError(f"It has too few tensors for {settings['depth']} blocks.")
-    if settings["dtype"] == "float64":
+def _shell(settings: dict[str, Any], num_tensors: int | None = None) -> Transformer:
+    """A model with shapes in place of weights, which a file must have the tensors to fill."""
+    depth = count(settings["depth"], "depth", 1)
+    if num_tensors is not None and depth * _TENSORS_IN_A_BLOCK > num_tensors:
+        raise ValueError(f"It has too few tensors for {depth} blocks.")
+    if count(settings["max_length"], "max_length") > MAX_ELEMENTS:
+        raise ValueError(f"max_length is above the limit in a file, {MAX_ELEMENTS:,}.")
+    if choice(settings["dtype"], "dtype", "float32", "float64") == "float64":
         require_float64("This model")
     return eqx.filter_eval_shape(Transformer, **settings, key=jax.random.key(0))
 
