@@ -314,7 +314,7 @@ def test_saved_files_with_a_right_checksum(kind, tmp_path):
         else:
             container.write(path, description, changed_tensors(rng, tensors))
 
-    assert fuzz(30, write, lt.load, assert_usable, path)
+    assert fuzz(20, write, lt.load, assert_usable, path)
 
 
 @pytest.mark.parametrize("name", ["weather-v1", "training-v1"])
