@@ -1,5 +1,7 @@
 """Predictors, prompts and curves."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory._inference import curves
-from lmtheory._inference.intervals import with_intervals
+from lmtheory._inference.intervals import quantile_with_intervals, with_intervals
 
 from . import oracles
 from .families import assert_close, coins, draw
@@ -121,6 +123,12 @@ def test_intervals_cover_the_truth_as_often_as_they_say(kind):
     assert np.mean((table["x_low"] < 0.3) & (table["x_high"] > 0.3)) == pytest.approx(0.9, abs=0.03)
 
 
+def test_a_quantile_interval_covers_at_least_as_often_as_it_says():
+    table = quantile_with_intervals("x", np.random.default_rng(0).random((500, 128)), 0.9)
+    assert 0.94 < np.mean((table["x_low"] < 0.9) & (table["x_high"] > 0.9)) < 0.99
+    assert np.isnan(quantile_with_intervals("x", np.arange(5.0)[None], 0.9)["x_high"])
+
+
 def test_few_shot_mistakes_are_explained(few_shot):
     language, *_, prompts = few_shot
     with pytest.raises(ValueError, match="need a language with a delimiter"):
@@ -175,3 +183,51 @@ def test_a_predictor_in_half_precision_is_accepted():
             return coins().next_log_probs(tokens).astype(jnp.bfloat16)
 
     assert abs(lt.kl(coins(), Rounded(), [0, 1, 1]).mean()) < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("delimiters", [{"every": 4}, {"rate": 0.3}], ids=["every", "rate"])
+@pytest.mark.parametrize("query_length", [0, 1, 2])
+def test_steps_between_a_query_and_its_answer_are_summed_out(delimiters, query_length, monkeypatch):
+    monkeypatch.setattr(curves, "_TOKENS_PER_CALL", 1000)
+    rng = np.random.default_rng(0)
+    chains, prior = rng.dirichlet(np.ones(2), (3, 2)), np.array([0.2, 0.3, 0.5])
+    chains[0, 0] = [0, 1]
+    language = lt.Language(lt.Delimited(lt.NGramTasks(chains), **delimiters), prior)
+    prompts = lt.sample_prompts(language, KEY, 11, 2, length=4, query_length=query_length)
+    np.testing.assert_array_equal(language.encode(prompts[3]), prompts.tokens()[3])
+    assert len(prompts[3].demonstrations[0]) == 5 - query_length
+
+    def likelihoods(x):
+        return np.prod([chains[:, a, b] for a, b in itertools.pairwise(x)], axis=0) * np.ones(3)
+
+    def answers(query):  # [task, token], by a power of each chain.
+        start = np.eye(2)[query[-1]] if query else np.full(2, 0.5)
+        return start @ np.linalg.matrix_power(chains, 4 - max(len(query), 1))
+
+    truth, bayes = [], []
+    for i, query in enumerate(prompts.queries.tolist()):
+        texts = [*prompts.demonstrations[i].tolist(), query]
+        joint = prior * np.prod([likelihoods(text) for text in texts], axis=0)
+        truth.append(answers(query)[int(prompts.tasks[i])])
+        bayes.append(joint @ answers(query) / joint.sum())
+    assert_close(np.exp(prompts.answer_log_probs), np.pad(truth, ((0, 0), (0, 1))))
+
+    class Opaque:
+        def next_log_probs(self, tokens):
+            return language.next_log_probs(tokens, throw=False)
+
+    for predictor in None, language, Opaque():
+        table = lt.few_shot_curves(language, prompts, predictor, demonstrations=[2])
+        assert_close(table["task_kl"], [stats.entropy(truth, bayes, axis=1).mean()])
+        assert_close(table["kl"], [0])
+
+
+def test_a_query_of_the_wrong_length_is_refused(few_shot):
+    with pytest.raises(ValueError, match="only 1 tokens precede an answer"):
+        lt.sample_prompts(few_shot[0], KEY, 300, 3, query_length=2)
+    long = lt.Language(lt.Delimited(coins().tasks, every=12))
+    with pytest.raises(ValueError, match=r"3\^10 ways to write the steps"):
+        lt.sample_prompts(long, KEY, 1, 1, query_length=1)
+    with pytest.raises(TypeError, match="demonstrations must be a list"):
+        lt.few_shot_curves(few_shot[0], few_shot[-1], demonstrations=3)

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
+from .._numerics.limits import counts, require
 from .._text.tokens import pad_to
 from .errors import ImpossibleEvidence
 from .fewshot import PromptSet, answer_laws, most_likely
 from .intervals import with_intervals
 from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
+from .stream import Stream
 
 _TOKENS_PER_CALL = 2**18
 
@@ -27,7 +30,8 @@ def few_shot_curves(
 
     Args:
         language: The language whose Bayes reader is the reference.
-        prompts: From `sample_prompts`. Every point uses the same queries.
+        prompts: From `sample_prompts`. Every point uses the same queries. If they lack steps, the
+            predictor is run on every way to write them.
         predictor: What to measure; by default the Bayes reader itself.
         demonstrations: The numbers to try; by default 0, 1, 2, 4, ... and all of them.
         confidence: The level of the intervals.
@@ -42,6 +46,8 @@ def few_shot_curves(
         - `kl`: KL(Bayes reader || predictor), in nats;
         - `ambiguity` and `log_ambiguity`: the Bayes reader's, after the whole prompt.
     """
+    require(language, Language, "language")
+    require(prompts, PromptSet, "prompts")
     if not 0 < confidence < 1:
         raise ValueError(f"confidence must lie between 0 and 1, but is {confidence}.")
     if (prompts.answer_log_probs.shape[1], prompts.delimiter) != (
@@ -52,16 +58,14 @@ def few_shot_curves(
     available = prompts.demonstrations.shape[1]
     if demonstrations is None:
         demonstrations = sorted({0, available, *(2**i for i in range(available.bit_length()))})
-    if len(demonstrations) == 0:
-        raise ValueError("demonstrations is empty: give at least one number.")
+    demonstrations = counts(demonstrations, "demonstrations")
     log_task, answers = np.asarray(prompts.answer_log_probs), np.asarray(prompts.answers)
     batches = [np.asarray(prompts.tokens(shown)) for shown in demonstrations]
     longest = max(tokens.shape[1] for tokens in batches)
     points = []
     for tokens in batches:
-        log_bayes, log_model, log_ambiguity = _last_rows(language, predictor, tokens, longest)
-        log_bayes, log_model = (
-            np.asarray(answer_laws(language, x)) for x in (log_bayes, log_model)
+        log_bayes, log_model, log_ambiguity = _answers(
+            language, predictor, tokens, longest, prompts._unwritten
         )
         points.append(
             {
@@ -79,11 +83,16 @@ def few_shot_curves(
     return table
 
 
-def _last_rows(
-    language: Language, predictor: Predictor | None, tokens: np.ndarray, longest: int
+def _answers(
+    language: Language, predictor: Predictor | None, tokens: np.ndarray, longest: int, steps: int
 ) -> list[np.ndarray]:
-    """After each prompt: the Bayes reader's law, the predictor's, and the log-ambiguity."""
-    calls = -(-len(tokens) * longest // _TOKENS_PER_CALL) or 1
+    """The Bayes reader's law of each answer, the predictor's, and the log-ambiguity."""
+
+    def response(stream: Stream) -> Array:
+        return stream.all_response_log_probs(steps + 1) if steps else stream.log_probs
+
+    work = len(tokens) * (longest + steps) * language.vocab_size**steps
+    calls = -(-work // _TOKENS_PER_CALL) or 1
     size = -(-len(tokens) // calls)
     parts = []
     for start in range(0, len(tokens), size):
@@ -92,11 +101,11 @@ def _last_rows(
         padded = pad_to(part, longest)
         try:
             stream = language.condition(padded)
-            log_bayes = log_model = np.asarray(stream.log_probs)
+            log_bayes = log_model = response(stream)
             if isinstance(predictor, Language) and predictor.vocab_size == language.vocab_size:
-                log_model = np.asarray(predictor.condition(padded).log_probs)
+                log_model = response(predictor.condition(padded))
             elif predictor is not None:
-                log_model = np.asarray(predictions(predictor, part, language.vocab_size))[:, -1]
+                log_model = _responses(predictor, part, language.vocab_size, steps)
         except ImpossibleEvidence as error:
             index = start + sum(error.sequence)
             raise ImpossibleEvidence(
@@ -106,5 +115,18 @@ def _last_rows(
                 error.position,
                 error.token,
             ) from None
-        parts.append((log_bayes, log_model, np.asarray(stream.posterior.log_ambiguity)))
+        laws = (np.asarray(answer_laws(language, x)) for x in (log_bayes, log_model))
+        parts.append((*laws, np.asarray(stream.posterior.log_ambiguity)))
     return [np.concatenate(column)[: len(tokens)] for column in zip(*parts, strict=True)]
+
+
+def _responses(predictor: Predictor, prompts: np.ndarray, size: int, steps: int) -> np.ndarray:
+    """The predictor's joint law of the steps and the answer, `[prompt, *steps, answer]`."""
+    ways = np.array(list(np.ndindex((size,) * steps)), np.int32).reshape(size**steps, steps)
+    written = np.tile(ways, (len(prompts), 1))
+    texts = np.hstack([prompts.repeat(len(ways), axis=0), written])
+    rows = np.asarray(predictions(predictor, texts, size))[:, prompts.shape[1] :]
+    log_steps = np.take_along_axis(rows[:, :-1], written[..., None], axis=-1)
+    ruled_out = np.isneginf(log_steps).any(axis=1)  # The rows after such a step may be NaN.
+    log_joint = np.where(ruled_out, -np.inf, log_steps.sum(axis=1) + rows[:, -1])
+    return log_joint.reshape(len(prompts), *(size,) * (steps + 1))

@@ -6,12 +6,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import random
+from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import as_key, categorical
-from .._numerics.limits import check_size, count
-from .._numerics.logspace import log_normalize
+from .._numerics.limits import check_power, check_size, count
+from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import Table, namespace, on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
@@ -21,17 +21,19 @@ from . import naming
 from .language import Language
 from .posterior import first_maximum
 
+_MOST_STEP_VALUES = 2**12
+
 
 @final
 class PromptSet(eqx.Module):
     """Prompts of one shape, each with its task and the answer that the task would give.
 
-    The last token of a demonstration is its answer, and a query lacks that token. Indexing gives
-    a `Prompt`.
+    The last token of a demonstration is its answer. A query lacks that token, and in a chain of
+    thought the steps before it too. Indexing gives a `Prompt`.
     """
 
     demonstrations: Int[Array, "num demonstration length"]
-    queries: Int[Array, "num length-1"]
+    queries: Int[Array, "num query_length"]
     tasks: Int[Array, " num"]
     answer_log_probs: Float[Array, "num vocab"]
     """log q(answer | query, the prompt's task), given the query alone."""
@@ -60,8 +62,13 @@ class PromptSet(eqx.Module):
         return len(self.queries)
 
     def __getitem__(self, index: int) -> Prompt:
-        examples = np.asarray(self.demonstrations)[index]
-        return Prompt([(x[:-1], x[-1]) for x in examples], np.asarray(self.queries)[index])
+        examples, query = np.asarray(self.demonstrations)[index], np.asarray(self.queries)[index]
+        return Prompt([(x[: len(query)], *x[len(query) :]) for x in examples], query)
+
+    @property
+    def _unwritten(self) -> int:
+        """The number of tokens between a query and its answer."""
+        return self.demonstrations.shape[2] - 1 - self.queries.shape[1]
 
 
 @jax.jit
@@ -77,6 +84,7 @@ def sample_prompts(
     demonstrations: int,
     *,
     length: int | None = None,
+    query_length: int | None = None,
     tasks: Int[Array, " #num"] | str | int | None = None,
 ) -> PromptSet:
     """Draw a task for each prompt, then its examples, each afresh from that task's start.
@@ -87,21 +95,57 @@ def sample_prompts(
         num: The number of prompts.
         demonstrations: The number of demonstrations in each.
         length: The tokens in one example, its answer included. `Delimited(every=k)` gives k.
+        query_length: The tokens in a query, by default all but the answer. With fewer, the rest are
+            steps that a predictor writes, and every law of the answer sums them out. They may have
+            4,096 values together.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
     """
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
     examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
-    laws = on_device(answer_laws(language, task_laws(language.tasks, queries, ids)))
-    return PromptSet(examples, queries, ids, laws, language.delimiter)
+    longest = queries.shape[1]
+    shown = longest if query_length is None else count(query_length, "query_length")
+    if shown > longest:
+        raise ValueError(f"query_length is {shown}, but only {longest} tokens precede an answer.")
+    check_power(
+        language.vocab_size,
+        longest - shown,
+        "ways to write the steps",
+        "Raise query_length.",
+        _MOST_STEP_VALUES,
+    )
+    if shown == longest:
+        laws = answer_laws(language, task_laws(language.tasks, queries, ids))
+    else:
+        queries = queries[:, :shown]
+        laws = _laws_past_steps(language, queries, ids, longest - shown)
+    return PromptSet(examples, queries, ids, on_device(laws), language.delimiter)
 
 
 def answer_laws(language: Language, log_probs: Table) -> Table:
-    """Next-token laws given that an answer comes, and not a delimiter that fell by chance."""
-    if not isinstance(language.tasks, Delimited) or language.tasks.log_rate is None:
-        return log_probs
-    is_delimiter = np.arange(language.vocab_size)[None] == language.delimiter
-    return log_normalize(jnp.where(is_delimiter, -jnp.inf, log_probs))
+    """The laws of the last token, from those of `[num, *steps, answer]`.
+
+    They are given that the example goes on, and is not cut by a delimiter that fell by chance.
+    """
+    by_chance = isinstance(language.tasks, Delimited) and language.tasks.log_rate is not None
+    if by_chance:
+        cut = (np.indices(log_probs.shape[1:]) == language.delimiter).any(axis=0)
+        log_probs = jnp.where(cut[None], -jnp.inf, log_probs)
+    if log_probs.ndim > 2:
+        each = jnp.reshape(log_probs, (len(log_probs), -1, language.vocab_size))
+        log_probs = logsumexp(each, axis=1)
+    return log_normalize(jnp.asarray(log_probs)) if by_chance else log_probs
+
+
+@eqx.filter_jit
+def _laws_past_steps(
+    language: Language, queries: Int[Array, "num time"], tasks: Int[Array, " num"], steps: int
+) -> Float[Array, "num vocab"]:
+    def law(case: tuple[Any, Any]) -> Array:
+        joint = language.all_response_log_probs(case[0], steps + 1, task=case[1])
+        return jnp.asarray(answer_laws(language, joint[None]))[0]
+
+    return lax.map(law, (queries, tasks))
 
 
 def draw_examples(

@@ -1,4 +1,4 @@
-"""Means over independent prompts, with confidence intervals."""
+"""Means and quantiles over independent samples, with confidence intervals."""
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -12,6 +12,20 @@ def with_intervals(
     """The columns `name`, `<name>_low` and `<name>_high` for values `[point, num]`."""
     low, high = (_wilson if values.dtype == bool else _bootstrap)(values, confidence)
     return {name: values.mean(axis=1, dtype=np.float64), f"{name}_low": low, f"{name}_high": high}
+
+
+def quantile_with_intervals(
+    name: str, values: Float[np.ndarray, "point num"], share: float
+) -> dict[str, Float[np.ndarray, " point"]]:
+    """The same for a quantile, whose 95% interval lies between two order statistics.
+
+    An end is NaN where there are too few values to give one.
+    """
+    from scipy import stats
+
+    ends = [stats.quantile_test(row, p=share).confidence_interval() for row in values]
+    low, high = np.array(ends, float).T
+    return {name: np.quantile(values, share, axis=1), f"{name}_low": low, f"{name}_high": high}
 
 
 def _wilson(hits: Bool[np.ndarray, "point num"], confidence: float) -> Float[np.ndarray, "2 point"]:

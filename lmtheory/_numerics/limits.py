@@ -33,6 +33,15 @@ def count(value: Any, name: str, least: int = 0) -> int:
     return number
 
 
+def counts(values: Any, name: str, least: int = 0) -> list[int]:
+    """One or more `count`s."""
+    if np.ndim(values) != 1:
+        raise TypeError(f"{name} must be a list of whole numbers, but is {values!r}.")
+    if len(values) == 0:
+        raise ValueError(f"{name} is empty: give at least one number.")
+    return [count(value, f"Each of {name}", least) for value in values]
+
+
 def positive(value: Any, name: str) -> float:
     """`value` as a finite Python float above 0."""
     try:
