@@ -306,3 +306,11 @@ def test_gradients_at_the_edges_of_their_range():
 def test_a_mapping_is_not_a_vocabulary():
     with pytest.raises(TypeError, match="in order, not a dict"):
         coins(vocabulary={"T": 1, "H": 0})
+
+
+def test_a_misspelt_token_is_found_in_a_large_vocabulary():
+    words = [f"word{index}" for index in range(30_000)]
+    words.insert(20_000, "physicist")
+    language = lt.Language(lt.NGramTasks(np.full((1, 30_001), 1 / 30_001)), vocabulary=words)
+    with pytest.raises(ValueError, match="nearest known name is 'physicist'"):
+        language.encode("Physisist")

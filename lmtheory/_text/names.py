@@ -1,11 +1,14 @@
 """Names of tokens and tasks: checking them, and finding them again."""
 
 import difflib
+import heapq
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 
 from .._numerics.limits import count
+
+_MOST_COMPARED = 10_000
 
 
 def canonical(text: str) -> str:
@@ -35,7 +38,15 @@ def as_names(names: Iterable[str], what: str, *, spaces: bool) -> tuple[str, ...
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known name nearest to `name`."""
     folded = {candidate.casefold(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:100].casefold(), folded, n=1, cutoff=0)
+    wanted, candidates = name[:100].casefold(), list(folded)
+    if len(candidates) > _MOST_COMPARED:  # difflib would take half a minute for a million.
+        letters = set(wanted)
+        candidates = heapq.nsmallest(
+            _MOST_COMPARED,
+            candidates,
+            key=lambda x: len(letters.symmetric_difference(x)) + abs(len(x) - len(wanted)),
+        )
+    nearest = difflib.get_close_matches(wanted, candidates, n=1, cutoff=0)
     return f"The nearest known name is {folded[nearest[0]]!r}." if nearest else "None is known."
 
 
