@@ -162,7 +162,7 @@ def test_a_tiny_error_keeps_its_digits_and_a_failed_assumption_is_named():
     ]
     assert check.bound == check.printed_bound == math.inf
     assert check.vacuous
-    assert "demonstration 1 alone favours another task" in repr(check)
+    assert "demonstrations[1] alone favours another task" in repr(check)
 
 
 @slow

@@ -114,13 +114,13 @@ class Mixing:
     def time(self, xi: float) -> int:
         """The least t with d(t) <= xi: by doubling, and then by cutting the bracket."""
         xi *= TIE
-        if len(self._table) <= MAX_DENSE and len(self._table) * len(self._law) <= _WORKING:
-            return self._descend(xi)
         while True:  # Each pass starts again from t = 0, so it takes many times at once.
             low = max((t for t, d in self._known.items() if d > xi), default=-1)
             high = min((t for t, d in self._known.items() if d <= xi and t > low), default=None)
             if high == low + 1:
                 return low + 1
+            if len(self._table) <= MAX_DENSE and len(self._table) * len(self._law) <= _WORKING:
+                return self._descend(xi)
             if high is None and low >= self._horizon:
                 raise self._too_slow()
             last = min(max(2 * low + 1, 7), self._horizon) if high is None else high - 1

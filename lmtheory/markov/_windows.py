@@ -27,7 +27,10 @@ def windows(
     """
     tokens, size = as_ids(texts, "texts"), count(n, "n") + 1
     if gap == math.inf:
-        raise ValueError("gap is infinite: a source that never mixes has no block subsample.")
+        raise ValueError(
+            "gap is infinite, so there is no block subsample: the source never mixes, or the "
+            "text is too short for a guarantee."
+        )
     first, stride = (0, 1) if gap is None else (count(gap, "gap"), gap + size)
     time = tokens.shape[-1] if tokens.ndim else 0
     if time < first + size:

@@ -113,13 +113,10 @@ def check_icl(
         {
             "task consistency (13)": Assumption(
                 bool(found.consistent.all()),
-                f"demonstration {np.argmin(found.consistent)} alone favours another task.",
+                f"demonstrations[{np.argmin(found.consistent)}] alone favours another task.",
             ),
             "delimiters (14)": delimiters(evidence),
             "nearly Markov (15)": nearly_markov(leak),
-            "prior imbalance (16)": Assumption(
-                math.isfinite(found.log_prior_imbalance), "a ratio of priors is not finite."
-            ),
         },
         target=f"the task {name!r}, given the query alone.",
     )
