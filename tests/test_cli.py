@@ -1,11 +1,10 @@
-"""The commands, and the page that the report writes."""
+"""The commands."""
 
-import base64
-import csv
 import json
 import re
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +12,8 @@ import pytest
 from typer.testing import CliRunner
 
 import lmtheory as lt
-from lmtheory._cli import posterior, report
+from lmtheory._cli import posterior
 from lmtheory._cli.app import app
-from lmtheory._cli.page import Chart, Section, write_page
 from lmtheory._io import sequences
 
 from .families import assert_close
@@ -133,22 +131,6 @@ def test_names_stay_text_in_the_terminal(tmp_path):
     assert [line.split()[1:3] for line in table.splitlines()[1:]] == [[x, x] for x in HOSTILE[::-1]]
 
 
-def test_names_stay_text_in_the_page_its_figures_and_its_data(tmp_path):
-    table = {"task": HOSTILE, "demonstrations": range(5), "=y": [-1.5] * 5}
-    chart = Chart("chart", "<script>", table, "=y", "y", by="task")
-    section = Section("<script>", ["<script>"], [chart], [HOSTILE, HOSTILE])
-    page = write_page(tmp_path, {"one": section}, 0).read_text("utf-8")
-    assert "<script" not in page
-    assert "<td>&lt;script&gt;</td>" in page
-    with (tmp_path / "chart.csv").open() as file:
-        header, *rows = csv.reader(file)
-    assert (header[2], rows[3], rows[0][0]) == ("'=y", ["'=1+1", "3", "-1.5"], "<script>")
-    legend = lt.plot.curves(table, "=y", by="task").get_legend().get_texts()
-    assert [(text.get_text(), text.get_parse_math()) for text in legend] == [
-        (x, False) for x in HOSTILE
-    ]
-
-
 def test_help_and_import_do_not_load_jax():
     script = "import sys, lmtheory._cli.app; sys.exit('jax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
@@ -164,17 +146,22 @@ def test_importing_everything_changes_no_setting():
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
-@pytest.mark.slow
-def test_the_whole_report(tmp_path):
-    folder = tmp_path / "new" / "report"
-    command = [sys.executable, "-m", "lmtheory", "report", "--out", folder]
-    subprocess.run(command, check=True, capture_output=True)
-    page = (folder / "index.html").read_text("utf-8")
-    assert re.findall(r'<section id="(.*?)"', page) == list(report.SECTIONS)
-    images = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)
-    assert page.count("src=") == len(images) == len(list(folder.glob("*.csv")))
-    assert all(b"<svg" in base64.b64decode(image) for image in images)
-    with (folder / "einstein_error.csv").open() as file:
-        errors = [float(row["error"]) for row in csv.DictReader(file) if row["carry"] == "0.0"]
-    assert (np.diff(np.log(errors)) < -0.5).all()
-    assert f"{errors[-1]:.2g}" in page
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["reprot"], "No such command 'reprot'.* See lmtheory --help"),
+        (["report", "--ful"], "No such option.*--ful.* See lmtheory report --help"),
+        (["report", "--jobs", "0"], "Invalid value for '--jobs'.* See lmtheory report --help"),
+        (["posterior", "einstein"], "Missing argument.* See lmtheory posterior --help"),
+        (["verify", "--\x1b[2J\n"], r"\\x1b\[2J.* See lmtheory verify --help"),
+    ],
+)
+def test_a_mistake_in_the_command_gets_one_line(args, message):
+    run = subprocess.run([sys.executable, "-m", "lmtheory", *args], capture_output=True, text=True)
+    assert (run.returncode, run.stdout) == (2, "")
+    assert re.fullmatch(f"error: .*{message}\\.\n", run.stderr)
+
+
+def test_the_version_and_the_bare_command():
+    assert invoke("--version").stdout == f"lmtheory {metadata.version('lmtheory')}\n"
+    assert invoke().stdout.split() == invoke("--help").stdout.split()

@@ -22,10 +22,12 @@ RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
 
 def test_imports_follow_the_layers():
     edges = set()
-    for path in Path(lmtheory.__file__).parent.glob("*/*.py"):
+    root = Path(lmtheory.__file__).parent
+    for path in root.glob("*/**/*.py"):
+        parts = path.relative_to(root).parts
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
+            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
                 names = [node.module] if node.module else [alias.name for alias in node.names]
-                edges |= {(path.parent.name, name.split(".")[0]) for name in names}
+                edges |= {(parts[0], name.split(".")[0]) for name in names}
     assert ("_inference", "_tasks") in edges
     assert [(a, b) for a, b in edges if RANK[a] <= RANK[b]] == []

@@ -6,16 +6,15 @@ import io
 import os
 import sys
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from .output import printable
 
 app = typer.Typer(
-    help="Exact Bayesian inference about prompts.",
-    no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -25,12 +24,31 @@ app = typer.Typer(
 _Language = Annotated[
     str, typer.Argument(help="A built-in language, such as einstein or ginc, or a file.")
 ]
+_SECTIONS = (
+    "einstein, ginc, steps, separation, pretraining, trained, diversity, beliefs, markov, "
+    "counterexample, theorems"
+)
 _Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all random draws.")]
+
+_UsageError: Any = typer.BadParameter.__base__  # Click's, which newer Typers keep private.
+
+
+@app.callback(invoke_without_command=True)
+def _start(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Show the version and exit.")] = False,
+) -> None:
+    """Exact Bayesian inference about prompts. Start with: lmtheory report"""
+    if version:
+        print(f"lmtheory {metadata.version('lmtheory')}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
 @contextlib.contextmanager
-def _command() -> Iterator[None]:
-    """Turn on float64, and turn a user's mistake into one line and exit status 1."""
+def _command(status: int = 1) -> Iterator[None]:
+    """Turn on float64, and turn a user's mistake into one line and an exit status."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
@@ -38,12 +56,12 @@ def _command() -> Iterator[None]:
         yield
     except BrokenPipeError:
         raise  # The reader has gone, as after `| head`. Typer ends quietly.
-    except (OSError, ValueError, FloatingPointError, ImportError) as error:
-        cause = str(error)
+    except (OSError, ValueError, ArithmeticError, ImportError, MemoryError) as error:
+        cause = str(error) or "There is not enough memory."
         if isinstance(error, OSError) and error.filename:
             cause = f"{error.filename}: {error.strerror}."
         print(f"error: {printable(cause)}", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise typer.Exit(status) from None
 
 
 @app.command()
@@ -88,7 +106,7 @@ def prompt(
     device: Annotated[str | None, typer.Option(help="By default a GPU, if torch has one.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Measure the ambiguity of a real prompt with a pretrained language model."""
+    """Measure a real prompt's ambiguity with a pretrained model."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     with _command():
         from .prompt import run
@@ -100,19 +118,28 @@ def prompt(
 
 @app.command()
 def report(
-    out: Annotated[Path, typer.Option(help="The folder for index.html and its data.")] = Path(
+    out: Annotated[Path, typer.Option(help="The folder for the page and its data.")] = Path(
         "report"
     ),
     only: Annotated[
-        list[str] | None, typer.Option(help="Run only this section. May be repeated.")
+        list[str] | None,
+        typer.Option(metavar="NAMES", help=f"Run only these sections: {_SECTIONS}."),
+    ] = None,
+    full: Annotated[bool, typer.Option("--full", help="Run at publication sizes.")] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(min=1, help="Experiments at once: one for each core up to 4, or 1 on a GPU."),
     ] = None,
     seed: _Seed = 0,
 ) -> None:
-    """Run the experiments and write them up as a web page, with each figure's data as CSV."""
-    with _command():
-        from .report import run
+    """Run the papers' experiments, and write a web page.
 
-        run(out, only or [], seed)
+    Run the same command again to resume.
+    """
+    with _command():
+        from .report.command import run
+
+        run(out, _names(only), seed, full, jobs)
 
 
 @app.command()
@@ -120,15 +147,20 @@ def verify(
     as_json: Annotated[bool, typer.Option("--json", help="Print a JSON list.")] = False,
     only: Annotated[
         list[str] | None,
-        typer.Option(help="Run only this statement, such as lemma-32. May be repeated."),
+        typer.Option(
+            metavar="NAMES", help="Run only these statements, such as lemma-32,theorem-4."
+        ),
     ] = None,
     seed: _Seed = 0,
 ) -> None:
-    """Try the papers' statements on cases. Exits with 1 if a corrected one is violated."""
-    with _command():
+    """Try the papers' statements on cases.
+
+    Exits with 1 if a corrected one is violated, and with 2 after a mistake.
+    """
+    with _command(status=2):
         from .verify import run
 
-        if not run(only or [], seed, as_json):
+        if not run(_names(only), seed, as_json):
             raise typer.Exit(1)
 
 
@@ -156,7 +188,10 @@ def train(
     checkpoint_every: Annotated[int, typer.Option(help="Steps between checkpoints.")] = 200,
     seed: _Seed = 0,
 ) -> None:
-    """Train a transformer on LANGUAGE. Run the same command again to resume."""
+    """Train a transformer on LANGUAGE.
+
+    Run the same command again to resume.
+    """
     with _command():
         from .train import run
 
@@ -172,7 +207,18 @@ def train(
         run(language, out, corpus, length, seed, shape, options)
 
 
+def _names(options: list[str] | None) -> list[str]:
+    return [name.strip() for option in options or [] for name in option.split(",")]
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A narrow code page must not lose the answer.
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="lmtheory")
+    try:
+        sys.exit(app(prog_name="lmtheory", standalone_mode=False))
+    except _UsageError as error:  # Typer would print the usage too.
+        cause = printable(error.format_message())
+        command = error.ctx.command_path if error.ctx else "lmtheory"
+        end = "" if cause.endswith((".", "?", "?)")) else "."
+        print(f"error: {cause}{end} See {command} --help.", file=sys.stderr)
+        sys.exit(error.exit_code)

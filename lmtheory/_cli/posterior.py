@@ -1,7 +1,6 @@
 """`lmtheory posterior`."""
 
 import json
-import math
 from collections import defaultdict
 from typing import Any
 
@@ -16,6 +15,7 @@ from .._inference.language import Language
 from .._text.batch import bucket
 from .._text.tokens import PAD
 from .inputs import open_language, open_sequences
+from .output import finite
 
 _TOKENS_PER_CALL = 2**17
 _SHOWN_CHARACTERS = 60
@@ -66,8 +66,7 @@ def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]
             "probs": result.probs[i].tolist() if possible else None,
         }
         for field in ("ambiguity", "log_ambiguity", "entropy", "log_evidence"):
-            value = float(getattr(result, field)[i])
-            answer[field] = value if math.isfinite(value) else None  # JSON has no infinity.
+            answer[field] = finite(float(getattr(result, field)[i]))
         if rows is not None and not possible:
             position = int(np.argmin(rows[i])) - 1
             token = language.vocabulary[tokens[i, position]]

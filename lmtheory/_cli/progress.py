@@ -1,26 +1,21 @@
-"""Progress through a list of named jobs, on stderr."""
+"""Progress on stderr."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
 
 from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+T = TypeVar("T")
 
 
-def each(names: Sequence[str], *, log: bool = False) -> Iterator[str]:
-    """The names in turn. With `log`, each leaves a line when it is done."""
-    columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description}"),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
+def tracked(items: Iterable[T], total: int, title: str) -> Iterator[T]:
+    """The items, under a bar if stderr is a terminal. What is printed there goes above the bar."""
+    columns = TextColumn(title), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console = Console(stderr=True)
     quiet = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
-        bar = progress.add_task("", total=len(names))
-        for name in names:
-            progress.update(bar, description=name)
-            yield name
-            if log:
-                console.print(f"finished {name}")
+        bar = progress.add_task("", total=total)
+        for item in items:
             progress.advance(bar)
+            yield item

@@ -1,15 +1,13 @@
 """`lmtheory verify`."""
 
 import json
-import sys
-from collections.abc import Sequence
 from typing import Any
 
-import typer
-
+from .._text.columns import Columns
+from ..experiments._bounds import verdict_table
 from ..theory._verify import Verdict, chosen, verdicts
-from .output import finite, print_table, printable
-from .progress import each
+from .output import finite, print_table
+from .progress import tracked
 
 MEANING = (
     "“Holds” means that no violation was found, not that the statement is proved. "
@@ -19,29 +17,21 @@ MEANING = (
 
 def run(only: list[str], seed: int, as_json: bool) -> bool:
     """Whether every corrected statement held."""
-    try:
-        ids = chosen(only or None)
-    except ValueError as error:  # Status 1 is kept for a violation.
-        print(f"error: {printable(str(error))}", file=sys.stderr)
-        raise typer.Exit(2) from None
-    running = verdicts(ids, seed)
-    found = [next(running) for _ in each(ids)]
+    ids = chosen(only or None)
+    found = list(tracked(verdicts(ids, seed), len(ids), "Statements"))
     if as_json:
         print(json.dumps([_record(verdict) for verdict in found], indent=2, allow_nan=False))
     else:
-        print_table(rows(found), right=(2, 3))
+        print_table(rows(verdict_table(found)), right=(2, 3))
         print_table([], title=f"{MEANING} --json gives the witnesses.")
     return not any(verdict.corrected and verdict.corrected.violated for verdict in found)
 
 
-def rows(found: Sequence[Verdict]) -> list[list[str]]:
-    def corrected(verdict: Verdict) -> str:
-        if verdict.corrected is None:
-            return ""
-        word = "VIOLATED" if verdict.corrected.violated else "holds"
-        return f"{word}, ratio {verdict.corrected.ratio:.3g}"
-
-    body = [[x.id, x.verdict, f"{x.cases:,}", f"{x.ratio:.3g}", corrected(x)] for x in found]
+def rows(table: Columns) -> list[list[str]]:
+    names, body = ("id", "verdict", "cases", "ratio", "corrected", "corrected_ratio"), []
+    for name, verdict, cases, ratio, word, after in zip(*(table[x] for x in names), strict=True):
+        corrected = word and f"{word.replace('violated', 'VIOLATED')}, ratio {after:.3g}"
+        body.append([name, verdict, f"{cases:,}", f"{ratio:.3g}", corrected])
     return [["Statement", "As printed", "Cases", "Ratio", "Corrected"], *body]
 
 

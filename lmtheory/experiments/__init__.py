@@ -1,6 +1,6 @@
 """One function for each experiment. Each returns a table, as a dict of NumPy columns."""
 
-from ._bounds import bounds_by_prompt
+from ._bounds import bounds_by_prompt, verdicts
 from ._chain_of_thought import arithmetic_accuracy, hamming_shells, separated_paths
 from ._in_context import einstein_demonstrations, ginc_accuracy
 from ._long_texts import copying_deviations, english_deviations, printed_bound_failures
@@ -27,4 +27,5 @@ __all__ = [
     "task_diversity",
     "trained_chain_of_thought",
     "trained_few_shot",
+    "verdicts",
 ]

@@ -1,18 +1,23 @@
 """The error of the Bayes reader beside the bounds on it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .. import theory
 from .._inference.language import Language
-from .._numerics.limits import count
+from .._numerics.limits import counts
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
+from .._text.columns import Columns, combine
 from .._text.prompt import Prompt
 from ..paths import Product, World
-from ._tables import Table, combine
+from ..theory._verify import Verdict
 
 
-def bounds_by_prompt(*, reliability: float = 0.9, demonstrations: int = 6) -> Table:
+def bounds_by_prompt(
+    *, reliability: float = 0.9, demonstrations: Sequence[int] = (0, 1, 2, 3, 4, 5, 6)
+) -> Columns:
     """The exact `error`, `printed bound` and `corrected bound` for each `prompt` and each m.
 
     Each of two tasks emits its own token with probability `reliability`, queries are empty, and a
@@ -23,7 +28,7 @@ def bounds_by_prompt(*, reliability: float = 0.9, demonstrations: int = 6) -> Ta
     coins = [[reliability, 1 - reliability], [1 - reliability, reliability]]
     language = Language(Delimited(NGramTasks(coins, order=0), every=2))
     world = World(language, Product(np.full((2, 2), 0.5)))
-    shown = range(count(demonstrations, "demonstrations") + 1)
+    shown = counts(demonstrations, "demonstrations")
     checks = {
         "zero-shot": [theory.check_zero_shot(language, [], 2)] * len(shown),
         "in context": [theory.check_icl(language, Prompt([((), (0, 0))] * m), 2) for m in shown],
@@ -44,3 +49,21 @@ def bounds_by_prompt(*, reliability: float = 0.9, demonstrations: int = 6) -> Ta
             for name, each in checks.items()
         },
     )
+
+
+def verdicts(*, seed: int = 0) -> Columns:
+    """`theory.verify` as a table, with a row for each statement.
+
+    It has the `verdict`, `cases` and `ratio` of the statement as printed. `corrected` is "holds",
+    "violated" or, with a `corrected_ratio` of NaN, empty where the statement needs no correction.
+    """
+    return verdict_table(theory.verify(seed=seed))
+
+
+def verdict_table(found: Sequence[Verdict]) -> Columns:
+    fields, trials = ("id", "title", "verdict", "cases", "ratio"), [x.corrected for x in found]
+    words = ["" if x is None else "violated" if x.violated else "holds" for x in trials]
+    return {name: np.array([getattr(x, name) for x in found]) for name in fields} | {
+        "corrected": np.array(words),
+        "corrected_ratio": np.array([np.nan if x is None else x.ratio for x in trials]),
+    }

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Float, PRNGKeyArray
+from jaxtyping import Float, Int, PRNGKeyArray
 
 from .. import paths, zoo
 from .._inference.fewshot import most_likely
 from .._inference.intervals import with_intervals
 from .._inference.language import Language
+from .._numerics.limits import count, counts
 from .._numerics.logspace import log_matmul
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
-from ._tables import Table, combine
+from .._text.columns import Columns, combine
 
 _TASKS, _STEPS, _OWN = 5, 4, 0.6
 """In the toy language, each task emits its own token with probability `_OWN`."""
@@ -27,17 +28,16 @@ def arithmetic_accuracy(
     demonstrations: Sequence[int] = (0, 1, 2, 4, 8),
     num: int = 4000,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """How often the Bayes reader of `zoo.arithmetic` gives the true path's final answer.
 
     The true path is uniform over the non-stationary ones. The same prompts are read with no
     demonstration, with the answers only, and with every step; the query's steps are summed out.
     """
+    demonstrations = counts(demonstrations, "demonstrations")
     by_steps, by_answer = zoo.arithmetic("steps"), zoo.arithmetic("answer")
-    listed = paths.feasible(zoo.arithmetic_world().prior)
     path_key, text_key = random.split(random.key(seed))
-    composed = np.flatnonzero(np.ptp(listed, axis=1) > 0)
-    truth = composed[random.randint(path_key, (num,), 0, len(composed), jnp.int32)]
+    listed, truth = composed_paths(path_key, num)
     width, most = listed.shape[1] + 2, max(demonstrations)
     text = np.asarray(by_steps.sample(text_key, num, (most + 1) * width, truth).tokens)
     text = text.reshape(num, most + 1, width)
@@ -80,7 +80,7 @@ def separated_paths(
     demonstrations: Sequence[int] = (0, 20, 40, 60, 80, 100),
     num: int = 400,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """The mean log-ambiguity under codebooks whose paths are K apart.
 
     A rival pays for each step at which it differs, so the slope should be proportional to K.
@@ -98,7 +98,7 @@ def separated_paths(
 
 def hamming_shells(
     *, demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16), num: int = 2000, seed: int = 0
-) -> Table:
+) -> Columns:
     """The mean mass at each Hamming distance from the true path, under a uniform prior."""
     tables = _noisy_step_tables(random.key(seed), num, demonstrations)
     prior = paths.Product(np.full((_STEPS, _TASKS), 1 / _TASKS))
@@ -113,6 +113,16 @@ def hamming_shells(
     )
 
 
+def composed_paths(
+    key: PRNGKeyArray, num: int
+) -> tuple[Int[np.ndarray, "path steps"], Int[np.ndarray, " num"]]:
+    """The paths of `zoo.arithmetic`, and uniform draws of those that mix different maps."""
+    listed = paths.feasible(zoo.arithmetic_world().prior)
+    composed = np.flatnonzero(np.ptp(listed, axis=1) > 0)
+    drawn = random.randint(key, (count(num, "num", 1),), 0, len(composed), jnp.int32)
+    return listed, composed[drawn]
+
+
 def _noisy_step_tables(
     key: PRNGKeyArray, num: int, demonstrations: Sequence[int]
 ) -> Float[np.ndarray, "point num steps task"]:
@@ -123,7 +133,7 @@ def _noisy_step_tables(
     rows = np.where(np.eye(_TASKS), _OWN, (1 - _OWN) / (_TASKS - 1))
     atomic = Language(Delimited(NGramTasks(rows, order=0), every=_STEPS))
     language = paths.World(atomic, paths.Codebook([[0] * _STEPS])).as_language(query_length=0)
-    most = max(demonstrations)
+    most, num = max(counts(demonstrations, "demonstrations")), count(num, "num", 1)
     examples = language.sample(key, num * most, _STEPS + 1).tokens
     each = np.asarray(paths.step_log_likelihoods(language, examples)).reshape(
         most, num, _STEPS, _TASKS

@@ -7,41 +7,41 @@ from jax import random
 from .. import zoo
 from .._inference.curves import few_shot_curves
 from .._inference.fewshot import sample_prompts
-from ._tables import Table, combine
+from .._numerics.limits import counts
+from .._text.columns import Columns, combine
 
 
 def einstein_demonstrations(
     *,
     carries: Sequence[float] = (0.0, 0.1),
-    demonstrations: int = 6,
+    demonstrations: Sequence[int] = (0, 1, 2, 3, 4, 5, 6),
     num: int = 20_000,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """`few_shot_curves` of the Bayes reader on `zoo.einstein`, for each `carry`.
 
     Theorem 17 of Jiao et al. (2026) bounds the error by a term that falls geometrically with the
     demonstrations, plus r * phi, which is zero only when nothing is carried past a delimiter.
     """
-    tables = {}
+    tables, shown = {}, counts(demonstrations, "demonstrations")
     for carry in carries:
         language = zoo.einstein(carry=carry)
-        prompts = sample_prompts(language, random.key(seed), num, demonstrations)
-        tables[carry] = few_shot_curves(language, prompts, demonstrations=range(demonstrations + 1))
+        prompts = sample_prompts(language, random.key(seed), num, max(shown))
+        tables[carry] = few_shot_curves(language, prompts, demonstrations=shown)
     return combine("carry", tables)
 
 
 def ginc_accuracy(
     *,
     lengths: Sequence[int] = (3, 5, 8, 10),
-    demonstrations: int = 64,
+    demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16, 32, 64),
     num: int = 2500,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """`few_shot_curves` of the Bayes reader on GINC's prompts, for each example length k."""
-    tables = {}
-    for length in lengths:
-        prompts = zoo.ginc_prompts(
-            random.fold_in(random.key(seed), length), num, demonstrations, length
-        )
-        tables[length] = few_shot_curves(zoo.ginc(every=length), prompts)
+    tables, shown = {}, counts(demonstrations, "demonstrations")
+    for length in counts(lengths, "lengths", 1):
+        key = random.fold_in(random.key(seed), length)
+        prompts = zoo.ginc_prompts(key, num, max(shown), length)
+        tables[length] = few_shot_curves(zoo.ginc(every=length), prompts, demonstrations=shown)
     return combine("k", tables)

@@ -9,9 +9,9 @@ from jax import random
 from jaxtyping import Float, Int
 
 from .. import markov
-from .._inference.intervals import with_intervals
-from .._numerics.limits import count
-from ._tables import Table, combine
+from .._inference.intervals import quantile_with_intervals, with_intervals
+from .._numerics.limits import count, counts
+from .._text.columns import Columns, combine
 
 _LENGTHS = tuple(4**power for power in range(4, 10))
 _TOKENS_AT_ONCE = 2**25
@@ -24,7 +24,7 @@ def copying_deviations(
     delta: float = 0.1,
     num: int = 128,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """The largest deviation of the paper's loss against the length of the text, for each flip.
 
     A source copies the bit two back, and flips it with that probability. The class is the 25
@@ -47,7 +47,7 @@ def english_deviations(
     delta: float = 0.1,
     num: int = 128,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """`copying_deviations` for a source fitted to Python's help text, and all tables of context 1.
 
     The text is in lower case with single spaces, and has 32 tokens; the loss is the Brier loss.
@@ -77,7 +77,7 @@ def printed_bound_failures(
     delta: float = 0.1,
     num: int = 4096,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """The `rate` of texts that deviate by more than each `threshold`, at Theorem 4's length.
 
     The source copies the bit `order` back, n is 1, and the class is the constants 0 and 1. The
@@ -133,17 +133,18 @@ def _curves(
     delta: float,
     num: int,
     seed: int,
-) -> Table:
+) -> Columns:
     """Measured and promised deviations for n = 1. Each length reads the start of the same texts."""
     size, loss = (None, "brier") if tables is None else (len(tables), "shifted")
     methods = ("corrected",) if tables is None else ("corrected", "printed")
-    bounds = {
-        f"{method} bound": [
-            markov.accuracy_for(source, 1, length, delta, class_size=size, method=method)
-            for length in lengths
-        ]
+    promises = {  # The longest text first, as its mixing curve serves all the others.
+        (method, length): markov.accuracy_for(
+            source, 1, length, delta, class_size=size, method=method
+        )
+        for length in sorted(counts(lengths, "lengths", 2), reverse=True)
         for method in methods
     }
+    bounds = {f"{method} bound": [promises[method, x] for x in lengths] for method in methods}
     gaps = [bound.gap for bound in bounds["corrected bound"]]
 
     def deviation(texts: np.ndarray, gap: float | None) -> np.ndarray:
@@ -159,20 +160,24 @@ def _curves(
         ]
         for texts in _texts(source, seed, num, max(lengths))
     ]
-    blocks, every = np.quantile(np.concatenate(parts, axis=-1), 1 - delta, axis=-1).T
+    blocks, every = (
+        quantile_with_intervals("deviation", values, 1 - delta)
+        for values in np.concatenate(parts, axis=-1).swapaxes(0, 1)
+    )
     curves = {
-        "all windows": _curve(lengths, every, [0] * len(lengths)),
-        "block subsample": _curve(lengths, blocks, gaps),
+        "all windows": _curve(lengths, every["deviation"], [0] * len(lengths)) | every,
+        "block subsample": _curve(lengths, blocks["deviation"], gaps) | blocks,
     }
     for name, each in bounds.items():
         curves[name] = _curve(lengths, [x.accuracy for x in each], [x.gap for x in each])
     return combine("curve", curves)
 
 
-def _curve(lengths: Sequence[int], deviations: Sequence | np.ndarray, gaps: Sequence) -> Table:
+def _curve(lengths: Sequence[int], deviations: Sequence | np.ndarray, gaps: Sequence) -> Columns:
     values = np.array(deviations, float)
+    values = np.where(np.isfinite(values), values, np.nan)
     return {
         "tokens": np.array(lengths),
-        "deviation": np.where(np.isfinite(values), values, np.nan),
+        **dict.fromkeys(["deviation", "deviation_low", "deviation_high"], values),
         "gap": np.array(gaps, float),
     }

@@ -8,7 +8,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Int
 
-from .. import nn, paths, zoo
+from .. import nn, zoo
 from .._inference.counts import CountPredictor
 from .._inference.curves import few_shot_curves
 from .._inference.dirichlet import DirichletPredictor
@@ -17,10 +17,11 @@ from .._inference.histories import exact_error
 from .._inference.intervals import with_intervals
 from .._inference.language import Language
 from .._inference.predictor import Predictor, kl
-from .._numerics.limits import count
+from .._numerics.limits import count, counts
 from .._tasks.table import TableTasks
+from .._text.columns import Columns, combine
 from .._text.tokens import pad_to
-from ._tables import Table, combine
+from ._chain_of_thought import composed_paths
 
 
 def pretraining_error(
@@ -29,7 +30,7 @@ def pretraining_error(
     repeats: int = 4,
     steps: int = 250,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """The exact error over all histories against the size of the corpus.
 
     The language is 3 chains on 3 tokens, and a document has 4 tokens. Each repeat has its own
@@ -37,7 +38,7 @@ def pretraining_error(
     Theorem 10 of Jiao et al. (2026) has -1/4. That theorem is about the minimiser of Equation 3, so
     the transformer gets exact targets from the corpus's own law: the same loss, with less noise.
     """
-    if len(set(documents)) < 2:
+    if len(set(counts(documents, "documents", 1))) < 2:
         raise ValueError("documents needs at least two different sizes, to fit an exponent.")
     language, length = zoo.markov_pool(3, 3, alpha=2.0), 3
     errors: dict[str, list] = {"count estimator": [], "transformer": []}
@@ -45,11 +46,11 @@ def pretraining_error(
         key = random.fold_in(random.key(seed), repeat)
         texts = np.asarray(language.sample(key, max(documents), length + 1).tokens)
         for size in documents:
-            counts = CountPredictor(texts[:size], 3)
+            counted = CountPredictor(texts[:size], 3)
             model = _trained(
-                _as_language(counts, length), length, steps, key, depth=1, batch_size=128
+                _as_language(counted, length), length, steps, key, depth=1, batch_size=128
             )
-            for name, predictor in zip(errors, (counts, model), strict=True):
+            for name, predictor in zip(errors, (counted, model), strict=True):
                 errors[name].append(exact_error(language, predictor, length)[:2])
     tables = {}
     for name, rows in errors.items():
@@ -62,14 +63,17 @@ def pretraining_error(
 
 
 def trained_few_shot(
-    *, demonstrations: int = 4, num: int = 1000, steps: int = 500, seed: int = 0
-) -> Table:
+    *,
+    demonstrations: Sequence[int] = (0, 1, 2, 3, 4),
+    num: int = 1000,
+    steps: int = 500,
+    seed: int = 0,
+) -> Columns:
     """`few_shot_curves` on `zoo.einstein`, for its Bayes reader and a transformer trained on it."""
-    language = zoo.einstein()
+    language, shown = zoo.einstein(), counts(demonstrations, "demonstrations")
     model_key, prompt_key = random.split(random.key(seed))
-    prompts = sample_prompts(language, prompt_key, num, demonstrations)
+    prompts = sample_prompts(language, prompt_key, num, max(shown))
     model = _trained(language, prompts.tokens().shape[1], steps, model_key)
-    shown = range(demonstrations + 1)
     return combine(
         "predictor",
         {
@@ -82,22 +86,20 @@ def trained_few_shot(
 def trained_chain_of_thought(
     *,
     leaks: Sequence[float] = (0.0, 1.0),
-    demonstrations: int = 3,
+    demonstrations: Sequence[int] = (0, 1, 2, 3),
     num: int = 1000,
     steps: int = 1000,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """Accuracy on `zoo.arithmetic` prompts whose path composes different maps.
 
     With leak 0, pretraining has no such path. Each predictor writes the query's steps, taking its
     most likely token each time, and is right if the last is the true path's.
     """
     model_key, path_key, text_key = random.split(random.key(seed), 3)
-    listed = paths.feasible(zoo.arithmetic_world().prior)
-    composed = np.flatnonzero(np.ptp(listed, axis=1) > 0)
-    truth = composed[random.randint(path_key, (num,), 0, len(composed), jnp.int32)]
-    width = listed.shape[1] + 2
-    text = np.asarray(zoo.arithmetic().sample(text_key, num, width * demonstrations + 1, truth)[0])
+    listed, truth = composed_paths(path_key, num)
+    width, shown = listed.shape[1] + 2, counts(demonstrations, "demonstrations")
+    text = np.asarray(zoo.arithmetic().sample(text_key, num, width * max(shown) + 1, truth)[0])
     length = text.shape[1] + width - 3
 
     def right_answers(queries: np.ndarray) -> np.ndarray:
@@ -109,7 +111,7 @@ def trained_chain_of_thought(
         return queries
 
     answers, queries = right_answers(text[:, -1]), text[:, -1:]
-    prompts = [np.hstack([text[:, : m * width], queries]) for m in range(demonstrations + 1)]
+    prompts = [np.hstack([text[:, : m * width], queries]) for m in shown]
     tables = {}
     for leak in leaks:
         language = zoo.arithmetic(leak=leak)
@@ -117,7 +119,7 @@ def trained_chain_of_thought(
         curves = {}
         for name, predictor in ("Bayes reader", language), ("transformer", model):
             hits = [_last_step(predictor, x, width - 2, length) == answers for x in prompts]
-            curves[name] = {"demonstrations": np.arange(len(prompts))}
+            curves[name] = {"demonstrations": np.array(shown)}
             curves[name] |= with_intervals("accuracy", np.array(hits))
         tables[leak] = combine("predictor", curves)
     return combine("leak", tables)
@@ -131,20 +133,20 @@ def task_diversity(
     num: int = 512,
     steps: int = 500,
     seed: int = 0,
-) -> Table:
+) -> Columns:
     """KL from two ideal readers to a model trained on a pool of chains (Park et al., 2025).
 
     One reader has memorised the pool, and the other is `DirichletPredictor`. Both are compared with
     the model on chains that it has seen and on fresh ones.
     """
     model_key, text_key = random.split(random.key(seed))
-    chains = zoo.markov_pool(max(pools), vocab_size, seed=2 * seed).tasks
+    chains = zoo.markov_pool(max(counts(pools, "pools", 1)), vocab_size, seed=2 * seed).tasks
     others = zoo.markov_pool(num, vocab_size, seed=2 * seed + 1)
     fresh = others.sample(text_key, num, length, np.arange(num)).tokens
     tables = {}
     for pool in pools:
         # A prior with zeros, so that every pool runs the same compiled programs.
-        language = Language(chains, (np.arange(chains.num_tasks) < count(pool, "pools", 1)) / pool)
+        language = Language(chains, (np.arange(chains.num_tasks) < pool) / pool)
         model = _trained(language, length, steps, model_key)
         texts = {"seen": language.sample(text_key, num, length).tokens, "fresh": fresh}
         readers = {"pool": language, "Dirichlet": DirichletPredictor(vocab_size, 1, 1.0)}
@@ -157,7 +159,7 @@ def task_diversity(
     return combine("pool", tables)
 
 
-def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: int = 0) -> Table:
+def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: int = 0) -> Columns:
     """Beliefs on `zoo.mess3`, read by `nn.probe` from the last residual stream.
 
     There is a row for each held-out position, for the model before and after training. It has the

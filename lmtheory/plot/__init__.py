@@ -1,6 +1,45 @@
-"""Figures of the library's tables. Matplotlib is imported when one is drawn."""
+"""Figures. Each function takes a result and an optional `ax`, and returns the axes.
+
+Those that share a name with a function of `lt.experiments` draw its table as the report does.
+Matplotlib is imported when a figure is drawn.
+"""
 
 from ._curves import curves
+from ._experiments import (
+    arithmetic_accuracy,
+    belief_probe,
+    bounds_by_prompt,
+    copying_deviations,
+    einstein_demonstrations,
+    english_deviations,
+    ginc_accuracy,
+    hamming_shells,
+    pretraining_error,
+    printed_bound_failures,
+    separated_paths,
+    task_diversity,
+    trained_chain_of_thought,
+    trained_few_shot,
+)
 from ._simplex import simplex
+from ._trajectory import trajectory
 
-__all__ = ["curves", "simplex"]
+__all__ = [
+    "arithmetic_accuracy",
+    "belief_probe",
+    "bounds_by_prompt",
+    "copying_deviations",
+    "curves",
+    "einstein_demonstrations",
+    "english_deviations",
+    "ginc_accuracy",
+    "hamming_shells",
+    "pretraining_error",
+    "printed_bound_failures",
+    "separated_paths",
+    "simplex",
+    "task_diversity",
+    "trained_chain_of_thought",
+    "trained_few_shot",
+    "trajectory",
+]

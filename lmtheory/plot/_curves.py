@@ -6,16 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._text.names import find
+from .._text.columns import column_of
+from ._style import DASHES, STYLES, axes, finish
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-# Okabe and Ito's colours, each with its own marker, so that no line is told by colour alone.
-_STYLES = list(
-    zip(["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#000000"], "os^Dv*", strict=True)
-)
-_DASHES: Any = "-", "--", ":", "-."
 
 
 def curves(
@@ -39,19 +34,17 @@ def curves(
     """
     names = [y] if isinstance(y, str) else list(y)
     for name in [x, *names, *([] if by is None else [by])]:
-        find(name, list(table), "column")
-    if ax is None:
-        from matplotlib import pyplot
-
-        _, ax = pyplot.subplots(figsize=(5.2, 3.6), layout="constrained")
+        column_of(table, name)
+    ax = axes(ax)
     columns = {name: np.asarray(column) for name, column in table.items()}
     groups = np.zeros(len(columns[x])) if by is None else columns[by]
     lines, labels = [], []
     crossed = by is not None and len(names) > 1  # A colour for each group, a dash for each column.
     series = itertools.product(enumerate(dict.fromkeys(groups.tolist())), enumerate(names))
     for (first, group), (second, name) in series:
-        colour, marker = _STYLES[(first if by is not None else second) % len(_STYLES)]
-        dashes = _DASHES[second % len(_DASHES)] if crossed else "-"
+        index = first if by is not None else second
+        colour, marker = STYLES[index % len(STYLES)]
+        dashes = DASHES[(second if crossed else index) % len(DASHES)]
         rows, plain = groups == group, crossed and second > 0
         at = columns[x][rows]
         style: dict = {"color": colour, "marker": "" if plain else marker, "linestyle": dashes}
@@ -67,23 +60,14 @@ def curves(
     if crossed:
         from matplotlib.lines import Line2D
 
-        styles = zip(names, itertools.cycle(_DASHES))
+        styles = zip(names, itertools.cycle(DASHES))
         lines += [Line2D([], [], color="0.35", linestyle=dashes) for _, dashes in styles]
         labels += names
 
     _tick(ax, np.unique(columns[x]))
     if log_y:
         ax.set_yscale("log")
-    ax.set_xlabel(x, parse_math=False)
-    ax.set_ylabel(", ".join(names), parse_math=False)
-    ax.grid(alpha=0.25)
-    ax.spines[["top", "right"]].set_visible(False)
-    if len(lines) > 1:
-        # Labels are set afterwards, as Matplotlib hides those that start with an underscore.
-        legend = ax.legend(lines, ["-"] * len(lines), frameon=False)
-        for text, label in zip(legend.get_texts(), labels, strict=True):
-            text.set(text=label, parse_math=False)
-    return ax
+    return finish(ax, x, ", ".join(names), lines, labels)
 
 
 def _tick(ax: "Axes", values: np.ndarray) -> None:
@@ -92,4 +76,4 @@ def _tick(ax: "Axes", values: np.ndarray) -> None:
     if len(set(np.diff(values))) > 1 and values[-1] > 2 * len(values) - 3:
         ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
         ax.minorticks_off()
-    ax.set_xticks(values, [str(value) for value in values])
+    ax.set_xticks(values, [f"{value:,}" for value in values])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._numerics.tables import TableLike, as_known_table, check_shape
+from ._style import axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -35,17 +36,15 @@ def simplex(
     check_shape(shades, "colors", point=len(laws), outcome=3)
     if len(labels) != 3:
         raise ValueError(f"labels must name the 3 corners, but has {len(labels)} entries.")
-    if ax is None:
-        from matplotlib import pyplot
-
-        _, ax = pyplot.subplots(figsize=(4.2, 3.8), layout="constrained")
+    ax = axes(ax, (4.2, 3.8))
     ax.fill(*_CORNERS.T, facecolor="none", edgecolor="#999999", linewidth=0.8)
     mixed = np.clip(np.nan_to_num(shades) @ _COLOURS, 0, 1)
     ax.scatter(*(laws @ _CORNERS).T, s=3, c=mixed, linewidths=0, rasterized=True)
-    low, high = np.nanpercentile(np.vstack([laws @ _CORNERS, _CORNERS])[:, 1], [0, 100])
-    heights = low - 0.07, low - 0.07, high + 0.03
-    for label, x, y in zip(labels, _CORNERS[:, 0], heights, strict=True):
-        ax.text(x, y, label, ha="center", parse_math=False)
+    behind = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    places = _CORNERS + np.array([[0, -0.08], [0, -0.08], [0, 0.08]])
+    for label, (x, y) in zip(labels, places, strict=True):
+        ax.text(x, y, label, ha="center", va="center", bbox=behind, parse_math=False)
+    ax.update_datalim(places)
     ax.set_aspect("equal")
     ax.set_axis_off()
     return ax

@@ -1,0 +1,60 @@
+"""Run what is not yet done, and write the page."""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from ..._text.names import find
+from ..progress import tracked
+from . import plan, workers
+from .page import write_report
+from .results import Result, Store, environment
+
+
+def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None) -> None:
+    for name in names:
+        find(name, list(plan.SECTIONS), "section")
+    recipes = {name: x for name, x in plan.SECTIONS.items() if name in names or not names}
+    # Find out that the folder cannot be written before the work, not after it.
+    folder = folder.expanduser()
+    for each in folder, folder / "cache":
+        each.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=each).close()
+
+    needed = {name for recipe in recipes.values() for name in recipe.experiments}
+    settings = {name: plan.settings(name, seed, full) for name in plan.FULL if name in needed}
+    if jobs is None:  # An accelerator belongs to one process.
+        jobs = min(workers.cores(), workers.MOST_BY_DEFAULT)
+        jobs = jobs if jax.default_backend() == "cpu" else 1
+    machine = environment()
+    results = _results(settings, Store(folder / "cache", machine), jobs)
+
+    used = {name: [results[x] for x in recipe.experiments] for name, recipe in recipes.items()}
+    sections = {name: recipe.write(*used[name]) for name, recipe in recipes.items()}
+    in_order = [result for each in used.values() for result in each]
+    print(write_report(folder, sections, in_order, {"seed": seed, "full": full, **machine}))
+
+
+def _results(settings: dict[str, dict[str, Any]], store: Store, jobs: int) -> dict[str, Result]:
+    done = {name: result for name, x in settings.items() if (result := store.get(name, x))}
+    left = {name: each for name, each in settings.items() if name not in done}
+    kept = f" {len(done)} are kept from an earlier run." if done else ""
+    _say(f"Running {len(left)} of {len(settings)} experiments.{kept}")
+    try:
+        with contextlib.closing(workers.run_all(left, jobs)) as running:
+            for finished in tracked(running, len(left), "Experiments"):
+                store.put(result := Result(*finished))
+                done[result.experiment] = result
+                _say(f"[{len(done)}/{len(settings)}] {result.experiment}, {result.seconds:.0f} s")
+    except KeyboardInterrupt:
+        _say(f"Stopped with {len(done)} of {len(settings)} kept. The same command resumes.")
+        raise
+    return done
+
+
+def _say(line: str) -> None:
+    print(line, file=sys.stderr, flush=True)

@@ -1,0 +1,75 @@
+"""The report's sections on learning from one long text."""
+
+import numpy as np
+
+from ..._text.columns import cell, distinct, rows_where
+from .page import Chart, Section
+from .results import Result
+
+_CURVES = "all windows", "block subsample", "corrected bound", "printed bound"
+
+
+def markov(copying: Result, english: Result) -> Section:
+    flips = dict(zip(("fast", "slow"), distinct(copying.table, "flip"), strict=True))
+    tables = {name: rows_where(copying.table, flip=flip) for name, flip in flips.items()}
+    tables["English"], longest = english.table, max(english.table["tokens"])
+
+    def at_longest(name: str, curve: str, column: str = "deviation") -> float:
+        if curve not in tables[name]["curve"]:
+            return np.nan
+        return cell(tables[name], column, curve=curve, tokens=longest)
+
+    def looseness(curve: str) -> str:
+        factors = (at_longest(name, "corrected bound") / at_longest(name, curve) for name in tables)
+        return "{:.1f}, {:.1f} and {:.1f}".format(*factors)
+
+    return Section(
+        "Learning from one long text",
+        "By the corrected Theorem 4 of Snoeck (2025), on windows that are a mixing time apart, the "
+        "empirical risk of every hypothesis at once stays within a bound of its true risk.",
+        f"At {longest:,} tokens from a fast, a slow and an English source, that bound is "
+        f"{looseness('block subsample')} times the deviation of those windows, and "
+        f"{looseness('all windows')} times that of all windows.",
+        f"A measured curve is the deviation that {1 - copying.settings['delta']:.0%} of texts stay "
+        f"within, from {copying.settings['num']:,} texts, or {english.settings['num']:,} for "
+        "English. The first two sources copy the bit two back, sometimes flipped, and their class "
+        "is 25 tables. For English the class is all tables with a context of one character; the "
+        "real text is not Markov, and no bound covers it. A bound is drawn where it promises less "
+        f"than the loss's range, 2. The table is for {longest:,} tokens.",
+        [
+            *(Chart(copying, f"A {name} source.", {"flip": x}) for name, x in flips.items()),
+            Chart(english, "A source of 32 characters and order 2, fitted to Python's help text."),
+        ],
+        [
+            ["Source", "Gap", *(curve.capitalize() for curve in _CURVES)],
+            *(
+                [
+                    name,
+                    f"{at_longest(name, 'block subsample', 'gap'):.0f}",
+                    *(f"{at_longest(name, x):#.2g}".replace("nan", "none") for x in _CURVES),
+                ]
+                for name in tables
+            ),
+        ],
+    )
+
+
+def counterexample(result: Result) -> Section:
+    table, accuracy, delta = result.table, result.settings["accuracy"], result.settings["delta"]
+
+    def rate(estimate: str, column: str = "rate") -> str:
+        return f"{cell(table, column, estimate=estimate, threshold=accuracy):.3f}"
+
+    return Section(
+        "Where the printed bound fails",
+        f"As printed, Theorem 4 of Snoeck (2025) says that after {table['tokens'][0]:,} tokens of "
+        f"this source, a share of at most {delta} of texts deviate by more than {accuracy}.",
+        f"A share of {rate('any subsample')} ({rate('any subsample', 'rate_low')} to "
+        f"{rate('any subsample', 'rate_high')}) are constant, so that any choice of windows "
+        "deviates by 1. The subsample in the theorem's proof fails on a share of "
+        f"{rate(table['estimate'][0])}.",
+        f"The source copies the bit {result.settings['order']} back, which is further than a "
+        "window sees, so the printed mixing time is far too short. The proof's subsample keeps to "
+        f"one place in that cycle. There are {result.settings['num']:,} texts.",
+        [Chart(result, f"The theorem promises at most {delta}, from {accuracy} on.")],
+    )

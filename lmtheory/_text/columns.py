@@ -1,0 +1,45 @@
+"""Tables of results, as dicts of named columns."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .names import find
+
+Columns: TypeAlias = dict[str, np.ndarray]
+
+
+def combine(name: str, tables: Mapping[Any, Columns]) -> Columns:
+    """The tables one under another, with their keys in a new first column."""
+    if not tables:
+        raise ValueError(f"Give at least one {name}.")
+    first = next(iter(tables.values()))
+    sizes = [len(next(iter(table.values()))) for table in tables.values()]
+    return {name: np.repeat(list(tables), sizes)} | {
+        column: np.concatenate([table[column] for table in tables.values()]) for column in first
+    }
+
+
+def column_of(table: Mapping[str, Any], name: str) -> np.ndarray:
+    if not hasattr(table, "keys"):
+        raise TypeError(f"table must be a dict of columns, not a {type(table).__name__}.")
+    find(name, list(table.keys()), "column")
+    return np.asarray(table[name])
+
+
+def distinct(table: Mapping[str, Any], name: str) -> list[Any]:
+    """A column's values, each once, in order of appearance."""
+    return list(dict.fromkeys(column_of(table, name).tolist()))
+
+
+def rows_where(table: Mapping[str, Any], **where: Any) -> Columns:
+    for name, value in where.items():
+        if value not in (values := distinct(table, name)):
+            raise ValueError(f"No row has {name} = {value!r}. The table has {values}.")
+    rows = np.all([column_of(table, name) == value for name, value in where.items()], axis=0)
+    return {name: np.asarray(column)[rows] for name, column in table.items()}
+
+
+def cell(table: Mapping[str, Any], column: str, **where: Any) -> Any:
+    return rows_where(table, **where)[column].item()

@@ -1,0 +1,144 @@
+"""The report's figures. Each takes the table of the function of that name in `lt.experiments`."""
+
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from .._numerics.limits import choice
+from .._text.columns import Columns, column_of, distinct, rows_where
+from ._curves import curves
+from ._simplex import simplex
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_X_LABELS = {
+    "demonstrations": "demonstrations m",
+    "documents": "documents N",
+    "pool": "chains in the pool",
+    "threshold": "deviation exceeded",
+    "tokens": "tokens N",
+}
+_ERROR = "mean error in probability"
+
+
+def einstein_demonstrations(
+    table: Columns, y: Literal["ambiguity", "error"] = "ambiguity", *, ax: "Axes | None" = None
+) -> "Axes":
+    """The mean ambiguity, or the error, with a line for each carry."""
+    label = _ERROR if choice(y, "y", "ambiguity", "error") == "error" else "mean ambiguity"
+    return _lines(table, y, label, by="carry", log_y=True, ax=ax)
+
+
+def ginc_accuracy(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The accuracy, with a line for each length of example."""
+    return _lines(table, "accuracy", "accuracy", by="k", ax=ax)
+
+
+def arithmetic_accuracy(
+    table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The accuracy of each kind of prompt at one leak, by default the table's last."""
+    return _accuracy(table, leak, "prompt", ax)
+
+
+def separated_paths(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The log-ambiguity, with a line for each distance K."""
+    return _lines(table, "log_ambiguity", "mean log ambiguity (nats)", by="K", ax=ax)
+
+
+def hamming_shells(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The posterior mass, with a line for each distance from the true path."""
+    return _lines(table, "mass", "mean posterior mass", by="distance", ax=ax)
+
+
+def pretraining_error(
+    table: Columns, y: Literal["sup", "tv"] = "sup", *, ax: "Axes | None" = None
+) -> "Axes":
+    """The largest error, or the mean total variation, with a line for each predictor."""
+    label = "largest error" if choice(y, "y", "sup", "tv") == "sup" else "mean total variation"
+    return _lines(table, y, label, x="documents", by="predictor", log_y=True, ax=ax)
+
+
+def trained_few_shot(
+    table: Columns, y: Literal["error", "kl"] = "error", *, ax: "Axes | None" = None
+) -> "Axes":
+    """The error of both predictors, or the KL from the Bayes reader to the transformer."""
+    if choice(y, "y", "error", "kl") == "error":
+        return _lines(table, y, _ERROR, by="predictor", log_y=True, ax=ax)
+    ax = _lines(rows_where(table, predictor="transformer"), y, "mean KL (nats)", ax=ax)
+    ax.set_ylim(bottom=0)
+    return ax
+
+
+def trained_chain_of_thought(
+    table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The accuracy of both predictors at one leak, by default the table's last."""
+    return _accuracy(table, leak, "predictor", ax)
+
+
+def task_diversity(
+    table: Columns, *, chains: Literal["seen", "fresh"] = "seen", ax: "Axes | None" = None
+) -> "Axes":
+    """The KL from each reader to the model, on the pool's chains or on fresh ones."""
+    rows, label = rows_where(table, chains=chains), f"mean KL on {chains} chains (nats)"
+    return _lines(rows, "kl", label, x="pool", by="reader", log_y=True, ax=ax)
+
+
+def belief_probe(
+    table: Columns,
+    *,
+    model: Literal["trained", "untrained"] | None = "trained",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The beliefs read from a model, coloured by the exact ones. With None, the exact ones."""
+    rows = rows_where(table, model=model or "trained")
+    read, exact = (
+        np.column_stack([column_of(rows, f"{source}_{state}") for state in range(3)])
+        for source in ("read", "exact")
+    )
+    return simplex(exact if model is None else read, colors=exact, ax=ax)
+
+
+def copying_deviations(
+    table: Columns, *, flip: float | None = None, ax: "Axes | None" = None
+) -> "Axes":
+    """The measured and the promised deviations at one flip, by default the table's last."""
+    flip = distinct(table, "flip")[-1] if flip is None else flip
+    return _deviations(rows_where(table, flip=flip), f"largest deviation, flip {flip:g}", ax)
+
+
+def english_deviations(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The measured and the promised deviations, and that of the real text."""
+    return _deviations(table, "largest deviation", ax)
+
+
+def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The share of texts that exceed each deviation, with a line for each choice of windows."""
+    ax = _lines(table, "rate", "share of texts", x="threshold", by="estimate", ax=ax)
+    ax.set_ylim(0, 1.04)
+    return ax
+
+
+def bounds_by_prompt(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The exact error and both of its bounds, with a colour for each kind of prompt."""
+    names = "error", "printed bound", "corrected bound"
+    return _lines(table, names, "error in probability", by="prompt", log_y=True, ax=ax)
+
+
+def _lines(table: Columns, y: Any, label: str, x: str = "demonstrations", **options: Any) -> "Axes":
+    ax = curves(table, y, x=x, **options)
+    ax.set(xlabel=_X_LABELS[x], ylabel=label)
+    return ax
+
+
+def _accuracy(table: Columns, leak: float | None, by: str, ax: "Axes | None") -> "Axes":
+    leak = distinct(table, "leak")[-1] if leak is None else leak
+    ax = _lines(rows_where(table, leak=leak), "accuracy", f"accuracy, leak {leak:g}", by=by, ax=ax)
+    ax.set_ylim(0, 1.04)
+    return ax
+
+
+def _deviations(table: Columns, label: str, ax: "Axes | None") -> "Axes":
+    return _lines(table, "deviation", label, x="tokens", by="curve", log_y=True, ax=ax)

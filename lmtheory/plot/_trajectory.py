@@ -1,0 +1,71 @@
+"""A posterior, token by token."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._inference.language import Language
+from .._inference.posterior import Posterior
+from .._numerics.limits import require
+from .._text.tokens import PAD
+from .._text.vocabulary import Text
+from ._style import DASHES, STYLES, axes, finish
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_NAMED_TOKENS = 40
+
+
+def trajectory(
+    posterior: Posterior,
+    *,
+    language: Language | None = None,
+    tokens: Text | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the `posterior_trajectory` of one sequence. Of many tasks, the six that rise highest.
+
+    Args:
+        posterior: Over `[time + 1, task]`.
+        language: Gives the names of the tasks and the tokens.
+        tokens: The sequence. With `language`, up to 40 tokens are written along the axis.
+        ax: Where to draw; a new figure by default.
+    """
+    require(posterior, Posterior, "posterior")
+    probs = np.asarray(posterior.probs)
+    if probs.ndim != 2:
+        raise ValueError(
+            f"posterior must be one sequence's trajectory, [time + 1, task], not {probs.shape}."
+        )
+    if language is not None and language.num_tasks != probs.shape[1]:
+        raise ValueError(
+            f"posterior has {probs.shape[1]} tasks, and language {language.num_tasks}."
+        )
+    words = None
+    if tokens is not None:
+        if language is None:
+            raise ValueError("tokens needs language=, which names them.")
+        ids = np.asarray(language.encode(tokens))
+        if ids.shape != (len(probs) - 1,):
+            raise ValueError(
+                f"posterior follows {len(probs) - 1} tokens, but tokens is {ids.shape}."
+            )
+        words = ["(start)", *(language.vocabulary[token] for token in ids[ids != PAD])]
+        probs = probs[: len(words)]
+
+    ax, short = axes(ax, (6.4, 3.2)), len(probs) <= _NAMED_TOKENS + 1
+    shown = np.sort(np.argsort(-np.nan_to_num(probs).max(axis=0), kind="stable")[: len(STYLES)])
+    lines = []
+    for index, (task, (colour, marker)) in enumerate(zip(shown, STYLES, strict=False)):
+        style: dict = {"color": colour, "linestyle": DASHES[index % len(DASHES)]}
+        lines += ax.plot(probs[:, task], marker=marker if short else "", fillstyle="none", **style)
+    if words is not None and short:
+        slant: dict = {"rotation": 50, "ha": "right", "rotation_mode": "anchor"}
+        ax.set_xticks(range(len(words)), words, parse_math=False, **slant)
+    else:
+        ax.locator_params(axis="x", integer=True)
+    ax.set_ylim(-0.04, 1.04)
+    names = [f"task {task}" if language is None else language.task_names[task] for task in shown]
+    beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
+    return finish(ax, "tokens read", "posterior", lines, names, **beside)

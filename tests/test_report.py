@@ -1,0 +1,137 @@
+"""`lmtheory report`: its page, its record, and resuming."""
+
+import base64
+import csv
+import inspect
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from importlib import metadata
+
+import numpy as np
+import pytest
+
+import lmtheory as lt
+from lmtheory._cli import app
+from lmtheory._cli.report import plan
+from lmtheory._cli.report.page import Chart, Section, write_report
+from lmtheory._cli.report.results import Result, Store
+
+from .test_cli import HOSTILE, invoke
+
+REPORT = [sys.executable, "-m", "lmtheory", "report"]
+
+
+def tables(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.csv")}
+
+
+def test_the_plan_the_help_and_the_library_agree():
+    assert app._SECTIONS.split(", ") == list(plan.SECTIONS)
+    used = [name for recipe in plan.SECTIONS.values() for name in recipe.experiments]
+    assert sorted(used) == sorted(plan.FULL) == sorted(lt.experiments.__all__)
+    for name, sizes in plan.FULL.items():
+        assert set(sizes) <= set(inspect.signature(getattr(lt.experiments, name)).parameters)
+        assert name == "verdicts" or name in lt.plot.__all__
+
+
+def test_names_stay_text_in_the_page_and_its_data(tmp_path):
+    table = {"k": HOSTILE, "demonstrations": range(5), "accuracy": [0.5] * 5, "=y": [-1.5] * 5}
+    result = Result("ginc_accuracy", {"x": "<script>"}, table, 0)
+    section = Section(*["<script>"] * 4, [Chart(result, "<script>")], [HOSTILE, HOSTILE])
+    run = {"seed": 0, "full": False, "device": "<script>", "versions": {}}
+    page = write_report(tmp_path, {"one": section}, [result], run).read_text("utf-8")
+    assert "<script" not in page
+    assert "<td>&lt;script&gt;</td>" in page
+    with (tmp_path / "ginc_accuracy.csv").open() as file:
+        header, *rows = csv.reader(file)
+    assert (header[3], rows[3], rows[0][0]) == ("'=y", ["'=1+1", "3", "0.5", "-1.5"], "<script>")
+
+
+def test_a_kept_result_serves_only_the_same_run(tmp_path):
+    table = {"x": np.array([0.1, np.nan, -np.inf], np.float32), "name": np.array(["é", "", "\n"])}
+    store = Store(tmp_path, {"jax": "1"})
+    store.put(Result("one", {"seed": 0}, table, 2.5))
+    kept = store.get("one", {"seed": 0})
+    assert (kept.seconds, list(kept.table)) == (2.5, list(table))
+    for name, column in table.items():
+        np.testing.assert_array_equal(kept.table[name], column, strict=True)
+    assert store.get("one", {"seed": 1}) is None
+    assert Store(tmp_path, {"jax": "2"}).get("one", {"seed": 0}) is None
+
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    for damaged in b"", b"\xff\n", whole[:-1], whole.replace(b"2.5", b"3.5"):
+        path.write_bytes(damaged)
+        assert store.get("one", {"seed": 0}) is None
+
+
+@pytest.mark.slow
+def test_the_seed_and_full_reach_the_experiment(tmp_path):
+    found = []
+    for flags in [], ["--seed", 1], ["--full"], []:
+        result = invoke("report", "--out", tmp_path, "--only", "counterexample", *flags)
+        record = json.loads((tmp_path / "run.json").read_text())
+        settings = record["experiments"]["printed_bound_failures"]["settings"]
+        found.append((result.stderr[:9], settings["seed"], settings["num"], tables(tmp_path)))
+    assert [each[:3] for each in found] == [
+        ("Running 1", 0, 4096),
+        ("Running 1", 1, 4096),
+        ("Running 1", 0, 32_768),
+        ("Running 0", 0, 4096),
+    ]
+    assert found[1][3] != found[0][3] == found[3][3] != found[2][3]
+
+
+@pytest.mark.slow
+def test_the_whole_report(tmp_path):
+    whole = tmp_path / "new" / "report"
+    subprocess.run([*REPORT, "--out", whole], check=True, capture_output=True)
+    page = (whole / "index.html").read_text("utf-8")
+    assert re.findall(r'<section id="(.*?)"', page) == list(plan.SECTIONS)
+    images = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)
+    assert page.count("src=") == len(images) == page.count("<figure>")
+    assert all(b"<svg" in base64.b64decode(image) for image in images)
+    assert set(re.findall(r'href="(\w+\.csv)"', page)) <= set(tables(whole))
+    assert not re.search(r"\b(nan|inf)\b", re.sub(r'src=".*?"', "", page))
+    with (whole / "einstein_demonstrations.csv").open() as file:
+        errors = [float(row["error"]) for row in csv.DictReader(file) if row["carry"] == "0.0"]
+    assert (np.diff(np.log(errors)) < -0.5).all()
+    assert f"{errors[-1]:.2g}" in page
+    record = json.loads((whole / "run.json").read_text())
+    assert record["versions"]["jax"] == metadata.version("jax")
+    assert set(record["experiments"]) == set(plan.FULL)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(os.name != "posix", reason="sends signals to a process group")
+@pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path):
+    command = [*REPORT, "--only", "einstein,separation,counterexample", "--out"]
+    with subprocess.Popen(
+        [*command, tmp_path / "cut", "--jobs", "2"],
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as run:
+        next(line for line in run.stderr if line.startswith("[1/4]"))
+        os.killpg(run.pid, signal.SIGINT) if how == "Ctrl-C" else run.kill()
+        rest = run.stderr.read()  # This ends only when the workers have closed it too.
+    assert run.returncode != 0
+    assert "Traceback" not in rest
+    assert ("The same command resumes" in rest) == (how == "Ctrl-C")
+    assert not (tmp_path / "cut" / "index.html").exists()
+
+    said = {
+        name: subprocess.run(
+            [*command, tmp_path / name, "--jobs", "1"], check=True, capture_output=True, text=True
+        ).stderr
+        for name in ("cut", "uncut")
+    }
+    assert re.match("Running [123] of 4", said["cut"])
+    assert len(tables(tmp_path / "cut")) == 4
+    assert tables(tmp_path / "cut") == tables(tmp_path / "uncut")
