@@ -289,7 +289,9 @@ def test_a_spectral_gap_lost_in_rounding_is_refused():
         Source(oracle.copying(8, 1e-13)).spectral_gap()
 
 
-def test_a_curve_over_long_times_has_the_closed_form():
+@pytest.mark.parametrize("kept", [2**27, 16], ids=["all squares", "few squares"])
+def test_a_curve_over_long_times_has_the_closed_form(kept, monkeypatch):
+    monkeypatch.setattr("lmtheory.markov._mixing._MOST_KEPT", kept)
     times = np.array([0, 1, 7, 10**3, 10**5 + 1, 10**6, 3 * 10**6])
     curve = Source([[1 - 1e-6, 1e-6], [1e-6, 1 - 1e-6]]).mixing_curve(0, times)
     np.testing.assert_allclose(curve, np.exp((times + 1) * np.log1p(-2e-6)) / 2, rtol=1e-9)

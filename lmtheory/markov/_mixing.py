@@ -27,6 +27,9 @@ TIE = 1 + 2e-15
 _WORKING = 2**24
 _MATMUL_GAIN = 16
 """How many times faster a dense multiplication is than a sparse one."""
+_TRAFFIC = 8
+"""What reading and writing one entry costs a step, in sparse multiplications."""
+_MOST_KEPT = 8 * _WORKING
 
 
 class Powers:
@@ -59,7 +62,8 @@ class Powers:
     def along(self, values: np.ndarray, times: list[int]) -> Iterator[np.ndarray]:
         """`apply` at each of the increasing times."""
         together = 4 * _WORKING // values.size
-        if together < 16 or self._by_steps(times[-1], values.shape[1]):
+        all_kept = times[-1].bit_length() * self.size**2 <= _MOST_KEPT
+        if all_kept or together < 16 or self._by_steps(times[-1], values.shape[1], len(times)):
             for before, time in itertools.pairwise([0, *times]):
                 yield (values := self.apply(values, time - before))
             return
@@ -72,9 +76,12 @@ class Powers:
                 stack[:, chosen] = np.tensordot(self.square(bit), stack[:, chosen], 1)
             yield from stack.swapaxes(0, 1)
 
-    def _by_steps(self, steps: int, columns: int) -> bool:
-        squaring = steps.bit_length() * (self.size**3 // _MATMUL_GAIN + STEP_OVERHEAD)
-        return self.size > MAX_DENSE or steps * self.step_cost(columns) <= squaring
+    def _by_steps(self, steps: int, columns: int, times: int = 1) -> bool:
+        missing = sum(bit not in self._squares for bit in range(steps.bit_length()))
+        widths = missing * self.size + times * steps.bit_count() * columns
+        squaring = widths * self.size**2 // _MATMUL_GAIN + steps.bit_length() * STEP_OVERHEAD
+        stepping = steps * (self.step_cost(columns) + _TRAFFIC * self.size * columns)
+        return self.size > MAX_DENSE or stepping <= squaring
 
     def square(self, bit: int) -> Float[np.ndarray, "context context"]:
         """Q^(2^bit). Rows are scaled back to 1, or rounding would outgrow a small leak."""
@@ -82,7 +89,7 @@ class Powers:
             half = self.square(bit - 1) if bit else None
             power = self._analysis.matrix.toarray() if half is None else half @ half
             power /= power.sum(axis=1, keepdims=True)
-            if (len(self._squares) + 1) * power.size > 8 * _WORKING:
+            if (len(self._squares) + 1) * power.size > _MOST_KEPT:
                 # Keep every eighth and the newest, from which any other is soon made again.
                 kept = {k: x for k, x in self._squares.items() if k % 8 == 0 or 0 < bit - k < 4}
                 self._squares = kept
