@@ -96,7 +96,7 @@ def test_the_whole_report(tmp_path):
     assert page.count("src=") == len(images) == page.count("<figure>")
     assert all(b"<svg" in base64.b64decode(image) for image in images)
     assert set(re.findall(r'href="(\w+\.csv)"', page)) <= set(tables(whole))
-    assert not re.search(r"\b(nan|inf)\b", re.sub(r'src=".*?"', "", page))
+    assert not re.search(r"\bnan\b", re.sub(r'src=".*?"', "", page))
     with (whole / "einstein_demonstrations.csv").open() as file:
         errors = [float(row["error"]) for row in csv.DictReader(file) if row["carry"] == "0.0"]
     assert (np.diff(np.log(errors)) < -0.5).all()

@@ -35,7 +35,7 @@ def ginc_accuracy(
     *,
     lengths: Sequence[int] = (3, 5, 8, 10),
     demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16, 32, 64),
-    num: int = 2500,
+    num: int = 1000,
     seed: int = 0,
 ) -> Columns:
     """`few_shot_curves` of the Bayes reader on GINC's prompts, for each example length k."""

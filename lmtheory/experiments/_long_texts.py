@@ -81,8 +81,9 @@ def printed_bound_failures(
     """The `rate` of texts that deviate by more than each `threshold`, at Theorem 4's length.
 
     The source copies the bit `order` back, n is 1, and the class is the constants 0 and 1. The
-    theorem of Snoeck (2025) says that the rate at `accuracy` is at most delta. The estimate "any
-    subsample" counts only the constant texts, on which every choice of windows deviates by 1.
+    theorem of Snoeck (2025) says that the rate at `accuracy` is at most delta, which is the column
+    `promised`. The estimate "any subsample" counts only the constant texts, on which every choice
+    of windows deviates by 1.
     """
     source, constants = _copying(order, flip), np.eye(2)[:, None].repeat(2, axis=1)
     printed = markov.tokens_for(source, 1, accuracy, delta, class_size=2, method="printed")
@@ -101,6 +102,7 @@ def printed_bound_failures(
     found = np.hstack([deviations(x) for x in _texts(source, seed, num, int(printed.tokens))])
     thresholds = np.union1d([0.1, 0.25, 0.4, 0.6, 0.75, 0.9], [accuracy])
     columns = {"tokens": np.full(len(thresholds), printed.tokens), "threshold": thresholds}
+    columns["promised"] = np.where(thresholds >= accuracy, delta, 1.0)
     names = "the proof's subsample", "all windows", "any subsample"
     return combine(
         "estimate",

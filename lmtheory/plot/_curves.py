@@ -66,8 +66,20 @@ def curves(
 
     _tick(ax, np.unique(columns[x]))
     if log_y:
-        ax.set_yscale("log")
+        _log_scale(ax)
     return finish(ax, x, ", ".join(names), lines, labels)
+
+
+def _log_scale(ax: "Axes") -> None:
+    """Over a narrow range, 0.2 and 0.5 are labelled too, and as plain numbers."""
+    from matplotlib import ticker
+
+    ax.set_yscale("log")
+    low, high = ax.get_ylim()
+    if 4 * low < high < 100 * low:
+        ax.yaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
+        ax.yaxis.set_major_formatter("{x:g}")
+        ax.yaxis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _tick(ax: "Axes", values: np.ndarray) -> None:

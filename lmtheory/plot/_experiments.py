@@ -117,6 +117,12 @@ def english_deviations(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
 def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The share of texts that exceed each deviation, with a line for each choice of windows."""
     ax = _lines(table, "rate", "share of texts", x="threshold", by="estimate", ax=ax)
+    at, promised = column_of(table, "threshold"), column_of(table, "promised")
+    left, right, most = at[promised < 1].min(), at.max(), promised.min()
+    ax.fill_between([left, right], 0, most, color="0.88", linewidth=0)
+    ax.text(
+        (left + right) / 2, most / 2, "what Theorem 4 allows", ha="center", va="center_baseline"
+    )
     ax.set_ylim(0, 1.04)
     return ax
 

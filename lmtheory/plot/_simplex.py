@@ -39,11 +39,13 @@ def simplex(
     ax = axes(ax, (4.2, 3.8))
     ax.fill(*_CORNERS.T, facecolor="none", edgecolor="#999999", linewidth=0.8)
     mixed = np.clip(np.nan_to_num(shades) @ _COLOURS, 0, 1)
-    ax.scatter(*(laws @ _CORNERS).T, s=3, c=mixed, linewidths=0, rasterized=True)
-    behind = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-    places = _CORNERS + np.array([[0, -0.08], [0, -0.08], [0, 0.08]])
+    drawn = laws @ _CORNERS
+    ax.scatter(*drawn.T, s=3, c=mixed, linewidths=0, rasterized=True)
+    heights = np.append(drawn[np.isfinite(drawn[:, 1]), 1], _CORNERS[:, 1])
+    below, above = heights.min() - 0.08, heights.max() + 0.08  # Clear of every point.
+    places = np.column_stack([_CORNERS[:, 0], [below, below, above]])
     for label, (x, y) in zip(labels, places, strict=True):
-        ax.text(x, y, label, ha="center", va="center", bbox=behind, parse_math=False)
+        ax.text(x, y, label, ha="center", va="center", parse_math=False)
     ax.update_datalim(places)
     ax.set_aspect("equal")
     ax.set_axis_off()

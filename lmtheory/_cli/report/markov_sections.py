@@ -31,7 +31,7 @@ def markov(copying: Result, english: Result) -> Section:
         f"{looseness('block subsample')} times the deviation of those windows, and "
         f"{looseness('all windows')} times that of all windows.",
         f"A measured curve is the deviation that {1 - copying.settings['delta']:.0%} of texts stay "
-        f"within, from {copying.settings['num']:,} texts, or {english.settings['num']:,} for "
+        f"within, from {copying.settings['num']:,} texts, and {english.settings['num']:,} of "
         "English. The first two sources copy the bit two back, sometimes flipped, and their class "
         "is 25 tables. For English the class is all tables with a context of one character; the "
         "real text is not Markov, and no bound covers it. A bound is drawn where it promises less "
@@ -71,5 +71,5 @@ def counterexample(result: Result) -> Section:
         f"The source copies the bit {result.settings['order']} back, which is further than a "
         "window sees, so the printed mixing time is far too short. The proof's subsample keeps to "
         f"one place in that cycle. There are {result.settings['num']:,} texts.",
-        [Chart(result, f"The theorem promises at most {delta}, from {accuracy} on.")],
+        [Chart(result, "How often the deviation is above each value.")],
     )

@@ -85,7 +85,9 @@ def diversity(result: Result) -> Section:
 
     def counting(chains: str) -> str:
         nearer = [str(x) for x in pools if nats(x, chains)[1] < nats(x, chains)[0]]
-        return f"pools of {', '.join(nearer)}" if nearer else "no pool"
+        if len(nearer) < 2:
+            return f"a pool of {nearer[0]}" if nearer else "no pool"
+        return f"pools of {', '.join(nearer[:-1])} and {nearer[-1]}"
 
     return Section(
         "Task diversity: memorise the pool, or learn to count",

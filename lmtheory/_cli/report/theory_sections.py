@@ -28,7 +28,8 @@ def theorems(bounds: Result, verdicts: Result) -> Section:
         f"way; of {corrected['holds'] + corrected['violated']} corrected forms, "
         f"{corrected['holds']} hold.",
         f"In the figure, two tasks emit their own token {bounds.settings['reliability']:.0%} of "
-        f"the time. The table has {found['cases'].sum():,} cases in all. {verify.MEANING}",
+        "the time, and pretraining has every path, which leaves Theorem 26 with the bound of "
+        f"Lemma 32. The table has {found['cases'].sum():,} cases in all. {verify.MEANING}",
         [
             Chart(
                 bounds,
