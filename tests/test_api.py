@@ -1,12 +1,49 @@
 """The public API as a whole."""
 
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
+import typer
 
 import lmtheory as lt
+from docs import build_reference as reference
+from lmtheory._cli.app import app
 
 from .families import coins
+
+
+def public_api():
+    things = {
+        f"{prefix}.{name}": thing
+        for prefix, module in reference.MODULES.items()
+        for name, thing in reference.exported(module).items()
+    }
+    for name, thing in (things | reference.results()).items():
+        yield name + (reference.arguments(thing) if callable(thing) else f" = {thing!r}")
+        for member in sorted(reference.members(thing)) if isinstance(thing, type) else []:
+            yield f"{name}.{reference.usage(thing, member)}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"lmtheory {name} " + " ".join(each.opts[0] for each in command.params)
+
+
+def test_the_public_names_and_signatures_are_the_listed_ones():
+    """Programs rely on these. Add a line, or an optional argument at the end, and nothing else."""
+    listed = (Path(__file__).parent / "data" / "api.txt").read_text("utf-8").splitlines()
+    assert list(public_api()) == listed
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text("utf-8") == reference.page(), "Run docs/build_reference.py."
+    assert set(lt.__all__) - set(reference.exported(lt)) == set(reference.NAMESPACES)
+
+
+def test_every_public_name_has_a_docstring():
+    found = [
+        x for module in reference.MODULES.values() for x in reference.exported(module).values()
+    ]
+    assert [x for x in found if callable(x) and not x.__doc__] == []
 
 
 def source():

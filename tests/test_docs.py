@@ -1,5 +1,6 @@
 """The examples in the README and the docs run, and print what their comments show."""
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import lmtheory as lt
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -21,6 +22,8 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_examples_print_what_they_show(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
+    if "import torch" in code and importlib.util.find_spec("torch") is None:
+        pytest.skip("needs torch")
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert run.returncode == 0, run.stderr
     assert run.stdout.splitlines() == re.findall(r"^# (.*)", code, re.MULTILINE)

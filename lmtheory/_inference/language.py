@@ -60,6 +60,7 @@ class Language(Module):
     _tasks: AbstractTasks
     log_prior: Float[Array, " task"]
     vocabulary: Vocabulary = eqx.field(static=True)
+    """A tuple of the tokens' names, in the order of their ids."""
     delimiter: int | None = eqx.field(static=True)
     eos: int | None = eqx.field(static=True)
     _task_names: tuple[str, ...] | None = eqx.field(static=True)

@@ -26,6 +26,7 @@ class Coupling(NamedTuple):
 
     @property
     def mismatch(self) -> Bool[np.ndarray, "num block"]:
+        """Whether each pair differs."""
         return (self.windows != self.independent).any(axis=-1)
 
 

@@ -47,6 +47,13 @@ class Source:
             raises `NotConverged`. The default is a few minutes' work at most.
     """
 
+    order: int
+    """The context length m."""
+    vocab_size: int
+    vocabulary: tuple[str, ...]
+    unit: str
+    max_steps: int | None
+
     def __init__(
         self,
         transitions: TableLike,
@@ -62,8 +69,8 @@ class Source:
                 "transitions must have shape [c1, ..., cm, token], with the vocabulary's size on "
                 f"every axis, but has shape {table.shape}."
             )
-        self.order: int = table.ndim - 1
-        self.vocab_size: int = len(table)
+        self.order = table.ndim - 1
+        self.vocab_size = len(table)
         self.unit = choice(unit, "unit", "words", "characters")
         self.vocabulary = _names(vocabulary, self.vocab_size, self.unit)
         self.max_steps = None if max_steps is None else count(max_steps, "max_steps", 1)
@@ -144,6 +151,7 @@ class Source:
         return Chain(self._analysis, stride, self.transitions.shape[:-1], self._start_law)
 
     def encode(self, text: str) -> Int[np.ndarray, " time"]:
+        """The ids of a text's words or characters, as `unit` says."""
         return _fitting.encode(_fitting.split(text, self.unit), self.vocabulary)
 
     def decode(self, tokens: ArrayLike) -> Any:

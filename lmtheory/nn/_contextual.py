@@ -102,7 +102,7 @@ def _columns(
 ) -> Float[Array, "batch time width"]:
     clean, spoilt = screen(tokens, inputs.shape[1])
     z = inputs[jnp.arange(tokens.shape[1], dtype=jnp.int32)[None], clean]
-    rows = jnp.pad(z + head(z)[0], ((0, 0), (1, 0), (0, 0)), constant_values=jnp.nan)
+    rows = jnp.pad(z + head._apply(z)[0], ((0, 0), (1, 0), (0, 0)), constant_values=jnp.nan)
     return jnp.where(spoilt[..., None], jnp.nan, repeat_last_row(rows, clean))[:, 1:]
 
 

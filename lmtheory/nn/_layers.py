@@ -42,7 +42,7 @@ class Attention(Module):
     scaled: bool = eqx.field(static=True, default=False)
     rotary: bool = eqx.field(static=True, default=False)
 
-    def __call__(
+    def _apply(
         self,
         x: Float[Array, "*batch time width"],
         cache: Cache | None = None,
@@ -80,7 +80,7 @@ class Attention(Module):
         mixed = matmul(pattern, values).swapaxes(-2, -3).reshape(*projected.shape[:-1], -1)
         return matmul(mixed, self.output), pattern, Cache(keys, values)
 
-    def empty_cache(self, batch: int, positions: int) -> Cache:
+    def _empty_cache(self, batch: int, positions: int) -> Cache:
         size = self.key.shape[-1] // self.heads
         zeros = jnp.zeros((batch, self.heads, positions, size), self.key.dtype)
         return Cache(zeros, zeros)
@@ -100,9 +100,10 @@ class FeedForward(Module):
     second: Float[Array, "hidden out"]
     second_bias: Float[Array, " out"]
 
-    def __call__(
-        self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul
-    ) -> Float[Array, "*batch out"]:
+    def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch out"]:
+        return self._apply(x, jnp.matmul)
+
+    def _apply(self, x: Float[Array, "*batch width"], matmul: Matmul) -> Float[Array, "*batch out"]:
         hidden = jax.nn.relu(matmul(x, self.first) + spread(self.first_bias, x))
         return matmul(hidden, self.second) + spread(self.second_bias, x)
 
@@ -140,7 +141,7 @@ class Block(Module):
     attention_gain: Float[Array, " width"] | None = None
     feed_forward_gain: Float[Array, " width"] | None = None
 
-    def attend(
+    def _attend(
         self,
         x: Float[Array, "*batch time width"],
         cache: Cache | None = None,
@@ -148,21 +149,21 @@ class Block(Module):
         matmul: Matmul = jnp.matmul,
     ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
         read = normalize(x, self.attention_gain)
-        update, pattern, cache = self.attention(read, cache, start, matmul)
+        update, pattern, cache = self.attention._apply(read, cache, start, matmul)
         return x + update, pattern, cache
 
     def _attend_to_rows(
         self, table: Float[Array, "row width"], rows: Int[Array, "*batch time"], matmul: Matmul
     ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"]]:
-        """`attend(table[rows])`, which projects each row once however often it occurs."""
+        """`_attend(table[rows])`, which projects each row once however often it occurs."""
         projected = self.attention._project(normalize(table, self.attention_gain), matmul)
         update, pattern, _ = self.attention._mix(projected[rows], None, 0, matmul)
         return table[rows] + update, pattern
 
-    def feed(
+    def _feed(
         self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul
     ) -> Float[Array, "*batch width"]:
-        return x + self.feed_forward(normalize(x, self.feed_forward_gain), matmul)
+        return x + self.feed_forward._apply(normalize(x, self.feed_forward_gain), matmul)
 
 
 def normalize(

@@ -184,7 +184,7 @@ def _context_ids(
     model: Transformer, started: Int[Array, "history time"], sizes: Int[Array, " history"]
 ) -> Float[Array, "history width"]:
     def last(history: tuple[Array, Array]) -> Array:
-        return model.blocks[0].attend(model._embed(history[0]))[0][history[1]]
+        return model.blocks[0]._attend(model._embed(history[0]))[0][history[1]]
 
     row = started.shape[1] * max(started.shape[1], model.width)
     return lax.map(last, (started, sizes), batch_size=max(1, WORKING_ELEMENTS // row))
@@ -195,4 +195,4 @@ def _finish(
     model: Transformer, ids: Float[Array, "history width"]
 ) -> Float[Array, "history vocab"]:
     size = max(1, WORKING_ELEMENTS // len(ids))
-    return lax.map(lambda x: model._read_out(model.blocks[0].feed(x)), ids, batch_size=size)
+    return lax.map(lambda x: model._read_out(model.blocks[0]._feed(x)), ids, batch_size=size)

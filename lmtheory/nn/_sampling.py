@@ -78,7 +78,7 @@ def _sample(
         token = choose(log_probs, place + 1)
         return (token, caches), token
 
-    caches = [block.attention.empty_cache(num, longest + length) for block in model.blocks]
+    caches = [block.attention._empty_cache(num, longest + length) for block in model.blocks]
     log_probs, caches = _read(model, text[:, : shortest + 1], caches, 0)
     first = choose(log_probs, jnp.int32(shortest + 1))
     places = jnp.arange(shortest + 1, longest + length, dtype=jnp.int32)
@@ -100,7 +100,7 @@ def _read(
     x, kept = model._embed(ids, start), []
     with jax.default_matmul_precision("highest"):
         for block, cache in zip(model.blocks, caches, strict=True):
-            x, _, cache = block.attend(x, cache, start)
-            x = block.feed(x)
+            x, _, cache = block._attend(x, cache, start)
+            x = block._feed(x)
             kept.append(cache)
         return model._read_out(x[:, -1]), kept

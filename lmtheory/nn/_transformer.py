@@ -216,8 +216,8 @@ class Transformer(Module):
             if not patterns and self.positions == "rotary" and len(self.embedding) < ids.size:
                 x, pattern = block._attend_to_rows(self.embedding, ids, matmul)
             else:
-                x, pattern, _ = block.attend(streams[-1], matmul=matmul)
-            streams.append(block.feed(x, matmul))
+                x, pattern, _ = block._attend(streams[-1], matmul=matmul)
+            streams.append(block._feed(x, matmul))
             patterns.append(pattern)
         return streams, patterns
 

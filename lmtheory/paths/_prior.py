@@ -19,11 +19,10 @@ Allowed = Bool[np.ndarray, "steps task"]
 
 
 class AbstractPrior(Module):
-    """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`.
+    """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`."""
 
-    The private methods take one step table. In them, a path's weight is q(path) times the product
-    of its entries of `exp(table)`.
-    """
+    # The private methods take one step table. In them, a path's weight is q(path) times the product
+    # of its entries of `exp(table)`.
 
     steps: eqx.AbstractVar[int]
     num_tasks: eqx.AbstractVar[int]

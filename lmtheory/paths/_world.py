@@ -68,8 +68,9 @@ class World(Module):
 
     All demonstrations of a prompt, and the response, follow one path. Each query has a task of its
     own. Delimiters come only between demonstrations, and have probability 1 there.
-    Methods take `step_lengths`, one number or one for each
-    step: the number of tokens in a hidden step and in a step of the response.
+
+    Methods take `step_lengths`, one number or one for each step: the number of tokens in a hidden
+    step and in a step of the response.
 
     Args:
         language: The atomic tasks, with their names and a delimiter.

@@ -85,6 +85,7 @@ class Check:
     bound_terms: Mapping[str, float]
     """The corrected bound on each part."""
     constants: Mapping[str, float]
+    """What was measured, by name."""
     assumptions: Mapping[str, bool]
     """Whether each was shown to hold."""
     notes: Mapping[str, str] = field(default_factory=dict)
@@ -137,6 +138,7 @@ class Check:
 
     @property
     def vacuous(self) -> bool:
+        """The same for the corrected bound."""
         return self.log_bound >= 0
 
     @property
@@ -146,6 +148,7 @@ class Check:
 
     @property
     def holds(self) -> bool:
+        """The same for the corrected bound."""
         return self._within(self.log_bound)
 
     def __repr__(self) -> str:

@@ -43,7 +43,7 @@ class Finding(NamedTuple):
     climbed: bool
     """Whether the inequality had a gradient to follow."""
 
-    def trial(self, **numbers: Any) -> Trial:
+    def _trial(self, **numbers: Any) -> Trial:
         if self.undefined:
             raise FloatingPointError(f"{self.undefined} cases gave NaN.")
         witness = numbers | {"error": self.left, "bound": self.right}

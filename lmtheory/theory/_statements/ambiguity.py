@@ -62,11 +62,11 @@ def run(seed: int) -> dict[str, Evidence]:
     halves, first = jnp.full(2, 0.5), jnp.array([True, False])
     whole, _, renormalised = restricted(jnp.log(halves), first)
     known = Trial.of(whole, renormalised, posterior=[halves], kept=[first])
-    readings = found["6"].trial(), Trial.merge(known, found["6 renormalised"].trial())
+    readings = found["6"]._trial(), Trial.merge(known, found["6 renormalised"]._trial())
     return {
         "jiao/proposition-6": Evidence(readings, readings[0]),
-        "jiao/proposition-7": Evidence([found["7"].trial()]),
-        "jiao/proposition-8": Evidence([found["8"].trial()]),
+        "jiao/proposition-7": Evidence([found["7"]._trial()]),
+        "jiao/proposition-8": Evidence([found["8"]._trial()]),
     }
 
 

@@ -81,4 +81,4 @@ def corollary_11(seed: int) -> Evidence:
         token_error = jnp.max(jnp.stack([jnp.abs(x[0] - x[1]).max() for x in levels]))
         return {"": (jnp.abs(laws[0] - laws[1]).max(), response_bound(token_error, _RESPONSE))}
 
-    return Evidence([search_each(generate, inequality, 4096, 100, seed)[""].trial()])
+    return Evidence([search_each(generate, inequality, 4096, 100, seed)[""]._trial()])

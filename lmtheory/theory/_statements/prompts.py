@@ -37,6 +37,6 @@ def inequalities(case: Small) -> dict[str, Sides]:
 def run(seed: int) -> dict[str, Evidence]:
     found = search_each(small_worlds.generate, inequalities, 4096, 100, seed)
     return {
-        "jiao/theorem-12": Evidence([found["12"].trial()]),
-        "jiao/theorem-17": Evidence([found["17"].trial()], found["17 corrected"].trial()),
+        "jiao/theorem-12": Evidence([found["12"]._trial()]),
+        "jiao/theorem-17": Evidence([found["17"]._trial()], found["17 corrected"]._trial()),
     }

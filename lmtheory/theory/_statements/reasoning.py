@@ -94,9 +94,9 @@ def run(seed: int) -> dict[str, Evidence]:
     shift_constants = "demonstrations", "steps", "evidence_shift", "prior_mismatch"
     return {
         "jiao/theorem-26": Evidence([theorem_26], corrected(composed, "26")),
-        "jiao/lemma-31": Evidence([found["31"].trial()], found["31 corrected"].trial()),
+        "jiao/lemma-31": Evidence([found["31"]._trial()], found["31 corrected"]._trial()),
         "jiao/lemma-32": Evidence(
-            [both(repeated, "32", *step_constants), found["32 literal"].trial()],
+            [both(repeated, "32", *step_constants), found["32 literal"]._trial()],
             corrected(repeated, "32"),
         ),
         "jiao/lemma-52": Evidence(
@@ -124,7 +124,7 @@ def _trial(check: Check, bound: float, constants: tuple[str, ...]) -> Trial:
 
 def _with_search(known: Trial, finding: Finding) -> Trial:
     """The known witness is shown, with what the search found by itself beside it."""
-    merged = Trial.merge(known, finding.trial())
+    merged = Trial.merge(known, finding._trial())
     if not (known.violated and finding.violated and merged.witness):
         return merged
     unaided = {"search_error": finding.left, "search_bound": finding.right}
