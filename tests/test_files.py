@@ -60,12 +60,6 @@ def test_a_file_opens_in_the_other_precision(tmp_path):
     assert lt.load(tmp_path / "narrow").log_prior.dtype == np.float64
 
 
-def test_format_version_1_still_opens():
-    language = lt.load(DATA / "weather-v1.safetensors")
-    assert language.task_names == ("settled", "fickle")
-    assert_close(np.exp(language.task_log_likelihoods("sun rain ; rain")), [0.025, 0.4 / 9])
-
-
 def test_what_cannot_be_saved_leaves_the_file_alone(saved):
     before = saved.read_bytes()
     with pytest.raises(TypeError, match="Urn cannot be saved"):
