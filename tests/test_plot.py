@@ -81,3 +81,14 @@ def test_a_trajectory_refuses_what_does_not_fit(ax):
     ]:
         with pytest.raises(ValueError, match=message):
             lt.plot.trajectory(posterior, ax=ax, **options)
+
+
+@pytest.mark.parametrize("points", [6, 7, 10])
+def test_long_tick_labels_do_not_overlap(points):
+    figure = Figure(figsize=(4.6, 3.4), layout="constrained")
+    table = {"tokens": 4 ** np.arange(4, 4 + points), "y": np.arange(points)}
+    ax = lt.plot.curves(table, "y", x="tokens", ax=figure.add_subplot())
+    figure.draw_without_rendering()
+    edges = [tick.get_window_extent().intervalx for tick in ax.get_xticklabels() if tick.get_text()]
+    assert len(edges) >= 3
+    assert (np.diff(np.ravel(edges)) > 0).all()

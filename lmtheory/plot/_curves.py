@@ -12,6 +12,9 @@ from ._style import DASHES, STYLES, axes, finish
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_AXIS_CHARACTERS = 48
+"""About how many fit along the axis of a small figure. Beyond it, some ticks go unlabelled."""
+
 
 def curves(
     table: Mapping[str, Any],
@@ -88,4 +91,6 @@ def _tick(ax: "Axes", values: np.ndarray) -> None:
     if len(set(np.diff(values))) > 1 and values[-1] > 2 * len(values) - 3:
         ax.set_xscale("symlog", base=2, linthresh=1, linscale=0.5)
         ax.minorticks_off()
-    ax.set_xticks(values, [f"{value:,}" for value in values])
+    labels = [f"{value:,}" for value in values]
+    stride = -(-len(labels) * (len(labels[-1]) + 1) // _AXIS_CHARACTERS)
+    ax.set_xticks(values, ["" if index % stride else x for index, x in enumerate(labels)])

@@ -85,9 +85,9 @@ def steps(result: Result) -> Section:
             for leak in leaks
         ],
         [
-            ["Accuracy at m =", *map(str, shown)],
+            ["Demonstrations", *map(str, shown)],
             *(
-                [f"leak {leak:g}, {prompt}", *(at(leak, prompt, m) for m in shown)]
+                [f"Accuracy, leak {leak:g}, {prompt}", *(at(leak, prompt, m) for m in shown)]
                 for leak in leaks
                 for prompt in ("answer only", "every step")
             ),
