@@ -16,7 +16,7 @@ from ..theory._verify import Verdict
 
 
 def bounds_by_prompt(
-    *, reliability: float = 0.9, demonstrations: Sequence[int] = (0, 1, 2, 3, 4, 5, 6)
+    *, reliability: float = 0.9, demonstrations: Sequence[int] = (0, 1, 2, 3, 4)
 ) -> Columns:
     """The exact `error`, `printed bound` and `corrected bound` for each `prompt` and each m.
 

@@ -33,7 +33,7 @@ def einstein_demonstrations(
 
 def ginc_accuracy(
     *,
-    lengths: Sequence[int] = (3, 5, 8, 10),
+    lengths: Sequence[int] = (3, 5),
     demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16, 32, 64),
     num: int = 1000,
     seed: int = 0,

@@ -34,7 +34,7 @@ _LENGTHS = tuple(4**power for power in range(4, 11))
 FULL: dict[str, dict[str, Any]] = {
     "verdicts": {},
     "trained_chain_of_thought": {"num": 10_000, "steps": 4000},
-    "ginc_accuracy": {"num": 10_000},
+    "ginc_accuracy": {"lengths": (3, 5, 8, 10), "num": 10_000},
     "task_diversity": {"pools": (2, 4, 8, 16, 32, 64, 128, 256), "num": 4096, "steps": 3000},
     "pretraining_error": {"documents": _LENGTHS[:6], "repeats": 8, "steps": 1000},
     "trained_few_shot": {"num": 10_000, "steps": 4000},
