@@ -66,7 +66,7 @@ def test_a_predictor_that_returns_logits_is_refused():
         def next_log_probs(self, tokens):
             return np.zeros((*tokens.shape[:-1], tokens.shape[-1] + 1, 2))
 
-    with pytest.raises(ValueError, match="Logits sum to 2"):
+    with pytest.raises(ValueError, match=r"Logits\.next_log_probs must .* add up to 2\."):
         lt.exact_error(Logits(), Logits(), 2)
 
 
