@@ -51,6 +51,16 @@ def test_names_stay_text_in_the_page_and_its_data(tmp_path):
     assert (header[3], rows[3], rows[0][0]) == ("'=y", ["'=1+1", "3", "0.5", "-1.5"], "<script>")
 
 
+@pytest.mark.parametrize("name", ["index.html", "run.json", "einstein_demonstrations.csv"])
+@pytest.mark.parametrize("text", ["mine", "[]", '{"versions": {"jax": "1"}}'])
+def test_the_report_replaces_no_file_of_the_user(name, text, tmp_path):
+    (tmp_path / name).write_text(text)
+    result = invoke("report", "--out", tmp_path, "--only", "einstein")
+    assert result.exit_code == 1
+    assert re.fullmatch(f"error: .*{name} exists, .* another --out.\n", result.stderr)
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, text)]
+
+
 def test_a_kept_result_serves_only_the_same_run(tmp_path):
     table = {"x": np.array([0.1, np.nan, -np.inf], np.float32), "name": np.array(["é", "", "\n"])}
     store = Store(tmp_path, {"jax": "1"})

@@ -1,12 +1,14 @@
 """`lmtheory train`."""
 
+import contextlib
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 from jax import random
 
 from .. import nn
-from .._io.files import save
+from .._io.files import load, save
 from .._io.spreadsheet import to_csv
 from .._storage.atomic import write_atomically
 from .inputs import open_language, open_sequences
@@ -27,8 +29,13 @@ def run(
         data = open_sequences(corpus, language)
         length = max(max(map(len, data)) - 1, 0) if length is None else length
     checkpoint, result = folder / "checkpoint.safetensors", folder / "model.safetensors"
-    if result.exists() and not checkpoint.exists():
-        raise ValueError(f"{result} exists, and is not from a run that can be resumed. Move it.")
+    history = folder / "history.csv"
+    for path in result, history:
+        if path.exists() and not checkpoint.exists():
+            raise ValueError(
+                f"{path} exists, and is not from a run that can be resumed. "
+                "Move it, or give another --out."
+            )
     model_key, data_key = random.split(random.key(seed))
     length = 32 if length is None else length
     model = nn.Transformer(language.vocab_size, length, key=model_key, **shape)
@@ -41,6 +48,24 @@ def run(
         checkpoint=checkpoint,
         **options,
     )
+    table = to_csv(training.history).encode()
+    if result.exists() and not _holds(result, training.model):
+        raise _changed(result)
+    if history.exists() and history.read_bytes() != table:
+        raise _changed(history)
     save(training.model, result)
-    write_atomically(folder / "history.csv", to_csv(training.history).encode())
+    write_atomically(history, table)
     print(result)
+
+
+def _holds(path: Path, model: nn.Transformer) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(eqx.tree_equal(load(path), model))
+    return False
+
+
+def _changed(path: Path) -> ValueError:
+    return ValueError(
+        f"{path} differs from what this run gives, and was left as it is. "
+        "Move it, and the same command writes the run's own from the checkpoint."
+    )

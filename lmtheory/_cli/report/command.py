@@ -11,7 +11,7 @@ import jax
 from ..._text.names import find
 from ..progress import tracked
 from . import plan, workers
-from .page import write_report
+from .page import check_folder, write_report
 from .results import Result, Store, environment
 
 
@@ -19,14 +19,14 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     for name in names:
         find(name, list(plan.SECTIONS), "section")
     recipes = {name: x for name, x in plan.SECTIONS.items() if name in names or not names}
+    needed = {name for recipe in recipes.values() for name in recipe.experiments}
+    settings = {name: plan.settings(name, seed, full) for name in plan.FULL if name in needed}
     # Find out that the folder cannot be written before the work, not after it.
-    folder = folder.expanduser()
+    check_folder(folder := folder.expanduser(), settings)
     for each in folder, folder / "cache":
         each.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=each).close()
 
-    needed = {name for recipe in recipes.values() for name in recipe.experiments}
-    settings = {name: plan.settings(name, seed, full) for name in plan.FULL if name in needed}
     if jobs is None:  # An accelerator belongs to one process.
         jobs = min(workers.cores(), workers.MOST_BY_DEFAULT)
         jobs = jobs if jax.default_backend() == "cpu" else 1

@@ -1,9 +1,10 @@
 """The parts of the report, and how they become files."""
 
 import base64
+import contextlib
 import io
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import resources
 from pathlib import Path
@@ -50,6 +51,23 @@ class Section:
     """A small table of figures, its headings first."""
 
 
+def check_folder(folder: Path, experiments: Iterable[str]) -> None:
+    """Refuse to replace a file, unless the folder's record says that it holds a report."""
+    record = folder / "run.json"
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
+        if (
+            record.stat().st_size < 2**20
+            and json.loads(record.read_bytes())["versions"]["lmtheory"]
+        ):
+            return
+    for name in "index.html", "run.json", *(f"{x}.csv" for x in experiments):
+        if (folder / name).exists():
+            raise ValueError(
+                f"{folder / name} exists, and no run.json says that it is from a report. "
+                "Move it, or give another --out."
+            )
+
+
 def write_report(
     folder: Path, sections: Mapping[str, Section], results: Sequence[Result], run: dict[str, Any]
 ) -> Path:
@@ -59,8 +77,13 @@ def write_report(
     source = resources.files("lmtheory._cli.report").joinpath("page.html").read_text("utf-8")
     page = environment.from_string(source).render(sections=sections, results=results, run=run)
     each = {x.experiment: {"settings": x.settings, "seconds": round(x.seconds, 1)} for x in results}
-    files = {f"{result.experiment}.csv": to_csv(result.table) for result in results}
-    files |= {"run.json": json.dumps(run | {"experiments": each}, indent=2), "index.html": page}
+    files = {
+        # The record goes first, so that `check_folder` knows the rest after a crash.
+        "run.json": json.dumps(run | {"experiments": each}, indent=2),
+        **{f"{result.experiment}.csv": to_csv(result.table) for result in results},
+        "index.html": page,
+    }
+    check_folder(folder, each)
     for name, text in files.items():
         write_atomically(folder / name, text.encode())
     return folder / "index.html"
