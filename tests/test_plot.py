@@ -34,6 +34,35 @@ def test_curves_draw_each_group_with_its_band_and_its_own_style(ax):
     assert (ax.get_ylabel(), ax.yaxis.label.get_parse_math()) == ("$y$", False)
 
 
+def test_curves_run_from_left_to_right(ax):
+    table = {"demonstrations": [8, 0, 2, 2], "accuracy": [0.8, 0.1, 0.2, 0.2]}
+    (line,) = lt.plot.curves(table, ax=ax).lines
+    assert_close(line.get_xydata(), [[0, 0.1], [2, 0.2], [2, 0.2], [8, 0.8]])
+
+
+def test_what_would_be_drawn_wrongly_is_refused(ax):
+    table = {"demonstrations": [0, 1], "accuracy": [0.1, 0.2]}
+    for change, error, message in [
+        ({"accuracy": ["0.1", "0.2"]}, TypeError, "'accuracy' must hold numbers"),
+        ({"demonstrations": ["0", "1"]}, TypeError, "'demonstrations' must hold numbers"),
+        ({"accuracy_low": ["0", "0"], "accuracy_high": [1, 1]}, TypeError, "'accuracy_low' must"),
+        ({"demonstrations": [1, 1]}, ValueError, "demonstrations = 1. .* by="),
+        ({"accuracy": [0.1]}, ValueError, "equally long"),
+        ({"demonstrations": [], "accuracy": []}, ValueError, "not empty"),
+    ]:
+        with pytest.raises(error, match=message):
+            lt.plot.curves(table | change, ax=ax)
+    with pytest.raises(TypeError, match="as ax="):
+        lt.plot.curves(table, ax)
+    with pytest.raises(TypeError, match="ax must be of type Axes, not Figure"):
+        lt.plot.curves(table, ax=ax.figure)
+    with pytest.raises(ValueError, match=r"Row 0 of points adds up to -3\.3"):
+        lt.plot.simplex(np.log([[1 / 3] * 3]), ax=ax)
+    with pytest.raises(TypeError, match="not a Posterior"):
+        lt.plot.simplex(lt.zoo.einstein().posterior("Curie"), ax=ax)
+    assert not ax.has_data()
+
+
 def test_a_trajectory_shows_the_posterior_and_the_tokens(ax):
     tasks = lt.NGramTasks(0.5 * np.eye(5) + 0.1, order=0)
     language, text = lt.Language(tasks, vocabulary=HOSTILE, task_names=HOSTILE), "$x$ $x$ =1+1"
@@ -59,7 +88,7 @@ def test_an_experiment_is_drawn_at_the_chosen_setting(ax):
     assert_close([line.get_ydata() for line in ax.lines], [[0.1, 0.2], [0.3, 0.4]])
     with pytest.raises(ValueError, match=r"No row has leak = 0\.5\. The table has \[0, 1\]"):
         lt.plot.arithmetic_accuracy(table, leak=0.5, ax=ax)
-    with pytest.raises(ValueError, match="Unknown column 'k'"):
+    with pytest.raises(ValueError, match=r"table of lt\.experiments\.ginc_accuracy.*'k'"):
         lt.plot.ginc_accuracy(table, ax=ax)
 
 
@@ -75,6 +104,7 @@ def test_a_trajectory_refuses_what_does_not_fit(ax):
     trajectory = language.posterior_trajectory("Einstein was")
     for posterior, options, message in [
         (language.posterior("Einstein"), {}, "one sequence's trajectory"),
+        (language.posterior(["Einstein", "Curie"]), {}, "not a trajectory"),
         (trajectory, {"tokens": "Einstein was"}, "needs language="),
         (trajectory, {"tokens": "Einstein", "language": language}, "follows 2 tokens"),
         (trajectory, {"language": lt.zoo.mess3()}, "has 3 tasks"),

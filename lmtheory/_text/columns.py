@@ -5,9 +5,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .names import find
+from .._numerics.limits import require
+from .names import quote, suggest
 
 Columns: TypeAlias = dict[str, np.ndarray]
+
+
+class MissingColumn(ValueError):
+    """A table lacks a column that was asked for."""
 
 
 def combine(name: str, tables: Mapping[Any, Columns]) -> Columns:
@@ -24,8 +29,21 @@ def combine(name: str, tables: Mapping[Any, Columns]) -> Columns:
 def column_of(table: Mapping[str, Any], name: str) -> np.ndarray:
     if not hasattr(table, "keys"):
         raise TypeError(f"table must be a dict of columns, not a {type(table).__name__}.")
-    find(name, list(table.keys()), "column")
+    require(name, str, "A column's name")
+    if name not in table:
+        known = map(str, table.keys())
+        raise MissingColumn(f"Unknown column {quote(name)}. {suggest(name, known)}")
     return np.asarray(table[name])
+
+
+def numbers_of(table: Mapping[str, Any], name: str) -> np.ndarray:
+    column = column_of(table, name)
+    if column.dtype.kind not in "biuf":
+        raise TypeError(
+            f"The column {quote(name)} must hold numbers, but its dtype is {column.dtype}. "
+            "Read a CSV file with a reader that converts them, such as pandas.read_csv."
+        )
+    return column
 
 
 def distinct(table: Mapping[str, Any], name: str) -> list[Any]:

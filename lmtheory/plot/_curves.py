@@ -1,12 +1,12 @@
 """Lines with confidence bands."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._text.columns import column_of
+from .._text.columns import column_of, numbers_of
 from ._style import DASHES, STYLES, axes, finish
 
 if TYPE_CHECKING:
@@ -35,12 +35,11 @@ def curves(
         log_y: Whether the vertical axis is logarithmic.
         ax: Where to draw; a new figure by default.
     """
+    if not isinstance(y, Iterable):
+        raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
     names = [y] if isinstance(y, str) else list(y)
-    for name in [x, *names, *([] if by is None else [by])]:
-        column_of(table, name)
+    columns, groups = _checked(table, x, names, by)
     ax = axes(ax)
-    columns = {name: np.asarray(column) for name, column in table.items()}
-    groups = np.zeros(len(columns[x])) if by is None else columns[by]
     lines, labels = [], []
     crossed = by is not None and len(names) > 1  # A colour for each group, a dash for each column.
     series = itertools.product(enumerate(dict.fromkeys(groups.tolist())), enumerate(names))
@@ -48,7 +47,7 @@ def curves(
         index = first if by is not None else second
         colour, marker = STYLES[index % len(STYLES)]
         dashes = DASHES[(second if crossed else index) % len(DASHES)]
-        rows, plain = groups == group, crossed and second > 0
+        rows, plain = _in_order(columns[x], groups == group), crossed and second > 0
         at = columns[x][rows]
         style: dict = {"color": colour, "marker": "" if plain else marker, "linestyle": dashes}
         (line,) = ax.plot(at, columns[name][rows], fillstyle="none", **style)
@@ -71,6 +70,33 @@ def curves(
     if log_y:
         _log_scale(ax)
     return finish(ax, x, ", ".join(names), lines, labels)
+
+
+def _checked(
+    table: Mapping[str, Any], x: str, names: list[str], by: str | None
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    """The columns that are drawn, and the group of each row."""
+    columns = {name: numbers_of(table, name) for name in [x, *names]}
+    ends = [f"{name}_{end}" for name in names for end in ("low", "high")]
+    columns |= {name: numbers_of(table, name) for name in ends if name in table}
+    groups = np.zeros(columns[x].shape) if by is None else column_of(table, by)
+    shapes = {name: each.shape for name, each in (columns | ({by: groups} if by else {})).items()}
+    if len(set(shapes.values())) > 1 or groups.ndim != 1 or not groups.size:
+        raise ValueError(f"Columns must be flat, equally long and not empty, but are {shapes}.")
+    for group, name in itertools.product(set(groups), names):
+        rows = _in_order(columns[x], groups == group)
+        at, values = columns[x][rows], columns[name][rows]
+        clashes = at[1:][(at[1:] == at[:-1]) & (values[1:] != values[:-1]) & ~np.isnan(values[1:])]
+        if clashes.size:
+            raise ValueError(
+                f"One line would have several values of {name!r} at {x} = {clashes[0]}. "
+                "Name the column that tells them apart with by=, or pass fewer rows."
+            )
+    return columns, groups
+
+
+def _in_order(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(chosen)[np.argsort(values[chosen], kind="stable")]
 
 
 def _log_scale(ax: "Axes") -> None:

@@ -1,11 +1,13 @@
 """The report's figures. Each takes the table of the function of that name in `lt.experiments`."""
 
-from typing import TYPE_CHECKING, Any, Literal
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, ParamSpec
 
 import numpy as np
 
 from .._numerics.limits import choice
-from .._text.columns import Columns, column_of, distinct, rows_where
+from .._text.columns import Columns, MissingColumn, numbers_of, rows_where
 from ._curves import curves
 from ._simplex import simplex
 
@@ -21,7 +23,26 @@ _X_LABELS = {
 }
 _ERROR = "mean error in probability"
 
+P = ParamSpec("P")
 
+
+def _figure(draw: Callable[P, "Axes"]) -> Callable[P, "Axes"]:
+    """Say whose table a figure needs, as its caller never typed the names of the columns."""
+
+    @functools.wraps(draw)
+    def explained(*args: P.args, **kwargs: P.kwargs) -> "Axes":
+        try:
+            return draw(*args, **kwargs)
+        except MissingColumn as error:
+            raise ValueError(
+                f"This figure needs the table of lt.experiments.{draw.__name__}, and "
+                f"lt.plot.curves draws any other. {error}"
+            ) from None
+
+    return explained
+
+
+@_figure
 def einstein_demonstrations(
     table: Columns, y: Literal["ambiguity", "error"] = "ambiguity", *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -30,11 +51,13 @@ def einstein_demonstrations(
     return _lines(table, y, label, by="carry", log_y=True, ax=ax)
 
 
+@_figure
 def ginc_accuracy(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The accuracy, with a line for each length of example."""
     return _lines(table, "accuracy", "accuracy", by="k", ax=ax)
 
 
+@_figure
 def arithmetic_accuracy(
     table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
@@ -42,16 +65,19 @@ def arithmetic_accuracy(
     return _accuracy(table, leak, "prompt", ax)
 
 
+@_figure
 def separated_paths(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The log-ambiguity, with a line for each distance K."""
     return _lines(table, "log_ambiguity", "mean log ambiguity (nats)", by="K", ax=ax)
 
 
+@_figure
 def hamming_shells(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The posterior mass, with a line for each distance from the true path."""
     return _lines(table, "mass", "mean posterior mass", by="distance", ax=ax)
 
 
+@_figure
 def pretraining_error(
     table: Columns, y: Literal["sup", "tv"] = "sup", *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -60,6 +86,7 @@ def pretraining_error(
     return _lines(table, y, label, x="documents", by="predictor", log_y=True, ax=ax)
 
 
+@_figure
 def trained_few_shot(
     table: Columns, y: Literal["error", "kl"] = "error", *, ax: "Axes | None" = None
 ) -> "Axes":
@@ -71,6 +98,7 @@ def trained_few_shot(
     return ax
 
 
+@_figure
 def trained_chain_of_thought(
     table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
@@ -78,6 +106,7 @@ def trained_chain_of_thought(
     return _accuracy(table, leak, "predictor", ax)
 
 
+@_figure
 def task_diversity(
     table: Columns, *, chains: Literal["seen", "fresh"] = "seen", ax: "Axes | None" = None
 ) -> "Axes":
@@ -86,6 +115,7 @@ def task_diversity(
     return _lines(rows, "kl", label, x="pool", by="reader", log_y=True, ax=ax)
 
 
+@_figure
 def belief_probe(
     table: Columns,
     *,
@@ -95,29 +125,32 @@ def belief_probe(
     """The beliefs read from a model, coloured by the exact ones. With None, the exact ones."""
     rows = rows_where(table, model=model or "trained")
     read, exact = (
-        np.column_stack([column_of(rows, f"{source}_{state}") for state in range(3)])
+        np.column_stack([numbers_of(rows, f"{source}_{state}") for state in range(3)])
         for source in ("read", "exact")
     )
     return simplex(exact if model is None else read, colors=exact, ax=ax)
 
 
+@_figure
 def copying_deviations(
     table: Columns, *, flip: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
     """The measured and the promised deviations at one flip, by default the table's last."""
-    flip = distinct(table, "flip")[-1] if flip is None else flip
+    flip = numbers_of(table, "flip")[-1] if flip is None else flip
     return _deviations(rows_where(table, flip=flip), f"largest deviation, flip {flip:g}", ax)
 
 
+@_figure
 def english_deviations(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The measured and the promised deviations, and that of the real text."""
     return _deviations(table, "largest deviation", ax)
 
 
+@_figure
 def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The share of texts that exceed each deviation, with a line for each choice of windows."""
     ax = _lines(table, "rate", "share of texts", x="threshold", by="estimate", ax=ax)
-    at, promised = column_of(table, "threshold"), column_of(table, "promised")
+    at, promised = numbers_of(table, "threshold"), numbers_of(table, "promised")
     left, right, most = at[promised < 1].min(), at.max(), promised.min()
     ax.fill_between([left, right], 0, most, color="0.88", linewidth=0)
     ax.text(
@@ -127,6 +160,7 @@ def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes
     return ax
 
 
+@_figure
 def bounds_by_prompt(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The exact error and both of its bounds, with a colour for each kind of prompt."""
     names = "error", "printed bound", "corrected bound"
@@ -140,7 +174,7 @@ def _lines(table: Columns, y: Any, label: str, x: str = "demonstrations", **opti
 
 
 def _accuracy(table: Columns, leak: float | None, by: str, ax: "Axes | None") -> "Axes":
-    leak = distinct(table, "leak")[-1] if leak is None else leak
+    leak = numbers_of(table, "leak")[-1] if leak is None else leak
     ax = _lines(rows_where(table, leak=leak), "accuracy", f"accuracy, leak {leak:g}", by=by, ax=ax)
     ax.set_ylim(0, 1.04)
     return ax

@@ -30,10 +30,8 @@ def simplex(
         labels: The names of the corners.
         ax: Where to draw; a new figure by default.
     """
-    laws = as_known_table(points, "points")
-    check_shape(laws, "points", point=None, outcome=3)
-    shades = laws if colors is None else as_known_table(colors, "colors")
-    check_shape(shades, "colors", point=len(laws), outcome=3)
+    laws = _laws(points, "points", None)
+    shades = laws if colors is None else _laws(colors, "colors", len(laws))
     if len(labels) != 3:
         raise ValueError(f"labels must name the 3 corners, but has {len(labels)} entries.")
     ax = axes(ax, (4.2, 3.8))
@@ -50,3 +48,15 @@ def simplex(
     ax.set_aspect("equal")
     ax.set_axis_off()
     return ax
+
+
+def _laws(values: TableLike, name: str, num: int | None) -> np.ndarray:
+    """Rows that add up to 1. NaN, as after impossible evidence, is allowed and not drawn."""
+    laws = as_known_table(values, name)
+    check_shape(laws, name, point=num, outcome=3)
+    for row in np.flatnonzero(np.abs(laws.sum(axis=1) - 1) > 0.01)[:1]:
+        raise ValueError(
+            f"Row {row} of {name} adds up to {laws[row].sum():.3g}, not 1. "
+            "Pass probabilities, not their logs or counts."
+        )
+    return laws

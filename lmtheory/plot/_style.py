@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .._numerics.limits import require
+
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
@@ -15,6 +17,9 @@ DASHES: Any = "-", "--", ":", "-."
 
 def axes(ax: "Axes | None", size: tuple[float, float] = (5.2, 3.6)) -> "Axes":
     if ax is not None:
+        from matplotlib.axes import Axes
+
+        require(ax, Axes, "ax")
         return ax
     from matplotlib import pyplot
 

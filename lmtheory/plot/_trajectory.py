@@ -38,6 +38,11 @@ def trajectory(
         raise ValueError(
             f"posterior must be one sequence's trajectory, [time + 1, task], not {probs.shape}."
         )
+    if abs(posterior.log_evidence[0]) > 1e-3:
+        raise ValueError(
+            "The first row of posterior has seen tokens, so this is not a trajectory. Pass the "
+            "result of posterior_trajectory, not that of posterior."
+        )
     if language is not None and language.num_tasks != probs.shape[1]:
         raise ValueError(
             f"posterior has {probs.shape[1]} tasks, and language {language.num_tasks}."
