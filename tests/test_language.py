@@ -314,3 +314,17 @@ def test_a_misspelt_token_is_found_in_a_large_vocabulary():
     language = lt.Language(lt.NGramTasks(np.full((1, 30_001), 1 / 30_001)), vocabulary=words)
     with pytest.raises(ValueError, match="nearest known name is 'physicist'"):
         language.encode("Physisist")
+
+
+def test_a_sample_stands_for_its_tokens():
+    language = lt.zoo.markov_pool(2, 3)
+    sample = language.sample(jax.random.key(0), 2, 2)
+    assert_close(language.log_prob(sample), language.log_prob(sample.tokens))
+
+
+def test_posteriors_print_their_values():
+    language = lt.Language(lt.NGramTasks([[0.5, 0.5]] * 2, order=0), [0.375, 0.625])
+    assert "[0.375, 0.625]" in repr(language.posterior([0]))
+    text = repr(lt.paths.Product([[0.375, 0.625]]).posterior(np.zeros((1, 2))))
+    assert "[0.375, 0.625]" in text
+    assert "_prior" not in text

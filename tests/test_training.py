@@ -125,7 +125,7 @@ def test_the_checkpoint_of_another_run_is_refused_and_kept(tmp_path):
     for change, message in [
         ({"steps": 61}, "steps = 60, not 61"),
         ({"model": tiny(1)}, "another model"),
-        ({"data": lt.zoo.markov_pool(2, 3, seed=1)}, "another data"),
+        ({"data": lt.zoo.markov_pool(2, 3, seed=1)}, "another language"),
         ({"model": tiny(positions="paper")}, "another model"),
         ({"records": 3}, "records = 10, not 3"),
         ({"key": jax.random.key(2)}, "another key"),
@@ -252,6 +252,25 @@ def test_models_save_and_load_bit_for_bit(tmp_path):
         lt.load(path)
 
 
+def test_a_bad_checkpoint_is_kept_and_the_way_on_is_named(tmp_path):
+    path = tmp_path / "checkpoint"
+    train(checkpoint=path)
+    whole, (description, tensors) = path.read_bytes(), container.read(path)
+    for spoil, cause in [
+        (lambda: path.write_bytes(whole[:-9]), "cut off or damaged"),
+        (lambda: path.write_text("my own notes"), r"not written by lt\.save"),
+        (lambda: container.write(path, {"kind": "training"}, tensors), "'settings' is missing"),
+        (lambda: container.write(path, description | {"settings": 3}, tensors), "not hold a valid"),
+        (lambda: container.write(path, description, {}), "not hold a valid"),
+    ]:
+        spoil()
+        before = path.read_bytes()
+        with pytest.raises(ValueError, match=f"{cause}.* left as it is. To start a new") as error:
+            train(checkpoint=path)
+        assert ".toml" not in str(error.value)
+        assert path.read_bytes() == before
+
+
 def test_a_run_saved_in_format_version_1_still_opens():
     run = lt.load(DATA / "training-v1.safetensors")
     assert (run.step, list(run.snapshots)) == (60, [1, 60])
@@ -336,3 +355,23 @@ def test_the_command_reads_a_corpus_and_explains_mistakes(tmp_path):
     ]:
         result = invoke(*base, *more)
         assert (result.exit_code, message in result.stderr.splitlines()[-1]) == (1, True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["model.safetensors", "history.csv"])
+def test_the_command_replaces_no_file_of_the_user(name, tmp_path):
+    command = "train", "mess3", "--out", tmp_path, "--width", 8, "--steps", 4, "--length", 4
+    path = tmp_path / name
+    path.write_text("mine")
+    assert f"{name} exists" in invoke(*command).stderr
+    assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, "mine")]
+
+    path.unlink()
+    assert [invoke(*command).exit_code for _ in range(2)] == [0, 0]
+    for change in lambda: path.write_text("mine"), lambda: lt.save(tiny(), path):
+        change()
+        before = path.read_bytes()
+        assert f"{name} differs" in invoke(*command).stderr
+        assert path.read_bytes() == before
+    path.unlink()
+    assert (invoke(*command).exit_code, path.exists()) == (0, True)

@@ -117,8 +117,9 @@ class Language(Module):
         """Checked int32 tokens `[..., time]`, as a NumPy array unless they are traced.
 
         Takes ids, a string of token names with white space between them, a `Prompt`, or a
-        possibly ragged list of these, which is padded.
+        possibly ragged list of these, which is padded. Of a `Sample`, it takes the tokens.
         """
+        text = text.tokens if isinstance(text, Sample) else text
         family = self._tasks.tasks if isinstance(self._tasks, Spread) else self._tasks
         return self.vocabulary.encode(
             text, lambda prompt: naming.join(prompt, family, self.vocabulary, self.delimiter)

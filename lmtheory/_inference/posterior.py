@@ -32,6 +32,9 @@ class Posterior(eqx.Module):
     possible: Bool[Array, " *batch"]
     """Whether q(x) > 0."""
 
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
+
 
 def first_maximum(
     log_weights: Float[Array, "*batch option"], magnitude: Float[Array, " *batch"]

@@ -4,9 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .._numerics.limits import PrecisionError
 from .._storage import container
-from .._storage.text import one_line
 from . import codecs, handwritten
 
 
@@ -32,13 +30,6 @@ def load(path: str | os.PathLike[str]) -> Any:
     path = Path(path).expanduser()
     if path.suffix.lower() in container.TEXT_SUFFIXES:
         return handwritten.read_language(path)
-    description, tensors = container.read(path)
-    try:
+    description, tensors = container.read(path, " A hand-written language ends in .toml or .json.")
+    with container.rebuilding(path):
         return codecs.rebuild(description, tensors)
-    except PrecisionError as error:
-        raise PrecisionError(f"{path}: {error}") from None
-    except KeyError as error:
-        cause = f"{one_line(error)} is missing."
-    except (ArithmeticError, IndexError, RecursionError, TypeError, ValueError) as error:
-        cause = one_line(error)
-    raise ValueError(f"{path} does not hold a valid object: {cause}")

@@ -47,6 +47,8 @@ def as_array(values: Any, name: str) -> Table:
 def as_table(values: TableLike, name: str, *, may_be_empty: bool = False) -> Table:
     """`values` as a real array."""
     table = as_array(values, name)
+    if table.dtype.kind == "O" and not table.ndim:
+        raise TypeError(f"{name} must be an array of real numbers, not a {type(values).__name__}.")
     if table.dtype.kind not in "biuf" and not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {table.dtype}.")
     if table.size == 0 and not may_be_empty:

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from .._numerics.limits import PrecisionError
 from .atomic import write_atomically
 from .text import check_bytes, one_line
 
@@ -49,7 +51,8 @@ def write(path: Path, description: dict[str, Any], tensors: Tensors) -> None:
     write_atomically(path, data)
 
 
-def read(path: Path) -> tuple[dict[str, Any], Tensors]:
+def read(path: Path, hint: str = "") -> tuple[dict[str, Any], Tensors]:
+    """`hint` ends the message for a file that is not in this format at all."""
     check_bytes(path.stat().st_size, str(path), MAX_BYTES)
     with path.open("rb") as file:
         head = file.read(9)
@@ -62,9 +65,7 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
         # A safetensors file opens with the length of its header in 8 bytes, then "{".
         if head[8:] in (b"", b"{") and not any(head[4:8]):
             raise ValueError(f"{path} is cut off or damaged: {one_line(error)}") from None
-        raise ValueError(
-            f"{path} was not written by lt.save. A hand-written language ends in .toml or .json."
-        ) from None
+        raise ValueError(f"{path} was not written by lt.save.{hint}") from None
     text = metadata.get("description", "")
     if metadata.get("crc32") != _checksum(text, tensors):
         raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
@@ -72,6 +73,21 @@ def read(path: Path) -> tuple[dict[str, Any], Tensors]:
         if isinstance(description := json.loads(text), dict):
             return description, tensors
     raise ValueError(f"{path} is damaged: its description is not a JSON object.")
+
+
+@contextlib.contextmanager
+def rebuilding(path: Path) -> Iterator[None]:
+    """Turn whatever a wrong description raises into one error that names the file."""
+    try:
+        yield
+        return
+    except PrecisionError as error:
+        raise PrecisionError(f"{path}: {error}") from None
+    except KeyError as error:
+        cause = f"{one_line(error)} is missing."
+    except (ArithmeticError, IndexError, RecursionError, TypeError, ValueError) as error:
+        cause = one_line(error)
+    raise ValueError(f"{path} does not hold a valid object: {cause}") from None
 
 
 def _check_version(path: Path, metadata: dict[str, str]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from .._numerics.limits import count
 
 _MOST_COMPARED = 10_000
+_MOST_LISTED = 24
 
 
 def canonical(text: str) -> str:
@@ -36,7 +37,8 @@ def as_names(names: Iterable[str], what: str, *, spaces: bool) -> tuple[str, ...
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the known name nearest to `name`."""
+    """A sentence that offers the known name nearest to `name`, or all of a few if none is near."""
+    known = list(known)
     folded = {candidate.casefold(): candidate for candidate in known}
     wanted, candidates = name[:100].casefold(), list(folded)
     if len(candidates) > _MOST_COMPARED:  # difflib would take half a minute for a million.
@@ -46,8 +48,10 @@ def suggest(name: str, known: Iterable[str]) -> str:
             candidates,
             key=lambda x: len(letters.symmetric_difference(x)) + abs(len(x) - len(wanted)),
         )
-    nearest = difflib.get_close_matches(wanted, candidates, n=1, cutoff=0)
-    return f"The nearest known name is {folded[nearest[0]]!r}." if nearest else "None is known."
+    cutoff = 0.6 if len(known) <= _MOST_LISTED else 0
+    if nearest := difflib.get_close_matches(wanted, candidates, n=1, cutoff=cutoff):
+        return f"The nearest known name is {quote(folded[nearest[0]])}."
+    return f"The known names are {', '.join(map(quote, known))}." if known else "None is known."
 
 
 def quote(name: str) -> str:

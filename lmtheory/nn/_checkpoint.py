@@ -14,7 +14,13 @@ from .._storage import container
 from . import _saving
 from ._training import Training
 
-_SIGNED = "model", "data", "reference", "key", "optimizer"
+_SIGNED = {
+    "model": "another model: its shape, its vocabulary or the seed of its weights differs",
+    "data": "another language or corpus",
+    "reference": "another reference",
+    "key": "another key",
+    "optimizer": "another optimizer",
+}
 
 
 class Checkpoint:
@@ -29,20 +35,37 @@ class Checkpoint:
     def read(self, settings: dict[str, Any], template: Any) -> Training | None:
         if self.path is None or not self.path.exists():
             return None
-        description, tensors = container.read(self.path)
-        if description.get("kind") != "training":
-            raise _refusal(self.path, "is not a checkpoint")
-        for name, value in settings.items():
-            saved = description["settings"].get(name)
-            if name in _SIGNED and not _same_signature(saved, value):
-                raise _refusal(self.path, f"is from a run with another {name}")
-            if name not in _SIGNED and saved != value:
-                raise _refusal(self.path, f"is from a run with {name} = {saved!r}, not {value!r}")
-        return _saving.rebuild(description, tensors, template)
+        try:
+            return _resumed(self.path, settings, template)
+        except ValueError as error:
+            raise ValueError(
+                f"{str(error).rstrip('.')}. It was left as it is. "
+                "To start a new run, move it or choose another path."
+            ) from None
 
     def write(self, training: Training) -> None:
         if self.path is not None:
             container.write(self.path, *_saving.describe(training))
+
+
+def _resumed(path: Path, settings: dict[str, Any], template: Any) -> Training:
+    description, tensors = container.read(path)
+    if description.get("kind") != "training":
+        raise ValueError(f"{path} is not a checkpoint.")
+    with container.rebuilding(path):
+        difference = _difference(dict(description["settings"]), settings)
+        if difference is None:
+            return _saving.rebuild(description, tensors, template)
+    raise ValueError(f"{path} is from a run with {difference}.")
+
+
+def _difference(saved: dict[str, Any], settings: dict[str, Any]) -> str | None:
+    for name, value in settings.items():
+        if name in _SIGNED and not _same_signature(saved.get(name), value):
+            return _SIGNED[name]
+        if name not in _SIGNED and saved.get(name) != value:
+            return f"{name} = {saved.get(name)!r}, not {value!r}"
+    return None
 
 
 def signature(tree: Any) -> list[float]:
@@ -82,10 +105,4 @@ def _same_signature(saved: Any, value: list[float]) -> bool:
     return all(
         math.isclose(old, new, abs_tol=1e-6 * value[1])
         for old, new in zip(saved[1:], value[1:], strict=True)
-    )
-
-
-def _refusal(path: Path, cause: str) -> ValueError:
-    return ValueError(
-        f"{path} {cause}. It was left as it is. To start a new run, name another file."
     )

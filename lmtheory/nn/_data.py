@@ -42,7 +42,11 @@ class Data(eqx.Module):
     ) -> None:
         self.length, self.batch_size = length, count(batch_size, "batch_size", 1)
         self.exact = choice(targets, "targets", "sampled", "exact") == "exact"
-        check_size((self.batch_size, length + 1, vocab_size), "A batch", "Lower batch_size.")
+        check_size(
+            (self.batch_size, length + 1, vocab_size),
+            "A batch",
+            "Lower the length or the batch size.",
+        )
         fit = 4 * WORKING_ELEMENTS // ((length + 1) * vocab_size)
         self.documents = min(max(fit, 1), _DOCUMENTS)
         if isinstance(source, Language):

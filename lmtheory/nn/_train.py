@@ -147,10 +147,9 @@ def train(
             file.write(result)
     wait_for_all(devices)  # So that no process reads the file before it is written.
     if failure:
-        where = f"{file.path} holds" if file.path and run.step else "The error's .training is"
-        raise TrainingDiverged(
-            f"{failure} Try a lower learning rate. {where} the run at step {run.step}.", result
-        )
+        where = f"{file.path} holds" if file.path else "The error's .training is"
+        left = f" {where} the run at step {run.step}." if run.step else ""
+        raise TrainingDiverged(f"{failure} Try a lower learning rate.{left}", result)
     return result
 
 

@@ -276,11 +276,15 @@ def _over_batch(model: Transformer, kernel: Kernel, tokens: Int[Array, "batch ti
 
 def _head_size(width: int, heads: int, head_size: int | None, positions: str) -> int:
     if head_size is None and width % heads:
-        raise ValueError(f"{heads} heads do not divide the width {width}. Or pass head_size.")
+        raise ValueError(
+            f"{heads} heads do not divide the width {width}. Change one of them, or in "
+            "Python pass head_size."
+        )
     size = count(width // heads if head_size is None else head_size, "head_size", 1)
     if positions == "rotary" and size % 2:
         raise ValueError(
-            f"Rotary positions need an even head size, not {size}. Or pass positions='learned'."
+            f"Rotary positions need an even head size, not {size}. Change the width or the "
+            "heads, or use learned positions."
         )
     return size
 

@@ -59,14 +59,17 @@ class PathPosterior(Module):
     """The mass off the dominant path, summed over the losers and never `1 - max`."""
     log_ambiguity: Float[Array, " *batch"]
     possible: Bool[Array, " *batch"]
-    _prior: "AbstractPrior"
-    _tables: Float[Array, "*batch steps task"]
+    _prior: "AbstractPrior" = eqx.field(repr=False)
+    _tables: Float[Array, "*batch steps task"] = eqx.field(repr=False)
     """The step tables, with each step's largest entry moved to 0."""
-    _log_total: Float[Array, " *batch"]
-    _shells: Float[Array, "*batch steps+1"] | None
+    _log_total: Float[Array, " *batch"] = eqx.field(repr=False)
+    _shells: Float[Array, "*batch steps+1"] | None = eqx.field(repr=False)
     """Those of the dominant path, if finding the ambiguity gave them at little extra cost."""
-    _mapped: Float[Array, "*mapped"]
+    _mapped: Float[Array, "*mapped"] = eqx.field(repr=False)
     """A scalar, until `vmap` returns it: its axes are those that the prior has gained too."""
+
+    def __repr__(self) -> str:
+        return eqx.tree_pformat(self, short_arrays=False)
 
     def log_shells(
         self, reference: Int[ArrayLike, "*batch steps"] | Any = None
