@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .._numerics.limits import PrecisionError
 from .._storage import container
 from . import codecs, handwritten
 
@@ -31,5 +32,5 @@ def load(path: str | os.PathLike[str]) -> Any:
     if path.suffix.lower() in container.TEXT_SUFFIXES:
         return handwritten.read_language(path)
     description, tensors = container.read(path, " A hand-written language ends in .toml or .json.")
-    with container.rebuilding(path):
+    with container.rebuilding(path, PrecisionError):
         return codecs.rebuild(description, tensors)

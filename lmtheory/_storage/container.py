@@ -13,7 +13,6 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
-from .._numerics.limits import PrecisionError
 from .atomic import write_atomically
 from .text import check_bytes, one_line
 
@@ -76,13 +75,16 @@ def read(path: Path, hint: str = "") -> tuple[dict[str, Any], Tensors]:
 
 
 @contextlib.contextmanager
-def rebuilding(path: Path) -> Iterator[None]:
-    """Turn whatever a wrong description raises into one error that names the file."""
+def rebuilding(path: Path, *blameless: type[Exception]) -> Iterator[None]:
+    """Turn whatever a wrong description raises into one error that names the file.
+
+    Errors of the `blameless` types are not the file's fault, and keep their type.
+    """
     try:
         yield
         return
-    except PrecisionError as error:
-        raise PrecisionError(f"{path}: {error}") from None
+    except blameless as error:
+        raise type(error)(f"{path}: {error}") from None
     except KeyError as error:
         cause = f"{one_line(error)} is missing."
     except (ArithmeticError, IndexError, RecursionError, TypeError, ValueError) as error:

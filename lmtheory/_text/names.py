@@ -48,7 +48,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
             candidates,
             key=lambda x: len(letters.symmetric_difference(x)) + abs(len(x) - len(wanted)),
         )
-    cutoff = 0.6 if len(known) <= _MOST_LISTED else 0
+    cutoff = 0.5 if len(known) <= _MOST_LISTED else 0
     if nearest := difflib.get_close_matches(wanted, candidates, n=1, cutoff=cutoff):
         return f"The nearest known name is {quote(folded[nearest[0]])}."
     return f"The known names are {', '.join(map(quote, known))}." if known else "None is known."
