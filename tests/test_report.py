@@ -23,6 +23,11 @@ from lmtheory._cli.report.results import Result, Store
 from .test_cli import HOSTILE, invoke
 
 REPORT = [sys.executable, "-m", "lmtheory", "report"]
+# A background job inherits an ignored SIGINT. `preexec_fn` would fork under JAX's threads.
+HEARING_CTRL_C = (
+    "import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
+    "os.execv(sys.argv[1], sys.argv[1:])"
+)
 
 
 def tables(folder):
@@ -122,11 +127,10 @@ def test_the_whole_report(tmp_path):
 def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path):
     command = [*REPORT, "--only", "einstein,separation,counterexample", "--out"]
     with subprocess.Popen(
-        [*command, tmp_path / "cut", "--jobs", "2"],
+        [sys.executable, "-c", HEARING_CTRL_C, *command, tmp_path / "cut", "--jobs", "2"],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as run:
         next(line for line in run.stderr if line.startswith("[1/4]"))
         os.killpg(run.pid, signal.SIGINT) if how == "Ctrl-C" else run.kill()
