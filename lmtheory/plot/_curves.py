@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._text.columns import column_of, numbers_of
+from .._text.columns import Columns, column_of, numbers_of
 from ._style import DASHES, STYLES, axes, finish
 
 if TYPE_CHECKING:
@@ -38,16 +38,19 @@ def curves(
     if not isinstance(y, Iterable):
         raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
     names = [y] if isinstance(y, str) else list(y)
-    columns, groups = _checked(table, x, names, by)
+    columns, groups = _columns(table, x, names, by)
+    rows_of = {
+        group: _line(columns, x, names, groups == group) for group in dict.fromkeys(groups.tolist())
+    }
     ax = axes(ax)
     lines, labels = [], []
     crossed = by is not None and len(names) > 1  # A colour for each group, a dash for each column.
-    series = itertools.product(enumerate(dict.fromkeys(groups.tolist())), enumerate(names))
+    series = itertools.product(enumerate(rows_of), enumerate(names))
     for (first, group), (second, name) in series:
         index = first if by is not None else second
         colour, marker = STYLES[index % len(STYLES)]
         dashes = DASHES[(second if crossed else index) % len(DASHES)]
-        rows, plain = _in_order(columns[x], groups == group), crossed and second > 0
+        rows, plain = rows_of[group], crossed and second > 0
         at = columns[x][rows]
         style: dict = {"color": colour, "marker": "" if plain else marker, "linestyle": dashes}
         (line,) = ax.plot(at, columns[name][rows], fillstyle="none", **style)
@@ -72,9 +75,9 @@ def curves(
     return finish(ax, x, ", ".join(names), lines, labels)
 
 
-def _checked(
+def _columns(
     table: Mapping[str, Any], x: str, names: list[str], by: str | None
-) -> tuple[dict[str, np.ndarray], np.ndarray]:
+) -> tuple[Columns, np.ndarray]:
     """The columns that are drawn, and the group of each row."""
     columns = {name: numbers_of(table, name) for name in [x, *names]}
     ends = [f"{name}_{end}" for name in names for end in ("low", "high")]
@@ -83,20 +86,22 @@ def _checked(
     shapes = {name: each.shape for name, each in (columns | ({by: groups} if by else {})).items()}
     if len(set(shapes.values())) > 1 or groups.ndim != 1 or not groups.size:
         raise ValueError(f"Columns must be flat, equally long and not empty, but are {shapes}.")
-    for group, name in itertools.product(set(groups), names):
-        rows = _in_order(columns[x], groups == group)
-        at, values = columns[x][rows], columns[name][rows]
+    return columns, groups
+
+
+def _line(columns: Columns, x: str, names: list[str], chosen: np.ndarray) -> np.ndarray:
+    """The chosen rows from left to right. They may repeat a point, but not differ at one."""
+    rows = np.flatnonzero(chosen)[np.argsort(columns[x][chosen], kind="stable")]
+    at = columns[x][rows]
+    for name in names:
+        values = columns[name][rows]
         clashes = at[1:][(at[1:] == at[:-1]) & (values[1:] != values[:-1]) & ~np.isnan(values[1:])]
         if clashes.size:
             raise ValueError(
                 f"One line would have several values of {name!r} at {x} = {clashes[0]}. "
                 "Name the column that tells them apart with by=, or pass fewer rows."
             )
-    return columns, groups
-
-
-def _in_order(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(chosen)[np.argsort(values[chosen], kind="stable")]
+    return rows
 
 
 def _log_scale(ax: "Axes") -> None:

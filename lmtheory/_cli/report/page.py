@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 from ... import plot
 from ..._io.spreadsheet import to_csv
 from ..._storage.atomic import write_atomically
+from ..._text.documents import read_document
 from .results import Result
 
 
@@ -54,11 +55,9 @@ class Section:
 def check_folder(folder: Path, experiments: Iterable[str]) -> None:
     """Refuse to replace a file, unless the folder's record says that it holds a report."""
     record = folder / "run.json"
-    with contextlib.suppress(OSError, ValueError, LookupError, TypeError, RecursionError):
-        if (
-            record.stat().st_size < 2**20
-            and json.loads(record.read_bytes())["versions"]["lmtheory"]
-        ):
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        small = record.stat().st_size < 2**20
+        if small and read_document(record, lambda run: run["versions"]["lmtheory"]):
             return
     for name in "index.html", "run.json", *(f"{x}.csv" for x in experiments):
         if (folder / name).exists():
