@@ -88,7 +88,9 @@ def test_an_experiment_is_drawn_at_the_chosen_setting(ax):
     assert_close([line.get_ydata() for line in ax.lines], [[0.1, 0.2], [0.3, 0.4]])
     with pytest.raises(ValueError, match=r"No row has leak = 0\.5\. The table has \[0, 1\]"):
         lt.plot.arithmetic_accuracy(table, leak=0.5, ax=ax)
-    with pytest.raises(ValueError, match=r"table of lt\.experiments\.ginc_accuracy.*'k'"):
+    with pytest.raises(
+        ValueError, match=r"table of lt\.experiments\.ginc_accuracy.*Unknown column 'k'"
+    ):
         lt.plot.ginc_accuracy(table, ax=ax)
 
 

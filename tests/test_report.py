@@ -111,7 +111,12 @@ def test_the_whole_report(tmp_path):
     assert page.count("src=") == len(images) == page.count("<figure>")
     assert all(b"<svg" in base64.b64decode(image) for image in images)
     assert set(re.findall(r'href="(\w+\.csv)"', page)) <= set(tables(whole))
-    assert not re.search(r"\bnan\b", re.sub(r'src=".*?"', "", page))
+    text = re.sub(r'src=".*?"', "", page)
+    assert not re.search(r"\bnan\b", text)
+    # Only a statement's ratio may be infinite: an error against a bound of 0.
+    assert not re.search(
+        r"\binf\b", re.sub(r"(?s)<tr>\s*<t[dh][^>]*>(jiao|snoeck)/.*?</tr>", "", text)
+    )
     with (whole / "einstein_demonstrations.csv").open() as file:
         errors = [float(row["error"]) for row in csv.DictReader(file) if row["carry"] == "0.0"]
     assert (np.diff(np.log(errors)) < -0.5).all()
