@@ -14,13 +14,17 @@ from lmtheory._cli.app import app
 from .families import coins
 
 
-def public_api():
+def public_things():
     things = {
         f"{prefix}.{name}": thing
         for prefix, module in reference.MODULES.items()
         for name, thing in reference.exported(module).items()
     }
-    for name, thing in (things | reference.results()).items():
+    return things | reference.results()
+
+
+def public_api():
+    for name, thing in public_things().items():
         yield name + (reference.arguments(thing) if callable(thing) else f" = {thing!r}")
         for member in sorted(reference.members(thing)) if isinstance(thing, type) else []:
             yield f"{name}.{reference.usage(thing, member)}"
@@ -29,7 +33,7 @@ def public_api():
 
 
 def test_the_public_names_and_signatures_are_the_listed_ones():
-    """Programs rely on these. Add a line, or an optional argument at the end, and nothing else."""
+    """So that every change shows in a diff. `test_promises` says which changes are allowed."""
     listed = (Path(__file__).parent / "data" / "api.txt").read_text("utf-8").splitlines()
     assert list(public_api()) == listed
 
