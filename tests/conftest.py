@@ -5,6 +5,11 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from . import compiler
+
+compiler.share_programs()
+compiler.compile_quickly()
+
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -30,6 +35,11 @@ def dtype(request):
 def float32():
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _tune_where_it_pays(request):
+    compiler.tune(request.node.get_closest_marker("heavy") is not None)
 
 
 @pytest.fixture(autouse=True, scope="module")

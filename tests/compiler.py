@@ -1,0 +1,38 @@
+"""Most of a test's time is compilation, so programs are shared and their code is not tuned.
+
+XLA's passes on the program, which decide how it rounds and what memory it takes, all still run.
+The commands, the docs and the notebooks run in subprocesses, whose compiler is the default one.
+"""
+
+import os
+from pathlib import Path
+
+import jax
+
+# XLA stops at a flag that it does not know, so these are kept to the version that has them.
+QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+HAS_FLAGS = jax.__version_info__[:2] == (0, 10)
+
+
+def share_programs():
+    """One cache for this process, the other workers and every subprocess."""
+    settings = {
+        "jax_compilation_cache_dir": str(Path(__file__).parents[1] / ".pytest_cache" / "jax"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }
+    for name, value in settings.items():
+        if name.upper() not in os.environ:
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
+
+
+def compile_quickly():
+    tune(False)
+    if HAS_FLAGS and "XLA_FLAGS" not in os.environ:
+        os.environ["XLA_FLAGS"] = QUICK
+        jax.jit(lambda: 0)()  # XLA reads its flags once.
+        del os.environ["XLA_FLAGS"]
+
+
+def tune(on):
+    jax.config.update("jax_disable_most_optimizations", not on)
