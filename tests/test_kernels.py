@@ -11,7 +11,6 @@ from scipy.special import logsumexp
 
 import lmtheory as lt
 from lmtheory._numerics.logspace import log_matmul
-from lmtheory._tasks import hmm_kernels
 
 from . import oracles
 from .families import assert_close, everyday, laws, log
@@ -40,10 +39,9 @@ def ragged(rng, tokens):
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
-def test_each_kind_of_table_gets_its_kernel(kernel, monkeypatch):
-    monkeypatch.setattr(hmm_kernels, kernel, lambda *args: "chosen")
+def test_each_kind_of_table_gets_its_kernel(kernel):
     tasks = lt.HMMTasks(*random_hmm(kernel, np.random.default_rng(0), 1))
-    assert tasks.log_likelihoods(jnp.zeros((4, 16), jnp.int32)) == "chosen"
+    assert tasks._kernel(64).func.__name__.startswith(kernel)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)
@@ -106,7 +104,8 @@ def test_many_states_in_both_forms():
 def test_denser_emissions_swapped_into_a_sparse_hmm_are_not_misread():
     tasks = lt.HMMTasks(*random_hmm("by_emitters", np.random.default_rng(0), 0))
     dense = eqx.tree_at(lambda t: t.log_emissions, tasks, jnp.full((5, 12, 8), -np.log(8)))
-    assert np.isnan(lt.Language(dense).log_prob([0, 1]))
+    assert_close(lt.Language(dense).log_prob([0, 1]), np.log(1 / 64))
+    assert_close(lt.Language(dense).posterior([0, 1] * 20).probs, np.full(5, 0.2))
 
 
 @everyday("num_tasks", [7, 16], 16)

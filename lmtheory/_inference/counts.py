@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count, positive
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
 from .._numerics.module import Module
@@ -71,7 +72,7 @@ class CountPredictor(Module):
         return batch.per_position(_look_up(self, batch.tokens))
 
 
-@eqx.filter_jit
+@compiled
 def _look_up(predictor: CountPredictor, tokens: Int[Array, "batch time"]) -> tuple[Array, Array]:
     counts = predictor.counts
     # The n-th count above zero leads to row n. Any other leads to the last row, which is empty.

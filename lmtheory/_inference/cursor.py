@@ -1,15 +1,17 @@
 """The compiled operations on a history that has already been read."""
 
+import math
 from collections.abc import Callable
 from typing import Any, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.logspace import RunningSum, finite_max, logsumexp
+from .._numerics.compiling import compiled
+from .._numerics.logspace import finite_max, logsumexp
+from .._numerics.loops import long_scan
 from .._tasks.base import Progress
 from .._text.tokens import PAD, lengths
 from .mixture import Mixture, ruled_out, scores
@@ -51,20 +53,20 @@ def over_batch(function: Callable[..., Any], cursor: Cursor, *args: Array) -> An
     return function(cursor, *args)
 
 
-@eqx.filter_jit
+@compiled
 def condition(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Cursor:
     clean, spoilt = mixture.screen(tokens)
     log_likelihoods, state = scores(mixture, clean, states=True)
-    log_joint = RunningSum.of(log_likelihoods).add(mixture.log_weights[None])
+    log_joint = log_likelihoods.add(mixture.log_weights[None])
     progress = Progress(state, ruled_out(log_joint, spoilt[:, -1]))
     return Cursor(progress, lengths(clean), jnp.any(mixture.is_eos(clean), axis=1))
 
 
-@eqx.filter_jit
+@compiled
 def extend(
     mixture: Mixture, cursor: Cursor, tokens: Int[Array, "*batch time"]
-) -> tuple[Cursor, Bool[Array, "*batch time"], Float[Array, " *batch"]]:
-    """The cursor after the tokens, whether each left it possible, and their log-probability."""
+) -> tuple[Cursor, Int[Array, " *batch"], Float[Array, " *batch"]]:
+    """The cursor after the tokens, how many left it possible, and their log-probability."""
 
     def extend_one(cursor: Cursor, tokens: Int[Array, " time"]) -> tuple[Cursor, Array, Array]:
         def step(now: Cursor, token: Int[Array, ""]) -> tuple[Cursor, Array]:
@@ -72,20 +74,21 @@ def extend(
             return now, now.progress.possible
 
         resumed = jnp.pad((tokens[:-1] == PAD) & (tokens[1:] != PAD), (1, 0))
-        end, possible = lax.scan(step, cursor, jnp.where(resumed, mixture.tasks.vocab_size, tokens))
+        tokens = jnp.where(resumed, mixture.tasks.vocab_size, tokens)
+        end, possible = long_scan(step, cursor, tokens, PAD, math.prod(shape))
         # Both evidences are measured from one shift, so a long history costs no digits.
         before, after = (
             logsumexp((joint.total - finite_max(cursor.progress.log_joint.total)) + joint.error)
             for joint in (cursor.progress.log_joint, end.progress.log_joint)
         )
-        return end, possible, after - before
+        return end, jnp.sum(possible, dtype=jnp.int32), after - before
 
     shape = jnp.broadcast_shapes(cursor.length.shape, tokens.shape[:-1])
     tokens = jnp.broadcast_to(tokens, (*shape, tokens.shape[-1]))
     return over_batch(extend_one, cursor.broadcast(shape), tokens)
 
 
-@eqx.filter_jit
+@compiled
 def next_log_probs(mixture: Mixture, cursor: Cursor) -> Float[Array, "*batch vocab"]:
     log_probs = over_batch(lambda now: now.next_log_probs(mixture), cursor)
     return jnp.where(cursor.progress.possible[..., None], log_probs, jnp.nan)

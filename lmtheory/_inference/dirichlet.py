@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import float_dtype, log_normalize, logaddexp, safe_log
 from .._numerics.module import Module
@@ -50,7 +51,7 @@ class DirichletPredictor(Module):
         return batch.per_position(_next_log_probs(self, batch.tokens))
 
 
-@eqx.filter_jit
+@compiled
 def _next_log_probs(
     predictor: DirichletPredictor, tokens: Int[Array, "batch time"]
 ) -> Float[Array, "batch time+1 vocab"]:

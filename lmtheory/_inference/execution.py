@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._numerics.logspace import float_dtype
-from .._tasks.base import AbstractTasks, Progress, State, along
+from .._numerics.sums import RunningSum
+from .._tasks.base import AbstractTasks, Progress, State, along, sums_of
 from .._tasks.hidden import AbstractHiddenTasks, in_windows
 
 T = TypeVar("T")
@@ -25,16 +26,18 @@ class Execution(NamedTuple):
     memory_budget: int = 2**29
     parallel_in_time: bool | None = None
 
-    def log_likelihoods(self, tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> Array:
-        if self._window(tasks, tokens):
-            return self.read(tasks, tokens)[0]
-        return tasks.log_likelihoods(tokens).astype(float_dtype())
+    def sums(self, tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return (
+            self.read(tasks, tokens)[0] if self._window(tasks, tokens) else sums_of(tasks, tokens)
+        )
 
-    def read(self, tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> tuple[Array, State]:
+    def read(
+        self, tasks: AbstractTasks, tokens: Int[Array, "batch time"]
+    ) -> tuple[RunningSum, State]:
         if isinstance(tasks, AbstractHiddenTasks) and (window := self._window(tasks, tokens)):
             nothing = jnp.zeros(tasks.num_tasks, float_dtype())
             end, _ = in_windows(tasks, nothing, tokens, lambda _: None, window)
-            return end.log_joint.value, end.state
+            return end.log_joint, end.state
         log_likelihoods, state = tasks._read(tokens)
         return log_likelihoods.astype(float_dtype()), state
 

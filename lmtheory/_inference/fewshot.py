@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_power, check_size, count
 from .._numerics.logspace import log_normalize, logsumexp
@@ -71,10 +72,10 @@ class PromptSet(eqx.Module):
         return self.demonstrations.shape[2] - 1 - self.queries.shape[1]
 
 
-@jax.jit
-def most_likely(log_probs: Float[Array, "num vocab"]) -> Int[Array, " num"]:
+@compiled
+def most_likely(log_probs: Float[Table, "num vocab"]) -> Int[Array, " num"]:
     """The most likely token of each law. Ties, up to rounding, go to the lowest id."""
-    return first_maximum(log_probs, jnp.max(log_probs, axis=-1))
+    return first_maximum(jnp.asarray(log_probs), jnp.max(log_probs, axis=-1))
 
 
 def sample_prompts(
@@ -137,7 +138,7 @@ def answer_laws(language: Language, log_probs: Table) -> Table:
     return log_normalize(jnp.asarray(log_probs)) if by_chance else log_probs
 
 
-@eqx.filter_jit
+@compiled
 def _laws_past_steps(
     language: Language, queries: Int[Array, "num time"], tasks: Int[Array, " num"], steps: int
 ) -> Float[Array, "num vocab"]:
@@ -173,7 +174,7 @@ def draw_examples(
     return tokens[:, 1:], tokens[:, 0, :-1], ids
 
 
-@eqx.filter_jit
+@compiled
 def task_laws(
     family: AbstractTasks, queries: Int[Array, "num time"], tasks: Int[Array, " num"]
 ) -> Float[Array, "num vocab"]:

@@ -1,6 +1,6 @@
 """A mixture of latent tasks, and what its Bayes reader believes."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, final
 
 import equinox as eqx
@@ -15,13 +15,15 @@ from .._numerics.devices import in_force, place
 from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
 from .._numerics.module import Module, replaced
+from .._numerics.precision import warn_of_evidence
 from .._numerics.tables import TableLike, is_traced, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
 from .._tasks.sharded import Sharded, Split, Spread
-from .._text.batch import Batch
+from .._text.batch import Batch, per_sequence, warn_of_length
+from .._text.labelled import by_name
 from .._text.names import find
-from .._text.tokens import Tokens, concatenate
+from .._text.tokens import Ragged, Tokens, concatenate, padded
 from .._text.vocabulary import Text, Vocabulary
 from . import cursor, mixture, naming, responses, sampling
 from .errors import raise_if_impossible
@@ -49,7 +51,8 @@ class Language(Module):
 
     Args:
         tasks: The family of tasks.
-        prior: q(task), uniform by default.
+        prior: q(task), uniform by default. A dict, or a pandas Series whose index is the task
+            names, is read by name.
         vocabulary: A name for each token; "0", "1", ... by default. If it lacks only the delimiter
             that `Delimited` added, that is named `delimiter`, or else ";".
         task_names: A name for each task; "0", "1", ... by default.
@@ -69,7 +72,7 @@ class Language(Module):
     def __init__(
         self,
         tasks: AbstractTasks,
-        prior: TableLike | None = None,
+        prior: TableLike | Mapping[str, Any] | None = None,
         *,
         vocabulary: Sequence[str] | None = None,
         task_names: Sequence[str] | None = None,
@@ -80,9 +83,9 @@ class Language(Module):
         self._tasks, self._execution = tasks, Execution()
         if prior is None:
             prior = np.full(tasks.num_tasks, 1 / tasks.num_tasks)
-        self.log_prior = log_table(prior, "prior", task_=tasks.num_tasks)
         self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter)
         self._task_names = naming.name_tasks(tasks, task_names)
+        self.log_prior = log_table(self._by_task(prior, "prior"), "prior", task_=tasks.num_tasks)
         self.eos = None if eos is None else find(eos, self.vocabulary, "eos")
         if self.eos is not None and self.eos == self.delimiter:
             raise ValueError("eos and delimiter must differ: no token can follow eos.")
@@ -119,11 +122,7 @@ class Language(Module):
         Takes ids, a string of token names with white space between them, a `Prompt`, or a
         possibly ragged list of these, which is padded. Of a `Sample`, it takes the tokens.
         """
-        text = text.tokens if isinstance(text, Sample) else text
-        family = self._tasks.tasks if isinstance(self._tasks, Spread) else self._tasks
-        return self.vocabulary.encode(
-            text, lambda prompt: naming.join(prompt, family, self.vocabulary, self.delimiter)
-        )
+        return padded(self._read(text))
 
     def decode(self, tokens: Text) -> Any:
         """The text of the tokens: a string, or nested lists of strings for a batch."""
@@ -131,11 +130,11 @@ class Language(Module):
 
     def task_log_likelihoods(self, tokens: Text) -> Float[Array, "*batch task"]:
         """log q(x | task), which is `-inf` where the task cannot produce x."""
-        return self._per_sequence(mixture.log_likelihoods, self.encode(tokens))
+        return self._per_sequence(mixture.log_likelihoods, self._read(tokens))
 
     def log_prob(self, tokens: Text) -> Float[Array, " *batch"]:
         """log q(x): the probability that a document starts with x."""
-        return self._per_sequence(mixture.log_prob, self.encode(tokens), 1)
+        return self._per_sequence(mixture.log_prob, self._read(tokens), 1)
 
     def posterior(
         self, tokens: Text, *, history: Text | None = None, throw: bool = True
@@ -144,12 +143,13 @@ class Language(Module):
 
         With a `history` h it is q(task | h x) (Definition 19). Their batch axes broadcast.
         """
-        tokens = self.encode(tokens)
+        texts = self._read(tokens)
         if history is not None:
-            tokens = concatenate(self.encode(history), tokens)
-        result = self._per_sequence(mixture.posterior, tokens)
+            texts = concatenate(self._read(history), texts)
+        result = self._per_sequence(mixture.posterior, texts)
+        warn_of_evidence(result.log_evidence)
         if throw:
-            self._require_possible(result.possible, tokens)
+            self._require_possible(result.possible, texts)
         return result
 
     def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
@@ -190,12 +190,13 @@ class Language(Module):
             log_prior = naming.point_mass(task, self._task_names, self.num_tasks)
             language = eqx.tree_at(lambda language: language.log_prior, self, log_prior)
             subject = f"Task {task!r} cannot"
-        tokens = self.encode(tokens)
+        texts = self._read(tokens)
         size = size_of(jax.eval_shape(self._tasks.initial_state))
-        here = language._per_sequence(cursor.condition, tokens, self.num_tasks + size)
+        here = language._per_sequence(cursor.condition, texts, self.num_tasks + size)
         if throw and not is_traced(here):
-            possible = ~np.isneginf(np.asarray(here.progress.log_joint.total)).all(axis=-1)
-            language._require_possible(np.asarray(possible), tokens, subject)
+            log_top = np.asarray(here.progress.log_joint.total).max(axis=-1)
+            warn_of_evidence(log_top)
+            language._require_possible(np.asarray(~np.isneginf(log_top)), texts, subject)
         return Stream(language, here)
 
     def response_log_prob(
@@ -263,13 +264,26 @@ class Language(Module):
             in_force(self.mesh)
         return Mixture(self._tasks, self.log_prior, self.eos, self._execution)
 
+    def _by_task(self, values: Any, name: str) -> Any:
+        return by_name(values, self._task_names, self.num_tasks, "task", name)
+
+    def _read(self, text: Text) -> Tokens | Ragged:
+        text = text.tokens if isinstance(text, Sample) else text
+        family = self._tasks.tasks if isinstance(self._tasks, Spread) else self._tasks
+        return self.vocabulary.read(
+            text, lambda prompt: naming.join(prompt, family, self.vocabulary, self.delimiter)
+        )
+
     def _per_sequence(
-        self, kernel: Callable[[Mixture, Array], T], tokens: Tokens, width: int | None = None
+        self,
+        kernel: Callable[[Mixture, Array], T],
+        tokens: Tokens | Ragged,
+        width: int | None = None,
     ) -> T:
         remedy = "Pass fewer sequences at a time. log_prob needs no axis for the tasks."
         check_size((*tokens.shape[:-1], width or self.num_tasks), "The result", remedy)
-        batch = Batch(tokens)
-        return batch.per_sequence(kernel(self._mixture, batch.tokens))
+        warn_of_length(tokens)
+        return per_sequence(lambda flat, _: kernel(self._mixture, flat), tokens)
 
     def _per_position(
         self,
@@ -280,14 +294,17 @@ class Language(Module):
     ) -> T:
         tokens = self.encode(text)
         check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _FEWER)
+        warn_of_length(tokens)
         batch = Batch(tokens)
         result, possible = batch.per_position(kernel(self._mixture, batch.tokens))
+        if isinstance(result, Posterior):
+            warn_of_evidence(result.log_evidence)
         if throw and not is_traced(possible):
             self._require_possible(np.asarray(possible)[..., -1], tokens)
         return result
 
     def _require_possible(
-        self, possible: Array | np.ndarray, tokens: Tokens, subject: str = "No task can"
+        self, possible: Array | np.ndarray, tokens: Tokens | Ragged, subject: str = "No task can"
     ) -> None:
         if is_traced(self):  # `grad` knows the values, but should behave as every other trace does.
             return

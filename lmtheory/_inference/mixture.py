@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import in_pieces, size_of
-from .._numerics.logspace import RunningSum, float_dtype, logaddexp, logsumexp
+from .._numerics.compiling import compiled
+from .._numerics.logspace import float_dtype, logaddexp, logsumexp
+from .._numerics.sums import RunningSum, add_up
 from .._tasks.base import AbstractTasks, Progress
 from .._text.tokens import PAD, screen
 from . import tiles
@@ -56,55 +58,62 @@ class Mixture(eqx.Module):
 
 
 def ruled_out(log_joint: RunningSum, spoilt: Bool[Array, " *batch"]) -> RunningSum:
-    return log_joint._replace(total=jnp.where(spoilt[..., None], -jnp.inf, log_joint.total))
+    return log_joint.only_if(~spoilt[..., None])
 
 
-def scores(mixture: Mixture, clean: Int[Array, "batch time"], *, states: bool) -> tuple[Array, Any]:
+def scores(
+    mixture: Mixture, clean: Int[Array, "batch time"], *, states: bool
+) -> tuple[RunningSum, Any]:
     """log q(tokens | task) for screened tokens, and the states after them if they are asked for."""
 
-    def kernel(tasks: AbstractTasks, _: Array, tokens: Array) -> tuple[Array, Any]:
-        if states:
-            return mixture.execution.read(tasks, tokens)
-        return mixture.execution.log_likelihoods(tasks, tokens), None
+    def kernel(tasks: AbstractTasks, _: Array, tokens: Array) -> tuple[Any, Any]:
+        run = mixture.execution
+        sums, state = run.read(tasks, tokens) if states else (run.sums(tasks, tokens), None)
+        # In float64 the second float is not worth another array the size of the result.
+        return (sums.value if float_dtype() == jnp.float64 else sums), state
 
-    return tiles.per_task(kernel, *mixture.work(clean), axis=1)
+    found, state = tiles.per_task(kernel, *mixture.work(clean), axis=1)
+    return (found if isinstance(found, RunningSum) else RunningSum.of(found)), state
 
 
-@eqx.filter_jit
+def _sums(mixture: Mixture, tokens: Int[Array, "batch time"]) -> RunningSum:
+    clean, spoilt = mixture.screen(tokens)
+    found, _ = scores(mixture, clean, states=False)
+    found = found._replace(total=jnp.where(clean[:, :1] == PAD, 0.0, found.total))
+    return ruled_out(found, spoilt[:, -1])
+
+
+@compiled
 def log_likelihoods(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> Float[Array, "batch task"]:
-    clean, spoilt = mixture.screen(tokens)
-    found, _ = scores(mixture, clean, states=False)
-    return jnp.where(spoilt[:, -1:], -jnp.inf, jnp.where(clean[:, :1] == PAD, 0.0, found))
+    return _sums(mixture, tokens).value
 
 
-@eqx.filter_jit
+@compiled
 def log_prob(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Float[Array, " batch"]:
     def kernel(tasks: AbstractTasks, log_prior: Array, tokens: Array) -> Array:
-        return logsumexp(mixture.execution.log_likelihoods(tasks, tokens) + log_prior[None])
+        return logsumexp(mixture.execution.sums(tasks, tokens).value + log_prior[None])
 
     clean, spoilt = mixture.screen(tokens)
     total = tiles.merged(kernel, lambda x, y, _: logaddexp(x, y), *mixture.work(clean))
     return jnp.where(spoilt[:, -1], -jnp.inf, jnp.where(clean[:, 0] == PAD, 0.0, total))
 
 
-@eqx.filter_jit
+@compiled
 def posterior(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Posterior:
-    found = log_likelihoods(mixture, tokens)
-    return mixture.by_rows(
-        lambda rows: summarize(RunningSum.of(rows).add(mixture.log_weights[None])), found
-    )
+    found = _sums(mixture, tokens)
+    return mixture.by_rows(lambda rows: summarize(rows.add(mixture.log_weights[None])), found)
 
 
-@eqx.filter_jit
+@compiled
 def trajectory(mixture: Mixture, tokens: Int[Array, "batch time"]) -> Posterior:
     clean, spoilt = mixture.screen(tokens)
     log_joint = _rows(mixture, clean, lambda _, now: now.log_joint)
     return mixture.by_rows(summarize, ruled_out(log_joint, spoilt))
 
 
-@eqx.filter_jit
+@compiled
 def possible_rows(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> Bool[Array, "batch time+1"]:
@@ -115,7 +124,7 @@ def possible_rows(
     return tiles.merged(kernel, lambda x, y, _: x | y, *mixture.work(clean)) & ~spoilt
 
 
-@eqx.filter_jit
+@compiled
 def next_log_probs(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
@@ -134,7 +143,7 @@ def next_log_probs(
     return jnp.where(possible[..., None], log_probs, jnp.nan), possible
 
 
-@eqx.filter_jit
+@compiled
 def beliefs(
     mixture: Mixture, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 task hidden"], Bool[Array, "batch time+1"]]:
@@ -181,7 +190,7 @@ def _mixed(
         jnp.where(counted, jnp.column_stack([x.log_mass, moves]), 0.0)
         for x, moves in zip(sides, taken, strict=True)
     ]
-    log_odds = jnp.cumsum(steps[0] - steps[1], axis=1)
+    log_odds = add_up(lambda x: jnp.cumsum(x, axis=1), steps[0] - steps[1], both.shape[1]).value
     weighted = [
         jnp.where(
             x.possible[..., None],

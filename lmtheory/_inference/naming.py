@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._numerics.containers import as_list
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
@@ -62,6 +63,7 @@ def task_ids(
     tasks: Any, names: tuple[str, ...] | None, num_tasks: int, num: int | None = None
 ) -> np.ndarray | Array:
     """int32 ids of one task, or of a list of `num` tasks, given by name or id."""
+    tasks = as_list(tasks)
     if isinstance(tasks, str):
         tasks = find(tasks, names or tuple(map(str, range(num_tasks))), "task")
     elif isinstance(tasks, list | tuple) and any(isinstance(task, str) for task in tasks):

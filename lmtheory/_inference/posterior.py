@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.logspace import RunningSum, logsumexp
+from .._numerics.logspace import logsumexp
+from .._numerics.sums import RunningSum
 
 
 @final
@@ -45,7 +46,7 @@ def first_maximum(
     """
     log_weights, magnitude = lax.stop_gradient((log_weights, magnitude))
     slack = jnp.minimum(
-        4 * float(jnp.finfo(log_weights.dtype).eps) * (1 + jnp.abs(magnitude)), 1e-4
+        4 * float(jnp.finfo(log_weights.dtype).eps) * (1 + jnp.abs(magnitude)), 1e-3
     )
     near = log_weights >= jnp.max(log_weights, axis=-1, keepdims=True) - slack[..., None]
     return jnp.argmax(near, axis=-1).astype(jnp.int32)

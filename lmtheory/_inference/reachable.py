@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS
 
 MAX_KEPT_BYTES = 2**28
@@ -69,7 +70,7 @@ def supremum(expand: Expand, model: Any, start: Any, length: int, *, sample: boo
     return Supremum(values, exact_length)
 
 
-@eqx.filter_jit
+@compiled
 def _expand_all(expand: Expand, model: Any, states: Any) -> tuple[Array, Any, Array]:
     return jax.vmap(lambda state: expand(model, state))(states)
 

@@ -2,12 +2,12 @@
 
 import math
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, count
 from .cursor import Cursor, over_batch
 from .mixture import Mixture
@@ -27,7 +27,7 @@ def check_responses(vocab_size: int, length: int, batch_shape: tuple[int, ...]) 
     return length
 
 
-@eqx.filter_jit
+@compiled
 def all_log_probs(
     mixture: Mixture, cursor: Cursor, length: int
 ) -> Float[Array, "*batch_then_response"]:

@@ -2,13 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from .._numerics.arrays import in_pieces, size_of
+from .._numerics.compiling import compiled
 from .._numerics.devices import place
 from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
     tasks: Int[Array, " num"]
 
 
-@eqx.filter_jit
+@compiled
 def sample(
     mixture: Mixture, key: PRNGKeyArray, num: int, length: int, tasks: Int[Array, " #num"] | None
 ) -> Sample:

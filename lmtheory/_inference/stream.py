@@ -1,26 +1,33 @@
 """Reading a text piece by piece."""
 
+import functools
+import math
+from collections.abc import Callable
 from typing import TYPE_CHECKING, final
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._numerics.compiling import compiled
+from .._numerics.logspace import float_dtype
 from .._numerics.module import Module
+from .._numerics.precision import warn_of_evidence, warn_of_tokens
+from .._numerics.rows import on_rows, row_bucket, rows_of, stays_on_devices
 from .._numerics.tables import is_traced
-from .._text.batch import bucket
+from .._text.batch import bucket, per_sequence, warn_of_length
 from .._text.names import find
-from .._text.tokens import Tokens, as_ids, as_tokens, broadcast_batches, pad_to
+from .._text.tokens import Ragged, Tokens, as_ids, as_tokens, broadcast_batches, pad_to, padded
 from .._text.vocabulary import Text
 from . import cursor, responses
 from .cursor import Cursor
 from .errors import raise_if_impossible
+from .mixture import Mixture
 from .posterior import Posterior, summarize
 
 if TYPE_CHECKING:
     from .language import Language
 
-_summarize = eqx.filter_jit(summarize)
+_summarize = compiled(summarize)
 
 
 @final
@@ -42,12 +49,12 @@ class Stream(Module):
     @property
     def posterior(self) -> Posterior:
         """q(task | the text so far)."""
-        return _summarize(self._cursor.progress.log_joint)
+        return on_rows(_summarize, self._cursor.progress.log_joint, self.length.shape)
 
     @property
     def log_probs(self) -> Float[Array, "*batch vocab"]:
         """log q(next token | the text so far)."""
-        return cursor.next_log_probs(self.language._mixture, self._cursor)
+        return self._each(cursor.next_log_probs)
 
     def advance(self, token: Int[ArrayLike, " *batch"] | str, *, throw: bool = True) -> "Stream":
         """The stream after one more token for each sequence. `PAD` leaves a sequence as it is."""
@@ -57,11 +64,11 @@ class Stream(Module):
 
     def extend(self, tokens: Text, *, throw: bool = True) -> "Stream":
         """The stream after more tokens `[..., time]`. Batch axes broadcast."""
-        return self._after(self.language.encode(tokens), throw)
+        return self._after(self.language._read(tokens), throw)
 
     def response_log_prob(self, response: Text) -> Float[Array, " *batch"]:
         """log q(response | the text so far). Batch axes broadcast."""
-        return self._read(self.language.encode(response))[2]
+        return self._read(self.language._read(response))[2]
 
     def all_response_log_probs(self, length: int) -> Float[Array, "*batch_then_response"]:
         """log q(y | the text so far) for every y of `length` tokens, one axis for each token.
@@ -70,29 +77,49 @@ class Stream(Module):
         sums to 1. Costs O(V^(length - 1)) steps of every task, for at most 2^24 responses.
         """
         length = responses.check_responses(self.language.vocab_size, length, self.length.shape)
-        return responses.all_log_probs(self.language._mixture, self._cursor, length)
+        return self._each(functools.partial(responses.all_log_probs, length=length))
 
-    def _read(self, tokens: Tokens) -> tuple[Cursor, Array, Array]:
-        broadcast_batches(self.length.shape, tokens.shape[:-1])
-        length = tokens.shape[-1]
-        padded = pad_to(
-            tokens, max(length, 1) if length <= 1 or is_traced(tokens) else bucket(length)
+    def _each(self, kernel: Callable[[Mixture, Cursor], Array]) -> Array:
+        mixture = self.language._mixture
+        return on_rows(lambda now: kernel(mixture, now), self._cursor, self.length.shape)
+
+    def _read(self, texts: Tokens | Ragged) -> tuple[Cursor, Array, Array]:
+        """What `cursor.extend` gives, from one of a few programs."""
+        mixture, own, time = self.language._mixture, self.length.shape, texts.shape[-1]
+        shape = broadcast_batches(own, texts.shape[:-1])
+        warn_of_length(texts)
+        size = math.prod(shape)
+        # A token at a time, the state of a batch that needs no filling up stays on the device.
+        as_it_is = time <= 1 and shape == (row_bucket(size),)
+        if as_it_is or not shape or not size or stays_on_devices((self._cursor, texts)):
+            length = max(time, 1) if time <= 1 or is_traced(texts) else bucket(time)
+            return cursor.extend(mixture, self._cursor, pad_to(padded(texts), length))  # pyright: ignore[reportArgumentType]
+        if texts.shape[:-1] != shape:
+            texts = np.broadcast_to(padded(texts), (*shape, time))
+        places = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape).ravel()
+
+        def kernel(tokens: Array, rows: np.ndarray) -> tuple[Cursor, Array, Array]:
+            return cursor.extend(mixture, rows_of(self._cursor, own, places[rows]), tokens)
+
+        return per_sequence(kernel, texts, exact_length=time <= 1)
+
+    def _after(self, texts: Tokens | Ragged, throw: bool) -> "Stream":
+        after, survived, _ = self._read(texts)
+        if is_traced((survived, after)) or not (throw or float_dtype() == np.float32):
+            return Stream(self.language, after)
+        log_before, log_after = (
+            np.asarray(x.progress.log_joint.total).max(axis=-1) for x in (self._cursor, after)
         )
-        return cursor.extend(self.language._mixture, self._cursor, padded)  # pyright: ignore[reportArgumentType]
+        warn_of_tokens(int(np.asarray(after.length).max(initial=0)))
+        warn_of_evidence(log_after)
 
-    def _after(self, tokens: Tokens, throw: bool) -> "Stream":
-        after, possible, _ = self._read(tokens)
-        if throw and not is_traced((possible, after)):
-            possible = np.asarray(possible)
-            shape = possible.shape[:-1]
+        def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
+            offset, shape = int(np.asarray(survived)[sequence]), survived.shape
+            start = np.broadcast_to(self.length, shape)[sequence]
+            token = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence][offset]
+            return int(start) + offset, int(token)
 
-            def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
-                offset = int(np.argmin(possible[sequence]))
-                start = np.broadcast_to(self.length, shape)[sequence]
-                token = np.broadcast_to(tokens, (*shape, tokens.shape[-1]))[sequence][offset]
-                return int(start) + offset, int(token)
-
-            # A sequence that was let through as impossible before is not this call's fault.
-            already = np.isneginf(np.asarray(self._cursor.progress.log_joint.total)).all(axis=-1)
-            raise_if_impossible(possible[..., -1] | already, culprit, self.language.vocabulary)
+        if throw:  # A sequence that was let through as impossible before is not this call's fault.
+            blameless = np.asarray(~np.isneginf(log_after) | np.isneginf(log_before))
+            raise_if_impossible(blameless, culprit, self.language.vocabulary)
         return Stream(self.language, after)

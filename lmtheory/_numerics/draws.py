@@ -1,17 +1,23 @@
 """Random draws that give one key the same outcome in float32 and float64."""
 
-from typing import Any
+import functools
+from typing import Any, TypeAlias
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
-from .logspace import HIGHEST, finite_max
+from .arrays import take
+from .logspace import finite_max, float_dtype
+
+Words: TypeAlias = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
+"""The high and the low half of 64-bit integers, which JAX has only under `jax_enable_x64`."""
 
 _FEW_OUTCOMES = 128
-"""Up to here, a triangular matmul under `vmap` is several times faster than `cumsum`."""
+"""Up to here, a loop under `vmap` is several times faster on a CPU than `cumsum`."""
 
 
 def as_keys(key: Any) -> PRNGKeyArray:
@@ -30,25 +36,70 @@ def as_key(key: Any) -> PRNGKeyArray:
     return key
 
 
+@functools.partial(jax.jit, static_argnums=2)
 def categorical(
     key: PRNGKeyArray, log_weights: Float[Array, " outcome"], shape: tuple[int, ...] = ()
 ) -> Int[Array, "*shape"]:
     """Outcomes in proportion to `exp(log_weights)`, or -1 if every weight is zero.
 
-    One uniform number is made from 64 pinned bits and looked up in the cumulative weights.
+    One number is made from 64 pinned bits and looked up in the cumulative weights. Those are 64-bit
+    integers, because a float32 sum near 1 would pass over every outcome below 6e-8.
     `jax.random.categorical` would draw one number for each outcome, in the dtype of the day.
     """
-    log_weights = lax.stop_gradient(log_weights)
+    log_weights = lax.stop_gradient(log_weights).astype(float_dtype())
     weights = jnp.exp(log_weights - finite_max(log_weights))
-    high, low = jax.random.bits(key, (2, *shape), jnp.uint32).astype(weights.dtype)
-    uniform = jnp.minimum((high + low * 2.0**-32) * 2.0**-32, 1 - jnp.finfo(weights.dtype).eps)
-    # Rounding in a cumulative sum could give a zero some width, so both searches mask the zeros.
-    live, size = weights > 0, len(weights)
-    if shape or size > _FEW_OUTCOMES:
-        edges = lax.cummax(jnp.where(live, jnp.cumsum(weights), 0.0))
-        outcome = jnp.searchsorted(edges, uniform * edges[-1], side="right")
-        return jnp.where(edges[-1] > 0, outcome, -1).astype(jnp.int32)
-    edges = jnp.matmul(weights, jnp.tri(size, dtype=weights.dtype).T, precision=HIGHEST)
-    outcomes = jnp.arange(size, dtype=jnp.int32)
-    last = jnp.max(jnp.where(live, outcomes, -1))
-    return jnp.min(jnp.where(live & (edges > uniform * edges[-1]), outcomes, last))
+    total, few = jnp.sum(weights), not shape and len(weights) <= _FEW_OUTCOMES
+    scaled = weights * (2.0**31 / jnp.maximum(total, 1))
+    whole = jnp.floor(scaled)
+    widths = whole.astype(jnp.uint32), ((scaled - whole) * 2.0**32).astype(jnp.uint32)
+    if few and jax.default_backend() == "cpu":
+        zero = jnp.zeros((), jnp.uint32)
+        high, low = lax.scan(lambda x, y: (z := _add(x, y), z), (zero, zero), widths)[1]
+    else:
+        low = jnp.cumsum(widths[1], dtype=jnp.uint32)
+        carries = (low < widths[1]).astype(jnp.uint32)  # The low half has just wrapped around.
+        high = jnp.cumsum(widths[0] + carries, dtype=jnp.uint32)
+    bits = jax.random.bits(key, (2, *shape), jnp.uint32)
+    place = _share_of((high[-1], low[-1]), (bits[0], bits[1]))
+    if few:
+        outcome = jnp.sum(_at_most((high, low), place), dtype=jnp.int32)
+    else:
+        outcome = bisect((high[None], low[None]), jnp.zeros(shape, jnp.int32), place)
+    return jnp.where(total > 0, outcome, -1)
+
+
+def bisect(edges: Words, rows: Int[Array, "*shape"], numbers: Words) -> Int[Array, "*shape"]:
+    """How many of its row's rising `edges` each number has reached. None reaches the last."""
+    size = edges[0].shape[1]
+
+    def halve(found: Array, jump: Array) -> tuple[Array, None]:
+        place = rows * size + jnp.minimum(found + jump - 1, size - 1)
+        passed = _at_most((take(edges[0].ravel(), place), take(edges[1].ravel(), place)), numbers)
+        return found + jump * passed.astype(found.dtype), None
+
+    # Unrolled, XLA would repeat each level's gathers in all the later ones.
+    jumps = 1 << np.arange((size - 1).bit_length(), dtype=np.int32)[::-1]
+    return lax.scan(halve, jnp.zeros_like(rows), jnp.asarray(jumps))[0]
+
+
+def _at_most(x: Words, y: Words) -> Bool[Array, "..."]:
+    return (x[0] < y[0]) | ((x[0] == y[0]) & (x[1] <= y[1]))
+
+
+def _add(x: Words, y: Words) -> Words:
+    low = x[1] + y[1]
+    return x[0] + y[0] + (low < y[1]).astype(jnp.uint32), low
+
+
+def _share_of(total: Words, share: Words) -> Words:
+    """`total * share / 2^64`, rounded down by less than 3, and so always below `total`."""
+
+    def high_half(x: Array, y: Array) -> Array:
+        (a, b), (c, d) = (x >> 16, x & 0xFFFF), (y >> 16, y & 0xFFFF)
+        middle = a * d + (b * d >> 16)
+        return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)
+
+    zero = jnp.zeros_like(share[0])
+    product = high_half(total[0], share[0]), total[0] * share[0]
+    product = _add(product, (zero, high_half(total[0], share[1])))
+    return _add(product, (zero, high_half(total[1], share[0])))

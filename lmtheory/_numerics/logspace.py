@@ -1,7 +1,7 @@
 """Arithmetic on log-probabilities. Zero is `-inf`, and gradients stay finite around it."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,9 +23,20 @@ def float_dtype() -> np.dtype:
 
 
 def safe_log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
-    """`log(x)`, with gradient 0 where `x` is 0."""
+    """`log(x)`, with gradient 0 where `x` is 0, and finite higher derivatives where it is tiny."""
+    return _log_or_minus_infinity(x, _log)
+
+
+def _log_or_minus_infinity(x: Array, log: Callable[[Array], Array] = jnp.log) -> Array:
     zero = x == 0
-    return jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1.0, x)))
+    return jnp.where(zero, -jnp.inf, log(jnp.where(zero, 1.0, x)))
+
+
+# JAX's second derivative of log forms 1 / x^2, which overflows float32 below x = 5e-20. A change
+# in so small an x is itself small, so these rules multiply it by 1 / x twice instead.
+_log, _reciprocal = jax.custom_jvp(lambda x: jnp.log(x)), jax.custom_jvp(lambda x: 1 / x)
+_log.defjvps(lambda change, _, x: change * _reciprocal(x))
+_reciprocal.defjvps(lambda change, inverse, _: -(change * inverse) * inverse)
 
 
 def finite_max(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
@@ -37,14 +48,14 @@ def finite_max(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
 def logsumexp(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
     """`log(sum(exp(x)))`. Unlike JAX's own, its gradient is finite where all of `x` is `-inf`."""
     shift = finite_max(x, axis)
-    return safe_log(jnp.sum(jnp.exp(x - shift), axis=axis)) + jnp.squeeze(shift, axis)
+    return _log_or_minus_infinity(jnp.sum(jnp.exp(x - shift), axis=axis)) + jnp.squeeze(shift, axis)
 
 
 def logaddexp(x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:
     """`log(exp(x) + exp(y))`, with a finite gradient where both are `-inf`."""
     top = lax.stop_gradient(jnp.maximum(x, y))
     shift = jnp.where(jnp.isneginf(top), 0.0, top)
-    return safe_log(jnp.exp(x - shift) + jnp.exp(y - shift)) + shift
+    return _log_or_minus_infinity(jnp.exp(x - shift) + jnp.exp(y - shift)) + shift
 
 
 def log_normalize(x: Float[Array, "*batch outcome"]) -> Float[Array, "*batch outcome"]:
@@ -121,33 +132,3 @@ def log_matmul(
     return unless_unsafe(
         large | intact, safe_log(sums) + shift, lambda: log_matmul_exactly(log_x, log_table)
     )
-
-
-class RunningSum(NamedTuple):
-    """A sum of log-probabilities that keeps its rounding error (Knuth's two-sum).
-
-    A plain float32 total over 10^4 tokens loses the differences between tasks.
-    """
-
-    total: Float[Array, "*shape"]
-    error: Float[Array, "*shape"]
-
-    @classmethod
-    def of(cls, value: Float[Array, "*shape"]) -> "RunningSum":
-        return cls(value, jnp.zeros_like(value))
-
-    def add(self, term: Float[Array, "*shape"]) -> "RunningSum":
-        total = self.total + term.astype(self.total.dtype)
-        old, new, term = lax.stop_gradient((self.total, total, term.astype(total.dtype)))
-        taken = new - old
-        lost = (old - (new - taken)) + (term - taken)
-        return RunningSum(total, self.error + jnp.where(jnp.isfinite(new), lost, 0.0))
-
-    @property
-    def value(self) -> Float[Array, "*shape"]:
-        return self.total + self.error
-
-    def split(self) -> tuple[Float[Array, "*batch task"], Float[Array, " *batch"]]:
-        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts."""
-        shift = finite_max(self.total)
-        return (self.total - shift) + self.error, shift[..., 0]

@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
+from .containers import unwrapped
 from .logspace import float_dtype, safe_log
 
 TableLike: TypeAlias = ArrayLike | Sequence[Any]
@@ -34,8 +35,9 @@ def on_device(array: Table) -> Array:
     return array if isinstance(array, Array) else jax.device_put(array)
 
 
-def as_array(values: Any, name: str) -> Table:
-    """A NumPy array, or JAX's if any of the values is traced."""
+def as_array(values: Any, name: str, hidden: int | None = None) -> Table:
+    """A NumPy array, or JAX's if any of the values is traced. Masked entries become `hidden`."""
+    values = unwrapped(values, name, hidden)
     try:
         return np.asarray(values)
     except jax.errors.TracerArrayConversionError:

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import select, size_of
 from .._numerics.draws import categorical
-from .._numerics.logspace import RunningSum, float_dtype, log_normalize, logsumexp
+from .._numerics.logspace import float_dtype, log_normalize, logsumexp
+from .._numerics.loops import long_scan
 from .._numerics.module import Module
+from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
 
 T = TypeVar("T")
@@ -65,19 +66,23 @@ class AbstractTasks(Module):
         """The law of each task's hidden state, in a family that has one."""
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
-    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[Float[Array, "batch task"], State]:
-        """log q(tokens | task), and the batch of states after the tokens."""
-
-        def read_one(tokens: Int[Array, " time"]) -> tuple[Float[Array, " task"], State]:
-            start = Progress.start(self, jnp.zeros(self.num_tasks, float_dtype()))
-            end, _ = lax.scan(lambda now, token: (now.after(self, token), None), start, tokens)
-            return end.log_joint.value, end.state
-
-        return jax.vmap(read_one)(tokens)
-
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
         """log q(tokens | task)."""
+        return self._sums(tokens).value
+
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        """`log_likelihoods`, before they are rounded to one float each."""
         return self._read(tokens)[0]
+
+    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, State]:
+        """The same sums, and the batch of states after the tokens."""
+
+        def step(now: Progress, token: Int[Array, ""]) -> tuple[Progress, None]:
+            return now.after(self, token), None
+
+        start = Progress.start(self, jnp.zeros(self.num_tasks, float_dtype()))
+        end, _ = jax.vmap(lambda text: long_scan(step, start, text, PAD, len(tokens)))(tokens)
+        return end.log_joint, end.state
 
     def _mixture_log_probs(
         self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
@@ -114,6 +119,13 @@ class AbstractTasks(Module):
         table = 6 * size_of(self) // self.num_tasks if self._splits() else 0
         needs_laws = predicting or type(self).token_log_probs is AbstractTasks.token_log_probs
         return Footprint(table, 8 + 6 * state + 3 * self.vocab_size * needs_laws)
+
+
+def sums_of(tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> RunningSum:
+    """log q(tokens | task), by the family's own `log_likelihoods` if it has one."""
+    if type(tasks).log_likelihoods is AbstractTasks.log_likelihoods:
+        return tasks._sums(tokens).astype(float_dtype())
+    return RunningSum.of(tasks.log_likelihoods(tokens).astype(float_dtype()))
 
 
 class Progress(eqx.Module):
@@ -161,4 +173,4 @@ def along(
 
     start = Progress.start(tasks, log_prior)
     padded = jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
-    return jax.vmap(lambda tokens: lax.scan(step, start, tokens)[1])(padded)
+    return jax.vmap(lambda text: long_scan(step, start, text, PAD, len(tokens))[1])(padded)

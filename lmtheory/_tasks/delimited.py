@@ -13,9 +13,10 @@ from .._numerics.arrays import in_blocks, select
 from .._numerics.draws import categorical
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
+from .._numerics.sums import RunningSum, add_up
 from .._numerics.tables import log_coin, namespace, probability
 from .._text.tokens import PAD, lengths
-from .base import AbstractTasks, Footprint, State
+from .base import AbstractTasks, Footprint, State, sums_of
 from .contract import check_tasks
 
 
@@ -138,24 +139,26 @@ class Delimited(AbstractTasks):
             raise TypeError("With carry > 0 no single hidden state emits a token: no beliefs.")
         return self.tasks.log_beliefs(state.fresh)
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
         if not self._segments_are_separate:
-            return super().log_likelihoods(tokens)
+            return super()._sums(tokens)
         segments, misplaced = self._segments(tokens)
-        scores = self.tasks.log_likelihoods(segments.reshape(-1, segments.shape[-1]))
-        total = jnp.sum(scores.reshape(*segments.shape[:2], -1), axis=1)
-        return jnp.where(misplaced[:, None], -jnp.inf, total)
+        scores = sums_of(self.tasks, segments.reshape(-1, segments.shape[-1]))
 
-    def _read(
-        self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch task"], DelimitedState]:
+        def by_text(each: Float[Array, "segment task"]) -> Float[Array, "batch task"]:
+            return jnp.sum(each.reshape(*segments.shape[:2], -1), axis=1)
+
+        total = add_up(by_text, scores.total, tokens.shape[1]).add(by_text(scores.error))
+        return total.only_if(~misplaced[:, None])
+
+    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, DelimitedState]:
         if self.every is None or not self._segments_are_separate:
             return super()._read(tokens)
         segments, _ = self._segments(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
         last, position = jnp.divmod(lengths(tokens), self.every + 1)
         _, fresh = self.tasks._read(jax.vmap(lambda rows, i: rows[i])(segments, last))
         position = jnp.broadcast_to(position[:, None], (len(tokens), self.num_tasks))
-        return self.log_likelihoods(tokens), DelimitedState(fresh, None, position)
+        return self._sums(tokens), DelimitedState(fresh, None, position)
 
     def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         if self.log_carry is not None:

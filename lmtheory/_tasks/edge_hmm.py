@@ -1,5 +1,6 @@
 """Hidden Markov models whose edges emit the tokens."""
 
+from functools import partial
 from typing import final
 
 import jax.numpy as jnp
@@ -8,9 +9,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.sums import RunningSum
 from .._numerics.tables import TableLike, as_table, check_shape, log_table, normalized, to_log
 from . import hmm_kernels
 from .base import Footprint
+from .forward import guarded
 from .hidden import AbstractHiddenTasks
 
 
@@ -76,8 +79,8 @@ class EdgeHMMTasks(AbstractHiddenTasks):
     def log_beliefs(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
         return state
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
-        return hmm_kernels.by_words(self.log_initial, self.log_edges, tokens)
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return guarded(partial(hmm_kernels.by_words, self.log_initial, self.log_edges), tokens)
 
     def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))

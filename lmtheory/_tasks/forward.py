@@ -1,14 +1,14 @@
 """The forward algorithm, in linear space where that is provably exact and in log space otherwise.
 
 A kernel is written once against a `Space`, as the step that carries a vector over hidden states
-past one symbol. `guarded` runs it in linear space, and again in log space if `Filter.run` could not
-rule out that underflow changed the answer.
+past one symbol. `guarded` runs it in linear space, and again in log space on the texts for which
+`Filter.run` could not rule out that underflow changed the answer.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,6 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import take
 from .._numerics.logspace import (
     HIGHEST,
-    RunningSum,
     cannot_underflow,
     finite_max,
     least_finite,
@@ -27,8 +26,9 @@ from .._numerics.logspace import (
     logsumexp,
     safe_log,
     trusted_floor,
-    unless_unsafe,
 )
+from .._numerics.loops import long_scan, redone
+from .._numerics.sums import RunningSum
 
 MAX_UNROLLED_STATES = 16
 """Up to here, one fused loop over the states beats a call to a matmul."""
@@ -106,6 +106,7 @@ class Filter(NamedTuple):
         space: Space,
         step: Callable[[Array, Array], Array],
         blocks: Int[Array, "block symbol ..."],
+        padding: int,
         log_least_block: Float[Array, ""],
         axis: int,
     ) -> "Filter":
@@ -139,18 +140,26 @@ class Filter(NamedTuple):
                 before.safe & (large | intact),
             ), None
 
-        return lax.scan(block, self, blocks)[0]
+        return long_scan(block, self, blocks, padding)[0]
 
-    def finish(self, space: Space, axis: int) -> tuple[Float[Array, " *lane"], Bool[Array, ""]]:
-        """The log-likelihoods, and whether they can be trusted."""
+    def finish(self, space: Space, axis: int) -> tuple[RunningSum, Bool[Array, " *lane"]]:
+        """The log-likelihoods, and whether each can be trusted."""
         if space.is_log:
             log_mass = logsumexp(self.vectors, axis)
         else:
             log_mass = safe_log(jnp.sum(self.vectors, axis))
-        return self.log_likelihoods.add(log_mass).value, jnp.all(self.safe)
+        return self.log_likelihoods.add(log_mass), self.safe
 
 
-def guarded(kernel: Callable[[Space], tuple[Array, Bool[Array, ""]]]) -> Array:
-    """The kernel's result in linear space if that was safe, and otherwise in log space."""
-    fast, safe = kernel(Space(is_log=False))
-    return unless_unsafe(safe, fast, lambda: kernel(Space(is_log=True))[0])
+Scores: TypeAlias = tuple[RunningSum, Bool[Array, "batch task"]]
+"""What `Filter.finish` gives, with a lane for each text and task."""
+
+
+def guarded(
+    kernel: Callable[[Space, Int[Array, "some time"]], Scores], tokens: Int[Array, "batch time"]
+) -> RunningSum:
+    """The kernel's result in linear space where that was safe, and elsewhere in log space."""
+    fast, safe = kernel(Space(is_log=False), tokens)
+    return redone(
+        jnp.all(safe, axis=1), fast, lambda some: kernel(Space(is_log=True), some)[0], tokens
+    )

@@ -15,7 +15,9 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import in_blocks
-from .._numerics.logspace import RunningSum, finite_max, log_normalize, logsumexp
+from .._numerics.logspace import finite_max, log_normalize, logsumexp
+from .._numerics.loops import long_scan
+from .._numerics.sums import RunningSum, add_up
 from .._text.tokens import PAD
 from .base import AbstractTasks, Progress, State
 
@@ -59,10 +61,10 @@ def in_windows(
             jax.tree.map(lambda x: x[:-1], rows)
         )
 
-    def sequence(tokens: Int[Array, " time"]) -> tuple[Progress, T]:
-        windows = in_blocks(jnp.append(tokens, jnp.int32(PAD)), window, PAD)
-        end, seen = lax.scan(step, Progress.start(tasks, log_prior), windows)
-        return end, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(tokens) + 1], seen)
+    def sequence(text: Int[Array, " time"]) -> tuple[Progress, T]:
+        windows = in_blocks(jnp.append(text, jnp.int32(PAD)), window, PAD)
+        end, seen = long_scan(step, Progress.start(tasks, log_prior), windows, PAD, len(tokens))
+        return end, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[: len(text) + 1], seen)
 
     return jax.vmap(sequence)(tokens)
 
@@ -84,9 +86,8 @@ def _prefixes(tasks: AbstractHiddenTasks, now: Progress, tokens: Int[Array, " wi
 
     terms = jnp.where(real[:, None], jax.vmap(tasks.token_log_probs)(before, tokens), 0.0)
     terms = jnp.pad(terms, ((1, 0), (0, 0)))
-    shared = finite_max(terms)  # Summed apart, so that the tasks' differences keep their digits.
     log_joint = RunningSum(*(jnp.broadcast_to(x, terms.shape) for x in now.log_joint))
-    log_joint = log_joint.add(jnp.cumsum(shared, axis=0)).add(jnp.cumsum(terms - shared, axis=0))
+    log_joint = log_joint.plus(add_up(lambda x: jnp.cumsum(x, axis=0), terms, len(tokens)))
     return Progress(states, log_joint)
 
 

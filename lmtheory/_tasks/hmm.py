@@ -1,19 +1,20 @@
 """Hidden Markov models whose states emit the tokens."""
 
+from functools import partial
 from typing import NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.tables import TableLike, is_traced, log_table
+from .._numerics.sums import RunningSum
+from .._numerics.tables import TableLike, as_table, is_traced, log_table
 from . import hmm_kernels
-from .forward import MAX_UNROLLED_STATES
+from .forward import MAX_UNROLLED_STATES, Scores, guarded
 from .hidden import AbstractHiddenTasks
 
 _FEW_STATES = 6
@@ -51,10 +52,11 @@ class HMMTasks(AbstractHiddenTasks):
         self.log_transitions = log_table(
             transitions, "transitions", task=tasks, state=states, state_=states
         )
+        emissions = as_table(emissions, "emissions")
         self.log_emissions = log_table(emissions, "emissions", task=tasks, state=states, token=None)
         width = states
         if not is_traced(emissions):
-            width = int((np.asarray(emissions) > 0).sum(axis=1).max())
+            width = int((emissions > 0).sum(axis=1).max())
         sparse = states > _FEW_STATES and width <= min(states // 3, MAX_UNROLLED_STATES)
         self._width = width if sparse else None
 
@@ -96,20 +98,23 @@ class HMMTasks(AbstractHiddenTasks):
     def log_beliefs(self, state: HMMState) -> Float[Array, "task state"]:
         return state.log_last
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return guarded(self._kernel(tokens.size), tokens)
+
+    def _kernel(self, num_tokens: int) -> "partial[Scores]":
         tables = self.log_initial, self.log_transitions, self.log_emissions
         tasks, states, vocab_size = self.log_emissions.shape
         if self._width is not None:
             # The packed table must fit, and cost less to make than the matmuls that it saves.
             packed = vocab_size * self._width
             fits = tasks * states * packed <= hmm_kernels.MAX_OPERATOR_ELEMENTS
-            if fits and packed <= tokens.size * states:
-                return hmm_kernels.by_emitters(*tables, tokens, self._width)
+            if fits and packed <= num_tokens * states:
+                return partial(hmm_kernels.by_emitters_if_sparse, *tables, self._width)
         fits = tasks * vocab_size * states**2 <= hmm_kernels.MAX_OPERATOR_ELEMENTS
         if states <= _FEW_STATES and fits:
             log_edges = self.log_emissions.swapaxes(1, 2)[..., None] + self.log_transitions[:, None]
-            return hmm_kernels.by_words(self.log_initial, log_edges, tokens)
-        return hmm_kernels.by_matmul(*tables, tokens)
+            return partial(hmm_kernels.by_words, self.log_initial, log_edges)
+        return partial(hmm_kernels.by_matmul, *tables)
 
     def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))

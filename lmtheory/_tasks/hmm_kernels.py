@@ -1,17 +1,17 @@
 """Three ways to score a batch of sequences under every hidden Markov model of a family."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-from equinox.internal import unvmap_any
+from equinox.internal import unvmap_all
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import in_blocks, take
 from .._numerics.logspace import least_finite
+from .._numerics.loops import on_chosen
+from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
-from .forward import Filter, Space, guarded, tokens_per_block
+from .forward import Filter, Scores, Space, tokens_per_block
 
 MAX_OPERATOR_ELEMENTS = 2**24
 """The largest table of matrices that a kernel prepares."""
@@ -24,8 +24,9 @@ def by_matmul(
     log_initial: Float[Array, "task state"],
     log_transitions: Float[Array, "task state state"],
     log_emissions: Float[Array, "task state vocab"],
+    space: Space,
     tokens: Int[Array, "batch time"],
-) -> Float[Array, "batch task"]:
+) -> Scores:
     """For many states: each step is one matmul over the whole batch. O(state^2) a token."""
     size = min(tokens_per_block(log_initial.dtype), tokens.shape[1])
     log_by_token = log_emissions.swapaxes(1, 2)
@@ -33,25 +34,24 @@ def by_matmul(
     blocks = in_blocks(tokens.T[1:], size, PAD)
     log_least = size * (least_finite(log_transitions) + least_finite(log_emissions))
 
-    def kernel(space: Space) -> tuple[Array, Array]:
-        transitions, by_token = space.encode(log_transitions), space.encode(log_by_token)
+    transitions, by_token = space.encode(log_transitions), space.encode(log_by_token)
 
-        def step(vectors: Float[Array, "task batch state"], token: Int[Array, " batch"]) -> Array:
-            emitted = take(by_token, slice(None), jnp.maximum(token, 0))
-            moved = space.times(space.matmul(vectors, transitions), emitted)
-            return jnp.where(token[None, :, None] == PAD, vectors, moved)
+    def step(vectors: Float[Array, "task batch state"], token: Int[Array, " batch"]) -> Array:
+        emitted = take(by_token, slice(None), jnp.maximum(token, 0))
+        moved = space.times(space.matmul(vectors, transitions), emitted)
+        return jnp.where(token[None, :, None] == PAD, vectors, moved)
 
-        start = Filter.start(space, log_start, 2)
-        return start.run(space, step, blocks, log_least, 2).finish(space, 2)
-
-    return jnp.where(tokens[:, :1] == PAD, 0.0, guarded(kernel).T)
+    start = Filter.start(space, log_start, 2)
+    end = start.run(space, step, blocks, PAD, log_least, 2)
+    return _by_text(end.finish(space, 2), tokens)
 
 
 def by_words(
     log_initial: Float[Array, "task state"],
     log_edges: Float[Array, "task vocab state state"],
+    space: Space,
     tokens: Int[Array, "batch time"],
-) -> Float[Array, "batch task"]:
+) -> Scores:
     """For few states: each step applies the matrix of a word of 1, 2 or 4 tokens, made once.
 
     Tasks are the last axis, so the arithmetic is vectorised over them and not over the states.
@@ -75,36 +75,31 @@ def by_words(
     log_start = jnp.broadcast_to(log_initial.T, (batch, states, num_tasks))
     log_least = size * word * least_finite(log_edges)
 
-    def kernel(space: Space) -> tuple[Array, Array]:
-        edges = space.encode(log_edges).transpose(1, 2, 3, 0)
-        identity = space.identity(states, edges.dtype)[None, :, :, None]
-        matrices = jnp.concatenate([edges, jnp.broadcast_to(identity, (1, *edges.shape[1:]))])
-        for _ in range(word.bit_length() - 1):
-            matrices = space.total(
-                space.times(matrices[:, None, :, i, None], matrices[None, :, None, i])
-                for i in range(states)
-            ).reshape(-1, states, states, num_tasks)
+    edges = space.encode(log_edges).transpose(1, 2, 3, 0)
+    identity = space.identity(states, edges.dtype)[None, :, :, None]
+    matrices = jnp.concatenate([edges, jnp.broadcast_to(identity, (1, *edges.shape[1:]))])
+    for _ in range(word.bit_length() - 1):
+        matrices = space.total(
+            space.times(matrices[:, None, :, i, None], matrices[None, :, None, i])
+            for i in range(states)
+        ).reshape(-1, states, states, num_tasks)
 
-        def step(vectors: Float[Array, "batch state task"], words: Int[Array, " batch"]) -> Array:
-            rows = words[:, None] * states + jnp.arange(states, dtype=jnp.int32)[None]
-            return space.apply(matrices.reshape(-1, states, num_tasks), vectors, rows)
+    def step(vectors: Float[Array, "batch state task"], words: Int[Array, " batch"]) -> Array:
+        rows = words[:, None] * states + jnp.arange(states, dtype=jnp.int32)[None]
+        return space.apply(matrices.reshape(-1, states, num_tasks), vectors, rows)
 
-        return (
-            Filter.start(space, log_start, 1)
-            .run(space, step, blocks, log_least, 1)
-            .finish(space, 1)
-        )
-
-    return guarded(kernel)
+    start = Filter.start(space, log_start, 1)
+    return start.run(space, step, blocks, letters**word - 1, log_least, 1).finish(space, 1)
 
 
 def by_emitters(
     log_initial: Float[Array, "task state"],
     log_transitions: Float[Array, "task state state"],
     log_emissions: Float[Array, "task state vocab"],
-    tokens: Int[Array, "batch time"],
     width: int,
-) -> Float[Array, "batch task"]:
+    space: Space,
+    tokens: Int[Array, "batch time"],
+) -> Scores:
     """For sparse emissions: follow only the `width` states that can emit the current token.
 
     The columns of the transition matrix for each token are packed once. O(width^2) a token.
@@ -128,50 +123,59 @@ def by_emitters(
     tasks = jnp.arange(num_tasks, dtype=jnp.int32)[:, None, None]
     first_rows = ((tasks * states + emitters) * vocab_size).reshape(-1, width)
 
-    def kernel(space: Space) -> tuple[Array, Array]:
-        moves = jax.vmap(lambda table, columns: take(table, slice(None), columns))(
-            space.encode(log_transitions), emitters
-        )
-        table = space.times(moves, space.encode(log_emitted)[:, None]).reshape(-1, width)
-        resting = len(table) + jnp.arange(width, dtype=jnp.int32)[None]  # The rows for padding.
-        table = jnp.concatenate([table, space.identity(width, table.dtype)])
+    moves = jax.vmap(lambda table, columns: take(table, slice(None), columns))(
+        space.encode(log_transitions), emitters
+    )
+    table = space.times(moves, space.encode(log_emitted)[:, None]).reshape(-1, width)
+    resting = len(table) + jnp.arange(width, dtype=jnp.int32)[None]  # The rows for padding.
+    table = jnp.concatenate([table, space.identity(width, table.dtype)])
 
-        def run(now: Filter, lanes: Int[Array, " lane"], blocks: Array) -> Filter:
-            task, sequence = jnp.divmod(lanes, batch)
+    def run(now: Filter, lanes: Int[Array, " lane"], blocks: Array) -> Filter:
+        task, sequence = jnp.divmod(lanes, batch)
 
-            def step(vectors: Float[Array, "lane width"], pair: Int[Array, "2 batch"]) -> Array:
-                previous, current = take(pair[0], sequence), take(pair[1], sequence)
-                rows = take(first_rows, task * vocab_size + jnp.maximum(previous, 0))
-                rows = jnp.where(current[:, None] == PAD, resting, rows + current[:, None])
-                return space.apply(table, vectors, rows)
+        def step(vectors: Float[Array, "lane width"], pair: Int[Array, "2 batch"]) -> Array:
+            previous, current = take(pair[0], sequence), take(pair[1], sequence)
+            rows = take(first_rows, task * vocab_size + jnp.maximum(previous, 0))
+            rows = jnp.where(current[:, None] == PAD, resting, rows + current[:, None])
+            return space.apply(table, vectors, rows)
 
-            return now.run(space, step, blocks, log_least, 1)
+        return now.run(space, step, blocks, PAD, log_least, 1)
 
-        now = Filter.start(space, log_start, 1)
-        if time < 4 * _PROBE_TOKENS or len(lanes) <= _LANES_PER_CHUNK:
-            return run(now, lanes, blocks).finish(space, 1)
-        probe = _PROBE_TOKENS // size
-        now = run(now, lanes, blocks[:probe])
-        alive = now.finish(space, 1)[0] > -jnp.inf
-        now = _on_live_lanes(lambda now, lanes: run(now, lanes, blocks[probe:]), now, alive)
-        return now.finish(space, 1)
-
-    log_likelihoods = guarded(kernel).reshape(num_tasks, batch).T
-    # `width` is measured at construction. Denser emissions, swapped in later, must not pass unseen.
-    log_likelihoods = jnp.where(jnp.max(jnp.sum(emits, axis=2)) > width, jnp.nan, log_likelihoods)
-    return jnp.where(tokens[:, :1] == PAD, 0.0, log_likelihoods)
+    now = Filter.start(space, log_start, 1)
+    if time < 4 * _PROBE_TOKENS or len(lanes) <= _LANES_PER_CHUNK:
+        return _by_text(run(now, lanes, blocks).finish(space, 1), tokens)
+    probe = _PROBE_TOKENS // size
+    now = run(now, lanes, blocks[:probe])
+    alive = now.finish(space, 1)[0].total > -jnp.inf
+    now = on_chosen(lambda now, some: run(now, some, blocks[probe:]), now, alive, _LANES_PER_CHUNK)
+    return _by_text(now.finish(space, 1), tokens)
 
 
-def _on_live_lanes(
-    run: Callable[[Filter, Int[Array, " lane"]], Filter], now: Filter, alive: Bool[Array, " lane"]
-) -> Filter:
-    """`run` on chunks of lanes, the live ones first, skipping each chunk that has none."""
-    order = jnp.argsort(~alive, stable=True).astype(jnp.int32)
+def by_emitters_if_sparse(
+    log_initial: Float[Array, "task state"],
+    log_transitions: Float[Array, "task state state"],
+    log_emissions: Float[Array, "task state vocab"],
+    width: int,
+    space: Space,
+    tokens: Int[Array, "batch time"],
+) -> Scores:
+    """`width` is measured at construction, and `eqx.tree_at` may since have put in denser tables.
 
-    def chunk(lanes: Int[Array, " lane"]) -> Filter:
-        part = jax.tree.map(lambda leaf: take(leaf, lanes), now)
-        return lax.cond(unvmap_any(take(alive, lanes[0])), run, lambda part, _: part, part, lanes)
+    They go to the dense kernel in log space, which spares every sparse model compiling it twice.
+    """
+    tables = log_initial, log_transitions, log_emissions
+    sparse = jnp.max(jnp.sum(log_emissions > -jnp.inf, axis=1)) <= width
+    if not space.is_log:
+        sums, safe = by_emitters(*tables, width, space, tokens)
+        return sums, safe & sparse
+    return lax.cond(
+        unvmap_all(sparse),
+        lambda: by_emitters(*tables, width, space, tokens),
+        lambda: by_matmul(*tables, space, tokens),
+    )
 
-    done = lax.map(chunk, in_blocks(order, _LANES_PER_CHUNK, 0))
-    places = jnp.argsort(order)
-    return jax.tree.map(lambda leaf: take(leaf.reshape(-1, *leaf.shape[2:]), places), done)
+
+def _by_text(lanes: tuple[RunningSum, Array], tokens: Int[Array, "batch time"]) -> Scores:
+    """From lanes by task and then text, which began with each text's first token."""
+    sums, safe = jax.tree.map(lambda leaf: leaf.reshape(-1, len(tokens)).T, lanes)
+    return jax.tree.map(lambda leaf: jnp.where(tokens[:, :1] == PAD, 0.0, leaf), sums), safe

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.logspace import unless_unsafe
+from .._numerics.loops import redone
+from .._numerics.sums import RunningSum
 from .._text.tokens import PAD, lengths, repeat_last_row
 from . import lookup_kernels
 from .base import AbstractTasks
@@ -60,26 +61,24 @@ class AbstractLookupTasks(AbstractTasks):
 
     def _read(
         self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch task"], Int[Array, "batch task"]]:
+    ) -> tuple[RunningSum, Int[Array, "batch task"]]:
         rows = self._rows(jnp.maximum(tokens, 0))
         cells = self._cells(rows[:, :-1], tokens)
         last = jnp.take_along_axis(rows, lengths(tokens)[:, None], axis=1)
         log_likelihoods = lookup_kernels.score(self.log_rows, cells)
-        return log_likelihoods, jnp.broadcast_to(last, log_likelihoods.shape)
+        return log_likelihoods, jnp.broadcast_to(last, log_likelihoods.total.shape)
 
     def _mixture_log_probs(
         self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
     ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
         generic = super()._mixture_log_probs
-        if (
-            self.log_rows.shape[1] > tokens.size
-        ):  # Preparing the table would cost more than it saves.
+        if self.log_rows.shape[1] > tokens.size:  # Preparing the table would not pay.
             return generic(log_prior, tokens)
         rows = repeat_last_row(self._rows(jnp.maximum(tokens, 0)), tokens)
         cells = self._cells(rows, jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
         log_rows = self.log_rows.astype(log_prior.dtype)
         log_probs, possible, safe = lookup_kernels.predict(log_rows, log_prior, rows, cells)
-        return unless_unsafe(safe, (log_probs, possible), lambda: generic(log_prior, tokens))
+        return redone(safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens)
 
     def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.zeros((), jnp.int32)

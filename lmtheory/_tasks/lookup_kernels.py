@@ -14,21 +14,20 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.arrays import in_blocks, take
 from .._numerics.logspace import (
     HIGHEST,
-    RunningSum,
     cannot_underflow,
     finite_max,
     least_finite,
     safe_log,
     trusted_floor,
 )
+from .._numerics.loops import long_scan
+from .._numerics.sums import RunningSum, add_up
 
 _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
 
 
-def score(
-    log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]
-) -> Float[Array, "batch task"]:
+def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]) -> RunningSum:
     """The sum of each sequence's cells: by counting them if they are few, else one by one."""
     log_cells = log_rows.reshape(len(log_rows), -1)
     size = log_cells.shape[1]
@@ -39,18 +38,18 @@ def score(
     def total(table: Float[Array, "task cell"]) -> Float[Array, "batch task"]:
         return jnp.einsum("bc,kc->bk", counts.astype(table.dtype), table, precision=HIGHEST)
 
-    def with_zeros() -> Float[Array, "batch task"]:  # Counted apart, because 0 * -inf is NaN.
+    def with_zeros() -> RunningSum:  # Counted apart, because 0 * -inf is NaN.
         zero = jnp.isneginf(log_cells)
         hits = total(zero.astype(jnp.float32))
-        return jnp.where(hits > 0, -jnp.inf, total(jnp.where(zero, 0.0, log_cells)))
+        return add_up(total, jnp.where(zero, 0.0, log_cells), cells.shape[1]).only_if(hits == 0)
 
     has_zeros = unvmap_any(jnp.isneginf(jnp.min(lax.stop_gradient(log_cells))))
-    return lax.cond(has_zeros, with_zeros, lambda: total(log_cells))
+    return lax.cond(has_zeros, with_zeros, lambda: add_up(total, log_cells, cells.shape[1]))
 
 
 def _score_by_gathering(
     log_cells: Float[Array, "task cell"], cells: Int[Array, "batch time"]
-) -> Float[Array, "batch task"]:
+) -> RunningSum:
     num_tasks, size = log_cells.shape
     # Putting the tasks last makes each gather contiguous, but costs a pass over the whole table.
     tasks_last = jnp.pad(log_cells.T, ((0, 1), (0, 0))) if size <= cells.size else None
@@ -61,11 +60,11 @@ def _score_by_gathering(
         return jnp.where(cell[:, None] < size, take(log_cells, slice(None), cell % size).T, 0.0)
 
     def add(total: RunningSum, cells: Int[Array, "unroll batch"]) -> tuple[RunningSum, None]:
-        first, *rest = map(term, cells)
-        return total.add(sum(rest, first)), None
+        terms = list(map(term, cells))
+        return total.plus(add_up(lambda x: sum(x[1:], x[0]), terms, len(terms))), None
 
     start = RunningSum.of(jnp.zeros((len(cells), num_tasks), log_cells.dtype))
-    return lax.scan(add, start, in_blocks(cells.T, min(_UNROLL, cells.shape[1]), size))[0].value
+    return lax.scan(add, start, in_blocks(cells.T, min(_UNROLL, cells.shape[1]), size))[0]
 
 
 def predict(
@@ -73,7 +72,9 @@ def predict(
     log_prior: Float[Array, " task"],
     rows: Int[Array, "batch position"],
     cells: Int[Array, "batch position"],
-) -> tuple[Float[Array, "batch position vocab"], Bool[Array, "batch position"], Bool[Array, ""]]:
+) -> tuple[
+    Float[Array, "batch position vocab"], Bool[Array, "batch position"], Bool[Array, " batch"]
+]:
     """The mixture's law at each position, whether it is reached, and whether to trust both.
 
     The tasks' weights are multiplied in linear space for a block of tokens, then made afresh from
@@ -108,11 +109,11 @@ def predict(
         _, masses = lax.scan(step, jnp.exp(log_weights), (row, last_cell))
         large = jnp.all((masses >= trusted_floor(masses.dtype)) | ~allowed[row], axis=(0, 2))
         intact = cannot_underflow(least_finite(log_weights, axis=1) + size * log_least)
-        return log_joint.add(score(log_rows, cell.T)), (masses, jnp.all(large | intact))
+        return log_joint.plus(score(log_rows, cell.T)), (masses, large | intact)
 
     start = RunningSum.of(jnp.broadcast_to(log_prior, (batch, num_tasks)))
     blocks = in_blocks(rows.T, size, 0), in_blocks(cells.T, size, len(log_cells) - 1)
-    _, (masses, safe) = lax.scan(block, start, blocks)
+    _, (masses, safe) = long_scan(block, start, blocks, (0, len(log_cells) - 1))
     masses = masses.reshape(-1, batch, vocab_size)[:positions].swapaxes(0, 1)
 
     # A prefix is possible if each of its tokens had mass. The total cannot tell: a table may end.
@@ -122,4 +123,4 @@ def predict(
     totals = jnp.sum(masses, axis=2, keepdims=True)
     scale = lax.stop_gradient(jnp.where(totals > 0, totals, 1.0))
     log_totals = jnp.log(jnp.where(totals > 0, totals / scale, 1.0))
-    return safe_log(masses / scale) - log_totals, possible, jnp.all(safe)
+    return safe_log(masses / scale) - log_totals, possible, jnp.all(safe, axis=0)

@@ -11,8 +11,10 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.devices import along, place
-from .base import AbstractTasks, Footprint, State
+from .._numerics.sums import RunningSum
+from .base import AbstractTasks, Footprint, State, sums_of
 
 
 @final
@@ -107,7 +109,7 @@ class Split(AbstractTasks):
         )
 
 
-@eqx.filter_jit
+@compiled
 def _gather(split: Split) -> AbstractTasks:
     return place(split.padded._part(jnp.arange(split.num_tasks, dtype=jnp.int32)), split.mesh)
 
@@ -154,8 +156,8 @@ class Spread(AbstractTasks):
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         return self._joined(self.tasks.log_beliefs(state), 0)
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
-        return self._joined(self.tasks.log_likelihoods(tokens), 1)
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return self._joined(sums_of(self.tasks, tokens), 1)
 
     def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         return self.tasks._start_draw(key, task)
@@ -166,7 +168,7 @@ class Spread(AbstractTasks):
     def _footprint(self, time: int, predicting: bool) -> Footprint:
         return self.tasks._footprint(time, predicting)
 
-    def _joined(self, result: Array, axis: int) -> Array:
+    def _joined(self, result: Any, axis: int) -> Any:
         return place(place(result, self.mesh, axis), self.mesh)
 
 

@@ -1,19 +1,26 @@
 """Between the user's shapes and the kernels': any batch axes outside, `[batch, time]` inside.
 
-Known tokens are padded to one of a few lengths, and the results are trimmed on the host, so that
-input of every length shares a handful of compiled programs.
+Known tokens are padded to one of a few lengths and numbers of rows, and the results are trimmed on
+the host, so that input of every shape shares a handful of compiled programs.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from jaxtyping import Int
 
-from .._numerics.tables import is_traced, namespace, on_device
-from .tokens import PAD, Tokens, pad_to
+from .._numerics.precision import MOST_TOKENS, warn_of_tokens
+from .._numerics.rows import filled, joined, row_bucket, trimmed
+from .._numerics.tables import is_traced
+from .tokens import PAD, Ragged, Tokens, lengths, longest, pad_to, stack
 
 T = TypeVar("T")
+
+_FREE_TOKENS = 2**15
+"""Padding that is cheaper to read than another program is to compile and call."""
 
 
 def bucket(length: int) -> int:
@@ -29,22 +36,71 @@ class Batch:
     def __init__(self, tokens: Tokens, *, exact_length: bool = False) -> None:
         self.shape: tuple[int, ...] = tokens.shape[:-1]
         self.length: int = tokens.shape[-1]
-        self._size = math.prod(self.shape)
-        padded = max(self.length, 1) if exact_length or is_traced(tokens) else bucket(self.length)
-        flat = pad_to(tokens, padded).reshape(self._size, padded)
-        self.tokens: Any = flat if self._size else np.full((1, padded), PAD, np.int32)
+        size, traced = math.prod(self.shape), is_traced(tokens)
+        padded = max(self.length, 1) if exact_length or traced else bucket(self.length)
+        self.tokens: Any = pad_to(tokens, padded).reshape(size, padded)
+        if not size:
+            self.tokens = np.full((1, padded), PAD, np.int32)
+        elif not traced and size < row_bucket(size):
+            self.tokens = np.asarray(self.tokens)[filled(np.arange(size))]
 
     def per_sequence(self, results: T) -> T:
         """From `[batch, ...]` to `[*shape, ...]`."""
-        return jax.tree.map(lambda leaf: self._restore(leaf, leaf.shape[1:]), results)
+        return jax.tree.map(lambda leaf: trimmed(leaf, self.shape, leaf.shape[1:]), results)
 
     def per_position(self, results: T) -> T:
         """From `[batch, padded time + 1, ...]` to `[*shape, time + 1, ...]`."""
         rows = self.length + 1
-        return jax.tree.map(lambda leaf: self._restore(leaf, (rows, *leaf.shape[2:])), results)
+        return jax.tree.map(lambda x: trimmed(x, self.shape, (rows, *x.shape[2:])), results)
 
-    def _restore(self, leaf: jax.Array, tail: tuple[int, ...]) -> jax.Array:
-        if leaf.shape == self.shape + tail:
-            return leaf
-        window = tuple(slice(size) for size in (self._size, *tail))
-        return on_device(namespace(leaf).asarray(leaf)[window].reshape(self.shape + tail))
+
+def per_sequence(
+    kernel: Callable[[Any, Int[np.ndarray, " batch"]], T],
+    texts: Tokens | Ragged,
+    *,
+    exact_length: bool = False,
+) -> T:
+    """`kernel(tokens, their rows in the flat batch)`, for results with no time axis.
+
+    Texts of like length go together, so that a long one does not make all the others as costly.
+    """
+    shape = texts.shape[:-1]
+    groups = [np.arange(math.prod(shape))]
+    if not is_traced(texts) and math.prod(texts.shape) > _FREE_TOKENS:
+        groups = _by_length(
+            np.ravel(texts.lengths if isinstance(texts, Ragged) else lengths(texts))
+        )
+
+    def run(rows: Int[np.ndarray, " row"]) -> T:
+        if isinstance(texts, Ragged):
+            tokens = stack([texts[row,] for row in rows.tolist()])
+        elif len(groups) > 1:
+            tokens = texts.reshape(-1, texts.shape[-1])[rows]
+            tokens = tokens[:, : lengths(tokens).max()]
+        else:
+            tokens = texts
+        flat = Batch(tokens, exact_length=exact_length).tokens
+        return kernel(flat, np.resize(rows, len(flat)))
+
+    return joined([run(rows) for rows in groups], groups, shape)
+
+
+def warn_of_length(texts: Tokens | Ragged) -> None:
+    """Warn if a text is too long for the precision. Known padding does not count."""
+    if texts.shape[-1] > MOST_TOKENS:
+        warn_of_tokens(longest(texts))
+
+
+def _by_length(sizes: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _"]]:
+    """The longest texts first, as many together as leave about half of the group real tokens."""
+    if len(sizes) * int(sizes.max()) <= 2 * int(sizes.sum(dtype=np.int64)) + _FREE_TOKENS:
+        return [np.arange(len(sizes))]
+    order, groups = np.argsort(-sizes, kind="stable"), []
+    while len(order):
+        left = sizes[order].astype(np.int64)
+        # Where a text is far shorter than the longest, it is better off with the next group.
+        waste = np.cumsum(np.where(2 * left < left[0], left[0] - left, 0))
+        taken = int(np.searchsorted(waste, _FREE_TOKENS // 2, side="right"))
+        groups.append(np.sort(order[:taken]))
+        order = order[taken:]
+    return groups

@@ -1,11 +1,12 @@
 """Few-shot and chain-of-thought prompts, before they are joined into tokens."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, final
 
 import numpy as np
 
+from .._numerics.containers import as_list
 from .tokens import PAD, as_ids
 
 Part: TypeAlias = str | tuple[int, ...]
@@ -29,14 +30,23 @@ class Prompt:
     def __init__(
         self, demonstrations: Iterable[Sequence[PartLike | None]] = (), query: PartLike = ()
     ) -> None:
+        _require_order(demonstrations, "demonstrations")
         checked = tuple(_demonstration(parts, i) for i, parts in enumerate(demonstrations))
         object.__setattr__(self, "demonstrations", checked)
         object.__setattr__(self, "query", _part(query, "The query"))
 
 
+def _require_order(parts: Any, name: str) -> None:
+    if isinstance(parts, set | frozenset):
+        raise TypeError(f"{name} is a set, which has no order. Pass a tuple or a list.")
+
+
 def _demonstration(parts: Any, index: int) -> tuple[Part | None, ...]:
     name = f"Demonstration {index}"
-    parts = () if isinstance(parts, str) or not isinstance(parts, Iterable) else tuple(parts)
+    _require_order(parts, name)
+    parts = (
+        () if isinstance(parts, str | Mapping) or not isinstance(parts, Iterable) else tuple(parts)
+    )
     if len(parts) < 2:
         raise ValueError(f"{name} must be a pair (x, y), or (x, y1, ..., yL) with L steps.")
     steps = (
@@ -50,6 +60,7 @@ def _part(part: Any, name: str) -> Part:
         raise ValueError(f"{name} is None, but only a step can be hidden.")
     if isinstance(part, str):
         return part
+    part = as_list(part)
     if isinstance(part, list | tuple) and part and all(isinstance(word, str) for word in part):
         return " ".join(part)
     ids = as_ids(part, name)

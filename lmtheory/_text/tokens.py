@@ -1,13 +1,14 @@
 """Token arrays: integers `[..., time]`, padded on the right."""
 
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeAlias, final
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from .._numerics.containers import as_list
 from .._numerics.limits import check_size
 from .._numerics.tables import as_array, is_traced, namespace
 
@@ -18,6 +19,34 @@ Tokens: TypeAlias = Int[np.ndarray, "*batch time"] | Int[Array, "*batch time"]
 """On the host when the ids are known, and a tracer when they are not."""
 
 
+@final
+class Ragged:
+    """Known sequences of different lengths, which stand for their padded batch without its cost."""
+
+    def __init__(self, sequences: Sequence[Any]) -> None:
+        self._sequences = sequences
+        self.lengths = np.array([len(sequence) for sequence in sequences])
+        self.shape = len(sequences), int(self.lengths.max())
+
+    def __getitem__(self, index: tuple[int, ...]) -> Int[np.ndarray, " time"]:
+        return self._sequences[index[0]]
+
+    def __iter__(self) -> Iterator[Int[np.ndarray, " time"]]:
+        return iter(self._sequences)
+
+
+def padded(texts: "Tokens | Ragged") -> Tokens:
+    return stack(list(texts)) if isinstance(texts, Ragged) else texts
+
+
+def longest(texts: "Tokens | Ragged") -> int:
+    """The most real tokens in one sequence, or under a trace the most that there could be."""
+    if is_traced(texts):
+        return texts.shape[-1]
+    rows = texts if isinstance(texts, Ragged) else [texts]
+    return max(int(lengths(row).max(initial=0)) for row in rows)
+
+
 def locate(index: Sequence[int]) -> str:
     """An index `[*batch, time]` in words."""
     *batch, position = (int(i) for i in index)
@@ -26,8 +55,8 @@ def locate(index: Sequence[int]) -> str:
 
 
 def as_ids(values: Any, name: str = "tokens") -> np.ndarray | Array:
-    """`values` as an integer array of any shape, not yet checked against a range."""
-    ids = as_array(values, name)
+    """`values` as integers of any shape, not yet checked against a range. A mask is padding."""
+    ids = as_array(values, name, hidden=PAD)
     if ids.size == 0:
         return ids.astype(np.int32)
     if ids.dtype.kind not in "iu":
@@ -56,17 +85,30 @@ def as_tokens(values: Any, vocab_size: int) -> Tokens:
         *batch, position = np.argwhere(resumed)[0]
         raise ValueError(
             f"The padding at position {position} is followed by a token at "
-            f"{locate([*batch, position + 1])}. Sequences are padded on the right only."
+            f"{locate([*batch, position + 1])}. Sequences are padded on the right only, "
+            "and a masked token counts as padding."
         )
     return tokens
 
 
+def is_sample(values: Any) -> bool:
+    """Whether this is a `Sample`, or another holder of ids in a field `tokens`."""
+    return hasattr(getattr(values, "tokens", None), "__len__")
+
+
+def as_batch(values: Any, name: str = "tokens") -> np.ndarray | Array:
+    """`as_ids`, which also takes a `Sample` or a ragged list."""
+    values = as_list(values.tokens if is_sample(values) else values)
+    if isinstance(values, list | tuple) and any(np.ndim(row) for row in values[:1]):
+        rows = [as_ids(row, name) for row in values]
+        if len({row.shape for row in rows}) > 1:
+            return stack([as_tokens(row, np.iinfo(np.int32).max) for row in rows])
+    return as_ids(values, name)
+
+
 def as_corpus(values: Any, vocab_size: int) -> Int[np.ndarray, "document time"]:
     """Known documents, as an array, a `Sample` or a ragged list, cut to the longest."""
-    values = getattr(values, "tokens", values)
-    if isinstance(values, list | tuple) and any(np.ndim(row) for row in values[:1]):
-        values = stack([as_ids(row, "corpus") for row in values])
-    documents = as_tokens(as_ids(values, "corpus"), vocab_size)
+    documents = as_tokens(as_batch(values, "corpus"), vocab_size)
     if not isinstance(documents, np.ndarray):
         raise TypeError("The corpus is traced, but its values are needed. Call this outside jit.")
     if documents.ndim != 2:
@@ -143,10 +185,15 @@ def broadcast_batches(first: tuple[int, ...], second: tuple[int, ...]) -> tuple[
         raise ValueError(f"The batch shapes {first} and {second} do not broadcast.") from None
 
 
-def concatenate(head: Tokens, tail: Tokens) -> Tokens:
+def concatenate(head: "Tokens | Ragged", tail: "Tokens | Ragged") -> "Tokens | Ragged":
     """Each `tail` placed after the real tokens of its `head`. Batch axes broadcast."""
     xp = namespace(head, tail)
     batch = broadcast_batches(head.shape[:-1], tail.shape[:-1])
+    if xp is np and len(batch) == 1 and batch[0] and Ragged in (type(head), type(tail)):
+        each: Any = ([x] if len(x.shape) == 1 else list(x) for x in (head, tail))
+        heads, tails = (rows * (batch[0] // len(rows)) for rows in each)
+        return Ragged([np.append(x[x != PAD], y) for x, y in zip(heads, tails, strict=True)])
+    head, tail = padded(head), padded(tail)
     length = head.shape[-1] + tail.shape[-1]
     head, tail = (xp.broadcast_to(pad_to(part, length), (*batch, length)) for part in (head, tail))
     # Counting from the right keeps padding inside a traced head in place, for `screen` to find.

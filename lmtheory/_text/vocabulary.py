@@ -6,13 +6,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
+from .._numerics.containers import as_list
 from .._numerics.tables import is_traced
 from .names import as_names, canonical, quote, suggest
 from .prompt import Part, Prompt
-from .tokens import PAD, Tokens, as_tokens, stack
+from .tokens import PAD, Ragged, Tokens, as_tokens, padded, stack
 
 Text: TypeAlias = Int[ArrayLike, "*batch time"] | str | Prompt | Sequence[Any]
 """Token ids, a string, a `Prompt`, or a possibly ragged list of these."""
+
+_ONE_TOKEN = "For no tokens, pass '', and for a single id, [id]."
 
 
 class Vocabulary(tuple[str, ...]):
@@ -26,22 +29,28 @@ class Vocabulary(tuple[str, ...]):
 
     def encode(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens:
         """Checked tokens `[..., time]`. `join` lays out a prompt."""
+        return padded(self.read(text, join))
+
+    def read(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens | Ragged:
+        """`encode`, without padding a list of known sequences."""
         if isinstance(text, str):
             return self.encode_part(text)
         if isinstance(text, Prompt):
             return join(text)
-        if isinstance(text, np.ndarray) and text.dtype.kind in "UO" and text.ndim:
-            text = text.tolist()
+        text = as_list(text)
         if not isinstance(text, list | tuple) or not any(map(_is_sequence, text)):
             return as_tokens(text, len(self))
         sequences = []
         for index, item in enumerate(text):
+            if not _is_sequence(item):  # Such as the NaN that pandas has for an empty cell.
+                raise ValueError(f"In sequence {index}: {item!r} is not a sequence. " + _ONE_TOKEN)
             try:
                 sequences.append(self.encode(item, join))
             except ValueError as error:
                 cause = str(error).replace(" of sequence 0", "")
                 raise ValueError(f"In sequence {index}: {cause}") from None
-        return stack(sequences)
+        flat = all(isinstance(x, np.ndarray) and x.ndim == 1 for x in sequences)
+        return Ragged(sequences) if flat else stack(sequences)
 
     def encode_part(self, part: Part) -> Int[np.ndarray, " time"]:
         """One string, split at white space, or one tuple of ids."""

@@ -3,22 +3,19 @@
 So a probability of 1e-13 is honoured, and a key gives the same text in float32 and float64.
 """
 
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from .._numerics.arrays import take
+from .._numerics.compiling import compiled
+from .._numerics.draws import Words, bisect
 from .._numerics.tables import Table
 
 _BLOCK = 64
-
-Words: TypeAlias = tuple[UInt32[Array, "*shape"], ...]
-"""The high and the low word of each random number."""
 
 
 class Edges(NamedTuple):
@@ -36,17 +33,7 @@ class Edges(NamedTuple):
 
     def find(self, rows: Int[Array, "*shape"], bits: Words) -> Array:
         """The number of each row's edges at or below its random number, by bisection."""
-        size, high, low = self.high.shape[1], bits[0] >> 1, bits[1]
-
-        def halve(found: Array, jump: Array) -> tuple[Array, None]:
-            place = rows * size + jnp.minimum(found + jump - 1, size - 1)
-            edge_high, edge_low = take(self.high.ravel(), place), take(self.low.ravel(), place)
-            passed = (high > edge_high) | ((high == edge_high) & (low >= edge_low))
-            return found + jump * passed.astype(found.dtype), None
-
-        # Unrolled, XLA would repeat each level's gathers in all the later ones.
-        jumps = 1 << np.arange((size - 1).bit_length(), dtype=np.int32)[::-1]
-        return lax.scan(halve, jnp.zeros_like(rows), jnp.asarray(jumps))[0]
+        return bisect((self.high, self.low), rows, (bits[0] >> 1, bits[1]))
 
 
 def threefry(key: UInt32[Array, "2"], size: int) -> tuple[Array, Array]:
@@ -64,12 +51,13 @@ def threefry(key: UInt32[Array, "2"], size: int) -> tuple[Array, Array]:
     return a, b
 
 
-@jax.jit
-def draw(edges: Edges, key: PRNGKeyArray, rows: Int[Array, "*shape"]) -> Int[Array, "*shape"]:
-    return edges.find(rows, tuple(random.bits(key, (2, *rows.shape), jnp.uint32)))
+@compiled
+def draw(edges: Edges, key: PRNGKeyArray, rows: Int[Table, "*shape"]) -> Int[Array, "*shape"]:
+    bits = random.bits(key, (2, *rows.shape), jnp.uint32)
+    return edges.find(jnp.asarray(rows), (bits[0], bits[1]))
 
 
-@eqx.filter_jit
+@compiled
 def texts(
     edges: Edges, start: Edges, key: PRNGKeyArray, num: int, length: int
 ) -> tuple[Int[Array, " num"], Int[Array, "num length"]]:
@@ -83,8 +71,8 @@ def texts(
 
     def block(contexts: Array, number: Array) -> tuple[Array, Array]:
         seed = random.bits(random.fold_in(text_key, number), (2,), jnp.uint32)
-        bits = tuple(word.reshape(_BLOCK, num) for word in threefry(seed, _BLOCK * num))
-        return lax.scan(step, contexts, bits)
+        high, low = (word.reshape(_BLOCK, num) for word in threefry(seed, _BLOCK * num))
+        return lax.scan(step, contexts, (high, low))
 
     first = draw(start, start_key, jnp.zeros(num, jnp.int32))
     numbers = jnp.arange(-(-length // _BLOCK), dtype=jnp.int32)

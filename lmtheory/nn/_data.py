@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._inference import mixture
 from .._inference.language import Language
 from .._inference.predictor import predictions, relative_entropy
+from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
 from .._text.tokens import PAD, as_corpus, pad_to
 
@@ -89,7 +90,7 @@ def _bayes(language: Language, documents: Any) -> Float[Array, "document length+
     return mixture.next_log_probs(language._mixture, documents)[0][:, :-1]
 
 
-@eqx.filter_jit
+@compiled
 def _batches(documents: Array, log_laws: Array | None, shape: tuple[int, int]) -> Batches:
     targets = documents
     if log_laws is not None:
@@ -98,7 +99,7 @@ def _batches(documents: Array, log_laws: Array | None, shape: tuple[int, int]) -
     return Batches(*(x[: math.prod(shape)].reshape(*shape, *x.shape[1:]) for x in parts))
 
 
-@eqx.filter_jit
+@compiled
 def _from_corpus(corpus: Array, key: PRNGKeyArray, shape: tuple[int, int]) -> Batches:
     if len(corpus) <= shape[1]:
         documents = jnp.broadcast_to(corpus, (shape[0], *corpus.shape))

@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
 from jaxtyping import Array
 
+from .._numerics.compiling import compiled
 from .._numerics.optimize import State, initial_moments, update
 
 
@@ -63,7 +63,7 @@ def _packed(inner: optax.GradientTransformation) -> optax.GradientTransformation
     return optax.GradientTransformation(lambda params: inner.init(pack(params)[0]), packed_update)  # pyright: ignore[reportArgumentType]
 
 
-@eqx.filter_jit
+@compiled
 def trial_updates(optimizer: optax.GradientTransformation, weights: Any, steps: Array) -> Any:
     """The sum of an optimiser's updates on a changing quadratic, which tells it from another.
 

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.devices import place
 from .._numerics.optimize import State, initial_moments
 from .._numerics.tables import on_device
@@ -135,7 +136,7 @@ class Run:
         return jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
 
 
-@eqx.filter_jit
+@compiled
 def _initial_moments(optimizer: optax.GradientTransformation, weights: Any, several: bool) -> Any:
     if several:
         return jax.vmap(lambda weights: initial_moments(optimizer, weights))(weights)

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_size, count, positive
 from .._numerics.tables import is_traced, namespace
@@ -49,7 +49,7 @@ def sample(
     return _sample(model, key, jnp.asarray(prompts), shortest, length, temperature, eos)
 
 
-@eqx.filter_jit
+@compiled
 def _sample(
     model: "Transformer",
     key: PRNGKeyArray,

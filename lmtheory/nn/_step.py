@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.devices import place
 from .._numerics.optimize import State, update
 from ._data import Batches
@@ -67,7 +68,7 @@ def _cpu_matmul_gradient(operands: tuple[Array, Array], g: Array) -> tuple[Array
 _cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)
 
 
-@eqx.filter_jit
+@compiled
 def spot_check(weights: Any, rest: Any, block: Batches) -> Float[Array, " *run"]:
     """The loss on a few documents. Finite weights can be so large that it is not finite."""
 
@@ -77,7 +78,7 @@ def spot_check(weights: Any, rest: Any, block: Batches) -> Float[Array, " *run"]
     return (run if block.tokens.ndim == 3 else jax.vmap(run))(weights, block)
 
 
-@eqx.filter_jit
+@compiled
 def advance(
     state: State,
     rest: Any,

@@ -12,6 +12,7 @@ from jax import lax, random
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, positive
 from .._numerics.module import Module
@@ -261,7 +262,7 @@ def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
     return jnp.moveaxis(jnp.stack(model._stream(tokens)[1]), 2, 0)
 
 
-@eqx.filter_jit
+@compiled
 def _over_batch(model: Transformer, kernel: Kernel, tokens: Int[Array, "batch time"]) -> Array:
     """A few sequences at a time, since a memoriser has a ReLU unit for every history."""
     clean, spoilt = screen(tokens, model.vocab_size)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._inference.posterior import first_maximum
 from .._numerics.arrays import select
+from .._numerics.compiling import compiled
 from .._numerics.devices import Devices, as_mesh, place
 from .._numerics.draws import categorical
 from .._numerics.limits import check_power, count
@@ -177,7 +178,7 @@ class Enumerated(AbstractPrior):
         return least_distance(self._support(allowed))
 
 
-@eqx.filter_jit
+@compiled
 def _merge_chunk(
     merge: Callable[..., T], prior: Enumerated, so_far: T, table: Any, index: Any, args: tuple
 ) -> T:

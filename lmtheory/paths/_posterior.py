@@ -1,6 +1,5 @@
 """The law of the path given a prompt."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, final
@@ -12,10 +11,12 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import finite_max, float_dtype, logaddexp, logsumexp
 from .._numerics.module import Module
+from .._numerics.rows import on_rows
 from .._numerics.tables import is_traced
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths, score
@@ -87,7 +88,10 @@ class PathPosterior(Module):
         if self._mapped.ndim:
             return self._each(_log_prob, (), checked)
         broadcast_batches(self.possible.shape, checked.shape[:-1])
-        return _log_prob(self._prior, self._tables, self._log_total, checked)
+        if self.possible.shape:
+            return _log_prob(self._prior, self._tables, self._log_total, checked)
+        fixed = self._prior, self._tables, self._log_total
+        return on_rows(lambda some: _log_prob(*fixed, some), checked, checked.shape[:-1])
 
     def top(self, k: int) -> TopPaths:
         """The k most probable paths."""
@@ -137,7 +141,7 @@ def over_tables(
 ) -> Any:
     """A kernel of one step table, over the batch axes that all the arrays share."""
     if not prior._shows_progress:
-        return _compiled(kernel, static, prior, *arrays)
+        return on_rows(lambda x: _vmapped(kernel, static, prior, *x), arrays, arrays[0].shape[:-2])
     shape = arrays[0].shape[:-2]
     flat = [jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :])) for x in arrays]
     if is_traced((prior, arrays)) or not math.prod(shape):
@@ -148,8 +152,8 @@ def over_tables(
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _compiled(
+@compiled
+def _vmapped(
     kernel: Callable[..., Any], static: tuple, prior: "AbstractPrior", *arrays: Any
 ) -> Any:
     def function(*one: Array) -> Any:
@@ -197,7 +201,7 @@ def _log_shells(prior: "AbstractPrior", table: Array, log_total: Array, referenc
     return _normalized(log_shells, jnp.where(known, logsumexp(log_shells), -jnp.inf))
 
 
-@eqx.filter_jit
+@compiled
 def _log_prob(prior: "AbstractPrior", tables: Array, log_totals: Array, paths: Array) -> Array:
     """The prior is asked once for all paths, and each path reads its own table in place."""
     shape = jnp.broadcast_shapes(log_totals.shape, paths.shape[:-1])
@@ -210,8 +214,16 @@ def _log_prob(prior: "AbstractPrior", tables: Array, log_totals: Array, paths: A
     return _normalized(log_prior + log_likelihoods, log_totals)
 
 
-def _top(prior: "AbstractPrior", table: Array, log_total: Array, _: Array, k: int) -> TopPaths:
+def _top(
+    prior: "AbstractPrior", table: Array, log_total: Array, dominant: Array, k: int
+) -> TopPaths:
     log_weights, paths = prior._top(table, k)
+    # Paths that are equal up to rounding are a tie, which `dominant` has already settled.
+    ranks = jnp.arange(k, dtype=jnp.int32)
+    place = jnp.min(jnp.where(jnp.all(paths == dominant[None], axis=1), ranks, k))
+    paths = (
+        jnp.where((ranks <= place)[:, None], jnp.roll(paths, 1, axis=0), paths).at[0].set(dominant)
+    )
     paths = jnp.where(jnp.isneginf(log_weights)[:, None], -1, paths)
     return TopPaths(paths, _normalized(log_weights, log_total))
 

@@ -8,7 +8,9 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._inference.errors import ImpossibleEvidence
+from .._numerics.compiling import compiled
 from .._numerics.module import Module
+from .._numerics.rows import on_rows
 from .._numerics.tables import Table, TableLike, as_table, is_traced
 from . import _posterior
 from ._arrays import as_paths
@@ -41,7 +43,8 @@ class AbstractPrior(Module):
 
     def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
         """log q(path)."""
-        return _log_probs(self, as_paths(paths, "paths", self.steps, self._most_tasks))
+        checked = as_paths(paths, "paths", self.steps, self._most_tasks)
+        return on_rows(lambda some: _log_probs(self, some), checked, checked.shape[:-1])
 
     def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
         """Paths drawn from the prior."""
@@ -108,7 +111,7 @@ class AbstractPrior(Module):
             )
 
 
-@eqx.filter_jit
+@compiled
 def _log_probs(prior: AbstractPrior, paths: Int[Array, "*batch steps"]) -> Float[Array, " *batch"]:
     return prior._log_prob(paths.reshape(-1, prior.steps)).reshape(paths.shape[:-1])
 

@@ -9,11 +9,12 @@ from typing import NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import select
-from .._numerics.logspace import RunningSum, float_dtype, logsumexp
+from .._numerics.logspace import float_dtype, logsumexp
+from .._numerics.loops import long_scan
+from .._numerics.sums import RunningSum
 from .._tasks.base import AbstractTasks, State
 from .._tasks.delimited import Delimited
 from .._text.tokens import PAD
@@ -89,13 +90,16 @@ class Roles(eqx.Module):
         return select(real, later, now)
 
     def read(
-        self, now: Reading, tokens: Int[Array, " time"], roles: Int[Array, " time"]
+        self, now: Reading, tokens: Int[Array, " time"], roles: Int[Array, " time"], copies: int = 1
     ) -> Reading:
-        return lax.scan(lambda now, here: (self.after(now, *here), None), now, (tokens, roles))[0]
+        def step(now: Reading, here: tuple[Array, Array]) -> tuple[Reading, None]:
+            return self.after(now, *here), None
 
-    def table(self, now: Reading) -> Float[Array, "steps task"]:
+        return long_scan(step, now, (tokens, roles), (PAD, IGNORED), copies)[0]
+
+    def table(self, now: Reading) -> RunningSum:
         """The step table of all that has been read, queries included."""
-        return now.table.add(self._query_terms(now.log_query)).value
+        return now.table.add(self._query_terms(now.log_query))
 
     def _query_terms(self, log_query: Float[Array, " task"]) -> Float[Array, "steps task"]:
         if self.log_query_probs is not None:

@@ -10,9 +10,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, spell
-from .._numerics.logspace import RunningSum, logaddexp, logsumexp
-from .._text.batch import Batch, bucket
+from .._numerics.logspace import logaddexp, logsumexp
+from .._numerics.sums import RunningSum
+from .._text.batch import Batch, bucket, warn_of_length
 from .._text.tokens import pad_to, stack
 from ._arrays import digits, score
 from ._layout import Layout
@@ -25,15 +27,28 @@ MAX_TERMS = 2**33
 
 def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt steps task"]:
     """The step table of each layout without holes."""
-    tokens, labels = (Batch(stack(column)).tokens for column in zip(*layouts, strict=True))
-    return read_tables(roles, tokens, labels)
+    tokens, labels = (stack(column) for column in zip(*layouts, strict=True))
+    warn_of_length(tokens)
+    batch = Batch(tokens)
+    return batch.per_sequence(_tables(roles, batch.tokens, Batch(labels).tokens))
 
 
-@eqx.filter_jit
-def read_tables(
+@compiled
+def _tables(
     roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
 ) -> Float[Array, "batch steps task"]:
-    return jax.vmap(lambda *text: roles.table(roles.read(roles.start(), *text)))(tokens, labels)
+    return read_sums(roles, tokens, labels).value
+
+
+def read_sums(
+    roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
+) -> RunningSum:
+    """The step tables `[batch, steps, task]`, before they are rounded."""
+
+    def read(*text: Int[Array, " time"]) -> RunningSum:
+        return roles.table(roles.read(roles.start(), *text, copies=len(tokens)))
+
+    return jax.vmap(read)(tokens, labels)
 
 
 def log_evidences(roles: Roles, layout: Layout, prior: AbstractPrior) -> Float[Array, " filling"]:
@@ -75,7 +90,7 @@ def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
 
 def _filled(roles: Roles, start: Reading, rest: Layout, holes: Array, index: Array) -> Array:
     tokens = jnp.asarray(rest.tokens).at[holes].set(digits(index, roles.vocab_size, len(holes)))
-    return roles.table(roles.read(start, tokens, jnp.asarray(rest.roles)))
+    return roles.table(roles.read(start, tokens, jnp.asarray(rest.roles))).value
 
 
 def _batch_size(start: Reading, other: object) -> int:
@@ -83,7 +98,7 @@ def _batch_size(start: Reading, other: object) -> int:
     return max(1, WORKING_ELEMENTS // (4 * size))
 
 
-@eqx.filter_jit
+@compiled
 def _log_evidences(
     roles: Roles, head: Layout, rest: Layout, holes: Any, prior: AbstractPrior
 ) -> Float[Array, " filling"]:
@@ -98,7 +113,7 @@ def _log_evidences(
     )
 
 
-@eqx.filter_jit
+@compiled
 def _path_log_likelihoods(
     roles: Roles, head: Layout, rest: Layout, holes: Any, paths: Array, kept: int
 ) -> Float[Array, "filling path"]:

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._numerics.compiling import compiled
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.sums import RunningSum, add_up
 from .._numerics.tables import as_table, namespace, on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.table import TableTasks
-from .._text.batch import Batch
+from .._text.batch import Batch, warn_of_length
 from .._text.tokens import PAD, Tokens, screen
 from . import _scoring
 from ._arrays import as_paths, score
@@ -82,12 +84,14 @@ class PathTasks(AbstractTasks):
         reading = reading._replace(table=state.reading.table)
         return PathState(reading, (state.position + 1) % (self.every + 1))
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch path"]:
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        def by_path(tables: Float[Array, "batch steps task"]) -> Float[Array, "batch path"]:
+            return jax.vmap(score, (0, None))(tables, self.paths)
+
         labels = jnp.broadcast_to(self.labels(tokens.shape[1]), tokens.shape)
-        scores = jax.vmap(score, (0, None))(
-            _scoring.read_tables(self.roles, tokens, labels), self.paths
-        )
-        return jnp.where(self.misplaces_delimiter(tokens)[:, None], -jnp.inf, scores)
+        tables = _scoring.read_sums(self.roles, tokens, labels)
+        sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
+        return sums.only_if(~self.misplaces_delimiter(tokens)[:, None])
 
     def misplaces_delimiter(self, tokens: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
         due = tokens[:, self.every :: self.every + 1]
@@ -95,6 +99,7 @@ class PathTasks(AbstractTasks):
 
     def step_tables(self, tokens: Tokens) -> Float[Array, "*batch steps task"]:
         """The step table of each document, without its queries."""
+        warn_of_length(tokens)
         batch = Batch(tokens)
         labels = self.labels(batch.tokens.shape[1])
         labels = np.broadcast_to(np.where(labels == QUERY, IGNORED, labels), batch.tokens.shape)
@@ -104,11 +109,11 @@ class PathTasks(AbstractTasks):
         return jnp.asarray(self.labels(self.every + 1))[state.position]
 
 
-@eqx.filter_jit
+@compiled
 def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "batch steps task"]:
     clean, spoilt = screen(tokens, tasks.vocab_size)
     impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
-    tables = _scoring.read_tables(tasks.roles, clean, labels)
+    tables = _scoring.read_sums(tasks.roles, clean, labels).value
     return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 
@@ -168,5 +173,5 @@ class HiddenPathTasks(AbstractTasks):
     def advance(self, state: Any, token: Int[Array, ""]) -> Any:
         return self.table.advance(state, token)
 
-    def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch path"]:
-        return self.table.log_likelihoods(tokens)
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return self.table._sums(tokens)

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 from .._inference.posterior import Posterior, summarize
 from .._inference.teaching import MAX_SUBSETS, Lesson, teach
 from .._numerics.limits import choice, require
-from .._numerics.logspace import RunningSum
+from .._numerics.sums import RunningSum
 from .._text.names import find
 from ..paths import AbstractPrior, PathPosterior, Product
 from ._model import Model, Pieces, Scores, TooLong

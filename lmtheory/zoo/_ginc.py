@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._inference.fewshot import PromptSet, draw_examples, task_laws
 from .._inference.language import Language
+from .._numerics.compiling import compiled
 from .._numerics.limits import count
 from .._tasks.delimited import Delimited
 from .._tasks.hmm import HMMTasks
@@ -61,7 +62,7 @@ def ginc_prompts(
     return PromptSet(examples, queries, tasks, laws, delimiter=0)
 
 
-@eqx.filter_jit
+@compiled
 def _label_laws(
     concepts: Any,
     log_starts: Float[Array, "num state"],

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from ..._inference.posterior import Posterior, summarize
-from ..._numerics.logspace import RunningSum, logsumexp
+from ..._numerics.logspace import logsumexp
+from ..._numerics.sums import RunningSum
 from .._draw import Draw
 from .._search import Sides, search_each
 from .._trial import Evidence, Trial
