@@ -6,7 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from .._numerics.limits import counts, require
+from .._numerics.limits import counts, real, require
+from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
 from .errors import ImpossibleEvidence
 from .fewshot import PromptSet, answer_laws, most_likely
@@ -48,7 +49,8 @@ def few_shot_curves(
     """
     require(language, Language, "language")
     require(prompts, PromptSet, "prompts")
-    if not 0 < confidence < 1:
+    require_same_tokens(language, predictor, "the language", "the predictor")
+    if not 0 < real(confidence, "confidence") < 1:
         raise ValueError(f"confidence must lie between 0 and 1, but is {confidence}.")
     if (prompts.answer_log_probs.shape[1], prompts.delimiter) != (
         language.vocab_size,

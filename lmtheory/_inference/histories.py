@@ -7,6 +7,7 @@ from jaxtyping import Float, Int
 
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
+from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to
 from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
@@ -51,6 +52,7 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
     rules a history out, it gives every next token probability zero.
     """
     check_length(predictor, count(length, "length"))
+    require_same_tokens(reference, predictor, "the reference", "the predictor")
     empty = np.zeros((1, 0), np.int32)
     sizes = [predictions(each, empty, None).shape[-1] for each in (reference, predictor)]
     if sizes[0] != sizes[1]:

@@ -5,19 +5,27 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.logspace import float_dtype
+from .._numerics.logspace import float_dtype, log_normalize
 from .._numerics.tables import Table, namespace, on_device
-from .._text.tokens import PAD, Tokens, as_ids
+from .._text.labelled import require_same_tokens
+from .._text.tokens import PAD, Tokens, as_batch, as_tokens
 from .._text.vocabulary import Text
+from . import foreign
 from .language import Language
 
+_ANY_ID = np.iinfo(np.int32).max
 _HALF_PRECISION = 0.03
 """How far from 1 a law may sum after its logs were rounded to bfloat16."""
 
 
 @runtime_checkable
 class Predictor(Protocol):
-    """A `Language`, a baseline, a transformer or any other object with this one method."""
+    """A `Language`, a baseline, a transformer or any other object with this one method.
+
+    lmtheory calls a user's own with a 2-D batch of valid ids and no padding, and scales each row
+    to sum to 1. If it has a `vocabulary`, a list of the tokens' names, that is checked against the
+    names of whatever it is compared with.
+    """
 
     def next_log_probs(
         self, tokens: Int[Array, "*batch time"], /
@@ -49,7 +57,8 @@ def kl(
     `Language`, `tokens` may be anything that it encodes.
     """
     languages = [model for model in (reference, predictor) if isinstance(model, Language)]
-    ids = languages[0].encode(tokens) if languages else as_ids(tokens)
+    require_same_tokens(reference, predictor, "the reference", "the predictor")
+    ids = languages[0].encode(tokens) if languages else as_tokens(as_batch(tokens), _ANY_ID)
     log_p = predictions(reference, ids, None, throw)
     log_q = predictions(predictor, ids, log_p.shape[-1])
     xp = namespace(ids, log_p, log_q)
@@ -63,36 +72,33 @@ def kl(
 def predictions(
     predictor: Predictor, tokens: Tokens, vocab_size: int | None, throw: bool = False
 ) -> Table:
-    """A predictor's rows with their shape checked, on the host unless they are traced."""
+    """A predictor's rows, checked and normalised, on the host unless they are traced."""
     name = type(predictor).__name__
     if not isinstance(predictor, Predictor):
         raise TypeError(f"A predictor needs a method next_log_probs(tokens), and {name} has none.")
     if isinstance(predictor, Language):
         rows = predictor.next_log_probs(tokens, throw=throw)
-    else:
-        rows = predictor.next_log_probs(on_device(tokens))
-    rows = namespace(rows).asarray(rows).astype(float_dtype())
-    expected = (*tokens.shape[:-1], tokens.shape[-1] + 1, vocab_size or rows.shape[-1])
-    if rows.shape != expected:
-        raise ValueError(
-            f"{name}.next_log_probs must return [..., time + 1, vocab] = {expected}, with row 0 "
-            f"for the first token, but returned {rows.shape}."
-        )
-    if isinstance(rows, np.ndarray) and not isinstance(predictor, Language):
-        _check_laws(rows, name)
-    return rows
+        return foreign.with_shape(rows, predictor, tokens, vocab_size)
+    is_foreign = foreign.is_foreign(predictor)
+    rows = (foreign.call_plainly if is_foreign else foreign.call)(predictor, tokens, vocab_size)
+    if rows.dtype == float_dtype() and not is_foreign:
+        return rows
+    return _as_laws(rows.astype(float_dtype()), name)
 
 
-def _check_laws(rows: np.ndarray, name: str) -> None:
-    """Logits or plain probabilities would give a wrong divergence, and no other sign."""
+def _as_laws(rows: Table, name: str) -> Table:
+    """Rows scaled to sum to 1, or a divergence would be off by as much as their sum."""
+    if not isinstance(rows, np.ndarray):
+        return log_normalize(rows)
     with np.errstate(over="ignore"):
-        totals = np.exp(rows).sum(axis=-1)
-    wrong = (np.abs(totals - 1) > _HALF_PRECISION) & ~np.isneginf(rows).all(axis=-1)
-    if wrong.any():
+        totals = np.where(np.isneginf(rows).all(axis=-1), 1, np.exp(rows).sum(axis=-1))
+    wrong = np.abs(totals - 1) > _HALF_PRECISION
+    if wrong.any():  # Logits or plain probabilities.
         raise ValueError(
             f"{name}.next_log_probs must return log-probabilities, but the exponentials of a row "
             f"add up to {totals[wrong][0]:.3g}. Apply log_softmax to logits, or log to a law."
         )
+    return rows - np.log(totals)[..., None]
 
 
 def relative_entropy(log_p: Table, log_q: Table) -> Table:

@@ -42,18 +42,26 @@ def counts(values: Any, name: str, least: int = 0) -> list[int]:
     return [count(value, f"Each of {name}", least) for value in values]
 
 
-def positive(value: Any, name: str) -> float:
-    """`value` as a finite Python float above 0."""
+def real(value: Any, name: str) -> float:
+    """`value` as one Python float."""
     try:
         if isinstance(value, bool | np.bool_ | str):
             raise TypeError
-        number = float(value)
+        return float(value)
     except TypeError:
         raise TypeError(
             f"{name} must be a number, known outside any jit, but is {value!r}."
         ) from None
+
+
+def positive(value: Any, name: str, *, or_zero: bool = False) -> float:
+    """`value` as a finite Python float above 0, or with `or_zero` at least 0."""
+    number = real(value, name)
+    if or_zero and number == 0:
+        return 0.0
     if not 0 < number < math.inf:
-        raise ValueError(f"{name} must be a finite number above 0, but is {number}.")
+        also = ", or 0" if or_zero else ""
+        raise ValueError(f"{name} must be a finite number above 0{also}, but is {number}.")
     return number
 
 

@@ -21,6 +21,7 @@ from .._inference.predictor import Predictor, predictions
 from .._numerics.limits import check_size, choice, count, require
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.tables import Table, TableLike, as_table, namespace, normalized
+from .._text.labelled import require_same_tokens
 from ._fitting import all_contexts, check_table
 from ._shift import MAX_ENTRIES
 from ._source import Source, Start
@@ -49,6 +50,7 @@ def risk(
         start: As for `Source.stationary`.
     """
     require(source, Source, "source")
+    require_same_tokens(source, hypotheses, "the source", "the model")
     inferred = n is None
     tables, n = as_hypotheses(hypotheses, n, source.vocab_size)
     if inferred and n > source.order:
@@ -75,6 +77,7 @@ def empirical_risk(
     needs the `source`, and windows that hold its whole context.
     """
     tokens = as_windows(windows)
+    require_same_tokens(source, hypotheses, "the source", "the model")
     context = tokens.shape[-1] - 1
     tables, n = as_hypotheses(hypotheses, context if n is None else n, source and source.vocab_size)
     if n > context:
@@ -103,6 +106,7 @@ def largest_deviation(
     """
     require(source, Source, "source")
     tokens, size = as_windows(windows), source.vocab_size
+    require_same_tokens(source, hypotheses, "the source", "the model")
     choice(loss, "loss", "brier", "shifted")
     seen = frequencies(tokens, size)
     law = source.window_law(tokens.shape[-1], start).reshape((1,) * (seen.ndim - 2) + (-1, size))

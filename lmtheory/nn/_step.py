@@ -28,10 +28,11 @@ def loss(
     Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased. `split`
     says that the batch is split over devices.
     """
-    if isinstance(model, Transformer):  # The tokens are valid, and padded rows have no weight.
+    # The tokens are valid, and padded rows have no weight, so any token can stand for padding.
+    if isinstance(model, Transformer):
         log_probs = _log_probs(model, batch.tokens, split)
     else:
-        log_probs = model.next_log_probs(batch.tokens)
+        log_probs = model.next_log_probs(jnp.maximum(batch.tokens, 0))
     if batch.targets.ndim == log_probs.ndim:
         laws = batch.targets.astype(log_probs.dtype)
     else:

@@ -18,6 +18,7 @@ from .._numerics.devices import Devices, as_mesh, wait_for_all
 from .._numerics.draws import as_keys
 from .._numerics.limits import count, positive
 from .._numerics.tables import is_traced
+from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus
 from ._checkpoint import Checkpoint, signature
 from ._data import Data, Evaluation, bare
@@ -89,6 +90,14 @@ def train(
     several = type(model) in (list, tuple)
     models = _alike(model) if several else (model,)
     vocab_size = _vocab_size(models[0])
+    if isinstance(language, Predictor) and not isinstance(language, Language):
+        raise TypeError(
+            f"train draws its text from a Language or a corpus, and a {type(language).__name__} is "
+            "a predictor, which cannot be sampled. Pass the language that it reads, or its texts."
+        )
+    require_same_tokens(language, reference, "the language", "the reference")
+    for source in (language, reference):
+        require_same_tokens(source, models[0], "the language", "the model")
     length = _length(models[0], language, length, vocab_size)
     data = Data(language, vocab_size, length, batch_size, targets)
     optimizer, learning_rate = _optimizer(optimizer, learning_rate, steps)

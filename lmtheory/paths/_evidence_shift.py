@@ -11,6 +11,7 @@ from .._inference.reachable import Supremum, supremum
 from .._numerics.limits import count, require
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
+from .._text.labelled import require_same_ids, require_same_tokens
 from ._world import World
 
 
@@ -56,6 +57,9 @@ def check_comparable(first: Language, second: Language) -> None:
         require(language, Language, "Each of the two")
     if (first.num_tasks, first.vocab_size) != (second.num_tasks, second.vocab_size):
         raise ValueError("The two worlds need the same numbers of tasks and of tokens.")
+    sides = "one language", "the other"
+    require_same_tokens(first, second, *sides)
+    require_same_ids(first._task_names, second._task_names, "task", sides)
 
 
 def _expand(

@@ -19,6 +19,7 @@ from .._inference.predictor import Predictor
 from .._numerics.limits import positive, require, require_float64, spell
 from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.batch import bucket
+from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus, lengths, pad_to
 from .._text.vocabulary import Text
 from ..nn import Transformer
@@ -65,6 +66,7 @@ def check_pretraining(
     """
     require_float64("lt.theory")
     require(language, Language, "language")
+    require_same_tokens(language, predictor, "the language", "the predictor")
     constant, size = positive(constant, "constant"), language.vocab_size
     if positive(delta, "delta") >= 1:
         raise ValueError(f"delta must lie between 0 and 1, but is {delta}.")

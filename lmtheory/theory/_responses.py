@@ -13,6 +13,7 @@ from .._inference.predictor import Predictor, predictions
 from .._inference.responses import check_responses
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
+from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to
 from .._text.vocabulary import Text
 from ._check import Term
@@ -61,6 +62,7 @@ def require_whole(laws: Float[np.ndarray, "*batch response"], length: int) -> No
 
 def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, length: int) -> Law:
     """One pass for each prefix of a response. A response that ends early is filled with `eos`."""
+    require_same_tokens(language, predictor, "the language", "the predictor")
     size, longest = language.vocab_size, len(tokens) + length - 1
     most = getattr(predictor, "max_length", longest)
     if longest > most:
@@ -83,12 +85,10 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         if language.eos is not None:
             ended = (texts == language.eos).any(axis=1)
             found[ended] = np.where(np.arange(size) == language.eos, 0.0, -np.inf)
-        with np.errstate(over="ignore"):
-            sums = np.exp(found).sum(axis=1)
-        for row in np.flatnonzero(~(np.abs(sums - 1) < 1e-3))[:1]:
+        for row in np.flatnonzero(~(found > -np.inf).any(axis=1))[:1]:
             raise ValueError(
                 f"After the prompt and the tokens {prefixes[row].tolist()}, the probabilities of "
-                f"{type(predictor).__name__} sum to {sums[row]:.6g}, not 1."
+                f"{type(predictor).__name__} sum to {np.exp(found[row]).sum():.6g}, not 1."
             )
         rows = np.full((len(log_probs), size), -np.inf)
         rows[live] = found
