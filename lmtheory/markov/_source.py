@@ -14,9 +14,10 @@ from .._inference.language import Language
 from .._inference.predictor import Predictor
 from .._numerics.draws import as_key
 from .._numerics.limits import check_power, check_size, choice, count, positive
-from .._numerics.tables import TableLike, as_known_table, conditional, normalized
+from .._numerics.tables import TableLike, as_array, as_known_table, conditional, normalized
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks
+from .._text.labelled import by_name, require_same_ids
 from .._text.names import as_names
 from .._text.tokens import PAD, as_ids, as_tokens
 from . import _fitting, _sampling
@@ -29,7 +30,8 @@ from ._spectrum import spectral_gap
 MAX_BYTES = 64 * 2**20
 
 Start: TypeAlias = TableLike | str | None
-"""The m tokens before a text: their law `[c1, ..., cm]`, or one context as ids or text."""
+"""The m tokens before a text: their law `[c1, ..., cm]`, or one context as ids or text.
+If m = 1, also a single id, or a dict or pandas Series of probabilities by token name."""
 
 
 @final
@@ -40,7 +42,8 @@ class Source:
     Texts are drawn on the device.
 
     Args:
-        transitions: `[c1, ..., cm, token]`, oldest token first, with up to 2^27 entries.
+        transitions: `[c1, ..., cm, token]`, oldest token first, with up to 2^27 entries. A chain
+            may be a `scipy.sparse` matrix, or a pandas DataFrame labelled with `vocabulary`.
         vocabulary: A name for each token; "0", "1", ... by default.
         unit: How `encode` splits text: into "words" at white space, or into "characters".
         max_steps: How many steps an iteration over more than 4,096 contexts may take before it
@@ -63,6 +66,9 @@ class Source:
         max_steps: int | None = None,
     ) -> None:
         check_size(getattr(transitions, "shape", ()), "The source", "Lower the order.", MAX_ENTRIES)
+        if vocabulary is not None:
+            vocabulary = tuple(vocabulary)
+            transitions = by_name(transitions, vocabulary, len(vocabulary), "token", "transitions")
         table = as_known_table(transitions, "transitions")
         if len(set(table.shape)) != 1:
             raise ValueError(
@@ -87,6 +93,8 @@ class Source:
         """
         if isinstance(predictor, Language):
             options = {"vocabulary": tuple(predictor.vocabulary)} | options
+        names = getattr(predictor, "vocabulary", None), options.get("vocabulary")
+        require_same_ids(*names, "token", ("the predictor", "vocabulary"))
         return cls(_fitting.cut(predictor, count(order, "order")), **options)
 
     @classmethod
@@ -112,7 +120,7 @@ class Source:
             max_steps: As for `Source`.
         """
         order = count(order, "order")
-        smoothing = 0.0 if smoothing == 0 else positive(smoothing, "smoothing, unless it is 0,")
+        smoothing = positive(smoothing, "smoothing", or_zero=True)
         pieces = _fitting.split(text, choice(unit, "unit", "words", "characters"))
         if len(pieces) <= order:
             raise ValueError(f"The text has {len(pieces)} {unit}, too few for order {order}.")
@@ -128,8 +136,6 @@ class Source:
         """`from_text` on a file of up to 64 MiB, in UTF-8, UTF-16 or UTF-32."""
         with Path(path).expanduser().open("rb") as file:
             text = read_text(file, str(path), MAX_BYTES)
-        if "\0" in text:
-            raise ValueError(f"{path} holds zero bytes, so it is not text.")
         return cls.from_text(text, order, **options)
 
     def __repr__(self) -> str:
@@ -238,7 +244,8 @@ class Source:
     def spectral_gap(self) -> float:
         """1 minus the second largest modulus of an eigenvalue of Q.
 
-        A gap that rounding would hide, below about 1e-12, raises `NotConverged`.
+        A gap that rounding would hide raises `NotConverged`: one below about 1e-12, or that of a
+        chain so far from reversible that two runs differ in the first four digits.
         """
         return spectral_gap(self._analysis)
 
@@ -273,7 +280,10 @@ class Source:
         shape, size = self.transitions.shape[:-1], len(self._analysis.table)
         if start is None:
             return self.stationary().ravel()
-        values = self.encode(start) if isinstance(start, str) else np.asarray(start)
+        if self.order == 1:
+            start = by_name(start, self.vocabulary, self.vocab_size, "token", "start")
+        values = self.encode(start) if isinstance(start, str) else as_array(start, "start")
+        values = np.atleast_1d(values) if self.order else np.asarray(values)
         if values.shape == (self.order,) and (values.dtype.kind in "iu" or not self.order):
             if ((values < 0) | (values >= self.vocab_size)).any():
                 raise ValueError(
