@@ -87,7 +87,10 @@ def test_lines_of_very_different_lengths_keep_their_order(tmp_path, monkeypatch)
         (b'[{"text": "sun"}, {"text": 3}]', "item 2 .* not text"),
         (b'["sun", "rain"]\n["sun"]', "line 1: an array must be the whole file"),
         (b'{"text": "sun"}\n{"text": "su', "line 2: .* cut off"),
-        ("sun\nbrûme".encode("latin-1"), "line 2: this is not UTF-8"),
+        (
+            "sun\nbrûme".encode("latin-1"),
+            "line 2: This is not a text file, or is in another encoding",
+        ),
         (b"\x1b[2J", r"'\\x1b\[2J'"),
         (b" \n", "holds no sequences"),
         (b"sun " * 100, "larger than the limit"),
@@ -167,3 +170,26 @@ def test_a_mistake_in_the_command_gets_one_line(args, message):
 def test_the_version_and_the_bare_command():
     assert invoke("--version").stdout == f"lmtheory {metadata.version('lmtheory')}\n"
     assert invoke().stdout.split() == invoke("--help").stdout.split()
+
+
+@pytest.mark.parametrize("place", ["language", "sequences"])
+@pytest.mark.parametrize("kind", ["npy", "zeros"])
+def test_a_binary_file_is_called_one(place, kind, tmp_path):
+    path = tmp_path / ("data.toml" if place == "language" else "data.npy")
+    with path.open("wb") as file:
+        (np.save if kind == "npy" else lambda file, x: file.write(x.tobytes()))(file, np.arange(40))
+    result = invoke("posterior", *((path, "-") if place == "language" else (WEATHER, path)))
+    assert result.exit_code
+    assert f"{path}, line 1: This is not a text file" in result.stderr
+
+
+@pytest.mark.parametrize("name", ["texts.jsonl", "texts.txt"])
+@pytest.mark.parametrize("stray", ["# from the survey", "// texts", "```json"])
+@pytest.mark.parametrize("line", [1, 4])
+def test_a_comment_among_json_lines_is_named(name, stray, line, tmp_path):
+    lines = list(map(json.dumps, RECORDS))
+    lines.insert(line - 1, stray)
+    (tmp_path / name).write_text("\n".join(lines))
+    result = invoke("posterior", WEATHER, tmp_path / name)
+    assert result.exit_code
+    assert f"line {line}: {stray!r} is not JSON" in result.stderr

@@ -1,12 +1,14 @@
 """Saved objects and hand-written languages."""
 
 import contextlib
+import errno
 import io
 import json
 import os
 import signal
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -321,3 +323,29 @@ def test_a_description_must_be_an_object(saved, description):
     container.write(saved, description, {})
     with pytest.raises(ValueError, match="description is not a JSON object"):
         lt.load(saved)
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EACCES, errno.EROFS])
+def test_a_write_that_fails_names_the_users_file_and_keeps_the_old_one(code, tmp_path, monkeypatch):
+    path, opening = tmp_path / "saved", Path.open
+    lt.save(lt.zoo.mess3(), path)
+
+    def fail(*args, **kwargs):
+        raise OSError(code, os.strerror(code))
+
+    def refuse(file, mode="r", *args, **kwargs):
+        if mode == "xb":
+            raise OSError(code, os.strerror(code), str(file))
+        return opening(file, mode, *args, **kwargs)
+
+    monkeypatch.setattr(*(os, "fsync", fail) if code == errno.ENOSPC else (Path, "open", refuse))
+    with pytest.raises(OSError, match=os.strerror(code)) as caught:
+        lt.save(lt.zoo.einstein(), path)
+    assert (caught.value.filename, caught.value.errno) == (str(path), code)
+    assert (list(tmp_path.iterdir()), lt.load(path).num_tasks) == ([path], 1)
+
+    monkeypatch.setattr(tempfile, "TemporaryFile", fail)
+    model = lt.nn.Transformer(3, 2, width=4, depth=1, heads=1, key=(key := jax.random.key(0)))
+    with pytest.raises(OSError, match=os.strerror(code)) as caught:
+        lt.nn.train(model, lt.zoo.mess3(), steps=1, key=key, checkpoint=tmp_path / "run")
+    assert caught.value.filename == str(tmp_path / "run")

@@ -12,12 +12,13 @@ from jaxtyping import Int
 
 from .._inference.language import Language
 from .._storage.text import one_line, read_text
-from .._text.names import canonical, suggest
+from .._text.names import canonical, quote, suggest
 
 MAX_BYTES = 256 * 2**20
 MAX_SEQUENCES = 2**22
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
+_LATER_JSON = re.compile(r'\n[ \t]*+[\[{][\s{]{0,80}+"')
 _EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
 _CONTENT = re.compile(r"\S")
 _LINE = re.compile(r"\S.*")
@@ -44,13 +45,15 @@ def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np
 def _is_json(text: str, name: str, language: Language) -> bool:
     """The content decides, as JSON may come through a pipe. But a token may be "[" or "{"."""
     first = _LINE.search(text)
-    if first is None or text[first.start()] not in "[{":
+    if first is None:
         return False
-    if PurePath(name).suffix.lower() in (".json", ".jsonl"):
+    opens = text[first.start()] in "[{"
+    if opens and PurePath(name).suffix.lower() in (".json", ".jsonl"):
         return True
-    return bool(_LOOKS_LIKE_JSON.match(text, first.start())) and not (
-        set(canonical(first[0]).split()) <= set(language.vocabulary)
-    )
+    if set(canonical(first[0]).split()) <= set(language.vocabulary):
+        return False
+    # After a comment or a code fence too, so that the error is about that line.
+    return bool(_LOOKS_LIKE_JSON.match(text, first.start()) or _LATER_JSON.search(text))
 
 
 def _lines(text: str) -> Iterator[tuple[str, str]]:
@@ -70,6 +73,12 @@ def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
         try:
             value, end = decoder.raw_decode(text, counted)
         except json.JSONDecodeError as error:
+            if text[counted] not in '[{"':
+                found = quote(text[counted : counted + 80].partition("\n")[0])
+                raise ValueError(
+                    f"{name}, line {line}: {found} is not JSON. A JSON file can hold no comment, "
+                    "code fence or other text."
+                ) from None
             raise ValueError(
                 f"{name}, line {line}: the JSON that starts here is invalid or cut off. {error}"
             ) from None

@@ -1,16 +1,9 @@
 """Bytes to text, however the user's editor saved them."""
 
-import codecs
 import contextlib
+import json
 import os
 from typing import BinaryIO
-
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def read_text(file: BinaryIO, name: str, limit: int) -> str:
@@ -19,21 +12,24 @@ def read_text(file: BinaryIO, name: str, limit: int) -> str:
         check_bytes(os.fstat(file.fileno()).st_size, name, limit)
     data = file.read(limit + 1)
     check_bytes(len(data), name, limit)
-    encoding = next((encoding for mark, encoding in _MARKS if data.startswith(mark)), "utf-8")
-    head = data[:4096]
-    # Without a mark, UTF-16 shows in its many zero bytes.
-    if encoding == "utf-8" and 8 * head.count(0) > len(head):
-        encoding = "utf-16-le" if head[1::2].count(0) >= head[::2].count(0) else "utf-16-be"
     try:
-        text = data.decode(encoding)
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
-        line = data[: error.start].count(b"\n") + 1
-        raise ValueError(
-            f"{name}, line {line}: this is not {encoding.upper()} text. Save the file as UTF-8."
-        ) from None
+        before = error.object[: error.start].decode(error.encoding, "replace")
+        raise _not_text(name, before) from None
+    if "\0" in text:
+        raise _not_text(name, text[: text.index("\0")])
     # Joining files leaves marks at the starts of lines, and old Windows tools end with Ctrl-Z.
     text = text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n")
     return text.lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _not_text(name: str, before: str) -> ValueError:
+    line = before.count("\n") + 1
+    return ValueError(
+        f"{name}, line {line}: This is not a text file, or is in another encoding than UTF-8, "
+        "UTF-16 or UTF-32. If it holds text, save it as UTF-8."
+    )
 
 
 def check_bytes(size: int, name: str, limit: int) -> None:

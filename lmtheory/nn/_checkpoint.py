@@ -3,7 +3,6 @@
 import dataclasses
 import math
 import os
-import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .._storage import container
+from .._storage.atomic import prepare_folder
 from . import _saving
 from ._training import Training
 
@@ -29,8 +29,7 @@ class Checkpoint:
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self.path = None if path is None else container.binary_path(path)
         if self.path is not None:  # Find out that it cannot be written now, and not an hour in.
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.path.parent).close()
+            prepare_folder(self.path.parent, self.path)
 
     def read(self, settings: dict[str, Any], template: Any) -> Training | None:
         if self.path is None or not self.path.exists():

@@ -2,12 +2,12 @@
 
 import contextlib
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import jax
 
+from ..._storage.atomic import prepare_folder
 from ..._text.names import find
 from ..progress import tracked
 from . import plan, workers
@@ -24,8 +24,7 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     # Find out that the folder cannot be written before the work, not after it.
     check_folder(folder := folder.expanduser(), settings)
     for each in folder, folder / "cache":
-        each.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=each).close()
+        prepare_folder(each, each)
 
     if jobs is None:  # An accelerator belongs to one process.
         jobs = min(workers.cores(), workers.MOST_BY_DEFAULT)
