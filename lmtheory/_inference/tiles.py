@@ -38,11 +38,11 @@ def per_task(
     """For a kernel that gives results with the tasks on `axis`, and a batch of states or None."""
     if isinstance(tasks, Split):
 
-        def on_device(own: AbstractTasks, log_prior: Array) -> tuple[Any, Any]:
+        def on_device(own: AbstractTasks, log_prior: Array, tokens: Array) -> tuple[Any, Any]:
             results, states = per_task(kernel, own, log_prior, tokens, budget, axis)
             return tasks.everywhere(results, axis), states
 
-        return tasks.on_each(on_device, _padded(tasks, log_prior), axes=(None, 1))
+        return tasks.on_each(on_device, _padded(tasks, log_prior), axes=(None, 1), whole=(tokens,))
 
     def rows(tokens: Array, width: int) -> tuple[Any, Any]:
         if width == tasks.num_tasks:
@@ -78,12 +78,12 @@ def merged(
 
     if isinstance(tasks, Split):
 
-        def on_device(own: AbstractTasks, log_prior: Array) -> T:
+        def on_device(own: AbstractTasks, log_prior: Array, tokens: Array) -> T:
             result = merged(kernel, merge, own, log_prior, tokens, budget, predicting=predicting)
             each = lax.all_gather(result, tasks.mesh.axis_names)
             return fold(lambda i: jax.tree.map(lambda x: x[i], each), tasks.mesh.size, tokens)
 
-        return tasks.on_each(on_device, _padded(tasks, log_prior), axes=None)
+        return tasks.on_each(on_device, _padded(tasks, log_prior), axes=None, whole=(tokens,))
 
     def rows(tokens: Array, width: int) -> T:
         size = tasks.num_tasks

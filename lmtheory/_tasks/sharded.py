@@ -55,23 +55,31 @@ class Split(AbstractTasks):
         """The family as it was, gathered on every device."""
         return _gather(self)
 
-    def on_each(self, function: Callable[..., Any], *shares: Any, axes: Any) -> Any:
-        """`function(own tasks, *own shares)` on each device, joined along `axes`.
+    def on_each(
+        self, function: Callable[..., Any], *shares: Any, axes: Any, whole: tuple = ()
+    ) -> Any:
+        """`function(own tasks, *own shares, *whole)` on each device, joined along `axes`.
 
-        `shares` have a leading axis over the padded tasks.
+        `shares` have a leading axis over the padded tasks. Other arrays go in `whole`, since JAX
+        cannot index one that is on the mesh if the function merely closes over it.
         """
         leaves, structure = jax.tree.flatten(self.padded)
         arrays, rest = eqx.partition(leaves, eqx.is_array)
 
-        def local(arrays: list[Array], shares: tuple) -> Any:
-            return function(jax.tree.unflatten(structure, eqx.combine(arrays, rest)), *shares)
+        def local(arrays: list[Array], shares: tuple, whole: tuple) -> Any:
+            own = jax.tree.unflatten(structure, eqx.combine(arrays, rest))
+            return function(own, *shares, *whole)
 
-        specs = [along(self.mesh, axis) for axis in self.axes], along(self.mesh, 0)
+        specs = (
+            [along(self.mesh, axis) for axis in self.axes],
+            along(self.mesh, 0),
+            along(self.mesh, None),
+        )
         out_specs = jax.tree.map(lambda x: along(self.mesh, x), axes, is_leaf=lambda x: x is None)
         mapped = jax.shard_map(
             local, mesh=self.mesh, in_specs=specs, out_specs=out_specs, check_vma=False
         )
-        return mapped(arrays, shares)
+        return mapped(arrays, shares, whole)
 
     def everywhere(self, results: Any, axis: int) -> Any:
         """Inside `on_each`: the results for all the real tasks."""
@@ -86,13 +94,13 @@ class Split(AbstractTasks):
         return self.on_each(lambda own: own.initial_state(), axes=0)
 
     def advance(self, state: State, token: Int[Array, ""]) -> State:
-        return self.on_each(lambda own, now: own.advance(now, token), state, axes=0)
+        return self.on_each(lambda own, *x: own.advance(*x), state, axes=0, whole=(token,))
 
     def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
         return self._of_state(lambda own, now: own.next_log_probs(now), state)
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
-        return self._of_state(lambda own, now: own.token_log_probs(now, token), state)
+        return self._of_state(lambda own, *x: own.token_log_probs(*x), state, token)
 
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         return self._of_state(lambda own, now: own.log_beliefs(now), state)
@@ -103,9 +111,9 @@ class Split(AbstractTasks):
     def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
         return self.padded._draw(key, task, carry)
 
-    def _of_state(self, function: Callable[[AbstractTasks, State], Array], state: State) -> Array:
+    def _of_state(self, function: Callable[..., Array], state: State, *whole: Array) -> Array:
         return self.on_each(
-            lambda own, now: self.everywhere(function(own, now), 0), state, axes=None
+            lambda *x: self.everywhere(function(*x), 0), state, axes=None, whole=whole
         )
 
 
