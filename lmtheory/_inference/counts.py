@@ -36,7 +36,7 @@ class CountPredictor(Module):
 
     def __init__(self, corpus: Any, vocab_size: int, alpha: float = 0.0) -> None:
         vocab_size = count(vocab_size, "vocab_size", 1)
-        self.alpha = 0.0 if alpha == 0 else positive(alpha, "alpha")
+        self.alpha = positive(alpha, "alpha", or_zero=True)
         documents = as_corpus(corpus, vocab_size)
         rows, edges, visits, total = np.zeros(len(documents), np.int64), [], [], 1
         for column in documents.T:

@@ -99,7 +99,7 @@ def _world(language: Language, prior: Any, roles: Roles) -> World:
     sizes = language.num_tasks, language.vocab_size, prior.steps
     if (roles.num_tasks, roles.vocab_size, roles.steps) != sizes:
         raise ValueError("The roles do not fit the language and the prior.")
-    return eqx.tree_at(lambda world: world._roles, world, roles)
+    return world._with_roles(roles)
 
 
 def _stationary(probs: np.ndarray, steps: int) -> Stationary:
@@ -269,8 +269,10 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     # The round trip through probabilities moved the last digits. Put the saved ones back.
     for name, saved in logs.items():
         built = getattr(thing, name)
-        if built is None or saved.dtype != float_dtype() or saved.shape != built.shape:
+        if built is None or saved.shape != built.shape:
             continue
+        if saved.dtype != float_dtype():  # Normalised anew, but for what `exp` could not hold.
+            saved = np.where(saved < -700, saved, built).astype(float_dtype())
         if np.allclose(probs[name], np.exp(built, dtype=np.float64), rtol=1e-4, atol=1e-6):
             thing = eqx.tree_at(operator.attrgetter(name), thing, jax.device_put(saved))
     return thing

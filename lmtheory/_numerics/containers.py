@@ -21,7 +21,7 @@ def unwrapped(values: Any, name: str, hidden: int | None = None) -> Any:
         return [unwrapped(item, name, hidden) for item in values]
     if isinstance(values, set | frozenset):
         raise TypeError(f"{name} is a set, which has no order. Pass a list.")
-    if np.ma.isMaskedArray(values) and np.ma.is_masked(values):
+    if hasattr(values, "filled") and np.ma.is_masked(values):
         if hidden is None or values.dtype.kind not in "iu":
             raise ValueError(f"{name} has masked entries. Say what they are with .filled(value).")
         return values.astype(np.int64).filled(hidden)

@@ -45,7 +45,7 @@ def sample(
     inner = model.blocks[0].attention.key.shape[1]
     check_size((2, model.depth, num, longest + length, inner), "The cache", "Draw fewer at a time.")
     prompts = namespace(prompt).broadcast_to(prompt[..., :longest], (num, longest))
-    temperature = temperature if temperature == 0 else positive(temperature, "temperature")
+    temperature = positive(temperature, "temperature", or_zero=True)
     return _sample(model, key, jnp.asarray(prompts), shortest, length, temperature, eos)
 
 

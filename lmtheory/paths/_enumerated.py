@@ -57,6 +57,7 @@ class Enumerated(AbstractPrior):
 
     log_weight: Any
     log_normalizer: Float[Array, ""]
+    """Summed once, over all paths. For another `log_weight`, build the prior again."""
     num_tasks: int = eqx.field(static=True)
     steps: int = eqx.field(static=True)
     progress: bool = eqx.field(static=True)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from ._prior import AbstractPrior
 
 _FEW_STEPS = 16
+_MANY_STEPS = 64
 
 
 class Summary(NamedTuple):
@@ -62,7 +63,7 @@ class PathPosterior(Module):
     possible: Bool[Array, " *batch"]
     _prior: "AbstractPrior" = eqx.field(repr=False)
     _tables: Float[Array, "*batch steps task"] = eqx.field(repr=False)
-    """The step tables, with each step's largest entry moved to 0."""
+    """The step tables, with each step's largest entry moved to about 0."""
     _log_total: Float[Array, " *batch"] = eqx.field(repr=False)
     _shells: Float[Array, "*batch steps+1"] | None = eqx.field(repr=False)
     """Those of the dominant path, if finding the ambiguity gave them at little extra cost."""
@@ -169,6 +170,10 @@ def _infer(
     prior: "AbstractPrior", table: Float[Array, "steps task"], offset: Array
 ) -> tuple[Any, ...]:
     shifts = finite_max(table)
+    if prior.steps > _MANY_STEPS and table.dtype == jnp.float32:
+        # Sums that fall by a nat a step would lose the digits in which paths differ.
+        log_total = lax.stop_gradient(prior._log_total(table - shifts))
+        shifts += jnp.where(jnp.isfinite(log_total), log_total / prior.steps, 0.0)
     table = table - shifts
     _, marginals, dominant = prior._summary(table)
     all_shells = prior.steps <= _FEW_STEPS or prior._shows_progress

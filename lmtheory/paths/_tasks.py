@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._numerics.compiling import compiled
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.sums import RunningSum, add_up
-from .._numerics.tables import as_table, namespace, on_device
+from .._numerics.tables import on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.table import TableTasks
@@ -139,10 +139,14 @@ class HiddenPathTasks(AbstractTasks):
         for _ in range(length):
             log_shorter = logsumexp(log_prefixes)
             unseen = jnp.isneginf(log_shorter)[..., None]
-            level = as_table(log_normalize(jnp.where(unseen, 0.0, log_prefixes)), "level")
-            levels.append(namespace(level).exp(level))
+            levels.insert(0, log_normalize(jnp.where(unseen, 0.0, log_prefixes)))
             log_prefixes = log_shorter
-        self.table = Delimited(TableTasks(levels[::-1]), every=length, token=full.delimiter)
+        # The logs go in as they are, since a rare token's probability could underflow.
+        blank = TableTasks([np.full(level.shape, 1 / size) for level in levels])
+        rows = [level.reshape(full.num_tasks, -1, size) for level in levels]
+        log_rows = jnp.concatenate([*rows, blank.log_rows[:, -1:]], axis=1)
+        table = eqx.tree_at(lambda table: table.log_rows, blank, log_rows)
+        self.table = Delimited(table, every=length, token=full.delimiter)
 
     @property
     def roles(self) -> Roles:

@@ -83,7 +83,10 @@ class World(Module):
 
     language: Language
     prior: AbstractPrior
-    _roles: Roles
+    _step_tasks: tuple[AbstractTasks, ...]
+    _log_query_probs: Float[Array, "#task task"] | None
+    """None for the default, which follows the language."""
+    _query_step: int | None = eqx.field(static=True)
 
     def __init__(
         self,
@@ -110,15 +113,15 @@ class World(Module):
             check_tasks(family)
             if (family.num_tasks, family.vocab_size) != (size, language.vocab_size):
                 raise ValueError("step_tasks need the language's numbers of tasks and of tokens.")
+        query_probs = language._by_task(query_probs, "query_probs")
         if query_probs is None:
-            log_probs = language.log_prior[None] if query_step is None else None
+            log_probs = None
         elif query_step is None:
             log_probs = log_table(query_probs, "query_probs", task_=size)[None]
         else:
             log_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
-        self.language, self.prior = language, prior
-        families = tuple(map(_without_chance_delimiters, (language.tasks, *step_tasks)))
-        self._roles = Roles(families, log_probs, query_step or 0, prior.steps)
+        self.language, self.prior, self._step_tasks = language, prior, tuple(step_tasks)
+        self._log_query_probs, self._query_step = log_probs, query_step and int(query_step)
 
     def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
         """The step table with the queries added, so that a path sums to log q(prompt | path)."""
@@ -218,6 +221,23 @@ class World(Module):
             delimiter=language.delimiter,
         )
         return eqx.tree_at(lambda language: language.log_prior, uniform, log_normalize(log_prior))
+
+    @property
+    def _roles(self) -> Roles:
+        """Derived each time, so that `eqx.tree_at` and gradients on `language` take effect."""
+        families = tuple(map(_without_chance_delimiters, (self.language.tasks, *self._step_tasks)))
+        log_probs = self._log_query_probs
+        if log_probs is None and self._query_step is None:
+            log_probs = self.language.log_prior[None]
+        return Roles(families, log_probs, self._query_step or 0, self.prior.steps)
+
+    def _with_roles(self, roles: Roles) -> "World":
+        log_probs, step = roles.log_query_probs, roles.query_step
+        if log_probs is not None and np.array_equal(log_probs, self.language.log_prior[None]):
+            log_probs, step = None, None
+        return replaced(
+            self, _step_tasks=roles.families[1:], _log_query_probs=log_probs, _query_step=step
+        )
 
     def _with_response(self, text: Layout, prompt: Prompt, lengths: Sequence[int]) -> Layout:
         query = self.language.encode(prompt.query)

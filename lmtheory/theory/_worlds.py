@@ -13,6 +13,7 @@ from jaxtyping import Float, Int
 from .._inference import naming
 from .._inference.language import Language
 from .._numerics.limits import check_size, require, require_float64
+from .._numerics.module import replaced
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
@@ -195,11 +196,7 @@ def _pretraining_world(world: World, given: World | AbstractPrior | None) -> Wor
     if given is None:
         given = Stationary(np.exp(np.asarray(language.log_prior)), steps)
     if isinstance(given, AbstractPrior):  # The language's own tasks, and the same queries.
-        fresh = World(language, given)._roles
-        roles = type(fresh)(
-            fresh.families, world._roles.log_query_probs, world._roles.query_step, fresh.steps
-        )
-        given = eqx.tree_at(lambda each: (each.prior, each._roles), world, (given, roles))
+        given = replaced(world, prior=World(language, given).prior, _step_tasks=())
     if not isinstance(given, World):
         raise TypeError(f"pretraining must be a World or a prior, not {type(given).__name__}.")
     check_comparable(given.language, language)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._inference.language import Language
-from .._numerics.limits import count
+from .._numerics.limits import count, real
 from .._numerics.tables import Table, is_traced, probability
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
@@ -46,7 +46,7 @@ def einstein(
         noise: The probability that a word is replaced by a uniform one.
         seed: Draws how often each task gives each person's own answer, from 55% to 80%.
     """
-    if not 1 <= prior_imbalance < np.inf:
+    if not 1 <= real(prior_imbalance, "prior_imbalance") < np.inf:
         raise ValueError(f"prior_imbalance must be finite and at least 1, not {prior_imbalance}.")
     answers = [facts[task] for task in range(len(_TASKS)) for facts in _FACTS.values()]
     words = [*_FACTS, "was", *dict.fromkeys(answers), *_VAGUE]
