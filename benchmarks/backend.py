@@ -1,6 +1,7 @@
 """The kernels on whatever JAX runs on, beside plain JAX and the machine's own limits.
 
-    python benchmarks/backend.py [--float32] [--scale N] [kernels] [long] [accuracy] [training]
+    python benchmarks/backend.py [--float32] [--scale N] [kernels] [long] [accuracy] [drift]
+        [training]
 
 It needs no other package. Inputs are on the device before the clock starts. `--scale` multiplies
 the number of tasks, to fill an accelerator.
@@ -8,6 +9,7 @@ the number of tasks, to fill an accelerator.
 
 import argparse
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -177,6 +179,38 @@ def accuracy(options):
         print_row(name, *(f"{column[name]:.0e}" for column in columns))
 
 
+def drift(options):
+    """float32 against float64, on 8 tasks whose differences shrink so that they stay in doubt."""
+
+    def languages(length):
+        rng = np.random.default_rng(0)
+
+        def near(*shape):
+            table = rng.dirichlet(np.ones(shape[-1]), shape[:-1])
+            table = table * np.exp(rng.normal(size=(8, *shape)) / np.sqrt(length))
+            return table / table.sum(axis=-1, keepdims=True)
+
+        yield lt.Language(lt.NGramTasks(near(2), order=0))
+        yield lt.Language(lt.NGramTasks(near(8, 8)))
+        for states in (3, 8):
+            yield lt.Language(lt.HMMTasks(near(states), near(states, states), near(states, 8)))
+
+    warnings.filterwarnings("ignore", "A text has more than")
+    print_row("Tokens", "Largest error of posterior", "Of Stream.extend")
+    for length in (2**8, 2**11, 2**14, 2**17, 2**20):
+        with jax.enable_x64(True):
+            double = list(languages(length))
+            texts = [np.asarray(x.sample(jax.random.key(0), 4, length).tokens) for x in double]
+            exact = np.array([x.posterior(t).probs for x, t in zip(double, texts, strict=True)])
+        with jax.enable_x64(False):
+            found = [
+                [x.posterior(text).probs, x.condition().extend(text).posterior.probs]
+                for x, text in zip(languages(length), texts, strict=True)
+            ]
+        errors = np.abs(np.array(found) - exact[:, None]).max(axis=(0, 2, 3))
+        print_row(f"{length:,}", *(f"{error:.0e}" for error in errors))
+
+
 def training(options):
     print_row("Width, blocks, length, batch", "Tokens a second")
     sizes = [(64, 2, 32, 64), (256, 4, 128, 256)][: 1 if jax.default_backend() == "cpu" else 2]
@@ -192,7 +226,7 @@ def training(options):
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (kernels, long, accuracy, training)}
+    parts = {part.__name__: part for part in (kernels, long, accuracy, drift, training)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -1,5 +1,7 @@
 """Every test runs in float64 unless it asks otherwise, with strict rank and dtype promotion."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from . import compiler
 
 compiler.share_programs()
 compiler.compile_quickly()
+if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's idle threads spin, on another worker's core.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")

@@ -54,7 +54,7 @@ class Case(NamedTuple):
 def laws(rng, *shape, zeros=0.25):
     """Random rows in which some entries are exactly zero."""
     weights = rng.uniform(0.1, 1, shape) * (rng.random(shape) >= zeros)
-    weights += (weights.sum(axis=-1, keepdims=True) == 0) * np.eye(shape[-1])[0]
+    weights += (weights.sum(axis=-1, keepdims=True) == 0) * np.eye(1, shape[-1])[0]
     return weights / weights.sum(axis=-1, keepdims=True)
 
 

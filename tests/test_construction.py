@@ -142,6 +142,7 @@ def test_the_memoriser_is_the_papers_architecture_and_needs_only_its_weights():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("length", "tolerance", "size"), [(6, 1e-8, 5461), (7, 1e-6, 21_845)])
+@pytest.mark.heavy
 def test_every_history_of_four_tokens(length, tolerance, size):
     language = lt.Language(lt.TableTasks(random_tables(4, length)))
     model = lt.nn.memorize(language, length)

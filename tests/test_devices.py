@@ -27,6 +27,9 @@ if cluster:
     options = {"cluster_detection_method": "deactivate", "coordinator_bind_address": address}
     jax.distributed.initialize(address, 2, int(cluster[1]), **options)
 
+from tests import compiler
+
+compiler.compile_quickly()
 from tests import on_devices
 
 on_devices.run(folder, parts)

@@ -224,6 +224,7 @@ def test_mistakes_are_named(call, message):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_printed_theorem_fails_more_often_than_it_allows():
     table = lt.experiments.printed_bound_failures(num=4000)
     chosen = table["rate"][table["threshold"] == 0.5]
@@ -235,6 +236,7 @@ def test_the_printed_theorem_fails_more_often_than_it_allows():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["copying_deviations", "english_deviations"])
+@pytest.mark.heavy
 def test_measured_deviations_lie_under_the_corrected_bound(name):
     table = getattr(lt.experiments, name)(lengths=(2**16, 2**18), num=20)
     every, blocks, bound = (

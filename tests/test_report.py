@@ -85,6 +85,7 @@ def test_a_kept_result_serves_only_the_same_run(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.heavy
 def test_the_seed_and_full_reach_the_experiment(tmp_path):
     found = []
     for flags in [], ["--seed", 1], ["--full"], []:

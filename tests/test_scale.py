@@ -241,7 +241,8 @@ def test_programs_for_accelerators(name):
             texts.append(
                 lowered(lambda x, y: eqx.filter(x.posterior(y), eqx.is_array), prior, table)
             )
-    assert any("dot_general" in text for text in texts)
+    if name in (*others, "unigram", "trigram", "table"):  # The rest are too small for a matmul.
+        assert any("dot_general" in text for text in texts)
     assert [fault for text in texts for fault in faults(text)] == []
     assert not any("xf64>" in text for text in texts)
 

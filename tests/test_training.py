@@ -229,6 +229,7 @@ def test_other_optimisers_and_a_model_of_ones_own(optimizer, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("targets", "goal"), [("exact", 0.01), ("sampled", 0.04)])
+@pytest.mark.heavy
 def test_the_defaults_learn_eight_chains(targets, goal):
     language = lt.zoo.markov_pool(8, 8)
     model = lt.nn.Transformer(8, 32, width=64, depth=2, heads=4, key=jax.random.key(0))

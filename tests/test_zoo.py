@@ -64,6 +64,7 @@ def test_ginc_prompts_are_labelled_from_the_concept_and_the_start_property():
 @pytest.mark.parametrize(
     ("k", "expected"), [(3, [56, 95]), (5, [97, 100]), (8, [100, 100]), (10, [100, 100])]
 )
+@pytest.mark.heavy
 def test_ginc_accuracy(k, expected):
     prompts = lt.zoo.ginc_prompts(KEY, 2500, 64, k)
     table = lt.few_shot_curves(lt.zoo.ginc(every=k), prompts, demonstrations=[0, 64])
