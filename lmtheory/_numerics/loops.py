@@ -75,9 +75,13 @@ def redone(
     fast: T,
     exact: Callable[[Int[Array, "some time"]], T],
     tokens: Int[Array, "batch time"],
+    least: int = 0,
 ) -> T:
-    """`fast`, with `exact` run again on the texts that were not safe, and on few others."""
-    size = max(-(-len(tokens) // _PIECES), _LEAST_PIECE)
+    """`fast`, with `exact` run again on the texts that were not safe, and on few others.
+
+    `least` is how many texts `exact` needs at once to be efficient.
+    """
+    size = max(-(-len(tokens) // _PIECES), _LEAST_PIECE, least)
     if size >= len(tokens):
         return unless_unsafe(safe, fast, lambda: exact(tokens))
 

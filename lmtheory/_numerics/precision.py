@@ -31,7 +31,7 @@ def warn_of_evidence(log_evidence: Any) -> None:
 def _warn() -> None:
     warnings.warn(
         f"A text has more than {MOST_TOKENS:,} tokens, or a log-probability below -{MOST_NATS:,}. "
-        "From there on, float32's rounding of the tables can move a posterior by 0.01 or more. Run "
+        "There float32's rounding can move a posterior by 0.001, and more as the text grows. Run "
         'jax.config.update("jax_enable_x64", True) at start-up, before the language is built.',
         RuntimeWarning,
         stacklevel=_own_frames(),

@@ -33,12 +33,15 @@ class RunningSum(NamedTuple):
         return cls(value, jnp.zeros_like(value))
 
     def add(self, term: Float[Array, "..."]) -> "RunningSum":
-        """Knuth's two-sum. The error then moves into the total, or it would grow and be rounded."""
+        """Knuth's two-sum."""
         term = term.astype(self.total.dtype)
         rounded = self.total + term
         old, new, term, error = lax.stop_gradient((self.total, rounded, term, self.error))
         taken, finite = new - old, jnp.isfinite(new)
         error = jnp.where(finite, error + ((old - (new - taken)) + (term - taken)), 0.0)
+        if rounded.dtype == jnp.float64:
+            return RunningSum(rounded, error)
+        # In float32 the error would grow until it was rounded itself, so it moves into the total.
         return RunningSum(rounded + error, jnp.where(finite, error - ((new + error) - new), 0.0))
 
     def plus(self, other: "RunningSum") -> "RunningSum":

@@ -156,10 +156,12 @@ Scores: TypeAlias = tuple[RunningSum, Bool[Array, "batch task"]]
 
 
 def guarded(
-    kernel: Callable[[Space, Int[Array, "some time"]], Scores], tokens: Int[Array, "batch time"]
+    kernel: Callable[[Space, Int[Array, "some time"]], Scores],
+    tokens: Int[Array, "batch time"],
+    least: int = 0,
 ) -> RunningSum:
     """The kernel's result in linear space where that was safe, and elsewhere in log space."""
     fast, safe = kernel(Space(is_log=False), tokens)
     return redone(
-        jnp.all(safe, axis=1), fast, lambda some: kernel(Space(is_log=True), some)[0], tokens
+        jnp.all(safe, axis=1), fast, lambda some: kernel(Space(is_log=True), some)[0], tokens, least
     )

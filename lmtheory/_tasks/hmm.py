@@ -18,6 +18,8 @@ from .forward import MAX_UNROLLED_STATES, Scores, guarded
 from .hidden import AbstractHiddenTasks
 
 _FEW_STATES = 6
+_LEAST_SPARSE_LANES = 512
+"""With fewer pairs of a text and a task, a step of the sparse kernel is mostly overhead."""
 
 
 class HMMState(NamedTuple):
@@ -99,7 +101,8 @@ class HMMTasks(AbstractHiddenTasks):
         return state.log_last
 
     def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        return guarded(self._kernel(tokens.size), tokens)
+        least = 0 if self._width is None else _LEAST_SPARSE_LANES // self.num_tasks
+        return guarded(self._kernel(tokens.size), tokens, least)
 
     def _kernel(self, num_tokens: int) -> "partial[Scores]":
         tables = self.log_initial, self.log_transitions, self.log_emissions

@@ -59,12 +59,14 @@ def _score_by_gathering(
             return take(tasks_last, cell)
         return jnp.where(cell[:, None] < size, take(log_cells, slice(None), cell % size).T, 0.0)
 
-    def add(total: RunningSum, cells: Int[Array, "unroll batch"]) -> tuple[RunningSum, None]:
-        terms = list(map(term, cells))
-        return total.plus(add_up(lambda x: sum(x[1:], x[0]), terms, len(terms))), None
+    def total(cells: Int[Array, "unroll batch"]) -> RunningSum:
+        return add_up(lambda x: sum(x[1:], x[0]), list(map(term, cells)), len(cells))
 
+    if cells.shape[1] <= _UNROLL:
+        return total(cells.T)
     start = RunningSum.of(jnp.zeros((len(cells), num_tasks), log_cells.dtype))
-    return lax.scan(add, start, in_blocks(cells.T, min(_UNROLL, cells.shape[1]), size))[0]
+    blocks = in_blocks(cells.T, _UNROLL, size)
+    return lax.scan(lambda now, cells: (now.plus(total(cells)), None), start, blocks)[0]
 
 
 def predict(
