@@ -155,7 +155,7 @@ class Language(Module):
     def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
         """q(task | the first t tokens) for every t, over `[..., time + 1, task]`."""
 
-        def kernel(model: Mixture, tokens: Array) -> tuple[Posterior, Array]:
+        def kernel(model: Mixture, tokens: Any) -> tuple[Posterior, Array]:
             result = mixture.trajectory(model, tokens)
             return result, result.possible
 

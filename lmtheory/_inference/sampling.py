@@ -44,9 +44,8 @@ def sample(
         return lax.scan(step, start, jnp.arange(length, dtype=jnp.int32))[1]
 
     task_key, text_key = random.split(key)
-    if tasks is None:
-        tasks = categorical(task_key, mixture.log_weights, (num,))
-    tasks = jnp.broadcast_to(tasks, (num,))
+    chosen = categorical(task_key, mixture.log_weights, (num,)) if tasks is None else tasks
+    tasks = jnp.broadcast_to(chosen, (num,))
     keys, carry = random.split(text_key, num), jax.eval_shape(family._start_draw, key, jnp.int32(0))
     row = (8 * size_of(carry) + 4 * family.vocab_size) * float_dtype().itemsize
     if type(family)._draw is AbstractTasks._draw:  # It finds every task's law to draw from one.

@@ -25,7 +25,9 @@ def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
     )
 
 
-def in_blocks(x: Shaped[Array, " time *rest"], size: int, fill: float) -> Shaped[Array, "..."]:
+def in_blocks(
+    x: Shaped[Array, " time *rest"], size: int, fill: int | float
+) -> Shaped[Array, "..."]:
     """`x` cut along its first axis into `[block, size, *rest]`, the last block filled up."""
     blocks = -(-len(x) // size)
     widths = [(0, blocks * size - len(x))] + [(0, 0)] * (x.ndim - 1)

@@ -101,7 +101,7 @@ def _is_small(log_x: Array, log_table: Array) -> bool:
 
 
 def log_matmul_exactly(
-    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
+    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*#batch row column"]
 ) -> Float[Array, "*batch column"]:
     """`log(exp(log_x) @ exp(log_table))` in log space, a row at a time to keep the memory small."""
     if _is_small(log_x, log_table):
@@ -117,7 +117,7 @@ def log_matmul_exactly(
 
 
 def log_matmul(
-    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*batch row column"]
+    log_x: Float[Array, "*batch row"], log_table: Float[Array, "*#batch row column"]
 ) -> Float[Array, "*batch column"]:
     """`log(exp(log_x) @ exp(log_table))`: one matmul, or log space if a term could underflow."""
     if _is_small(log_x, log_table):

@@ -54,7 +54,9 @@ class TableTasks(AbstractLookupTasks):
             for n in range(self.max_length)
         ]
 
-    def _next_row(self, row: Int[Array, "*shape"], token: Int[Array, ""]) -> Int[Array, "*shape"]:
+    def _next_row(
+        self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
+    ) -> Int[Array, "*shape"]:
         return jnp.minimum(row * self.vocab_size + token + 1, self.log_rows.shape[1] - 1)
 
     def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:

@@ -47,7 +47,7 @@ def longest(texts: "Tokens | Ragged") -> int:
     return max(int(lengths(row).max(initial=0)) for row in rows)
 
 
-def locate(index: Sequence[int]) -> str:
+def locate(index: Sequence[int] | np.ndarray) -> str:
     """An index `[*batch, time]` in words."""
     *batch, position = (int(i) for i in index)
     sequence = tuple(batch) if len(batch) > 1 else batch[0] if batch else 0
@@ -142,9 +142,9 @@ def screen(
     return jnp.where(rows[:, :-1] >= first, PAD, tokens), rows > first
 
 
-def lengths(tokens: Tokens) -> Int[Array, " *batch"]:
-    """The number of real tokens in each sequence."""
-    return (tokens != PAD).sum(axis=-1, dtype=np.int32)  # pyright: ignore[reportReturnType]
+def lengths(tokens: Tokens) -> Any:
+    """The number of real tokens in each sequence, on the host if they are."""
+    return (tokens != PAD).sum(axis=-1, dtype=np.int32)
 
 
 def repeat_last_row(rows: Array, tokens: Int[Array, "batch time"]) -> Array:

@@ -54,12 +54,12 @@ class Attention(Module):
 
     def _project(
         self, x: Float[Array, "*batch width"], matmul: Matmul
-    ) -> Float[Array, "*batch 3*inner"]:
+    ) -> Float[Array, "*batch qkv"]:
         return matmul(x, jnp.concatenate([self.query, self.key, self.value], axis=1))
 
     def _mix(
         self,
-        projected: Float[Array, "*batch time 3*inner"],
+        projected: Float[Array, "*batch time qkv"],
         cache: Cache | None,
         start: Int[Array, ""] | int,
         matmul: Matmul,

@@ -37,7 +37,7 @@ def as_paths(values: Any, name: str, steps: int | None = None, num_tasks: int | 
 
 
 def score(
-    table: Float[Array, "steps task"], paths: Int[Array, "*batch steps"], first_row: Any = 0
+    table: Float[Array, "row task"], paths: Int[Array, "*batch steps"], first_row: Any = 0
 ) -> Float[Array, " *batch"]:
     """The sum of each path's entries. A task id out of range makes it `-inf`."""
     steps = first_row + lax.broadcasted_iota(jnp.int32, paths.shape, paths.ndim - 1)

@@ -144,7 +144,7 @@ def over_tables(
     if not prior._shows_progress:
         return on_rows(lambda x: _vmapped(kernel, static, prior, *x), arrays, arrays[0].shape[:-2])
     shape = arrays[0].shape[:-2]
-    flat = [jnp.reshape(x, (math.prod(shape), *x.shape[len(shape) :])) for x in arrays]
+    flat = [jnp.asarray(x).reshape(math.prod(shape), *x.shape[len(shape) :]) for x in arrays]
     if is_traced((prior, arrays)) or not math.prod(shape):
         results = lax.map(lambda one: kernel(prior, *one, *static), flat)
     else:
