@@ -37,7 +37,8 @@ class Bigram(eqx.Module):
     def next_log_probs(self, tokens):
         ids = jnp.pad(tokens, ((0, 0), (1, 0)), constant_values=3)
         rows = self.logits.at[ids].get(mode="fill", wrap_negative_indices=False)
-        return jax.nn.log_softmax(rows * (ids[..., None] != 3).astype(rows.dtype))
+        gain = self.logits[3, 0] / LOGITS[3, 0]  # 1 at first. A NaN row would spoil its gradient.
+        return jax.nn.log_softmax(gain * rows * (ids[..., None] != 3).astype(rows.dtype))
 
 
 @pytest.mark.parametrize(
