@@ -24,9 +24,10 @@ Made from the docstrings by `python docs/build_reference.py`, with `import lmthe
 not listed here is private. An array is shown by its kind and axes, as in `Float[*batch task]`.
 `Columns` is a table: a dict of NumPy arrays of one length.
 """
-_RESULTS = "Functions return these. What they hold is public, but their classes are not exported."
-_FROM_FIELDS = lt.nn.FeedForward, lt.pretrained.Spec
+_FROM_FIELDS = lt.TextStructure, lt.nn.FeedForward, lt.pretrained.Spec
 """The dataclasses that users make with the generated constructor."""
+_RECEIVED = lt.nn.Attention, lt.nn.Block, lt.markov.Chain
+"""Beside the named tuples, the results that users do not make themselves."""
 
 
 class Member(NamedTuple):
@@ -52,15 +53,14 @@ def members(cls: type) -> dict[str, Member]:
                 doc = inspect.cleandoc(after.value.value) if isinstance(after, ast.Expr) else ""
             else:
                 continue
-            builds_a_result = cls not in _public() and _has(node, "classmethod", "staticmethod")
+            builds_a_result = _is_result(cls) and _has(node, "classmethod", "staticmethod")
             public = name == "__call__" or not (name.startswith("_") or builds_a_result)
             if public and (doc or name not in found):
                 found[name] = Member(owner, node, doc)
     return found
 
 
-@functools.cache
-def results() -> dict[str, type]:
+def unexported() -> dict[str, type]:
     """The classes that public functions return, or that those hold, but that are not exported."""
     reached = list(_public())
     for thing in reached:
@@ -77,7 +77,7 @@ def results() -> dict[str, type]:
 def arguments(thing: Any) -> str:
     """With defaults and without types. Empty for a class that users only receive or subclass."""
     if inspect.isclass(thing):
-        if thing not in _public() or thing is lt.theory.Draw or issubclass(thing, Exception):
+        if _is_result(thing) or thing is lt.theory.Draw or issubclass(thing, Exception):
             return ""
         if thing not in _FROM_FIELDS and "__init__" not in map(_name, _definition(thing).body):
             return ""
@@ -96,14 +96,11 @@ def usage(cls: type, name: str) -> str:
 
 def page() -> str:
     links = [f"[`{name}`](#{name.replace('.', '')})" for name in MODULES]
-    parts = [_PREFACE, ", ".join([*links, "[results](#results)"])]
+    parts = [_PREFACE, ", ".join(links)]
     for prefix, module in MODULES.items():
         parts += [f"## {prefix}", "" if module is lt else _markdown(inspect.getdoc(module))]
         for name, thing in exported(module).items():
             parts += _entry(f"{prefix}.{name}", thing)
-    parts += ["## Results", _RESULTS]
-    for name, cls in results().items():
-        parts += _entry(name, cls)
     return "\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
 
@@ -136,12 +133,13 @@ def _gives(node: ast.FunctionDef | ast.AnnAssign) -> str:
     text = re.sub(r"\[[\w.]+, ' ?(.*?)'\]", r"[\1]", text).replace("'", "").replace("[]", "")
     if text in ("Any", "None", "Vocabulary") or "AbstractListed" in text:
         return ""
-    links = [name.lower() for name in re.findall(r"\w+", text) if name in results()]
+    links = [_anchors()[name] for name in re.findall(r"\w+", text) if name in _anchors()]
     return f" → [`{text}`](#{links[0]})" if links else f" → `{text}`"
 
 
 def _markdown(doc: str) -> str:
     """Google's sections become lists, and mathematics is not read as emphasis or as tags."""
+    doc = re.sub(r"(?m)(?<=:\n\n)(?:(?: {4}.*)?(?:\n|\Z))+", _fenced, doc)
     pieces = re.split(r"(`[^`]*`)", doc)
     pieces[::2] = [re.sub(r"(\*|~|<(?=\w))", r"\\\1", piece) for piece in pieces[::2]]
 
@@ -155,9 +153,27 @@ def _markdown(doc: str) -> str:
     return re.sub(pattern, section, "".join(pieces), flags=re.MULTILINE)
 
 
+def _fenced(example: re.Match) -> str:
+    return f"```py\n{textwrap.dedent(example[0]).strip()}\n```\n" if example[0].strip() else ""
+
+
 @functools.cache
 def _public() -> list[Any]:
     return [x for module in MODULES.values() for x in exported(module).values() if callable(x)]
+
+
+def _is_result(thing: Any) -> bool:
+    return inspect.isclass(thing) and (issubclass(thing, tuple) or thing in _RECEIVED)
+
+
+@functools.cache
+def _anchors() -> dict[str, str]:
+    return {
+        name: f"{prefix}{name}".replace(".", "").lower()
+        for prefix, module in MODULES.items()
+        for name, thing in exported(module).items()
+        if _is_result(thing)
+    }
 
 
 @functools.cache

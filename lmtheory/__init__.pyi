@@ -12,11 +12,14 @@ from ._inference.dirichlet import DirichletPredictor as DirichletPredictor
 from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
 from ._inference.fewshot import PromptSet as PromptSet
 from ._inference.fewshot import sample_prompts as sample_prompts
+from ._inference.histories import ExactError as ExactError
 from ._inference.histories import exact_error as exact_error
 from ._inference.language import Language as Language
 from ._inference.posterior import Posterior as Posterior
+from ._inference.predictor import Divergence as Divergence
 from ._inference.predictor import Predictor as Predictor
 from ._inference.predictor import kl as kl
+from ._inference.sampling import Sample as Sample
 from ._inference.sharding import shard as shard
 from ._inference.stream import Stream as Stream
 from ._io.files import load as load
@@ -27,6 +30,10 @@ from ._tasks.edge_hmm import EdgeHMMTasks as EdgeHMMTasks
 from ._tasks.generated import GeneratedTasks as GeneratedTasks
 from ._tasks.hmm import HMMTasks as HMMTasks
 from ._tasks.ngram import NGramTasks as NGramTasks
+from ._tasks.structure import TextStructure as TextStructure
 from ._tasks.table import TableTasks as TableTasks
+from ._tasks.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
 from ._text.prompt import Prompt as Prompt
 from ._text.tokens import PAD as PAD
+
+__version__: str

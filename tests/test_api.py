@@ -1,5 +1,6 @@
 """The public API as a whole."""
 
+from importlib import metadata
 from pathlib import Path
 
 import jax
@@ -15,12 +16,11 @@ from .families import coins
 
 
 def public_things():
-    things = {
+    return {
         f"{prefix}.{name}": thing
         for prefix, module in reference.MODULES.items()
         for name, thing in reference.exported(module).items()
     }
-    return things | reference.results()
 
 
 def public_api():
@@ -41,6 +41,15 @@ def test_the_public_names_and_signatures_are_the_listed_ones():
 def test_the_reference_is_current():
     assert reference.PAGE.read_text("utf-8") == reference.page(), "Run docs/build_reference.py."
     assert set(lt.__all__) - set(reference.exported(lt)) == set(reference.NAMESPACES)
+
+
+def test_every_returned_class_is_exported():
+    assert reference.unexported() == {}
+    assert isinstance(coins().sample(jax.random.key(0), 1, 1), lt.Sample)
+
+
+def test_the_version_is_that_of_the_package():
+    assert lt.__version__ == metadata.version("lmtheory")
 
 
 def test_every_public_name_has_a_docstring():

@@ -50,9 +50,18 @@ def broken(old_lines, new_lines):
     return [line for line in old_lines if not kept(*parsed(line))]
 
 
+def bare(name):
+    """The first release listed a class that it did not export without a namespace."""
+    return re.sub(r"^lt\.(?:[a-z]+\.)?(?=[A-Z])", "", name)
+
+
+def also_bare(lines):
+    return [form for line in lines for form in (line, bare(line))]
+
+
 @pytest.mark.parametrize("path", sorted(DATA.glob("api-*.txt")), ids=lambda path: path.stem)
 def test_every_released_name_argument_and_flag_is_kept(path):
-    assert broken(path.read_text("utf-8").splitlines(), list(public_api())) == []
+    assert broken(path.read_text("utf-8").splitlines(), also_bare(public_api())) == []
 
 
 @pytest.mark.parametrize(
@@ -77,6 +86,7 @@ def test_a_broken_promise_is_seen(old, new, allowed):
 
 def test_released_tuples_keep_their_fields():
     recorded, things = json.loads((DATA / "tuples-dbecd45.json").read_text()), public_things()
+    things |= {bare(name): thing for name, thing in things.items()}
     assert {name: list(things[name]._fields) for name in recorded} == recorded
 
 

@@ -16,6 +16,8 @@ from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import Table, namespace, on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
+from .._tasks.structure import TextStructure
+from .._tasks.wrapped import Uninterrupted, bare
 from .._text.prompt import Prompt
 from .._text.tokens import PAD, Tokens
 from . import naming
@@ -128,7 +130,7 @@ def answer_laws(language: Language, log_probs: Table) -> Table:
 
     They are given that the example goes on, and is not cut by a delimiter that fell by chance.
     """
-    by_chance = isinstance(language.tasks, Delimited) and language.tasks.log_rate is not None
+    by_chance = language._tasks.text_structure().by_chance
     if by_chance:
         cut = (np.indices(log_probs.shape[1:]) == language.delimiter).any(axis=0)
         log_probs = jnp.where(cut[None], -jnp.inf, log_probs)
@@ -159,9 +161,14 @@ def draw_examples(
 ) -> tuple[Int[Array, "num demonstration length"], Int[Array, "num length-1"], Int[Array, " num"]]:
     """The demonstrations, the query and the task of each prompt."""
     num, demonstrations = count(num, "num", 1), count(demonstrations, "demonstrations")
-    family, length = language.tasks, _example_length(language.tasks, length)
+    family = bare(language.tasks)
+    length = _example_length(family.text_structure(), length)
     check_size((num, demonstrations + 1, length), "The prompts", "Draw them in parts.")
-    examples = Language(family.tasks if isinstance(family, Delimited) else family)
+    if isinstance(family, Delimited):
+        family = family.tasks
+    elif family.text_structure().by_chance:
+        family = Uninterrupted(family)
+    examples = Language(family)
 
     task_key, text_key = random.split(as_key(key))
     if tasks is None:
@@ -183,13 +190,13 @@ def task_laws(
     return jax.vmap(lambda state, task: family.next_log_probs(state)[task])(states, tasks)
 
 
-def _example_length(family: AbstractTasks, length: int | None) -> int:
-    every = getattr(family, "every", None)
+def _example_length(structure: TextStructure, length: int | None) -> int:
+    every = structure.every
     if length is None and every is None:
         raise ValueError("This language does not fix the length of an example, so pass length=.")
     length = count(every if length is None else length, "length", 1)
     if every not in (None, length):
         raise ValueError(f"length is {length}, but this language's examples have {every} tokens.")
-    if length > getattr(family, "max_length", length):
+    if structure.max_length is not None and length > structure.max_length:
         raise ValueError(f"length is {length}, but this language's documents end before that.")
     return length

@@ -234,6 +234,18 @@ class Language(Module):
             ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
         return sampling.sample(self._mixture, as_key(key), num, length, ids)
 
+    def with_prior(self, prior: TableLike | Mapping[str, Any]) -> "Language":
+        """The same language under another prior over its tasks.
+
+        Args:
+            prior: A probability for each task, in order or by name. It may be traced.
+
+        Returns:
+            A language with the same tasks, names, budget and devices.
+        """
+        log_prior = log_table(self._by_task(prior, "prior"), "prior", task_=self.num_tasks)
+        return replaced(self, log_prior=place(log_prior, self.mesh))
+
     def with_execution(
         self,
         *,
@@ -269,9 +281,8 @@ class Language(Module):
 
     def _read(self, text: Text) -> Tokens | Ragged:
         text = text.tokens if isinstance(text, Sample) else text
-        family = self._tasks.tasks if isinstance(self._tasks, Spread) else self._tasks
         return self.vocabulary.read(
-            text, lambda prompt: naming.join(prompt, family, self.vocabulary, self.delimiter)
+            text, lambda prompt: naming.join(prompt, self._tasks, self.vocabulary, self.delimiter)
         )
 
     def _per_sequence(

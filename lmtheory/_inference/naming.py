@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Int
 from .._numerics.containers import as_list
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
-from .._tasks.delimited import Delimited
 from .._text.names import as_names, find
 from .._text.prompt import Prompt
 from .._text.tokens import as_ids, as_tokens, narrow
@@ -21,8 +20,8 @@ def name_tokens(
     tasks: AbstractTasks, names: Sequence[str] | None, delimiter: str | int | None
 ) -> tuple[Vocabulary, int | None]:
     """The whole vocabulary, and the id that joins a prompt."""
-    own = tasks.token if isinstance(tasks, Delimited) else None
-    added = isinstance(tasks, Delimited) and tasks.token == tasks.tasks.vocab_size
+    structure = tasks.text_structure()
+    own, added = structure.delimiter, structure.reserved
     if names is None:
         names = [str(i) for i in range(tasks.vocab_size)]
         if added and isinstance(delimiter, str) and delimiter not in names:
@@ -112,7 +111,7 @@ def join(
     pieces = []
     for index, parts in enumerate(encode_demonstrations(prompt, vocabulary, delimiter)):
         shown = tuple(j for j, step in enumerate(parts[1:]) if step is not None)
-        if len(shown) < len(parts) - 1 and shown != getattr(tasks, "shown_steps", None):
+        if len(shown) < len(parts) - 1 and shown != tasks.text_structure().shown_steps:
             raise ValueError(
                 f"Demonstration {index} hides a step that this language shows. "
                 "lt.paths.World sums hidden steps out."

@@ -13,6 +13,7 @@ class Module(eqx.Module):
 
     `jax.jit(language.posterior)` hashes and compares its function. Equinox turns a method into a
     pytree, on whose arrays both fail, so here methods stay Python's own and go by identity.
+    The price is that `eqx.filter_grad(language.log_prob)` sees none of the language's arrays.
     """
 
     if not TYPE_CHECKING:

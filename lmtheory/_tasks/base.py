@@ -16,6 +16,7 @@ from .._numerics.loops import long_scan
 from .._numerics.module import Module
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
+from .structure import TextStructure
 
 T = TypeVar("T")
 
@@ -57,6 +58,14 @@ class AbstractTasks(Module):
 
         A task that the token rules out must keep a valid state, with no NaN in it.
         """
+
+    def text_structure(self) -> TextStructure:
+        """The delimiter, the length of an example and the greatest length, where there are any.
+
+        By default there is no delimiter, and attributes named `every` and `max_length` are used.
+        """
+        known = "every", "max_length", "shown_steps"
+        return TextStructure(**{name: getattr(self, name) for name in known if hasattr(self, name)})
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
         """One column of `next_log_probs`."""

@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.limits import count
+from .._numerics.limits import count, require
 from .._numerics.tables import is_traced, normalized
 from .base import AbstractTasks
+from .structure import TextStructure
 
 
 def check_tasks(tasks: Any) -> None:
@@ -21,6 +22,10 @@ def check_tasks(tasks: Any) -> None:
     if type(tasks).__module__.startswith("lmtheory."):
         return
     shape = (count(tasks.num_tasks, "num_tasks", 1), count(tasks.vocab_size, "vocab_size", 1))
+    structure = tasks.text_structure()
+    require(structure, TextStructure, f"{name}.text_structure()")
+    if structure.delimiter is not None and count(structure.delimiter, "delimiter") >= shape[1]:
+        raise ValueError(f"{name}'s delimiter is {structure.delimiter}, which is not a token.")
     before = jax.eval_shape(lambda: tasks.initial_state())
     after = jax.eval_shape(lambda: tasks.advance(tasks.initial_state(), jnp.zeros((), jnp.int32)))
     if _layout(before) != _layout(after):

@@ -18,6 +18,7 @@ from .._numerics.tables import log_coin, namespace, probability
 from .._text.tokens import PAD, lengths
 from .base import AbstractTasks, Footprint, State, sums_of
 from .contract import check_tasks
+from .structure import TextStructure
 
 
 class DelimitedState(NamedTuple):
@@ -80,7 +81,7 @@ class Delimited(AbstractTasks):
                 f"token={token} must be an existing id, below {tasks.vocab_size}. "
                 "Leave it out to add a new one."
             )
-        longest = getattr(tasks, "max_length", None)
+        longest = tasks.text_structure().max_length
         if longest is not None and (not self._segments_are_separate or (every or 0) > longest):
             raise ValueError(
                 f"These tasks end after {longest} tokens, so they need every <= {longest} "
@@ -102,6 +103,14 @@ class Delimited(AbstractTasks):
     @property
     def carry(self) -> Float[Array, ""]:
         return jnp.zeros(()) if self.log_carry is None else jnp.exp(self.log_carry[1])
+
+    def text_structure(self) -> TextStructure:
+        return TextStructure(
+            delimiter=self.token,
+            every=self.every,
+            reserved=self.token == self.tasks.vocab_size,
+            resets=self.log_carry is None,
+        )
 
     def initial_state(self) -> DelimitedState:
         start = self.tasks.initial_state()

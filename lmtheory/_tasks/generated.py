@@ -13,7 +13,7 @@ from .._numerics.arrays import in_pieces, size_of
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .base import AbstractTasks, Footprint, State
 from .contract import check_tasks
-from .delimited import Delimited
+from .structure import TextStructure
 
 
 @final
@@ -41,7 +41,7 @@ class GeneratedTasks(AbstractTasks):
         for size in (3, 1):
             family = make(jnp.arange(size, dtype=jnp.int32) % num_tasks)
             check_tasks(family)
-            if isinstance(family, Delimited):
+            if family.text_structure().delimiter is not None:
                 raise TypeError("Put the delimiter outside: lt.Delimited(lt.GeneratedTasks(...)).")
             leading = {
                 leaf.shape[:1] for leaf in jax.tree.leaves(jax.eval_shape(family.initial_state))
@@ -59,6 +59,9 @@ class GeneratedTasks(AbstractTasks):
     @property
     def num_tasks(self) -> int:
         return self.indices.shape[0]
+
+    def text_structure(self) -> TextStructure:
+        return self._shape().text_structure()
 
     def initial_state(self) -> State:
         return self._in_chunks(lambda family, _: family.initial_state(), None)

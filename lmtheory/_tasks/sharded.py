@@ -15,6 +15,7 @@ from .._numerics.compiling import compiled
 from .._numerics.devices import along, place
 from .._numerics.sums import RunningSum
 from .base import AbstractTasks, Footprint, State, sums_of
+from .structure import TextStructure
 
 
 @final
@@ -54,6 +55,9 @@ class Split(AbstractTasks):
     def whole(self) -> AbstractTasks:
         """The family as it was, gathered on every device."""
         return _gather(self)
+
+    def text_structure(self) -> TextStructure:
+        return self.padded.text_structure()
 
     def on_each(
         self, function: Callable[..., Any], *shares: Any, axes: Any, whole: tuple = ()
@@ -145,6 +149,9 @@ class Spread(AbstractTasks):
 
     def whole(self) -> AbstractTasks:
         return self.tasks
+
+    def text_structure(self) -> TextStructure:
+        return self.tasks.text_structure()
 
     def initial_state(self) -> State:
         return self.tasks.initial_state()

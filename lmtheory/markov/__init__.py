@@ -1,7 +1,8 @@
 """Learning from one long text: Markov sources, mixing times and uniform convergence."""
 
-from ._bounds import accuracy_for, tokens_for
-from ._coupling import couple
+from ._bounds import Guarantee, accuracy_for, tokens_for
+from ._chain import Chain
+from ._coupling import Coupling, couple
 from ._learners import fit_class, fit_model, fit_table
 from ._risk import empirical_risk, largest_deviation, risk
 from ._shift import NotConverged
@@ -9,6 +10,9 @@ from ._source import Source
 from ._windows import windows
 
 __all__ = [
+    "Chain",
+    "Coupling",
+    "Guarantee",
     "NotConverged",
     "Source",
     "accuracy_for",

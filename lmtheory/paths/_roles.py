@@ -16,7 +16,6 @@ from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum
 from .._tasks.base import AbstractTasks, State
-from .._tasks.delimited import Delimited
 from .._text.tokens import PAD
 
 QUERY, DELIMITER, IGNORED = -1, -2, -3
@@ -53,14 +52,15 @@ class Roles(eqx.Module):
     @property
     def resets(self) -> bool:
         """Whether a delimiter makes every task forget all that came before."""
-        return all(isinstance(f, Delimited) and f.log_carry is None for f in self.families)
+        return all(family.text_structure().resets for family in self.families)
 
     def check_example_length(self, length: int, what: str) -> None:
         for family in self.families:
-            if isinstance(family, Delimited) and family.every not in (None, length):
+            structure = family.text_structure()
+            if structure.delimiter is not None and structure.every not in (None, length):
                 raise ValueError(
-                    f"{what} has {length} tokens, but the delimiter follows every {family.every}. "
-                    "For examples of any length, use Delimited(rate=...)."
+                    f"{what} has {length} tokens, but the delimiter follows every "
+                    f"{structure.every}. For examples of any length, use Delimited(rate=...)."
                 )
 
     def start(self) -> Reading:

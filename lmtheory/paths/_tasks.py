@@ -1,5 +1,6 @@
 """Families whose tasks are whole paths, so that a `Language` can sample and score them."""
 
+import dataclasses
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -14,6 +15,7 @@ from .._numerics.sums import RunningSum, add_up
 from .._numerics.tables import on_device
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
+from .._tasks.structure import TextStructure
 from .._tasks.table import TableTasks
 from .._text.batch import Batch, warn_of_length
 from .._text.tokens import PAD, Tokens, screen
@@ -56,6 +58,11 @@ class PathTasks(AbstractTasks):
     @property
     def every(self) -> int:
         return sum(self.lengths)
+
+    def text_structure(self) -> TextStructure:
+        inner = [family.text_structure() for family in self.roles.families]
+        resets = all(each.resets and each.delimiter == self.delimiter for each in inner)
+        return TextStructure(delimiter=self.delimiter, every=self.every, resets=resets)
 
     def labels(self, time: int) -> Int[np.ndarray, " time"]:
         """The role of each position of a document."""
@@ -167,6 +174,9 @@ class HiddenPathTasks(AbstractTasks):
     @property
     def every(self) -> int | None:
         return self.table.every
+
+    def text_structure(self) -> TextStructure:
+        return dataclasses.replace(self.table.text_structure(), shown_steps=self.shown_steps)
 
     def initial_state(self) -> Any:
         return self.table.initial_state()

@@ -19,6 +19,7 @@ from .._numerics.tables import TableLike, is_traced, log_coin, log_table
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
 from .._tasks.delimited import Delimited
+from .._tasks.wrapped import Uninterrupted, bare
 from .._text.prompt import Prompt
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
@@ -49,7 +50,7 @@ def step_log_likelihoods(
         steps: Needed only if there is no demonstration.
     """
     require(language, Language, "language")
-    prompts, tasks = _as_list(prompt), language.tasks
+    prompts, tasks = _as_list(prompt), bare(language.tasks)
     if isinstance(tasks, PathTasks | HiddenPathTasks) and steps not in (None, tasks.roles.steps):
         raise ValueError(f"steps is {steps}, but this language's paths have {tasks.roles.steps}.")
     if isinstance(tasks, PathTasks) and not isinstance(prompts[0], Prompt):
@@ -318,8 +319,11 @@ def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool
 
 def _without_chance_delimiters(family: AbstractTasks) -> AbstractTasks:
     """The prompt's layout places the delimiters, so no query or step may emit one."""
-    if not isinstance(family, Delimited) or family.log_rate is None:
+    family = bare(family)
+    if not family.text_structure().by_chance:
         return family
+    if not isinstance(family, Delimited):
+        return Uninterrupted(family)
     return eqx.tree_at(lambda family: family.log_rate, family, log_coin(np.zeros(())))
 
 

@@ -4,8 +4,9 @@ A task is a header text, and q(text | task) is the model's probability of the te
 `Model` needs the extra `pretrained`, and torch is not imported until one is made.
 """
 
+from .._inference.teaching import Lesson
 from ._model import Model
-from ._reading import Reading, choose_demonstrations, read
+from ._reading import Answers, Reading, choose_demonstrations, read
 from ._spec import Spec
 
-__all__ = ["Model", "Reading", "Spec", "choose_demonstrations", "read"]
+__all__ = ["Answers", "Lesson", "Model", "Reading", "Spec", "choose_demonstrations", "read"]

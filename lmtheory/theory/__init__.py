@@ -1,5 +1,6 @@
 """The theorems of Jiao et al. (2026) and Snoeck (2025), as checks that run. They need float64."""
 
+from .._inference.teaching import Lesson
 from ._chain_of_thought import (
     check_compositional_shift,
     check_cot,
@@ -7,19 +8,38 @@ from ._chain_of_thought import (
     check_path_inference,
 )
 from ._check import Check
-from ._complexity import covering_bound, dudley_bound, transformer_capacity, vc_bound
+from ._complexity import (
+    Capacity,
+    Covering,
+    Dudley,
+    covering_bound,
+    dudley_bound,
+    transformer_capacity,
+    vc_bound,
+)
 from ._draw import Draw
-from ._history import history_leak
+from ._history import Measured, history_leak
 from ._in_context import check_icl, check_zero_shot
-from ._planning import choose_demonstrations, demonstrations_needed
+from ._planning import Plan, choose_demonstrations, demonstrations_needed
 from ._pretraining import check_pretraining
-from ._rademacher import memorizing_rademacher, rademacher
-from ._search import search
-from ._verify import verify
+from ._rademacher import Estimate, memorizing_rademacher, rademacher
+from ._search import Finding, search
+from ._trial import Trial
+from ._verify import Verdict, verify
 
 __all__ = [
+    "Capacity",
     "Check",
+    "Covering",
     "Draw",
+    "Dudley",
+    "Estimate",
+    "Finding",
+    "Lesson",
+    "Measured",
+    "Plan",
+    "Trial",
+    "Verdict",
     "check_compositional_shift",
     "check_cot",
     "check_evidence_shift",

@@ -15,8 +15,8 @@ from .._numerics.limits import count, require_float64
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks, State
 from .._tasks.delimited import Delimited
+from .._tasks.wrapped import bare
 from ..paths import World
-from ..paths._tasks import HiddenPathTasks, PathTasks
 
 
 class Measured(NamedTuple):
@@ -52,7 +52,7 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
     if isinstance(source, World):
         language, families, expand = source.language, source._roles.families, _after_any
     elif isinstance(source, Language):
-        language, families, expand = source, (source.tasks,), _after_possible
+        language, families, expand = source, (bare(source.tasks),), _after_possible
     else:
         raise TypeError(f"Expected a Language or a World, not {type(source).__name__}.")
     live = np.asarray(language.log_prior > -np.inf) | isinstance(source, World)
@@ -71,12 +71,8 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
 
 def resets(family: AbstractTasks, delimiter: int | None) -> bool:
     """Whether, by construction, this delimiter carries no evidence and erases the history."""
-    if isinstance(family, HiddenPathTasks):
-        return resets(family.table, delimiter)
-    if isinstance(family, PathTasks):
-        inner = all(resets(each, delimiter) for each in family.roles.families)
-        return inner and family.delimiter == delimiter
-    return isinstance(family, Delimited) and family.log_carry is None and family.token == delimiter
+    structure = family.text_structure()
+    return structure.resets and structure.delimiter == delimiter
 
 
 class _Pair(NamedTuple):

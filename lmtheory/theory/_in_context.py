@@ -13,11 +13,11 @@ from .._inference.language import Language
 from .._inference.predictor import Predictor
 from .._numerics.limits import require, require_float64
 from .._tasks.delimited import Delimited
+from .._tasks.wrapped import bare
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from .._text.vocabulary import Text
-from ..paths._tasks import HiddenPathTasks, PathTasks
 from . import _bounds, _responses
 from ._bounds import Sizes
 from ._check import Assumption, Check, Term, exp
@@ -147,8 +147,9 @@ class Parts(NamedTuple):
         language.encode(prompt)  # For its checks.
         encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
         whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
-        tasks = language.tasks
-        every = tasks.every if isinstance(tasks, Delimited | PathTasks | HiddenPathTasks) else None
+        tasks = bare(language.tasks)
+        structure = tasks.text_structure()
+        every = None if structure.delimiter is None else structure.every
         for index, tokens in enumerate(whole):
             if every is not None and (len(tokens) + 1) % (every + 1):
                 remedy = " For examples of any length, use Delimited(rate=...)."

@@ -1,0 +1,120 @@
+"""Families that are made from one other family."""
+
+import dataclasses
+from typing import Any, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from .._numerics.logspace import log_normalize
+from .._numerics.sums import RunningSum
+from .base import AbstractTasks, Footprint, State, sums_of
+from .structure import TextStructure
+
+_LAW = (
+    *("num_tasks", "vocab_size", "text_structure", "initial_state", "advance"),
+    *("next_log_probs", "token_log_probs", "log_likelihoods", "log_beliefs"),
+)
+
+
+class AbstractWrappedTasks(AbstractTasks):
+    """A family that does whatever its field `tasks` does, but for the methods that you override.
+
+    With none overridden it has the inner family's answers, draws and speed. Once you override one,
+    the inner family's fast kernels would give the old law, so the generic ones are used. Its
+    `text_structure()` is then the inner one, but no longer claims that the delimiter `resets`.
+
+    For example, to sharpen every task's law:
+
+        class Sharpened(lt.AbstractWrappedTasks):
+            def next_log_probs(self, state):
+                return jax.nn.log_softmax(2 * self.tasks.next_log_probs(state))
+
+        language = lt.Language(Sharpened(lt.zoo.markov_pool().tasks))
+    """
+
+    tasks: AbstractTasks
+    """The inner family."""
+
+    @property
+    def num_tasks(self) -> int:
+        return self.tasks.num_tasks
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tasks.vocab_size
+
+    def text_structure(self) -> TextStructure:
+        inner = self.tasks.text_structure()
+        return inner if self._only_forwards else dataclasses.replace(inner, resets=False)
+
+    def initial_state(self) -> State:
+        return self.tasks.initial_state()
+
+    def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
+        return self.tasks.next_log_probs(state)
+
+    def advance(self, state: State, token: Int[Array, ""]) -> State:
+        return self.tasks.advance(state, token)
+
+    def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
+        return self.tasks.log_beliefs(state)
+
+    def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
+        return self._kernels.token_log_probs(state, token)
+
+    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        return sums_of(self.tasks, tokens) if self._only_forwards else super()._sums(tokens)
+
+    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, State]:
+        return self._kernels._read(tokens)
+
+    def _mixture_log_probs(self, log_prior: Array, tokens: Array) -> tuple[Array, Array]:
+        return self._kernels._mixture_log_probs(log_prior, tokens)
+
+    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        return self._kernels._start_draw(key, task)
+
+    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+        return self._kernels._draw(key, task, carry)
+
+    def _splits(self) -> bool:
+        return self._kernels._splits()
+
+    def _part(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
+        return eqx.tree_at(lambda outer: outer.tasks, self, self.tasks._part(indices))
+
+    def _built(self) -> AbstractTasks:
+        return self._kernels._built()
+
+    def _footprint(self, time: int, predicting: bool) -> Footprint:
+        return self._kernels._footprint(time, predicting or not self._only_forwards)
+
+    @property
+    def _only_forwards(self) -> bool:
+        return all(getattr(type(self), x) is getattr(AbstractWrappedTasks, x) for x in _LAW)
+
+    @property
+    def _kernels(self) -> Any:
+        return self.tasks if self._only_forwards else super()
+
+
+@final
+class Uninterrupted(AbstractWrappedTasks):
+    """The law of each token given that no delimiter falls by chance in its place."""
+
+    def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
+        is_delimiter = jnp.arange(self.vocab_size) == self.tasks.text_structure().delimiter
+        log_probs = self.tasks.next_log_probs(state)
+        return log_normalize(jnp.where(is_delimiter[None], -jnp.inf, log_probs))
+
+    def text_structure(self) -> TextStructure:
+        return self.tasks.text_structure()
+
+
+def bare(tasks: AbstractTasks) -> AbstractTasks:
+    """The family inside any wrappers that only forward, for code that needs its tables."""
+    while isinstance(tasks, AbstractWrappedTasks) and tasks._only_forwards:
+        tasks = tasks.tasks
+    return tasks
