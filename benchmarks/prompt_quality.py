@@ -15,7 +15,7 @@ import numpy as np
 from harness import print_row
 
 import lmtheory as lt
-from lmtheory._inference.intervals import with_intervals
+from lmtheory._evaluation.intervals import with_intervals
 
 FAMILIES = tomllib.loads(Path(__file__).with_name("prompt_tasks.toml").read_text("utf-8")).values()
 IN_HEADERS, MOST, WHOLE_QUERIES = 2, 3, 3

@@ -15,7 +15,17 @@ from typing import Any, NamedTuple
 import lmtheory as lt
 
 PAGE = Path(__file__).with_name("reference.md")
-NAMESPACES = "zoo", "paths", "nn", "markov", "theory", "pretrained", "experiments", "plot"
+NAMESPACES = (
+    "zoo",
+    "paths",
+    "nn",
+    "markov",
+    "theory",
+    "pretrained",
+    "experiments",
+    "plot",
+    "testing",
+)
 MODULES = {"lt": lt} | {f"lt.{name}": getattr(lt, name) for name in NAMESPACES}
 
 _PREFACE = """# API reference
@@ -24,7 +34,7 @@ Made from the docstrings by `python docs/build_reference.py`, with `import lmthe
 not listed here is private. An array is shown by its kind and axes, as in `Float[*batch task]`.
 `Columns` is a table: a dict of NumPy arrays of one length.
 """
-_FROM_FIELDS = lt.TextStructure, lt.nn.FeedForward, lt.pretrained.Spec
+_FROM_FIELDS = lt.Logs, lt.TextStructure, lt.nn.FeedForward, lt.pretrained.Spec
 """The dataclasses that users make with the generated constructor."""
 _RECEIVED = lt.nn.Attention, lt.nn.Block, lt.markov.Chain
 """Beside the named tuples, the results that users do not make themselves."""

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,6 +36,31 @@ class Urn(lt.AbstractTasks):
 
     def advance(self, state, token):
         return state.at[:, token].add(1)
+
+
+class ScalableUrn(Urn):
+    """The same with every optional hook."""
+
+    def subfamily(self, indices):
+        return jax.tree.map(lambda table: table[indices], self)
+
+    def sampler_start(self, key, task):
+        return self.balls[task]
+
+    def sampler_step(self, key, task, carry):
+        token = jax.random.categorical(key, jnp.log(carry).astype("float32")).astype("int32")
+        return token, carry.at[token].add(1)
+
+
+class Forwarded(lt.AbstractWrappedTasks):
+    pass
+
+
+class Rewritten(lt.AbstractWrappedTasks):
+    """The same law, which the library cannot know."""
+
+    def next_log_probs(self, state):
+        return self.tasks.next_log_probs(state)
 
 
 class Case(NamedTuple):
@@ -83,9 +109,9 @@ def table(rng, zeros):
     return Case(lambda *tables: lt.TableTasks(tables), tables, lambda *ts: oracles.table(ts))
 
 
-def urn(rng, zeros):
+def urn(rng, zeros, family=Urn):
     balls = rng.uniform(0.5, 3, (TASKS, VOCAB))
-    return Case(lambda balls: Urn(jnp.asarray(balls)), (balls,), oracles.urn)
+    return Case(lambda balls: family(jnp.asarray(balls)), (balls,), oracles.urn)
 
 
 def delimited(inner, **options):
@@ -105,6 +131,7 @@ FAMILIES = {
     "sparse-hmm": lambda rng, zeros: hmm(rng, 9, zeros, one_token_each=True),
     "edge-hmm": edge_hmm,
     "own": urn,
+    "own-hooks": lambda rng, zeros: urn(rng, zeros, ScalableUrn),
     "every": lambda rng, zeros: delimited(ngram(rng, 1, zeros), every=2),
     "every-token": lambda rng, zeros: delimited(hmm(rng, 2, zeros), every=2, token=1),
     "every-carry": lambda rng, zeros: delimited(hmm(rng, 2, zeros), every=1, carry=0.3),
@@ -126,8 +153,16 @@ def coins(**options):
 def assert_close(actual, expected, dtype=np.float64):
     """Equal to rounding, with NaN and -inf in the same places."""
     tolerance = 1e-12 if dtype is np.float64 else 1e-5
-    assert np.shape(actual) == np.shape(expected)
+    chex.assert_shape(np.asarray(actual), np.shape(expected))
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance)
+
+
+def same(ours, theirs, dtype=np.float64):
+    """The same for two pytrees."""
+    tolerance = 1e-12 if dtype is np.float64 else 1e-5
+    ours, theirs = jax.tree.map(np.asarray, (ours, theirs))
+    chex.assert_trees_all_equal_shapes(ours, theirs)
+    chex.assert_trees_all_close(ours, theirs, rtol=tolerance, atol=tolerance)
 
 
 def log(probs):

@@ -10,12 +10,8 @@ import pytest
 
 import lmtheory as lt
 
-from .families import FAMILIES, assert_close, draw
+from .families import FAMILIES, ScalableUrn, Urn, draw, same
 from .test_scale import chains, everything, generated
-
-
-def same(ours, theirs):
-    jax.tree.map(lambda x, y: assert_close(np.asarray(x), np.asarray(y)), ours, theirs)
 
 
 def family(name):
@@ -58,6 +54,19 @@ def pool(folder):
     assert own.exists() == (jax.process_index() == 0)
     if own.exists():
         assert eqx.tree_equal(lt.load(own), language)
+
+
+def urns(folder):
+    balls = jnp.asarray(np.random.default_rng(0).uniform(0.1, 5, (10**6 + 1, 2)))
+    language = lt.Language(ScalableUrn(balls)).with_execution(memory_budget=2**25)
+    split, tokens = lt.shard(language), np.array([[0, 0, 1], [1, 1, 1]])
+    assert split._tasks.balls.addressable_shards[0].data.shape == (250_001, 2)
+    same(split.next_log_probs(tokens), language.next_log_probs(tokens))
+    # With no `subfamily`, each device keeps every table, and yet works on its share of the state.
+    whole = lt.shard(lt.Language(Urn(balls[:4000])))
+    program = jax.jit(lt.Language.log_prob).lower(whole, tokens).compile().as_text()
+    assert "f64[2,1000,2]" in program
+    assert "f64[2,4000,2]" not in program
 
 
 def prompts(folder):

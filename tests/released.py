@@ -25,6 +25,23 @@ def _prompts(key):
     return lt.sample_prompts(lt.zoo.einstein(), key, 6, 2).tokens()
 
 
+def languages():
+    """A checkpoint names its language by a checksum. `signatures-dbecd45.json` has these ones'."""
+    chain = lt.NGramTasks([[[0.5, 0.5], [0.0, 1.0]]], [[1.0, 0.0]])
+    families = {
+        "table": lt.TableTasks([[[0.2, 0.8]]]),
+        "edges": lt.EdgeHMMTasks([[1.0]], [[[[0.3]], [[0.7]]]]),
+        "sparse": lt.HMMTasks(np.eye(1, 9), np.eye(9)[None], np.eye(9)[None]),
+        "carried": lt.Delimited(chain, rate=0.2, carry=0.1),
+    }
+    return {name: lt.Language(tasks) for name, tasks in families.items()} | {
+        "mess3": lt.zoo.mess3(),
+        "einstein": lt.zoo.einstein(),
+        "steps": lt.zoo.arithmetic(steps=2),
+        "answers": lt.zoo.arithmetic("answer", steps=2),
+    }
+
+
 def draws():
     """For each sampler, a function of the key. `draws-v1.json` has the results for key 0."""
     chain = [[0.6, 0.3, 0.1], [0.2, 0.2, 0.6], [0.5, 0.0, 0.5]]

@@ -1,5 +1,6 @@
 """One suite for every family of tasks, against enumeration."""
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -12,16 +13,16 @@ from scipy import stats
 import lmtheory as lt
 
 from . import oracles
-from .families import FAMILIES, TASKS, assert_close, draw, everyday, log
+from .families import FAMILIES, TASKS, Forwarded, Rewritten, assert_close, draw, everyday, log, same
 
 LENGTH = 5
 every_family = pytest.mark.parametrize("name", FAMILIES)
 seeds = st.integers(0, 2**32 - 1)
 
 
-def make(name, seed=0, zeros=0.25):
+def make(name, seed=0, zeros=0.25, wrapper=lambda tasks: tasks):
     case, prior = draw(name, seed, zeros)
-    return lt.Language(case.tasks(), prior), case.law(), prior
+    return lt.Language(wrapper(case.tasks()), prior), case.law(), prior
 
 
 def some_sequences(law, prior, size, seed=0):
@@ -41,8 +42,8 @@ def by_prefix(function, tokens):
     return np.array([[function(row[:t]) for t in range(len(row) + 1)] for row in tokens])
 
 
-def check_against_oracle(name, seed, dtype):
-    language, law, prior = make(name, seed)
+def check_against_oracle(name, seed, dtype, **options):
+    language, law, prior = make(name, seed, **options)
     tokens = some_sequences(law, prior, language.vocab_size, seed)
     joint = by_prefix(lambda x: oracles.joint(law, prior, x), tokens)
     evidence = joint.sum(axis=-1)
@@ -67,6 +68,12 @@ def check_against_oracle(name, seed, dtype):
 @given(seed=seeds)
 def test_inference_equals_enumeration(name, seed):
     check_against_oracle(name, seed, np.float64)
+
+
+@pytest.mark.parametrize("wrapper", [Forwarded, Rewritten])
+@everyday("name", FAMILIES, "rate")
+def test_wrapped_inference_equals_enumeration(name, wrapper):
+    check_against_oracle(name, 3, np.float64, wrapper=wrapper)
 
 
 @pytest.mark.usefixtures("float32")
@@ -131,8 +138,8 @@ def test_jit_and_vmap_with_traced_tokens(name):
         return language.posterior(tokens, throw=False), language.next_log_probs(tokens, throw=False)
 
     traced = jax.jit(jax.vmap(everything, (None, 0)))(language, tokens)
-    assert traced[1].shape == (2, 4, LENGTH + 1, language.vocab_size)
-    jax.tree.map(assert_close, traced, everything(language, tokens))
+    chex.assert_shape(traced[1], (2, 4, LENGTH + 1, language.vocab_size))
+    same(traced, everything(language, tokens))
 
 
 @pytest.mark.slow
@@ -154,7 +161,7 @@ def test_gradients_equal_finite_differences_of_the_oracle(name):
     rng = np.random.default_rng(0)
     here = (prior, *case.tables)
     gradients = jax.jit(jax.grad(lambda here: objective(*here)))(here)
-    assert all(np.isfinite(gradient).all() for gradient in gradients)
+    chex.assert_tree_all_finite(gradients)
 
     def direction(table):  # It keeps each zero, and each row's sum.
         step = table * rng.normal(size=table.shape)
@@ -185,4 +192,4 @@ def test_a_ruled_out_task_keeps_a_valid_state(name):
 
     result = totals(tasks, np.array(oracles.all_sequences(tasks.vocab_size, 4)))
     assert_close(result, np.ones(result.shape))
-    assert {len(leaf) for leaf in jax.tree.leaves(tasks.initial_state())} == {TASKS}
+    chex.assert_tree_shape_prefix(tasks.initial_state(), (TASKS,))

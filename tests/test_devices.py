@@ -59,7 +59,9 @@ def free_port():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("parts", ["sparse-hmm,own,rate-carry", "pool,prompts", "paths,training"])
+@pytest.mark.parametrize(
+    "parts", ["sparse-hmm,own,rate-carry", "pool,prompts,urns", "paths,training"]
+)
 def test_four_devices(parts, tmp_path):
     (lines,) = together(["-c", PROGRAM, tmp_path, parts])
     assert lines == parts.split(",")

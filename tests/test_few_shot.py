@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import lmtheory as lt
-from lmtheory._inference import curves
-from lmtheory._inference.intervals import quantile_with_intervals, with_intervals
+from lmtheory._evaluation import curves
+from lmtheory._evaluation.intervals import quantile_with_intervals, with_intervals
 
 from . import oracles
 from .families import assert_close, coins, draw

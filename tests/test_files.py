@@ -21,8 +21,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._io import codecs, sequences
-from lmtheory._storage import container
+from lmtheory._io import sequences
+from lmtheory._storage import container, saving
 from lmtheory._text import documents
 
 from .families import FAMILIES, assert_close, coins, draw
@@ -37,7 +37,7 @@ def saved(tmp_path):
     return tmp_path / "coins.safetensors"
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "own"])
+@pytest.mark.parametrize("name", [name for name in FAMILIES if not name.startswith("own")])
 def test_a_saved_language_comes_back_bit_for_bit(name, dtype, tmp_path):
     case, prior = draw(name)
     tasks = case.tasks()
@@ -306,7 +306,7 @@ def model():
     ],
 )
 def test_a_small_saved_file_cannot_ask_for_much(saved, make, settings, message):
-    description, tensors = codecs.describe(make())
+    description, tensors = saving.describe(make())
     description["settings"] |= settings
     container.write(saved, description, tensors)
     with pytest.raises(ValueError, match=rf"coins\.safetensors.*{message}"):

@@ -9,7 +9,7 @@ import pytest
 from safetensors import safe_open
 
 import lmtheory as lt
-from lmtheory._io import codecs
+from lmtheory._storage import saving
 
 from .families import assert_close
 
@@ -75,9 +75,10 @@ def test_a_trained_model_gives_the_numbers_that_it_gave():
 
 
 def test_every_kind_has_a_file():
+    assert lt.load(DATA / "weather-v1.safetensors")  # `load` imports every class.
     kinds = set()
     for path in DATA.glob("*.safetensors"):
         with safe_open(path, "numpy") as file:
             description = json.dumps(json.loads(file.metadata()["description"]))
         kinds |= set(re.findall(r'"kind": "(.*?)"', description))
-    assert kinds == {codec.kind for codec in codecs._CODECS} | {"transformer", "training"}
+    assert kinds == set(saving.FORMATS)

@@ -19,9 +19,8 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory._io import codecs
 from lmtheory._io.sequences import read_sequences
-from lmtheory._storage import container
+from lmtheory._storage import container, saving
 from lmtheory._tasks.base import AbstractTasks
 
 from .families import draw, everyday
@@ -173,7 +172,7 @@ def assert_usable(thing):
         assert_usable(thing.prior)
         assert thing.posterior(lt.Prompt([], query=[0]), throw=False).log_evidence <= 1e-9
     elif isinstance(thing, lt.paths.AbstractPrior):
-        assert thing.steps <= codecs.MAX_STEPS
+        assert thing.steps <= saving.MAX_STEPS
         if thing.steps * thing.num_tasks < 1000:
             total = thing.posterior(np.zeros((thing.steps, thing.num_tasks))).log_evidence
             assert abs(total) < 2e-4
@@ -306,7 +305,7 @@ SAVED = {
 @everyday("kind", SAVED, "weather", "source")
 def test_saved_files_with_a_right_checksum(kind, tmp_path):
     path = tmp_path / "saved"
-    description, tensors = codecs.describe(SAVED[kind]())
+    description, tensors = saving.describe(SAVED[kind]())
 
     def write(rng):
         if rng.random() < 0.6:
@@ -320,9 +319,9 @@ def test_saved_files_with_a_right_checksum(kind, tmp_path):
 @pytest.mark.parametrize("name", ["weather-v1", "training-v1"])
 def test_damaged_bytes_never_load_as_something_else(name, tmp_path):
     original, path = DATA / f"{name}.safetensors", tmp_path / "saved"
-    data, expected = original.read_bytes(), codecs.describe(lt.load(original))
+    data, expected = original.read_bytes(), saving.describe(lt.load(original))
 
     def check(thing):
-        assert eqx.tree_equal(codecs.describe(thing), expected)
+        assert eqx.tree_equal(saving.describe(thing), expected)
 
     fuzz(200, lambda rng: path.write_bytes(damaged(rng, data)), lt.load, check, path)

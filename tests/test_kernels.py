@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import lmtheory as lt
+from lmtheory._execution.options import Execution
 from lmtheory._numerics.logspace import log_matmul
 
 from . import oracles
@@ -41,7 +42,7 @@ def ragged(rng, tokens):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_kind_of_table_gets_its_kernel(kernel):
     tasks = lt.HMMTasks(*random_hmm(kernel, np.random.default_rng(0), 1))
-    assert tasks._kernel(64).func.__name__.startswith(kernel)
+    assert tasks._as_kernel(Execution())._scorer(64).func.__name__.startswith(kernel)
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

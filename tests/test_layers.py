@@ -1,15 +1,20 @@
-"""Each layer imports only from the layers before it."""
+"""Each layer imports only from the layers before it, and only what they offer."""
 
 import ast
+import collections
+import graphlib
 from pathlib import Path
 
 import lmtheory
 
 LAYERS = [
-    ["_numerics", "_storage"],
+    ["_numerics"],
+    ["_storage", "_execution"],
     ["_text"],
+    ["_kernels"],
     ["_tasks"],
     ["_inference"],
+    ["_evaluation", "testing"],
     ["paths", "markov", "nn"],
     ["zoo", "pretrained"],
     ["theory"],
@@ -18,16 +23,53 @@ LAYERS = [
     ["_cli"],
 ]
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
+ROOT = Path(lmtheory.__file__).parent
+TREES = {
+    path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text("utf-8"))
+    for path in ROOT.glob("*/**/*.py")
+}
+
+
+def imports():
+    """Each importing module, the module that it imports, and the name that it takes, if any."""
+    for module, tree in TREES.items():
+        for node in ast.walk(tree):
+            assert "lmtheory" not in ast.unparse(node) or not isinstance(
+                node, ast.Import | ast.ImportFrom
+            ), f"{module} must use relative imports."
+            if isinstance(node, ast.ImportFrom) and node.level:
+                base = (*module[: -node.level], *(node.module.split(".") if node.module else ()))
+                for name in (alias.name for alias in node.names):
+                    places = (*base, name), (*base, name, "__init__"), base, (*base, "__init__")
+                    target = next((place for place in places if place in TREES), None)
+                    if target is not None:  # Else it is `__version__`.
+                        yield module, target, "" if target in places[:2] else name
+
+
+IMPORTS = list(imports())
 
 
 def test_imports_follow_the_layers():
-    edges = set()
-    root = Path(lmtheory.__file__).parent
-    for path in root.glob("*/**/*.py"):
-        parts = path.relative_to(root).parts
-        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                names = [node.module] if node.module else [alias.name for alias in node.names]
-                edges |= {(parts[0], name.split(".")[0]) for name in names}
+    edges = {(a[0], b[0]) for a, b, _ in IMPORTS if a[0] != b[0]}
     assert ("_inference", "_tasks") in edges
     assert [(a, b) for a, b in edges if RANK[a] <= RANK[b]] == []
+
+
+def test_no_files_import_each_other():
+    graph = graphlib.TopologicalSorter()
+    for module, target, _ in IMPORTS:
+        graph.add(module, target)
+    assert len(list(graph.static_order())) > 100  # It raises at a cycle, and names the files.
+
+
+def test_a_public_package_is_entered_by_its_public_names_or_by_internal():
+    entered = {b for a, b, _ in IMPORTS if a[0] != b[0] and not b[0].startswith("_")}
+    assert {module[1:] for module in entered} == {("__init__",), ("internal",)}
+    assert [(a, name) for a, _, name in IMPORTS if name.startswith("_")] == []
+
+
+def test_a_name_means_one_class():
+    classes = collections.Counter(
+        node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, times in classes.items() if times > 1 and name[0] != "_"] == []

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory.nn import _train
+from lmtheory.nn import _checkpoint, _data, _train
 
 from . import released
 from .test_api import public_api, public_things
@@ -103,6 +103,14 @@ def test_released_files_are_unchanged():
 def test_keys_and_seeds_keep_their_draws(name, dtype):
     recorded = json.loads((DATA / "draws-v1.json").read_text())[name]
     assert np.ravel(released.draws()[name](jax.random.key(0))).tolist() == recorded
+
+
+@pytest.mark.slow
+def test_a_released_checkpoint_still_knows_its_language():
+    recorded = json.loads((DATA / "signatures-dbecd45.json").read_text())
+    for name, language in released.languages().items():
+        found = _checkpoint.signature(_data.bare(language))
+        assert found == pytest.approx(recorded[name], rel=1e-12), name
 
 
 @pytest.mark.slow

@@ -11,10 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._inference import mixture, tiles
+from lmtheory._execution import tiling
+from lmtheory._inference import reader
+from lmtheory._tasks.base import footprint
 
 from . import oracles
-from .families import FAMILIES, assert_close, coins, draw, everyday
+from .families import FAMILIES, assert_close, coins, draw, everyday, same
 from .test_contract import make, some_sequences
 
 slow = pytest.mark.slow
@@ -53,13 +55,10 @@ def everything(language, tokens):
     }
 
 
-def same(ours, theirs, dtype=np.float64):
-    jax.tree.map(lambda x, y: assert_close(x, y, dtype), ours, theirs)
-
-
 @slow
 @pytest.mark.parametrize(
-    "name", ["trigram", "table", "sparse-hmm", "edge-hmm", "own", "every", "rate-carry"]
+    "name",
+    ["trigram", "table", "sparse-hmm", "edge-hmm", "own", "own-hooks", "every", "rate-carry"],
 )
 def test_the_smallest_tiles(name):
     for seed in range(5):
@@ -78,7 +77,8 @@ def test_uneven_tiles_predict_as_enumeration_does(seed):
     tables = rng.dirichlet(np.ones(3), (7, 3)) * (rng.random((7, 3, 3)) < 0.6) + [1e-3, 0, 0]
     tables, prior = tables / tables.sum(-1, keepdims=True), np.array([0, 0, 0, 1, 2, 3, 4]) / 10
     language = lt.Language(lt.NGramTasks(tables), prior).with_execution(memory_budget=5000)
-    assert tiles.tile_shape(language.tasks, 8, 16, 5000, True) == (4, 3)
+    run = language._execution
+    assert tiling.tile_shape((8, 7), footprint(language.tasks, run, 16, True), run) == (4, 3)
     law = oracles.ngram(tables, np.full((7, 3), 1 / 3))
     tokens = some_sequences(law, prior, 3, seed)
     expected = [[oracles.prediction(law, prior, x[:t]) for t in range(6)] for x in tokens]
@@ -141,9 +141,7 @@ def random_hmms(tasks, states):
 
 
 @slow
-@pytest.mark.parametrize(
-    "kernel", [mixture.log_prob, mixture.next_log_probs], ids=["scores", "laws"]
-)
+@pytest.mark.parametrize("kernel", [reader.log_prob, reader.next_log_probs], ids=["scores", "laws"])
 @pytest.mark.parametrize(
     "tasks",
     [
@@ -158,7 +156,7 @@ def random_hmms(tasks, states):
 )
 def test_compiled_programs_keep_to_the_budget(tasks, kernel):
     budget = 2**25
-    model = lt.Language(tasks()).with_execution(memory_budget=budget)._mixture
+    model = lt.Language(tasks()).with_execution(memory_budget=budget)._reader
     compiled = jax.jit(lambda *x: kernel(*x)).lower(model, np.zeros((64, 256), np.int32)).compile()
     assert compiled.memory_analysis().temp_size_in_bytes <= budget + 8 * model.tasks.num_tasks
 

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._inference import reachable
+from lmtheory._evaluation import reachable
 
 from . import families, oracles
 from .families import TASKS, VOCAB, assert_close, laws

@@ -8,6 +8,7 @@ import sys
 import time
 from pathlib import Path
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -65,7 +66,7 @@ def test_training_approaches_the_bayes_reader_and_records_it(capsys):
     exact = [lt.exact_error(lt.zoo.markov_pool(2, 3), x, 4).kl for x in (tiny(), run.model)]
     assert exact[1] < exact[0] / 4
     np.testing.assert_allclose(run.history["kl"][[0, -1]], exact, rtol=0.1)  # 512 documents.
-    assert run.losses.shape == (60,)
+    chex.assert_shape(run.losses, (60,))
     assert f"step 60 of 60: loss {run.history['loss'][-1]:.4g}, KL" in capsys.readouterr().err
 
 

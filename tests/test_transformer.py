@@ -1,5 +1,6 @@
 """The architecture, against the paper's equations written out in NumPy."""
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -97,12 +98,12 @@ def test_padding_and_batch_axes():
     model = build()
     tokens = np.array([[[0, 1, 2] + [PAD] * 6, [2] + [PAD] * 8]])  # Wider than max_length.
     rows = np.asarray(model.next_log_probs(tokens))
-    assert rows.shape == (1, 2, 10, 3)
+    chex.assert_shape(rows, (1, 2, 10, 3))
     assert_close(np.exp(rows[0, 0]), standard(model, [0, 1, 2])[np.minimum(np.arange(10), 3)])
     assert_close(np.exp(rows[0, 1, -1]), standard(model, [2])[-1])
-    assert model.activations(tokens).shape == (1, 2, 3, 10, 8)
+    chex.assert_shape(model.activations(tokens), (1, 2, 3, 10, 8))
     patterns = np.asarray(model.attention_patterns(tokens))
-    assert patterns.shape == (1, 2, 2, 2, 10, 10)
+    chex.assert_shape(patterns, (1, 2, 2, 2, 10, 10))
     assert_close(patterns[0, 1, ..., :2].sum(-1), np.ones((2, 2, 10)))
     assert model.next_log_probs(np.zeros((0, 4), int)).shape == (0, 5, 3)
 

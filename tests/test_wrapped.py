@@ -11,30 +11,26 @@ import pytest
 import lmtheory as lt
 
 from . import oracles
-from .families import FAMILIES, assert_close, coins, draw, everyday, laws, log
+from .families import (
+    FAMILIES,
+    Forwarded,
+    Rewritten,
+    assert_close,
+    coins,
+    draw,
+    everyday,
+    laws,
+    log,
+    same,
+)
 
 KEY = jax.random.key(0)
 PROMPT = lt.Prompt([(0, 1, 2), (1, 1, 0)], 2)
 
 
-class Forwarded(lt.AbstractWrappedTasks):
-    pass
-
-
-class Rewritten(lt.AbstractWrappedTasks):
-    """The same law, which the library cannot know."""
-
-    def next_log_probs(self, state):
-        return self.tasks.next_log_probs(state)
-
-
 class Sharpened(lt.AbstractWrappedTasks):
     def next_log_probs(self, state):
         return jax.nn.log_softmax(2 * self.tasks.next_log_probs(state))
-
-
-def same(first, second):
-    jax.tree.map(lambda x, y: assert_close(np.asarray(x), np.asarray(y)), first, second)
 
 
 def delimited(**layout):

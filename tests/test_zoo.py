@@ -1,5 +1,6 @@
 """The built-in languages. `benchmarks/ginc_published.py` holds GINC to the published files."""
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -73,7 +74,7 @@ def test_ginc_accuracy(k, expected):
 
 def test_markov_pool_grows_by_appending_chains():
     small, large = (lt.zoo.markov_pool(n, 4, 2).tasks.transitions for n in (3, 9))
-    assert small.shape == (3, 4, 4, 4)
+    chex.assert_shape(small, (3, 4, 4, 4))
     np.testing.assert_array_equal(small, large[:3])
     with pytest.raises(ValueError, match=r"10\^31"):
         lt.zoo.markov_pool(order=30)

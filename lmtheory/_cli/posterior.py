@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._inference import mixture
+from .._inference import reader
 from .._inference.language import Language
 from .._text.batch import bucket
 from .._text.tokens import PAD
@@ -55,7 +55,7 @@ def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]
     result = jax.device_get(language.posterior(tokens, throw=False))
     rows = None
     if not result.possible.all():
-        rows = np.asarray(mixture.possible_rows(language._mixture, jax.device_put(tokens)))
+        rows = np.asarray(reader.possible_rows(language._reader, jax.device_put(tokens)))
     names, answers = language.task_names, []
     for i, possible in enumerate(result.possible.tolist()):
         dominant = int(result.dominant[i])

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .. import pretrained
-from .._inference.teaching import log_of_target
+from .._evaluation.teaching import log_of_target
 from .._text.names import find
 from .output import finite, print_table
 

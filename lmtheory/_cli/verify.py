@@ -4,8 +4,9 @@ import json
 from typing import Any
 
 from .._text.columns import Columns
-from ..experiments._bounds import verdict_table
-from ..theory._verify import Verdict, chosen, verdicts
+from ..experiments.internal import verdict_table
+from ..theory import Verdict
+from ..theory.internal import chosen, verdicts
 from .output import finite, print_table
 from .progress import tracked
 

@@ -1,1 +1,1 @@
-"""The Bayes reader of a mixture of tasks, and the measurements made against it."""
+"""The Bayes reader: `Language`, and what it returns."""

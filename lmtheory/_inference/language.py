@@ -10,26 +10,31 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._execution.placement import split
 from .._numerics.arrays import size_of
 from .._numerics.devices import in_force, place
 from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
 from .._numerics.module import Module, replaced
 from .._numerics.precision import warn_of_evidence
-from .._numerics.tables import TableLike, is_traced, log_table
+from .._numerics.tables import (
+    TableLike,
+    is_traced,
+    log_table,
+)
+from .._storage.saving import saved_as
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
-from .._tasks.sharded import Sharded, Split, Spread
 from .._text.batch import Batch, per_sequence, warn_of_length
 from .._text.labelled import by_name
 from .._text.names import find
 from .._text.tokens import Ragged, Tokens, concatenate, padded
 from .._text.vocabulary import Text, Vocabulary
-from . import cursor, mixture, naming, responses, sampling
+from . import cursor, naming, reader, responses, sampling
 from .errors import raise_if_impossible
-from .execution import Execution
-from .mixture import Mixture
 from .posterior import Posterior
+from .reader import Reader
 from .sampling import Sample
 from .stream import Stream
 
@@ -38,6 +43,12 @@ T = TypeVar("T")
 _FEWER = "Pass fewer sequences at a time, or use posterior or condition for the last row alone."
 
 
+@saved_as(
+    "language",
+    settings=["vocabulary", "_task_names", "delimiter", "eos"],
+    logs=["log_prior"],
+    parts=["tasks"],
+)
 @final
 class Language(Module):
     """q(x) = sum over tasks of q(task) q(x | task): Section 3 of Jiao et al. (2026).
@@ -93,16 +104,17 @@ class Language(Module):
     @property
     def tasks(self) -> AbstractTasks:
         """The family. If the language is sharded, this gathers it."""
-        return self._tasks.whole() if isinstance(self._tasks, Sharded) else self._tasks
+        placement = self._execution.placement
+        return placement.whole(self._tasks) if placement else self._tasks
 
     @property
     def mesh(self) -> Mesh | None:
         """The devices over which `shard` split the tasks."""
-        return self._tasks.mesh if isinstance(self._tasks, Sharded) else None
+        return self._execution.mesh
 
     @property
     def num_tasks(self) -> int:
-        return self._tasks.num_tasks
+        return (self._execution.placement or self._tasks).num_tasks
 
     @property
     def vocab_size(self) -> int:
@@ -130,11 +142,11 @@ class Language(Module):
 
     def task_log_likelihoods(self, tokens: Text) -> Float[Array, "*batch task"]:
         """log q(x | task), which is `-inf` where the task cannot produce x."""
-        return self._per_sequence(mixture.log_likelihoods, self._read(tokens))
+        return self._per_sequence(reader.log_likelihoods, self._read(tokens))
 
     def log_prob(self, tokens: Text) -> Float[Array, " *batch"]:
         """log q(x): the probability that a document starts with x."""
-        return self._per_sequence(mixture.log_prob, self._read(tokens), 1)
+        return self._per_sequence(reader.log_prob, self._read(tokens), 1)
 
     def posterior(
         self, tokens: Text, *, history: Text | None = None, throw: bool = True
@@ -146,7 +158,7 @@ class Language(Module):
         texts = self._read(tokens)
         if history is not None:
             texts = concatenate(self._read(history), texts)
-        result = self._per_sequence(mixture.posterior, texts)
+        result = self._per_sequence(reader.posterior, texts)
         warn_of_evidence(result.log_evidence)
         if throw:
             self._require_possible(result.possible, texts)
@@ -155,8 +167,8 @@ class Language(Module):
     def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
         """q(task | the first t tokens) for every t, over `[..., time + 1, task]`."""
 
-        def kernel(model: Mixture, tokens: Any) -> tuple[Posterior, Array]:
-            result = mixture.trajectory(model, tokens)
+        def kernel(model: Reader, tokens: Any) -> tuple[Posterior, Array]:
+            result = reader.trajectory(model, tokens)
             return result, result.possible
 
         return self._per_position(kernel, tokens, 2 * self.num_tasks, throw)
@@ -165,7 +177,7 @@ class Language(Module):
         self, tokens: Text, *, throw: bool = True
     ) -> Float[Array, "*batch time+1 vocab"]:
         """log q(token | the first t tokens) for every t. After `eos` the whole row is `-inf`."""
-        return self._per_position(mixture.next_log_probs, tokens, self.vocab_size, throw)
+        return self._per_position(reader.next_log_probs, tokens, self.vocab_size, throw)
 
     def beliefs(
         self, tokens: Text, *, throw: bool = True
@@ -176,11 +188,11 @@ class Language(Module):
         """
         tasks = self._tasks
         size = jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state())).size
-        return self._per_position(mixture.beliefs, tokens, size, throw)
+        return self._per_position(reader.beliefs, tokens, size, throw)
 
     def condition(
         self, tokens: Text = (), *, task: str | int | None = None, throw: bool = True
-    ) -> Stream:
+    ) -> "Stream[Language]":
         """Read a prefix once, to go on from it at a constant cost for each token.
 
         With a `task`, by name or id, the reader is told the task and the prior plays no part.
@@ -232,7 +244,7 @@ class Language(Module):
         ids: Any = None
         if tasks is not None:
             ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
-        return sampling.sample(self._mixture, as_key(key), num, length, ids)
+        return sampling.sample(self._reader, as_key(key), num, length, ids)
 
     def with_prior(self, prior: TableLike | Mapping[str, Any]) -> "Language":
         """The same language under another prior over its tasks.
@@ -262,19 +274,20 @@ class Language(Module):
         """
         if parallel_in_time is not None:
             require(parallel_in_time, bool, "parallel_in_time")
-        execution = Execution(count(memory_budget, "memory_budget", 1), parallel_in_time)
+        budget = count(memory_budget, "memory_budget", 1)
+        execution = Execution(budget, parallel_in_time, self._execution.placement)
         return replaced(self, _execution=execution)
 
     def _sharded(self, mesh: Mesh) -> "Language":
-        tasks = self.tasks
-        split = (Split if tasks._splits() else Spread)(tasks, mesh)
-        return replaced(self, _tasks=split, log_prior=place(self.log_prior, mesh))
+        tasks, placement = split(self.tasks, mesh)
+        execution, log_prior = self._execution._replace(placement=placement), self.log_prior
+        return replaced(self, _tasks=tasks, log_prior=place(log_prior, mesh), _execution=execution)
 
     @property
-    def _mixture(self) -> Mixture:
+    def _reader(self) -> Reader:
         if self.mesh is not None:
             in_force(self.mesh)
-        return Mixture(self._tasks, self.log_prior, self.eos, self._execution)
+        return Reader(self._tasks, self.log_prior, self.eos, self._execution)
 
     def _by_task(self, values: Any, name: str) -> Any:
         return by_name(values, self._task_names, self.num_tasks, "task", name)
@@ -287,18 +300,18 @@ class Language(Module):
 
     def _per_sequence(
         self,
-        kernel: Callable[[Mixture, Array], T],
+        kernel: Callable[[Reader, Array], T],
         tokens: Tokens | Ragged,
         width: int | None = None,
     ) -> T:
         remedy = "Pass fewer sequences at a time. log_prob needs no axis for the tasks."
         check_size((*tokens.shape[:-1], width or self.num_tasks), "The result", remedy)
         warn_of_length(tokens)
-        return per_sequence(lambda flat, _: kernel(self._mixture, flat), tokens)
+        return per_sequence(lambda flat, _: kernel(self._reader, flat), tokens)
 
     def _per_position(
         self,
-        kernel: Callable[[Mixture, Array], tuple[T, Array]],
+        kernel: Callable[[Reader, Array], tuple[T, Array]],
         text: Text,
         width: int,
         throw: bool,
@@ -307,7 +320,7 @@ class Language(Module):
         check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _FEWER)
         warn_of_length(tokens)
         batch = Batch(tokens)
-        result, possible = batch.per_position(kernel(self._mixture, batch.tokens))
+        result, possible = batch.per_position(kernel(self._reader, batch.tokens))
         if isinstance(result, Posterior):
             warn_of_evidence(result.log_evidence)
         if throw and not is_traced(possible):
@@ -321,7 +334,7 @@ class Language(Module):
             return
 
         def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
-            rows = mixture.possible_rows(self._mixture, Batch(tokens[sequence]).tokens)
+            rows = reader.possible_rows(self._reader, Batch(tokens[sequence]).tokens)
             position = int(np.argmin(np.asarray(rows)[0])) - 1
             return position, int(tokens[sequence][position])
 

@@ -26,7 +26,7 @@ def name_tokens(
         names = [str(i) for i in range(tasks.vocab_size)]
         if added and isinstance(delimiter, str) and delimiter not in names:
             names[-1] = delimiter
-    vocabulary = Vocabulary(names)
+    vocabulary = Vocabulary.of_words(names)
     if added and len(vocabulary) == tasks.vocab_size - 1:
         name = delimiter if isinstance(delimiter, str) else ";"
         if name in vocabulary:
@@ -34,7 +34,7 @@ def name_tokens(
                 f"Delimited adds a new token, but {name!r} is already in the vocabulary. Name the "
                 "new one with delimiter=, or reuse the old one with Delimited(token=...)."
             )
-        vocabulary = Vocabulary([*vocabulary, name])
+        vocabulary = Vocabulary.of_words([*vocabulary, name])
     if len(vocabulary) != tasks.vocab_size:
         raise ValueError(
             f"vocabulary has {len(vocabulary)} names, but the tasks have {tasks.vocab_size} tokens."

@@ -1,16 +1,20 @@
 """The law of every response of a given length, by walking the tree of their prefixes."""
 
 import math
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._kernels.base import Progress, Stepper
+from .._numerics.arrays import size_of
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, count
-from .cursor import Cursor, over_batch
-from .mixture import Mixture
+from .._text.tokens import PAD
+from .cursor import Cursor, mixed
+from .reader import Reader
 
 MAX_RESPONSES = 2**24
 MAX_RESPONSE_LENGTH = 24
@@ -29,31 +33,28 @@ def check_responses(vocab_size: int, length: int, batch_shape: tuple[int, ...]) 
 
 @compiled
 def all_log_probs(
-    mixture: Mixture, cursor: Cursor, length: int
+    reader: Reader, cursor: Cursor, length: int
 ) -> Float[Array, "*batch_then_response"]:
-    vocab_size = mixture.tasks.vocab_size
+    vocab_size = reader.tasks.vocab_size
     tokens = jnp.arange(vocab_size, dtype=jnp.int32)
-    # Subtrees that fit the working memory are expanded at once, and larger ones in turn.
-    node_size = sum(leaf.size for leaf in jax.tree.leaves(cursor))
-    node_size += cursor.progress.log_joint.total.size * vocab_size
 
-    def below(now: Cursor, depth: int) -> Float[Array, " response"]:
-        log_probs = now.next_log_probs(mixture)
-        log_probs = jnp.where(now.ended & mixture.is_eos(tokens), 0.0, log_probs)
+    def below(tasks: Stepper, now: Progress, ended: Array, depth: int) -> Float[Array, " response"]:
+        if not depth:
+            return jnp.zeros(1, now.log_joint.total.dtype)
+        stays = jnp.where(reader.is_eos(tokens), 0.0, -jnp.inf)
+        log_probs = jnp.where(ended, stays, now.next_log_probs(tasks))
         if depth == 1:
             return log_probs
 
         def child(token: Int[Array, ""]) -> Float[Array, " response"]:
-            return below(now.after(mixture, jnp.where(now.ended, -1, token)), depth - 1)
+            later = now.after(tasks, jnp.where(ended, PAD, token))
+            return below(tasks, later, ended | reader.is_eos(token), depth - 1)
 
+        # Subtrees that fit the working memory are expanded at once, and larger ones in turn.
+        node_size = cursor.length.size * (size_of(now) + tasks.num_tasks * vocab_size)
         if node_size * math.pow(vocab_size, depth - 1) <= WORKING_ELEMENTS:
             return (log_probs[:, None] + jax.vmap(child)(tokens)).ravel()
         return (log_probs[:, None] + lax.map(child, tokens)).ravel()
 
-    def law(now: Cursor) -> Float[Array, " *response"]:
-        log_probs = (
-            below(now, length) if length else jnp.zeros(1, now.progress.log_joint.total.dtype)
-        )
-        return jnp.where(now.progress.possible, log_probs, jnp.nan)
-
-    return over_batch(law, cursor).reshape(cursor.length.shape + (vocab_size,) * length)
+    log_probs = mixed(reader, partial(below, depth=length), cursor)
+    return log_probs.reshape(cursor.length.shape + (vocab_size,) * length)

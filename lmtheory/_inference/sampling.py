@@ -11,10 +11,9 @@ from .._numerics.arrays import in_pieces, size_of
 from .._numerics.compiling import compiled
 from .._numerics.devices import place
 from .._numerics.draws import categorical
-from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
 from .._text.tokens import PAD
-from .mixture import Mixture
+from .reader import Reader
 
 
 class Sample(NamedTuple):
@@ -26,30 +25,38 @@ class Sample(NamedTuple):
 
 @compiled
 def sample(
-    mixture: Mixture, key: PRNGKeyArray, num: int, length: int, tasks: Int[Array, " #num"] | None
+    reader: Reader, key: PRNGKeyArray, num: int, length: int, tasks: Int[Array, " #num"] | None
 ) -> Sample:
-    family = mixture.tasks
+    family = reader.tasks
 
     def document(key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, " length"]:
         def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, Array]:
             state, ended = carry
-            token, state = family._draw(random.fold_in(token_key, position), task, state)
+            token, state = family.sampler_step(random.fold_in(token_key, position), task, state)
             token = jnp.where(ended, PAD, token)
-            return (state, (token == PAD) | mixture.is_eos(token)), token
+            return (state, (token == PAD) | reader.is_eos(token)), token
 
         start_key, token_key = random.split(key)
-        unknown = (task < 0) | (task >= family.num_tasks)  # Only a traced id gets here: no tokens.
+        unknown = (task < 0) | (task >= len(reader.log_prior))  # A bad traced id: no tokens.
         task = jnp.where(unknown, 0, task)
-        start = family._start_draw(start_key, task), unknown
+        start = family.sampler_start(start_key, task), unknown
         return lax.scan(step, start, jnp.arange(length, dtype=jnp.int32))[1]
 
     task_key, text_key = random.split(key)
-    chosen = categorical(task_key, mixture.log_weights, (num,)) if tasks is None else tasks
+    chosen = categorical(task_key, reader.log_weights, (num,)) if tasks is None else tasks
     tasks = jnp.broadcast_to(chosen, (num,))
-    keys, carry = random.split(text_key, num), jax.eval_shape(family._start_draw, key, jnp.int32(0))
-    row = (8 * size_of(carry) + 4 * family.vocab_size) * float_dtype().itemsize
-    if type(family)._draw is AbstractTasks._draw:  # It finds every task's law to draw from one.
-        row += 4 * family.num_tasks * family.vocab_size * float_dtype().itemsize
-    width = max(1, mixture.execution.memory_budget // row)
+    keys = random.split(text_key, num)
+    width = max(1, reader.execution.room // _numbers_held(family, key))
     tokens = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)
-    return place(Sample(tokens, tasks), getattr(family, "mesh", None))
+    return place(Sample(tokens, tasks), reader.execution.mesh)
+
+
+def _numbers_held(family: AbstractTasks, key: PRNGKeyArray) -> int:
+    """For one text. A sampler may find every task's law to draw from one, so its trace is read."""
+
+    def draw(task: Int[Array, ""]) -> Any:
+        return family.sampler_step(key, task, family.sampler_start(key, task))
+
+    traced, result = jax.make_jaxpr(draw, return_shape=True)(jnp.int32(0))
+    largest = max(size_of([x.aval for x in equation.outvars]) for equation in traced.eqns)
+    return 8 * size_of(result) + 4 * largest

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, final
+from typing import Generic, Protocol, TypeVar, final
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -14,31 +14,42 @@ from .._numerics.module import Module
 from .._numerics.precision import warn_of_evidence, warn_of_tokens
 from .._numerics.rows import on_rows, row_bucket, rows_of, stays_on_devices
 from .._numerics.tables import is_traced
-from .._text.batch import bucket, per_sequence, warn_of_length
+from .._text.batch import Batch, bucket, per_sequence, warn_of_length
 from .._text.names import find
 from .._text.tokens import Ragged, Tokens, as_ids, as_tokens, broadcast_batches, pad_to, padded
-from .._text.vocabulary import Text
+from .._text.vocabulary import Text, Vocabulary
 from . import cursor, responses
 from .cursor import Cursor
 from .errors import raise_if_impossible
-from .mixture import Mixture
 from .posterior import Posterior, summarize
-
-if TYPE_CHECKING:
-    from .language import Language
+from .reader import Reader
 
 _summarize = compiled(summarize)
 
 
+class _Reads(Protocol):
+    """What a stream needs of its `Language`."""
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+    @property
+    def _reader(self) -> Reader: ...
+    def _read(self, text: Text) -> Tokens | Ragged: ...
+
+
+L = TypeVar("L", bound=_Reads)
+
+
 @final
-class Stream(Module):
+class Stream(Module, Generic[L]):
     """The Bayes reader part-way through a text, or a batch of texts. See `Language.condition`.
 
     A stream is an immutable pytree of fixed size, so it can be branched, or carried by `lax.scan`,
     and each further token costs the same however many came before.
     """
 
-    language: "Language"
+    language: L
+    """The `Language` that reads."""
     _cursor: Cursor
 
     @property
@@ -68,7 +79,7 @@ class Stream(Module):
 
     def response_log_prob(self, response: Text) -> Float[Array, " *batch"]:
         """log q(response | the text so far). Batch axes broadcast."""
-        return self._read(self.language._read(response))[2]
+        return self._read(self.language._read(response))[1]
 
     def all_response_log_probs(self, length: int) -> Float[Array, "*batch_then_response"]:
         """log q(y | the text so far) for every y of `length` tokens, one axis for each token.
@@ -76,16 +87,16 @@ class Stream(Module):
         A response that ends early is listed with `eos` in its remaining places, so that the law
         sums to 1. Costs O(V^(length - 1)) steps of every task, for at most 2^24 responses.
         """
-        length = responses.check_responses(self.language.vocab_size, length, self.length.shape)
+        length = responses.check_responses(len(self.language.vocabulary), length, self.length.shape)
         return self._each(functools.partial(responses.all_log_probs, length=length))
 
-    def _each(self, kernel: Callable[[Mixture, Cursor], Array]) -> Array:
-        mixture = self.language._mixture
-        return on_rows(lambda now: kernel(mixture, now), self._cursor, self.length.shape)
+    def _each(self, kernel: Callable[[Reader, Cursor], Array]) -> Array:
+        reader = self.language._reader
+        return on_rows(lambda now: kernel(reader, now), self._cursor, self.length.shape)
 
-    def _read(self, texts: Tokens | Ragged) -> tuple[Cursor, Array, Array]:
+    def _read(self, texts: Tokens | Ragged) -> tuple[Cursor, Array]:
         """What `cursor.extend` gives, from one of a few programs."""
-        mixture, own, time = self.language._mixture, self.length.shape, texts.shape[-1]
+        reader, own, time = self.language._reader, self.length.shape, texts.shape[-1]
         shape = broadcast_batches(own, texts.shape[:-1])
         warn_of_length(texts)
         size = math.prod(shape)
@@ -93,19 +104,19 @@ class Stream(Module):
         as_it_is = time <= 1 and shape == (row_bucket(size),)
         if as_it_is or not shape or not size or stays_on_devices((self._cursor, texts)):
             length = max(time, 1) if time <= 1 or is_traced(texts) else bucket(time)
-            return cursor.extend(mixture, self._cursor, pad_to(padded(texts), length))  # pyright: ignore[reportArgumentType]
+            return cursor.extend(reader, self._cursor, pad_to(padded(texts), length))  # pyright: ignore[reportArgumentType]
         if texts.shape[:-1] != shape:
             texts = np.broadcast_to(padded(texts), (*shape, time))
         places = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape).ravel()
 
-        def kernel(tokens: Array, rows: np.ndarray) -> tuple[Cursor, Array, Array]:
-            return cursor.extend(mixture, rows_of(self._cursor, own, places[rows]), tokens)
+        def kernel(tokens: Array, rows: np.ndarray) -> tuple[Cursor, Array]:
+            return cursor.extend(reader, rows_of(self._cursor, own, places[rows]), tokens)
 
         return per_sequence(kernel, texts, exact_length=time <= 1)
 
     def _after(self, texts: Tokens | Ragged, throw: bool) -> "Stream":
-        after, survived, _ = self._read(texts)
-        if is_traced((survived, after)) or not (throw or float_dtype() == np.float32):
+        after, _ = self._read(texts)
+        if is_traced(after) or not (throw or float_dtype() == np.float32):
             return Stream(self.language, after)
         log_before, log_after = (
             np.asarray(x.progress.log_joint.total).max(axis=-1) for x in (self._cursor, after)
@@ -114,10 +125,12 @@ class Stream(Module):
         warn_of_evidence(log_after)
 
         def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
-            offset, shape = int(np.asarray(survived)[sequence]), survived.shape
-            start = np.broadcast_to(self.length, shape)[sequence]
-            token = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence][offset]
-            return int(start) + offset, int(token)
+            own, shape = self.length.shape, after.length.shape
+            row = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape)[sequence]
+            text = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence]
+            start = rows_of(self._cursor, own, np.array([row]))
+            offset = int(cursor.possible_tokens(self.language._reader, start, Batch(text).tokens))
+            return int(start.length[0]) + offset, int(text[offset])
 
         if throw:  # A sequence that was let through as impossible before is not this call's fault.
             blameless = np.asarray(~np.isneginf(log_after) | np.isneginf(log_before))

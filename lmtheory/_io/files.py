@@ -4,9 +4,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from .. import markov, nn, paths  # noqa: F401  Importing a class declares its format.
+from .._evaluation import counts, dirichlet  # noqa: F401
 from .._numerics.limits import PrecisionError
-from .._storage import container
-from . import codecs, handwritten
+from .._storage import container, saving
+from . import handwritten
 
 
 def save(thing: Any, path: str | os.PathLike[str]) -> None:
@@ -17,8 +19,8 @@ def save(thing: Any, path: str | os.PathLike[str]) -> None:
     if isinstance(thing, str | os.PathLike):
         raise TypeError("The path comes second: lt.save(thing, path).")
     path = container.binary_path(path)
-    description, tensors = codecs.describe(thing)
-    codecs.rebuild(description, tensors)  # Never replace a good file with one that will not load.
+    description, tensors = saving.describe(thing)
+    saving.rebuild(description, tensors)  # Never replace a good file with one that will not load.
     container.write(path, description, tensors)
 
 
@@ -33,4 +35,4 @@ def load(path: str | os.PathLike[str]) -> Any:
         return handwritten.read_language(path)
     description, tensors = container.read(path, " A hand-written language ends in .toml or .json.")
     with container.rebuilding(path, PrecisionError):
-        return codecs.rebuild(description, tensors)
+        return saving.rebuild(description, tensors)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, TypeAlias
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +12,26 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
 from .containers import unwrapped
-from .logspace import float_dtype, safe_log
+from .logspace import float_dtype, log_normalize, safe_log
 
-TableLike: TypeAlias = ArrayLike | Sequence[Any]
+
+class Logs(eqx.Module):
+    """Marks a table as natural logs, for a family's constructor or for a prior.
+
+    Use it where a probability would underflow, or where you have `log_softmax` of some parameters:
+    `lt.NGramTasks(lt.Logs(jax.nn.log_softmax(logits)))`. Zero is `-inf`, and the exponentials of
+    each row must still sum to 1.
+    """
+
+    values: Any
+    """The logs, laid out as the probabilities would be."""
+
+
+class SavedLogs(Logs):
+    """Logs from a file, which keep their last digits if they are in the current precision."""
+
+
+TableLike: TypeAlias = ArrayLike | Sequence[Any] | Logs
 Table: TypeAlias = np.ndarray | Array
 """float64 on the host when the values are known, and a tracer when they are not."""
 
@@ -105,17 +123,38 @@ def conditional(weights: Table) -> Table:
 
 def to_log(table: Table) -> Array:
     """Logs on the device. Known values are cast after their log, so 1e-60 survives float32."""
+    return as_parameter(_log(table))
+
+
+def as_parameter(logs: Table) -> Array:
+    return on_device(logs.astype(float_dtype()))
+
+
+def entries(given: TableLike, name: str) -> Table:
+    """The numbers of a table that may be `Logs`."""
+    return as_table(given.values if isinstance(given, Logs) else given, name)
+
+
+def log_laws(table: Table, given: TableLike, name: str, outcome_axes: int = 1) -> Table:
+    """The checked and normalised logs of the `entries` of `given`, perhaps rearranged."""
+    if not isinstance(given, Logs):
+        return _log(normalized(table, name, outcome_axes))
+    axes = tuple(range(table.ndim - outcome_axes, table.ndim))
     if not isinstance(table, np.ndarray):
-        return safe_log(table)
-    with np.errstate(divide="ignore"):
-        return jax.device_put(np.log(table).astype(float_dtype()))
+        return log_normalize(table.reshape(*table.shape[: axes[0]], -1)).reshape(table.shape)
+    with np.errstate(over="ignore"):
+        probs = np.exp(table)
+    _check_laws(probs, f"exp({name})", axes, None)
+    log_sums = np.log(probs.sum(axis=axes, keepdims=True))
+    as_saved = isinstance(given, SavedLogs) and given.values.dtype == float_dtype()
+    return table if as_saved and np.abs(log_sums).max() < 1e-4 else table - log_sums
 
 
-def log_table(values: TableLike, name: str, **axes: int | None) -> Array:
+def log_table(given: TableLike, name: str, **axes: int | None) -> Array:
     """The logs of a table with the named axes, whose last axis is the outcome."""
-    table = as_table(values, name)
+    table = entries(given, name)
     check_shape(table, name, **axes)
-    return to_log(normalized(table, name))
+    return as_parameter(log_laws(table, given, name))
 
 
 def probability(value: ArrayLike, name: str) -> Table:
@@ -131,6 +170,11 @@ def probability(value: ArrayLike, name: str) -> Table:
 def log_coin(heads: Table) -> Array:
     """log(1 - heads) and log(heads). At 0 and 1 the gradient is 0, as for any zero in a table."""
     return to_log(normalized(namespace(heads).stack([1 - heads, heads]), "the probability"))
+
+
+def _log(table: Table) -> Table:
+    with np.errstate(divide="ignore"):
+        return np.log(table) if isinstance(table, np.ndarray) else safe_log(table)
 
 
 def _check_laws(

@@ -1,44 +1,35 @@
-"""The interface of a family of tasks, and the generic kernels that follow from it."""
+"""The interface of a family of tasks."""
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass
+from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._execution.tiling import Footprint
+from .._kernels.base import Kernel, State, Texts
 from .._numerics.arrays import select, size_of
 from .._numerics.draws import categorical
-from .._numerics.logspace import float_dtype, log_normalize, logsumexp
-from .._numerics.loops import long_scan
+from .._numerics.logspace import float_dtype
 from .._numerics.module import Module
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
 from .structure import TextStructure
-
-T = TypeVar("T")
-
-State: TypeAlias = Any
-"""A pytree of fixed shape, with a leading task axis."""
-
-
-class Footprint(NamedTuple):
-    """About how many numbers a kernel holds at once."""
-
-    table: int
-    """For each task."""
-    lane: int
-    """For each pair of a sequence and a task."""
 
 
 class AbstractTasks(Module):
     """A family of laws q(token | history, task), read one token at a time.
 
     A subclass gives `num_tasks`, `vocab_size` and the three abstract methods, and every operation
-    of `Language` follows. The other methods have generic definitions, which a family overrides
-    where it has a faster way. Their tokens are in range and padded on the right.
+    of `Language` follows. The other methods are optional. `subfamily` lets inference tile and shard
+    the tasks, and `sampler_start` with `sampler_step` lets sampling follow one task alone.
+    `lt.testing.check_tasks` tests that all the methods describe one law.
     """
 
     num_tasks: eqx.AbstractVar[int]
@@ -68,7 +59,7 @@ class AbstractTasks(Module):
         return TextStructure(**{name: getattr(self, name) for name in known if hasattr(self, name)})
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
-        """One column of `next_log_probs`."""
+        """log q(token | history, task) for one token: a column of `next_log_probs`."""
         return self.next_log_probs(state)[:, token]
 
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
@@ -76,110 +67,71 @@ class AbstractTasks(Module):
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
-        """log q(tokens | task)."""
-        return self._sums(tokens).value
+        """log q(tokens | task) for whole texts, which are in range and padded on the right."""
+        return self._as_kernel(Execution()).sums(tokens).value
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        """`log_likelihoods`, before they are rounded to one float each."""
-        return self._read(tokens)[0]
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractTasks | None":
+        """The family of these tasks alone, in this order. The indices may repeat, or be traced.
 
-    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, State]:
-        """The same sums, and the batch of states after the tokens."""
+        If every array has a leading task axis, return `jax.tree.map(lambda x: x[indices], self)`.
+        The default, None, says that the tasks cannot be taken apart, so only texts are tiled.
+        """
+        return None
 
-        def step(now: Progress, token: Int[Array, ""]) -> tuple[Progress, None]:
-            return now.after(self, token), None
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        """What `sampler_step` carries, before the first token of one task's text.
 
-        start = Progress.start(self, jnp.zeros(self.num_tasks, float_dtype()))
-        end, _ = jax.vmap(lambda text: long_scan(step, start, text, PAD, len(tokens)))(tokens)
-        return end.log_joint, end.state
-
-    def _mixture_log_probs(
-        self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
-        """The mixture's next-token law after each prefix, and whether that prefix is possible."""
-        return along(self, log_prior, tokens, lambda now: (now.next_log_probs(self), now.possible))
-
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        """What `_draw` carries while it samples from one task."""
+        By default this is the state of every task, so a draw costs as much as scoring them all.
+        """
         return self.initial_state()
 
-    def _draw(
+    def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
-        """One token of one task, or padding if it has ended, and the new carry."""
+        """Draw one token of one task, or `PAD` if its text has ended. Returns the new carry too."""
         token = categorical(key, self.next_log_probs(carry)[task])
         return token, select(token != PAD, self.advance(carry, jnp.maximum(token, 0)), carry)
 
-    def _splits(self) -> bool:
-        """Whether `_part` works. In a user's family nothing says which arrays belong to a task."""
-        return False
-
-    def _part(self, indices: Int[Array, " part"] | Any) -> "AbstractTasks":
-        """The family of these tasks alone."""
-        return jax.tree.map(lambda table: table[indices], self)
+    def _as_kernel(self, run: Execution) -> Kernel:
+        """The kernel that knows this form of law. It picks its own algorithms."""
+        return Kernel(self, run)
 
     def _built(self) -> "AbstractTasks":
         """The family with its tables at hand, for one that makes them when they are needed."""
         return self
 
-    def _footprint(self, time: int, predicting: bool) -> Footprint:
-        """With `predicting`, for kernels that need whole next-token laws."""
-        state = -(-size_of(jax.eval_shape(self.initial_state)) // self.num_tasks)
-        table = 6 * size_of(self) // self.num_tasks if self._splits() else 0
-        needs_laws = predicting or type(self).token_log_probs is AbstractTasks.token_log_probs
-        return Footprint(table, 8 + 6 * state + 3 * self.vocab_size * needs_laws)
 
-
-def sums_of(tasks: AbstractTasks, tokens: Int[Array, "batch time"]) -> RunningSum:
-    """log q(tokens | task), by the family's own `log_likelihoods` if it has one."""
+def kernel_of(tasks: AbstractTasks, run: Execution) -> Kernel:
+    """How inference reads texts under these tasks."""
+    # The default `log_likelihoods` rounds each sum to one float, so only a user's own is called.
     if type(tasks).log_likelihoods is AbstractTasks.log_likelihoods:
-        return tasks._sums(tokens).astype(float_dtype())
-    return RunningSum.of(tasks.log_likelihoods(tokens).astype(float_dtype()))
+        return tasks._as_kernel(run)
+    return _OwnScores(tasks, run, tasks.log_likelihoods)
 
 
-class Progress(eqx.Module):
-    """All that the Bayes reader keeps of one history."""
+@dataclass(frozen=True)
+class _OwnScores(Kernel):
+    score: Callable[[Texts], Float[Array, "batch task"]]
 
-    state: State
-    log_joint: RunningSum
-    """log q(task, history)."""
-
-    @classmethod
-    def start(cls, tasks: AbstractTasks, log_prior: Float[Array, " task"]) -> "Progress":
-        return cls(tasks.initial_state(), RunningSum.of(log_prior))
-
-    def after(self, tasks: AbstractTasks, token: Int[Array, ""]) -> "Progress":
-        """One token on. Padding changes nothing."""
-        real, token = token != PAD, jnp.maximum(token, 0)
-        log_probs = jnp.where(real, tasks.token_log_probs(self.state, token), 0.0)
-        state = select(real, tasks.advance(self.state, token), self.state)
-        return Progress(state, self.log_joint.add(log_probs))
-
-    @property
-    def possible(self) -> Bool[Array, " *batch"]:
-        return ~jnp.all(jnp.isneginf(self.log_joint.total), axis=-1)
-
-    @property
-    def log_posterior(self) -> Float[Array, "*batch task"]:
-        return log_normalize(self.log_joint.split()[0])
-
-    def next_log_probs(self, tasks: AbstractTasks) -> Float[Array, " vocab"]:
-        log_posterior = self.log_posterior
-        log_laws = tasks.next_log_probs(self.state).astype(log_posterior.dtype)
-        return logsumexp(log_posterior[:, None] + log_laws, axis=0)
+    def sums(self, tokens: Texts) -> RunningSum:
+        return RunningSum.of(self.score(tokens).astype(float_dtype()))
 
 
-def along(
-    tasks: AbstractTasks,
-    log_prior: Float[Array, " task"],
-    tokens: Int[Array, "batch time"],
-    observe: Callable[[Progress], T],
-) -> T:
-    """`observe` after every prefix of every sequence, stacked to `[batch, time + 1, ...]`."""
+def footprint(tasks: AbstractTasks, run: Execution, time: int, predicting: bool) -> Footprint:
+    """What the kernel holds for texts of this length. `predicting` needs whole next-token laws."""
+    found = []
 
-    def step(now: Progress, token: Int[Array, ""]) -> tuple[Progress, T]:
-        return now.after(tasks, token), observe(now)
+    def measure(ids: Int[Array, " 2"]) -> None:
+        parts = [tasks.subfamily(ids[:size]) for size in (1, 2)]
+        if parts[0] is None or parts[1] is None:
+            found.append(Footprint(None, kernel_of(tasks, run).lane(time, predicting)))
+            return
+        one, two = parts[0]._built(), parts[1]._built()
+        # Arrays that the tasks share cancel. Making a table takes as much room again.
+        table, stored = size_of(two) - size_of(one), size_of(parts[1]) - size_of(parts[0])
+        found.append(
+            Footprint(6 * (table + abs(table - stored)), kernel_of(one, run).lane(time, predicting))
+        )
 
-    start = Progress.start(tasks, log_prior)
-    padded = jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
-    return jax.vmap(lambda text: long_scan(step, start, text, PAD, len(tokens))[1])(padded)
+    jax.eval_shape(measure, np.zeros(2, np.int32))
+    return found[0]

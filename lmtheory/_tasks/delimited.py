@@ -1,35 +1,36 @@
 """A delimiter that separates demonstrations and resets the task's state."""
 
-from typing import Any, NamedTuple, final
+from typing import Any, final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._numerics.arrays import in_blocks, select
+from .._execution.options import Execution
+from .._kernels.base import Kernel
+from .._kernels.segments import DelimitedState, Segments
+from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
-from .._numerics.sums import RunningSum, add_up
-from .._numerics.tables import log_coin, namespace, probability
-from .._text.tokens import PAD, lengths
-from .base import AbstractTasks, Footprint, State, sums_of
+from .._numerics.module import replaced
+from .._numerics.tables import (
+    SavedLogs,
+    log_coin,
+    log_table,
+    namespace,
+    probability,
+)
+from .._storage.saving import saved_as
+from .base import AbstractTasks, kernel_of
 from .contract import check_tasks
 from .structure import TextStructure
+from .wrapped import Uninterrupted, bare
 
 
-class DelimitedState(NamedTuple):
-    fresh: State
-    """The inner state since the last delimiter."""
-    unreset: State | None
-    """The inner state since the start, if `carry` needs it."""
-    position: Int[Array, " task"]
-    """With `every`, the number of tokens since the last delimiter."""
-
-
+@saved_as("delimited", settings=["every", "token"], logs=["log_rate", "log_carry"], parts=["tasks"])
 @final
 class Delimited(AbstractTasks):
     """Tasks with a delimiter that carries no evidence and resets their state.
@@ -82,11 +83,19 @@ class Delimited(AbstractTasks):
                 "Leave it out to add a new one."
             )
         longest = tasks.text_structure().max_length
-        if longest is not None and (not self._segments_are_separate or (every or 0) > longest):
+        if longest is not None and (self.log_carry is not None or (every or np.inf) > longest):
             raise ValueError(
                 f"These tasks end after {longest} tokens, so they need every <= {longest} "
                 "and carry = 0."
             )
+
+    @classmethod
+    def _restore(cls, tasks: Any, every: int | None, token: int, **coins: SavedLogs) -> "Delimited":
+        check_tasks(tasks)
+        added = token == tasks.vocab_size
+        some: dict[str, Any] = dict.fromkeys(coins, 0.5)
+        outline = cls(tasks, every=every, token=None if added else token, **some)
+        return replaced(outline, **{f"log_{k}": log_table(x, k, side=2) for k, x in coins.items()})
 
     @property
     def num_tasks(self) -> int:
@@ -148,77 +157,49 @@ class Delimited(AbstractTasks):
             raise TypeError("With carry > 0 no single hidden state emits a token: no beliefs.")
         return self.tasks.log_beliefs(state.fresh)
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        if not self._segments_are_separate:
-            return super()._sums(tokens)
-        segments, misplaced = self._segments(tokens)
-        scores = sums_of(self.tasks, segments.reshape(-1, segments.shape[-1]))
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks | None:
+        part = self.tasks.subfamily(indices)
+        return None if part is None else replaced(self, tasks=part)
 
-        def by_text(each: Float[Array, "segment task"]) -> Float[Array, "batch task"]:
-            return jnp.sum(each.reshape(*segments.shape[:2], -1), axis=1)
-
-        total = add_up(by_text, scores.total, tokens.shape[1]).add(by_text(scores.error))
-        return total.only_if(~misplaced[:, None])
-
-    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, DelimitedState]:
-        if self.every is None or not self._segments_are_separate:
-            return super()._read(tokens)
-        segments, _ = self._segments(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
-        last, position = jnp.divmod(lengths(tokens), self.every + 1)
-        _, fresh = self.tasks._read(jax.vmap(lambda rows, i: rows[i])(segments, last))
-        position = jnp.broadcast_to(position[:, None], (len(tokens), self.num_tasks))
-        return self._sums(tokens), DelimitedState(fresh, None, position)
-
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         if self.log_carry is not None:
-            return super()._start_draw(key, task)
-        return self.tasks._start_draw(key, task), jnp.zeros((), jnp.int32)
+            return super().sampler_start(key, task)
+        return self.tasks.sampler_start(key, task), jnp.zeros((), jnp.int32)
 
-    def _draw(
+    def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
         if self.log_carry is not None:
-            return super()._draw(key, task, carry)
+            return super().sampler_step(key, task, carry)
         inner, position = carry
         token_key, reset_key, start_key = random.split(key, 3)
         if self.log_rate is None:
             reset = position == self.every
         else:
             reset = categorical(reset_key, self.log_rate) == 1
-        token, inner = self.tasks._draw(token_key, task, inner)
-        inner = select(reset, self.tasks._start_draw(start_key, task), inner)
+        token, inner = self.tasks.sampler_step(token_key, task, inner)
+        inner = select(reset, self.tasks.sampler_start(start_key, task), inner)
         return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
 
-    def _splits(self) -> bool:
-        return self.tasks._splits()
+    def _as_kernel(self, run: Execution) -> Kernel:
+        every = self.every if self.log_carry is None else None
+        return Segments(self, run, kernel_of(self.tasks, run), self.token, every)
 
-    def _part(self, indices: Int[Array, " part"] | Any) -> "Delimited":
-        return self._around(self.tasks._part(indices))
+    def _built(self) -> AbstractTasks:
+        return replaced(self, tasks=self.tasks._built())
 
-    def _built(self) -> "Delimited":
-        return self._around(self.tasks._built())
 
-    def _footprint(self, time: int, predicting: bool) -> Footprint:
-        table, lane = self.tasks._footprint(time, True)
-        if predicting or not self._segments_are_separate:
-            return Footprint(table, 2 * lane)
-        segments = time // ((self.every or 0) + 1) + 1
-        return Footprint(table, lane + segments * self.tasks._footprint(time, False).lane)
+def example_tasks(tasks: AbstractTasks) -> AbstractTasks:
+    """The law of one example from a fresh start, given that no delimiter cuts it short."""
+    tasks = bare(tasks)
+    return tasks.tasks if isinstance(tasks, Delimited) else without_chance_delimiters(tasks)
 
-    def _around(self, tasks: AbstractTasks) -> "Delimited":
-        return self if tasks is self.tasks else eqx.tree_at(lambda outer: outer.tasks, self, tasks)
 
-    @property
-    def _segments_are_separate(self) -> bool:
-        return self.every is not None and self.log_carry is None
-
-    def _segments(
-        self, tokens: Int[Array, "batch time"]
-    ) -> tuple[Int[Array, "batch segment every"], Bool[Array, " batch"]]:
-        """The tokens between the delimiters, and whether any delimiter is out of place."""
-        every = min(self.every or 0, tokens.shape[1])
-        cut = in_blocks(tokens.T, every + 1, PAD).transpose(2, 0, 1)
-        segments, ends = cut[..., :-1], cut[..., -1]
-        missing = jnp.any((ends != self.token) & (ends != PAD), axis=1)
-        early = jnp.any(segments >= self.tasks.vocab_size, axis=(1, 2))
-        return jnp.minimum(segments, self.tasks.vocab_size - 1), missing | early
+def without_chance_delimiters(tasks: AbstractTasks) -> AbstractTasks:
+    """The tasks as they write a prompt, whose layout alone places the delimiters."""
+    tasks = bare(tasks)
+    if not tasks.text_structure().by_chance:
+        return tasks
+    if isinstance(tasks, Delimited):  # The same law as below, but one that can be saved.
+        return replaced(tasks, log_rate=log_coin(np.zeros(())))
+    return Uninterrupted(tasks)  # pyright: ignore[reportCallIssue]

@@ -1,24 +1,33 @@
 """Hidden Markov models whose edges emit the tokens."""
 
-from functools import partial
-from typing import final
+from typing import Any, final
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._kernels.base import Kernel
+from .._kernels.forms import EdgesEmit
+from .._kernels.hidden import Hidden
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.sums import RunningSum
-from .._numerics.tables import TableLike, as_table, check_shape, log_table, normalized, to_log
-from . import hmm_kernels
-from .base import Footprint
-from .forward import guarded
-from .hidden import AbstractHiddenTasks
+from .._numerics.tables import (
+    TableLike,
+    as_parameter,
+    check_shape,
+    entries,
+    log_laws,
+    log_table,
+)
+from .._storage.saving import saved_as
+from .base import AbstractTasks
 
 
+@saved_as("edge-hmm", logs=["log_initial", "log_edges"])
 @final
-class EdgeHMMTasks(AbstractHiddenTasks):
+class EdgeHMMTasks(AbstractTasks):
     """q(x1 ... xt | task) = initial @ edges[x1] @ ... @ edges[xt] @ 1, for each task.
 
     This is the form used in computational mechanics. The belief after t tokens is the law of the
@@ -36,10 +45,10 @@ class EdgeHMMTasks(AbstractHiddenTasks):
     def __init__(self, initial: TableLike, edges: TableLike) -> None:
         self.log_initial = log_table(initial, "initial", task=None, state=None)
         tasks, states = self.log_initial.shape
-        table = as_table(edges, "edges")
+        table = entries(edges, "edges")
         check_shape(table, "edges", task=tasks, token=None, state=states, state_=states)
-        by_state = normalized(table.swapaxes(1, 2), "edges.swapaxes(1, 2)", outcome_axes=2)
-        self.log_edges = to_log(by_state.swapaxes(1, 2))
+        by_state = log_laws(table.swapaxes(1, 2), edges, "edges.swapaxes(1, 2)", outcome_axes=2)
+        self.log_edges = as_parameter(by_state.swapaxes(1, 2))
 
     @property
     def num_tasks(self) -> int:
@@ -79,27 +88,17 @@ class EdgeHMMTasks(AbstractHiddenTasks):
     def log_beliefs(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
         return state
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        return guarded(partial(hmm_kernels.by_words, self.log_initial, self.log_edges), tokens)
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
+        return jax.tree.map(lambda table: table[indices], self)
 
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))
 
-    def _draw(
+    def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())
         return jnp.divmod(edge, self.log_initial.shape[1])
 
-    def _log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
-        return self.log_edges[:, token]
-
-    def _log_vector(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
-        return state
-
-    def _with_vector(self, log_vector: Float[Array, "task state"]) -> Float[Array, "task state"]:
-        return log_vector
-
-    def _footprint(self, time: int, predicting: bool) -> Footprint:
-        table, lane = super()._footprint(time, predicting)
-        return Footprint(table, lane + 3 * self._num_states**2)  # A matrix for each sequence.
+    def _as_kernel(self, run: Execution) -> Kernel:
+        return Hidden(self, run, EdgesEmit(self.log_initial, self.log_edges))

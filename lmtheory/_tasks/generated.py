@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
-from .base import AbstractTasks, Footprint, State
+from .base import AbstractTasks
 from .contract import check_tasks
 from .structure import TextStructure
 
@@ -21,7 +22,7 @@ class GeneratedTasks(AbstractTasks):
     """`make(indices)` gives the family of the tasks with these indices.
 
     Inference makes the tasks a chunk at a time, so only numbers such as the posterior take memory
-    for all of them. A `Stream` makes them anew for every token.
+    for all of them. A `Stream` makes them anew at every call.
 
     Args:
         make: A JAX function from int32 `[chunk]` to a family of that many tasks. A task must depend
@@ -78,36 +79,24 @@ class GeneratedTasks(AbstractTasks):
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
 
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         family = self.make(self.indices[task][None])
         arrays = eqx.filter(family, eqx.is_array)
-        return arrays, family._start_draw(key, jnp.zeros((), jnp.int32))
+        return arrays, family.sampler_start(key, jnp.zeros((), jnp.int32))
 
-    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
+    def sampler_step(
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
+    ) -> tuple[Array, Any]:
         arrays, inner = carry
         family = eqx.combine(arrays, self._shape())
-        token, inner = family._draw(key, jnp.zeros((), jnp.int32), inner)
+        token, inner = family.sampler_step(key, jnp.zeros((), jnp.int32), inner)
         return token, (arrays, inner)
 
-    def _part(self, indices: Int[Array, " part"]) -> "GeneratedTasks":
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])
 
     def _built(self) -> AbstractTasks:
         return self.make(self.indices)
-
-    def _splits(self) -> bool:
-        return True
-
-    def _footprint(self, time: int, predicting: bool) -> Footprint:
-        found = []
-
-        def measure(index: Array) -> None:
-            family = self.make(index)
-            lane = family._footprint(time, predicting).lane
-            found.append(Footprint(12 * size_of(family), lane))
-
-        jax.eval_shape(measure, np.zeros(1, np.int32))
-        return found[0]
 
     def _shape(self) -> AbstractTasks:
         return eqx.filter_eval_shape(self.make, np.zeros(1, np.int32))

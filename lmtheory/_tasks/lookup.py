@@ -5,23 +5,32 @@ and appending token v to the history in row r leads to row `r * V + v + 1`.
 """
 
 import abc
+from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._kernels.base import Kernel
+from .._kernels.lookup import Lookup
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.loops import redone
-from .._numerics.sums import RunningSum
-from .._text.tokens import PAD, lengths, repeat_last_row
-from . import lookup_kernels
+from .._numerics.tables import SavedLogs
 from .base import AbstractTasks
 
 
 def first_row(vocab_size: int, length: int) -> int:
     """The row of the first history of `length` tokens, which is the number of shorter ones."""
     return sum(vocab_size**shorter for shorter in range(length))
+
+
+def saved_levels(rows: SavedLogs, levels: int) -> list[SavedLogs]:
+    """The rows as one table for each length of history."""
+    tasks, _, size = rows.values.shape
+    pieces = (rows.values[:, first_row(size, n) : first_row(size, n + 1)] for n in range(levels))
+    return [SavedLogs(x.reshape(tasks, *[size] * (n + 1))) for n, x in enumerate(pieces)]
 
 
 class AbstractLookupTasks(AbstractTasks):
@@ -59,42 +68,17 @@ class AbstractLookupTasks(AbstractTasks):
     def advance(self, state: Int[Array, " task"], token: Int[Array, ""]) -> Int[Array, " task"]:
         return self._next_row(state, jnp.asarray(token, jnp.int32))
 
-    def _read(
-        self, tokens: Int[Array, "batch time"]
-    ) -> tuple[RunningSum, Int[Array, "batch task"]]:
-        rows = self._rows(jnp.maximum(tokens, 0))
-        cells = self._cells(rows[:, :-1], tokens)
-        last = jnp.take_along_axis(rows, lengths(tokens)[:, None], axis=1)
-        log_likelihoods = lookup_kernels.score(self.log_rows, cells)
-        return log_likelihoods, jnp.broadcast_to(last, log_likelihoods.total.shape)
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
+        return jax.tree.map(lambda table: table[indices], self)
 
-    def _mixture_log_probs(
-        self, log_prior: Float[Array, " task"], tokens: Int[Array, "batch time"]
-    ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
-        generic = super()._mixture_log_probs
-        if self.log_rows.shape[1] > tokens.size:  # Preparing the table would not pay.
-            return generic(log_prior, tokens)
-        rows = repeat_last_row(self._rows(jnp.maximum(tokens, 0)), tokens)
-        cells = self._cells(rows, jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
-        log_rows = self.log_rows.astype(log_prior.dtype)
-        log_probs, possible, safe = lookup_kernels.predict(log_rows, log_prior, rows, cells)
-        return redone(safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens)
-
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.zeros((), jnp.int32)
 
-    def _draw(
+    def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         token = categorical(key, take(self.log_rows, task, carry))
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
-    def _splits(self) -> bool:
-        return True
-
-    def _cells(
-        self, rows: Int[Array, "batch time"], tokens: Int[Array, "batch time"]
-    ) -> Int[Array, "batch time"]:
-        """Flat indices into `[row, vocab]`, with padding sent to one more cell at the end."""
-        padding_cell = self.log_rows.shape[1] * self.vocab_size
-        return jnp.where(tokens == PAD, padding_cell, rows * self.vocab_size + tokens)
+    def _as_kernel(self, run: Execution) -> Kernel:
+        return Lookup(self, run, self.log_rows, self._rows)

@@ -5,14 +5,25 @@ from typing import final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.limits import count
-from .._numerics.tables import Table, TableLike, as_table, namespace, normalized, to_log
-from .lookup import AbstractLookupTasks, first_row
+from .._numerics.module import replaced
+from .._numerics.tables import (
+    SavedLogs,
+    Table,
+    TableLike,
+    as_parameter,
+    entries,
+    log_laws,
+    log_table,
+    namespace,
+)
+from .._storage.saving import saved_as
+from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
+@saved_as("ngram", settings=["order"], logs=["log_rows"])
 @final
 class NGramTasks(AbstractLookupTasks):
     """q(token | history, task) = transitions[task, the last k tokens, token].
@@ -32,22 +43,23 @@ class NGramTasks(AbstractLookupTasks):
     def __init__(
         self, transitions: TableLike, initial: TableLike | None = None, *, order: int | None = None
     ) -> None:
-        table = as_table(transitions, "transitions")
+        table = entries(transitions, "transitions")
         self.order = _order(table.shape, order)
-        table = normalized(table, "transitions")
+        table = log_laws(table, transitions, "transitions")
         num_tasks, vocab_size = table.shape[0], table.shape[-1]
         if initial is None:
-            rows = np.full(
-                (num_tasks, first_row(vocab_size, self.order), vocab_size), 1 / vocab_size
-            )
-            openings = [rows]
+            shape = num_tasks, first_row(vocab_size, self.order), vocab_size
+            openings = [np.full(shape, np.log(1 / vocab_size))]
         else:
-            openings = _opening_rows(as_table(initial, "initial"), table.shape[:-1])
+            openings = _opening_rows(initial, table.shape[:-1])
         levels = [level.reshape(num_tasks, -1, vocab_size) for level in (*openings, table)]
-        if namespace(*levels) is np:
-            self.log_rows = to_log(np.concatenate(levels, axis=1))
-        else:
-            self.log_rows = jnp.concatenate([to_log(level) for level in levels], axis=1)
+        self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
+
+    @classmethod
+    def _restore(cls, rows: SavedLogs, order: int) -> "NGramTasks":
+        tasks = cls(saved_levels(rows, count(order, "order") + 1)[-1], order=order)
+        log_rows = log_table(rows, "rows", task_=None, row=tasks.log_rows.shape[1], token=None)
+        return replaced(tasks, log_rows=log_rows)
 
     @property
     def transitions(self) -> Float[Array, "task *context vocab"]:
@@ -99,8 +111,9 @@ def _order(shape: tuple[int, ...], order: int | None) -> int:
     return len(shape) - 2
 
 
-def _opening_rows(initial: Table, shape: tuple[int, ...]) -> list[Table]:
+def _opening_rows(given: TableLike, shape: tuple[int, ...]) -> list[Table]:
     """The joint law of the first k tokens as k conditionals, uniform after an impossible prefix."""
+    initial = entries(given, "initial")
     if initial.shape != shape:
         raise ValueError(
             f"initial must have shape [task, c1, ..., ck] = {shape}, but has shape {initial.shape}."
@@ -108,12 +121,12 @@ def _opening_rows(initial: Table, shape: tuple[int, ...]) -> list[Table]:
     if len(shape) == 1:
         return []
     xp = namespace(initial)
-    joint, levels = normalized(initial, "initial", len(shape) - 1), []
-    while joint.ndim > 1:
-        prefix = joint.sum(axis=-1, keepdims=True)
-        # Rescaling first keeps 1 / prefix^2, which can overflow, out of the gradient.
-        scale = xp.where(prefix == 0, 1, lax.stop_gradient(prefix) if xp is jnp else prefix)
-        weights = xp.where(prefix == 0, 1, joint / scale)
-        levels.append(weights / weights.sum(axis=-1, keepdims=True))
-        joint = prefix[..., 0]
+    log_joint, levels = log_laws(initial, given, "initial", len(shape) - 1), []
+    while log_joint.ndim > 1:
+        top = log_joint.max(axis=-1, keepdims=True)
+        impossible = xp.isneginf(top)
+        log_weights = xp.where(impossible, 0.0, log_joint - xp.where(impossible, 0.0, top))
+        log_sums = xp.log(xp.exp(log_weights).sum(axis=-1, keepdims=True))
+        levels.append(log_weights - log_sums)
+        log_joint = (top + log_sums)[..., 0]
     return levels[::-1]

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._numerics.tables import TableLike, as_table, check_shape, log_table
-from .lookup import AbstractLookupTasks, first_row
+from .._numerics.tables import SavedLogs, TableLike, check_shape, entries, log_table
+from .._storage.saving import saved_as
+from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
+@saved_as("table", settings=["max_length"], logs=["log_rows"])
 @final
 class TableTasks(AbstractLookupTasks):
     """q(token | history, task) = tables[len(history)][task, *history, token].
@@ -31,7 +33,7 @@ class TableTasks(AbstractLookupTasks):
     def __init__(self, tables: Sequence[TableLike]) -> None:
         if not isinstance(tables, list | tuple) or not tables:
             raise ValueError("tables must be a non-empty list, with one table for each position.")
-        first = as_table(tables[0], "tables[0]")
+        first = entries(tables[0], "tables[0]")
         check_shape(first, "tables[0]", task=None, token=None)
         num_tasks, vocab_size = first.shape
         levels = []
@@ -43,6 +45,10 @@ class TableTasks(AbstractLookupTasks):
             levels.append(level.reshape(num_tasks, -1, vocab_size))
         self.log_rows = jnp.concatenate([*levels, jnp.full_like(levels[0], -jnp.inf)], axis=1)
         self.max_length = len(tables)
+
+    @classmethod
+    def _restore(cls, rows: SavedLogs, max_length: int) -> "TableTasks":
+        return cls(saved_levels(rows, max_length))
 
     @property
     def tables(self) -> list[Float[Array, "task *history vocab"]]:

@@ -3,13 +3,14 @@
 import dataclasses
 from typing import Any, final
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._kernels.base import Kernel, State
 from .._numerics.logspace import log_normalize
-from .._numerics.sums import RunningSum
-from .base import AbstractTasks, Footprint, State, sums_of
+from .._numerics.module import replaced
+from .base import AbstractTasks, kernel_of
 from .structure import TextStructure
 
 _LAW = (
@@ -23,7 +24,8 @@ class AbstractWrappedTasks(AbstractTasks):
 
     With none overridden it has the inner family's answers, draws and speed. Once you override one,
     the inner family's fast kernels would give the old law, so the generic ones are used. Its
-    `text_structure()` is then the inner one, but no longer claims that the delimiter `resets`.
+    `text_structure()` is then the inner one, but no longer claims that the delimiter `resets`. To
+    be tiled and sharded, such a wrapper must also give `subfamily`.
 
     For example, to sharpen every task's law:
 
@@ -62,41 +64,33 @@ class AbstractWrappedTasks(AbstractTasks):
         return self.tasks.log_beliefs(state)
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
-        return self._kernels.token_log_probs(state, token)
+        return self._delegate.token_log_probs(state, token)
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        return sums_of(self.tasks, tokens) if self._only_forwards else super()._sums(tokens)
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks | None:
+        # An override may tell the tasks apart by their index, or by arrays of its own.
+        part = self.tasks.subfamily(indices) if self._only_forwards else None
+        return None if part is None else replaced(self, tasks=part)
 
-    def _read(self, tokens: Int[Array, "batch time"]) -> tuple[RunningSum, State]:
-        return self._kernels._read(tokens)
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        return self._delegate.sampler_start(key, task)
 
-    def _mixture_log_probs(self, log_prior: Array, tokens: Array) -> tuple[Array, Array]:
-        return self._kernels._mixture_log_probs(log_prior, tokens)
+    def sampler_step(
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
+    ) -> tuple[Int[Array, ""], Any]:
+        return self._delegate.sampler_step(key, task, carry)
 
-    def _start_draw(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        return self._kernels._start_draw(key, task)
-
-    def _draw(self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any) -> tuple[Array, Any]:
-        return self._kernels._draw(key, task, carry)
-
-    def _splits(self) -> bool:
-        return self._kernels._splits()
-
-    def _part(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
-        return eqx.tree_at(lambda outer: outer.tasks, self, self.tasks._part(indices))
+    def _as_kernel(self, run: Execution) -> Kernel:
+        return kernel_of(self.tasks, run) if self._only_forwards else Kernel(self, run)
 
     def _built(self) -> AbstractTasks:
-        return self._kernels._built()
-
-    def _footprint(self, time: int, predicting: bool) -> Footprint:
-        return self._kernels._footprint(time, predicting or not self._only_forwards)
+        return replaced(self, tasks=self.tasks._built())
 
     @property
     def _only_forwards(self) -> bool:
         return all(getattr(type(self), x) is getattr(AbstractWrappedTasks, x) for x in _LAW)
 
     @property
-    def _kernels(self) -> Any:
+    def _delegate(self) -> Any:
         return self.tasks if self._only_forwards else super()
 
 

@@ -1,9 +1,11 @@
 """Input that carries names, which must never be read by position against them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from .._numerics.containers import labels_of
+from .._numerics.tables import Logs
 from .names import canonical, find, quote
 
 
@@ -19,12 +21,20 @@ def by_name(values: Any, names: Sequence[str] | None, size: int, what: str, name
         what: What an entry is, such as "task".
         name: The argument's name.
     """
+    if isinstance(values, Logs):
+        return type(values)(_in_order(values.values, names, size, what, name, -math.inf))
+    return _in_order(values, names, size, what, name, 0.0)
+
+
+def _in_order(
+    values: Any, names: Sequence[str] | None, size: int, what: str, name: str, zero: float
+) -> Any:
     labels = labels_of(values)
     if labels is None and not isinstance(values, Mapping):
         return values
     names = tuple(map(str, range(size))) if names is None else names
     if labels is None:
-        ids, table = _ids(names), [0.0] * size
+        ids, table = _ids(names), [zero] * size
         places = [
             ids[key] if key in ids else find(key, names, f"{what} in {name}") for key in values
         ]

@@ -24,8 +24,10 @@ class Vocabulary(tuple[str, ...]):
     def __init__(self, names: Iterable[str]) -> None:
         self._ids = {name: i for i, name in enumerate(self)}
 
-    def __new__(cls, names: Iterable[str]) -> "Vocabulary":
-        return super().__new__(cls, as_names(names, "vocabulary", spaces=False))
+    @classmethod
+    def of_words(cls, names: Iterable[str]) -> "Vocabulary":
+        """From the user's names for tokens that white space separates."""
+        return cls(as_names(names, "vocabulary", spaces=False))
 
     def encode(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens:
         """Checked tokens `[..., time]`. `join` lays out a prompt."""
@@ -56,23 +58,26 @@ class Vocabulary(tuple[str, ...]):
         """One string, split at white space, or one tuple of ids."""
         if not isinstance(part, str):
             return np.asarray(as_tokens(part, len(self)))
-        words = canonical(part).split()
-        try:
-            return np.array([self._ids[word] for word in words], np.int32)
-        except KeyError as error:
-            (word,) = error.args
-            raise ValueError(
-                f"Unknown token {quote(word)} at position {words.index(word)}. "
-                + suggest(word, self)
-            ) from None
+        return self.look_up(canonical(part).split())
 
-    def decode(self, tokens: Tokens) -> Any:
+    def look_up(self, pieces: Sequence[str], other: str | None = None) -> Int[np.ndarray, " time"]:
+        """The id of each name. If `other` is a token, it stands for any that is not."""
+        ids, unknown = self._ids, self._ids.get(other or "", -1)
+        tokens = np.fromiter((ids.get(piece, unknown) for piece in pieces), np.int32, len(pieces))
+        for place in np.flatnonzero(tokens < 0)[:1]:
+            word = pieces[int(place)]
+            raise ValueError(
+                f"Unknown token {quote(word)} at position {place}. {suggest(word, self)}"
+            )
+        return tokens
+
+    def decode(self, tokens: Tokens, between: str = " ") -> Any:
         """A string for one sequence, and nested lists of strings for a batch."""
         if is_traced(tokens):
             raise TypeError("Traced tokens have no values to decode. Call decode outside jit.")
         if tokens.ndim > 1:
-            return [self.decode(sequence) for sequence in tokens]
-        return " ".join(self[token] for token in tokens.tolist() if token != PAD)
+            return [self.decode(sequence, between) for sequence in tokens]
+        return between.join(self[token] for token in tokens.tolist() if token != PAD)
 
 
 def _is_sequence(item: Any) -> bool:

@@ -12,7 +12,7 @@ from .._tasks.ngram import NGramTasks
 from .._text.columns import Columns, combine
 from .._text.prompt import Prompt
 from ..paths import Product, World
-from ..theory._verify import Verdict
+from ..theory import Verdict
 
 
 def bounds_by_prompt(

@@ -9,8 +9,8 @@ from jax import random
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from .. import paths, zoo
-from .._inference.fewshot import most_likely
-from .._inference.intervals import with_intervals
+from .._evaluation.fewshot import most_likely
+from .._evaluation.intervals import with_intervals
 from .._inference.language import Language
 from .._numerics.limits import count, counts
 from .._numerics.logspace import log_matmul

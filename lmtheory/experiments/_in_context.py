@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from jax import random
 
 from .. import zoo
-from .._inference.curves import few_shot_curves
-from .._inference.fewshot import sample_prompts
+from .._evaluation.curves import few_shot_curves
+from .._evaluation.fewshot import sample_prompts
 from .._numerics.limits import counts
 from .._text.columns import Columns, combine
 

@@ -9,7 +9,7 @@ from jax import random
 from jaxtyping import Float, Int
 
 from .. import markov
-from .._inference.intervals import quantile_with_intervals, with_intervals
+from .._evaluation.intervals import quantile_with_intervals, with_intervals
 from .._numerics.limits import count, counts
 from .._text.columns import Columns, combine
 

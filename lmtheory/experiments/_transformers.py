@@ -9,14 +9,14 @@ from jax import random
 from jaxtyping import Int
 
 from .. import nn, zoo
-from .._inference.counts import CountPredictor
-from .._inference.curves import few_shot_curves
-from .._inference.dirichlet import DirichletPredictor
-from .._inference.fewshot import most_likely, sample_prompts
-from .._inference.histories import exact_error
-from .._inference.intervals import with_intervals
+from .._evaluation.counts import CountPredictor
+from .._evaluation.curves import few_shot_curves
+from .._evaluation.dirichlet import DirichletPredictor
+from .._evaluation.fewshot import most_likely, sample_prompts
+from .._evaluation.histories import exact_error
+from .._evaluation.intervals import with_intervals
+from .._evaluation.predictor import Predictor, kl
 from .._inference.language import Language
-from .._inference.predictor import Predictor, kl
 from .._numerics.limits import count, counts
 from .._tasks.table import TableTasks
 from .._text.columns import Columns, combine

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._inference.histories import check_length, last_rows
-from .._inference.predictor import Predictor
+from .._evaluation.histories import check_length, last_rows
+from .._evaluation.predictor import Predictor
 from .._numerics.limits import check_power
-from .._text.names import canonical, quote, suggest
+from .._text.names import canonical
 from ._shift import MAX_ENTRIES
 
 UNKNOWN = "<unk>"
@@ -34,16 +34,6 @@ def commonest(pieces: Sequence[str], most: int | None) -> tuple[str, ...]:
     counts.pop(UNKNOWN, None)
     kept = sorted(counts, key=lambda piece: (-counts[piece], piece))[: most - 1]
     return (*sorted(kept), UNKNOWN)
-
-
-def encode(pieces: Sequence[str], vocabulary: Sequence[str]) -> Int[np.ndarray, " time"]:
-    ids = {piece: index for index, piece in enumerate(vocabulary)}
-    other = ids.get(UNKNOWN, -1)
-    tokens = np.fromiter((ids.get(piece, other) for piece in pieces), np.int32, len(pieces))
-    for place in np.flatnonzero(tokens < 0)[:1]:
-        piece = pieces[int(place)]
-        raise ValueError(f"Unknown token {quote(piece)} at position {place}. {suggest(piece, ids)}")
-    return tokens
 
 
 def smoothed_counts(

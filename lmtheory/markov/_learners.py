@@ -14,7 +14,8 @@ from .._numerics.arrays import select
 from .._numerics.limits import count
 from .._numerics.logspace import float_dtype
 from .._numerics.optimize import State, initial_moments, update
-from .._numerics.tables import Table, TableLike, conditional, is_traced, namespace
+from .._numerics.tables import Table, TableLike, conditional, is_traced
+from .._numerics.ties import first_maximum
 from ._risk import empirical_risk, losses, model_laws
 from ._windows import as_windows, frequencies
 
@@ -26,8 +27,7 @@ def fit_class(windows: ArrayLike, hypotheses: TableLike) -> Int[Table, " *batch"
     risks = empirical_risk(windows, hypotheses)
     if risks.ndim != as_windows(windows).ndim - 1:
         raise ValueError("hypotheses must be a stack of tables, [hypothesis, c1, ..., cn, token].")
-    xp = namespace(risks)
-    return xp.argmax(risks <= risks.min(axis=-1, keepdims=True) + 8 * np.finfo(risks.dtype).eps, -1)
+    return first_maximum(-risks, 1.0).astype(int)
 
 
 def fit_table(windows: ArrayLike, vocab_size: int) -> Float[Table, "*batch_then_context token"]:

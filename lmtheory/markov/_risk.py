@@ -17,7 +17,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike, Float
 
-from .._inference.predictor import Predictor, predictions
+from .._evaluation.predictor import Predictor, predictions
 from .._numerics.limits import check_size, choice, count, require
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.tables import Table, TableLike, as_table, namespace, normalized

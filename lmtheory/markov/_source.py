@@ -10,16 +10,24 @@ from typing import Any, Literal, TypeAlias, final
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._evaluation.predictor import Predictor
 from .._inference.language import Language
-from .._inference.predictor import Predictor
 from .._numerics.draws import as_key
 from .._numerics.limits import check_power, check_size, choice, count, positive
-from .._numerics.tables import TableLike, as_array, as_known_table, conditional, normalized
+from .._numerics.tables import (
+    TableLike,
+    as_array,
+    as_known_table,
+    conditional,
+    normalized,
+)
+from .._storage.saving import saved_as
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks
 from .._text.labelled import by_name, require_same_ids
 from .._text.names import as_names
-from .._text.tokens import PAD, as_ids, as_tokens
+from .._text.tokens import as_ids, as_tokens
+from .._text.vocabulary import Vocabulary
 from . import _fitting, _sampling
 from ._chain import Analysis, Chain
 from ._mixing import LEAST_XI, Mixing
@@ -34,6 +42,7 @@ Start: TypeAlias = TableLike | str | None
 If m = 1, also a single id, or a dict or pandas Series of probabilities by token name."""
 
 
+@saved_as("source", settings=["vocabulary", "unit", "max_steps"], arrays=["transitions"])
 @final
 class Source:
     """A text in which each token depends on the m before it: the target f of Snoeck (2025).
@@ -53,7 +62,8 @@ class Source:
     order: int
     """The context length m."""
     vocab_size: int
-    vocabulary: tuple[str, ...]
+    vocabulary: Vocabulary
+    """A tuple of the tokens' names, in the order of their ids."""
     unit: str
     max_steps: int | None
 
@@ -127,7 +137,7 @@ class Source:
         most = None if max_vocab is None else count(max_vocab, "max_vocab", 2)
         names = _fitting.commonest(pieces, most)
         _fitting.check_table(len(names), order, "Lower the order, or set max_vocab.")
-        tokens = _fitting.encode(pieces, names)
+        tokens = Vocabulary(names).look_up(pieces, _fitting.UNKNOWN)
         table = _fitting.smoothed_counts(tokens, len(names), order, smoothing)
         return cls(table, vocabulary=names, unit=unit, max_steps=max_steps)
 
@@ -137,6 +147,15 @@ class Source:
         with Path(path).expanduser().open("rb") as file:
             text = read_text(file, str(path), MAX_BYTES)
         return cls.from_text(text, order, **options)
+
+    @classmethod
+    def _restore(cls, transitions: np.ndarray, **settings: Any) -> "Source":
+        source = cls(transitions, **settings)
+        rows = transitions.reshape(-1, source.vocab_size)
+        if rows.dtype == np.float64 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-14):
+            source._analysis.table = rows  # Scaling again moved the last digits.
+            rows.flags.writeable = False
+        return source
 
     def __repr__(self) -> str:
         return f"Source(order={self.order}, vocab_size={self.vocab_size})"
@@ -158,15 +177,12 @@ class Source:
 
     def encode(self, text: str) -> Int[np.ndarray, " time"]:
         """The ids of a text's words or characters, as `unit` says."""
-        return _fitting.encode(_fitting.split(text, self.unit), self.vocabulary)
+        return self.vocabulary.look_up(_fitting.split(text, self.unit), _fitting.UNKNOWN)
 
     def decode(self, tokens: ArrayLike) -> Any:
         """A string for one sequence, and nested lists of strings for a batch."""
         ids = np.asarray(as_tokens(tokens, self.vocab_size))
-        if ids.ndim > 1:
-            return [self.decode(row) for row in ids]
-        names = (self.vocabulary[token] for token in ids.tolist() if token != PAD)
-        return (" " if self.unit == "words" else "").join(names)
+        return self.vocabulary.decode(ids, " " if self.unit == "words" else "")
 
     def sample(
         self, key: PRNGKeyArray, num: int, length: int, start: Start = None
@@ -306,7 +322,7 @@ def _checked_xi(xi: float) -> float:
     return float(xi)
 
 
-def _names(vocabulary: Sequence[str] | None, size: int, unit: str) -> tuple[str, ...]:
+def _names(vocabulary: Sequence[str] | None, size: int, unit: str) -> Vocabulary:
     names = tuple(map(str, range(size)) if vocabulary is None else vocabulary)
     if len(names) != size:
         raise ValueError(f"vocabulary has {len(names)} names, but the table has {size} tokens.")
@@ -314,7 +330,7 @@ def _names(vocabulary: Sequence[str] | None, size: int, unit: str) -> tuple[str,
     for name in names:
         if name != _fitting.UNKNOWN and list(_fitting.split(name, unit)) != [name]:
             raise ValueError(f"vocabulary holds {name!r}, which is not one of the text's {unit}.")
-    return names
+    return Vocabulary(names)
 
 
 def _visible(name: str) -> str:

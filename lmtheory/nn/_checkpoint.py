@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._storage import container
+from .._storage import container, saving, trees
 from .._storage.atomic import prepare_folder
-from . import _saving
 from ._training import Training
 
 _SIGNED = {
@@ -44,7 +43,7 @@ class Checkpoint:
 
     def write(self, training: Training) -> None:
         if self.path is not None:
-            container.write(self.path, *_saving.describe(training))
+            container.write(self.path, *saving.describe(training))
 
 
 def _resumed(path: Path, settings: dict[str, Any], template: Any) -> Training:
@@ -54,7 +53,7 @@ def _resumed(path: Path, settings: dict[str, Any], template: Any) -> Training:
     with container.rebuilding(path):
         difference = _difference(dict(description["settings"]), settings)
         if difference is None:
-            return _saving.rebuild(description, tensors, template)
+            return Training._rebuild(description, tensors, template)
     raise ValueError(f"{path} is from a run with {difference}.")
 
 
@@ -70,10 +69,11 @@ def _difference(saved: dict[str, Any], settings: dict[str, Any]) -> str | None:
 def signature(tree: Any) -> list[float]:
     """A checksum of the settings, shapes, integers and places of -inf, then two sums of the rest.
 
+    A released checkpoint holds this, so a released class must keep its static values, in order.
     The sums are compared loosely, so that a run can move to a device that rounds differently.
     """
     crc, size, mix = zlib.crc32(ascii(_plain_values(tree)).encode()), 0.0, 0.0
-    for leaf in _saving.named(tree).values():
+    for leaf in trees.named(tree).values():
         crc = zlib.crc32(str(leaf.shape).encode(), crc)
         if leaf.dtype.kind in "biu":
             crc = zlib.crc32(np.ascontiguousarray(leaf).data, crc)

@@ -9,9 +9,9 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference import mixture
+from .._evaluation.predictor import predictions, relative_entropy
+from .._inference import reader
 from .._inference.language import Language
-from .._inference.predictor import predictions, relative_entropy
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
 from .._text.tokens import PAD, as_corpus, pad_to
@@ -87,7 +87,7 @@ def bare(language: Any) -> Any:
 
 
 def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:
-    return mixture.next_log_probs(language._mixture, documents)[0][:, :-1]
+    return reader.next_log_probs(language._reader, documents)[0][:, :-1]
 
 
 @compiled

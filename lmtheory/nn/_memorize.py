@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._inference.histories import possible_histories
-from .._inference.predictor import Predictor
+from .._evaluation.histories import possible_histories
+from .._evaluation.predictor import Predictor
 from .._numerics.limits import WORKING_ELEMENTS, count, positive, require_float64
 from .._text.tokens import PAD, lengths
 from ._boltzmann import attended, boltzmann_head

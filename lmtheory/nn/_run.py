@@ -15,7 +15,7 @@ from .._numerics.compiling import compiled
 from .._numerics.devices import place
 from .._numerics.optimize import State, initial_moments
 from .._numerics.tables import on_device
-from . import _saving
+from .._storage import trees
 from ._data import Batches, Data
 from ._step import advance, spot_check
 from ._training import Training
@@ -48,15 +48,15 @@ class Run:
         moments = _initial_moments(optimizer, weights, self._several)
         if start.step:
             # Some of optax's constants follow jax_enable_x64, which may have changed since.
-            types = {name: x.dtype for name, x in _saving.named(moments).items()}
+            types = {name: x.dtype for name, x in trees.named(moments).items()}
             saved = {k: x.astype(types.get(k, x.dtype)) for k, x in start.optimizer_state.items()}
             try:
-                moments = _saving.fill(moments, saved)
+                moments = trees.fill(moments, saved)
             except ValueError as error:
                 raise ValueError(f"The checkpoint is from another optimizer. {error}") from None
         # Through the host, so that a resumed run has the very types of a new one.
         state = State(weights, moments)
-        self._state: State = place(_saving.fill(state, _saving.named(state)), mesh)
+        self._state: State = place(trees.fill(state, trees.named(state)), mesh)
 
     @property
     def models(self) -> tuple[Any, ...]:
@@ -88,7 +88,7 @@ class Run:
         history = {name: np.array(column) for name, column in self._history.items()}
         losses, moments = (
             self._losses[..., : self.step].copy(),
-            _saving.named(self._state.optimizer),
+            trees.named(self._state.optimizer),
         )
         return Training(
             self.model, self.step, history, losses, dict(self.snapshots), moments, self._settings

@@ -1,6 +1,6 @@
 """Drawing from a transformer, with the keys and values of earlier tokens kept."""
 
-from typing import TYPE_CHECKING
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +12,24 @@ from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_size, count, positive
 from .._numerics.tables import is_traced, namespace
 from .._text.tokens import PAD, Tokens, lengths, screen
-from ._layers import Cache
+from ._layers import Block, Cache
 
-if TYPE_CHECKING:
-    from ._transformer import Transformer
+
+class Decoder(Protocol):
+    """What sampling needs of a `Transformer`."""
+
+    @property
+    def blocks(self) -> tuple[Block, ...]: ...
+    @property
+    def max_length(self) -> int: ...
+    @property
+    def vocab_size(self) -> int: ...
+    def _embed(self, ids: Array, start: Any, /) -> Array: ...
+    def _read_out(self, x: Array, /) -> Array: ...
 
 
 def sample(
-    model: "Transformer",
+    model: Decoder,
     key: PRNGKeyArray,
     num: int,
     length: int,
@@ -43,7 +53,9 @@ def sample(
     if length == 0:
         return jnp.zeros((num, 0), jnp.int32)
     inner = model.blocks[0].attention.key.shape[1]
-    check_size((2, model.depth, num, longest + length, inner), "The cache", "Draw fewer at a time.")
+    check_size(
+        (2, len(model.blocks), num, longest + length, inner), "The cache", "Draw fewer at a time."
+    )
     prompts = namespace(prompt).broadcast_to(prompt[..., :longest], (num, longest))
     temperature = positive(temperature, "temperature", or_zero=True)
     return _sample(model, key, jnp.asarray(prompts), shortest, length, temperature, eos)
@@ -51,7 +63,7 @@ def sample(
 
 @compiled
 def _sample(
-    model: "Transformer",
+    model: Decoder,
     key: PRNGKeyArray,
     prompts: Int[Array, "num time"],
     shortest: int,
@@ -92,7 +104,7 @@ def _sample(
 
 
 def _read(
-    model: "Transformer",
+    model: Decoder,
     ids: Int[Array, "num time"],
     caches: list[Cache],
     start: Int[Array, ""] | int,

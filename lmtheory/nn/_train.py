@@ -12,8 +12,8 @@ import optax
 from jax import random
 from jaxtyping import PRNGKeyArray
 
+from .._evaluation.predictor import Predictor, predictions
 from .._inference.language import Language
-from .._inference.predictor import Predictor, predictions
 from .._numerics.devices import Devices, as_mesh, wait_for_all
 from .._numerics.draws import as_keys
 from .._numerics.limits import count, positive

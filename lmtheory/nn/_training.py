@@ -6,7 +6,14 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Float
 
+from .._numerics.limits import count, require
+from .._storage import trees
+from .._storage.container import Tensors
+from .._storage.saving import Saved, saved_as
+from ._transformer import Transformer
 
+
+@saved_as("training")
 @final
 @dataclass(frozen=True, eq=False)
 class Training:
@@ -29,6 +36,44 @@ class Training:
     """optax's arrays, by their path."""
     settings: dict[str, Any] = field(repr=False)
     """What must be the same for the run to be resumed."""
+
+    def _describe(self) -> Saved:
+        first = self.model[0] if type(self.model) is tuple else self.model
+        description = {
+            "settings": self.settings,
+            "model": first._settings() if isinstance(first, Transformer) else None,
+            "step": self.step,
+            "snapshots": list(self.snapshots),
+            "history": list(self.history),
+        }
+        parts = {name: getattr(self, name) for name in ("losses", "model", "snapshots", "history")}
+        return description, trees.named(parts | {"optimizer": self.optimizer_state})
+
+    @classmethod
+    def _rebuild(cls, saved: dict[str, Any], tensors: Tensors, template: Any = None) -> "Training":
+        """`template` stands in for the code of a model that is not a `Transformer`."""
+        if template is None:
+            if saved["model"] is None:
+                raise ValueError(
+                    "It holds the weights of a model of your own, but files hold no code. "
+                    "Pass that model to train, with this file as its checkpoint."
+                )
+            runs = saved["settings"]["runs"]
+            copies = 1 if runs is None else count(runs, "runs", 1)
+            template = Transformer._shell(saved["model"], len(tensors) // copies)
+            template = template if runs is None else (template,) * copies
+        require(saved["settings"], dict, "settings")
+        steps = dict.fromkeys(count(step, "A snapshot's step") for step in saved["snapshots"])
+        moments = {k: x for k, x in tensors.items() if k.startswith("optimizer.")}
+        return cls(
+            trees.fill_weights(template, tensors, "model."),
+            count(saved["step"], "step"),
+            {name: tensors[f"history.{name}"] for name in saved["history"]},
+            tensors["losses"],
+            {step: trees.fill_weights(template, tensors, f"snapshots.{step}.") for step in steps},
+            {name.removeprefix("optimizer."): x for name, x in moments.items()},
+            saved["settings"],
+        )
 
 
 class TrainingDiverged(FloatingPointError):

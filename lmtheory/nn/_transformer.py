@@ -14,17 +14,35 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
-from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, positive
+from .._numerics.limits import (
+    MAX_ELEMENTS,
+    WORKING_ELEMENTS,
+    check_size,
+    choice,
+    count,
+    positive,
+    require_float64,
+)
 from .._numerics.module import Module
-from .._numerics.tables import TableLike, is_traced, on_device
+from .._numerics.tables import (
+    TableLike,
+    is_traced,
+    on_device,
+)
+from .._storage import trees
+from .._storage.container import Tensors
+from .._storage.saving import Saved, saved_as
 from .._text.batch import Batch, bucket
 from .._text.tokens import PAD, Tokens, as_tokens, lengths, pad_to, repeat_last_row, screen
 from . import _sampling
 from ._layers import Attention, Block, FeedForward, Matmul, normalize, spread
 
-Kernel = Callable[["Transformer", Int[Array, " time"]], Array]
+_TENSORS_IN_A_BLOCK = 8
+
+Rows = Callable[["Transformer", Int[Array, " time"]], Array]
 
 
+@saved_as("transformer")
 @final
 class Transformer(Module):
     """A causal transformer, and a `Predictor`.
@@ -237,7 +255,7 @@ class Transformer(Module):
             )
         return ids
 
-    def _rows(self, kernel: Kernel, ids: Tokens, row_size: int) -> Array:
+    def _rows(self, kernel: Rows, ids: Tokens, row_size: int) -> Array:
         """A kernel's results `[*batch, time + 1, ...]`."""
         time = ids.shape[-1]
         check_size((*ids.shape[:-1], time + 1, row_size), "The result", "Pass fewer sequences.")
@@ -248,6 +266,41 @@ class Transformer(Module):
         if time > read:  # Only padding lies beyond.
             rows = np.take(np.asarray(rows), np.arange(time + 1), ids.ndim - 1, mode="clip")
         return on_device(rows)
+
+    def _describe(self) -> Saved:
+        return {"settings": self._settings()}, trees.named(self)
+
+    @classmethod
+    def _rebuild(cls, description: dict[str, Any], tensors: Tensors) -> "Transformer":
+        return trees.fill_weights(cls._shell(description["settings"], len(tensors)), tensors)
+
+    def _settings(self) -> dict[str, Any]:
+        if self.embedding.ndim != 2:
+            raise ValueError("These are several stacked models. Save them one at a time.")
+        block, sizes = self.blocks[0], ("vocab_size", "max_length", "width", "depth", "heads")
+        settings = {name: getattr(self, name) for name in sizes} | {
+            "variant": "standard" if block.attention.scaled else "paper",
+            "positions": self.positions,
+            "head_size": block.attention.key.shape[1] // self.heads,
+            "hidden": len(block.feed_forward.first_bias),
+            "token_radius": self.token_radius,
+            "dtype": self.embedding.dtype.name,
+        }
+        if jax.tree.structure(self._shell(settings)) != jax.tree.structure(self):
+            raise TypeError("This model's layers were replaced by others, and files hold no code.")
+        return settings
+
+    @classmethod
+    def _shell(cls, settings: dict[str, Any], num_tensors: int | None = None) -> "Transformer":
+        """A model with shapes in place of weights, which a file must have the tensors to fill."""
+        depth = count(settings["depth"], "depth", 1)
+        if num_tensors is not None and depth * _TENSORS_IN_A_BLOCK > num_tensors:
+            raise ValueError(f"It has too few tensors for {depth} blocks.")
+        if count(settings["max_length"], "max_length") > MAX_ELEMENTS:
+            raise ValueError(f"max_length is above the limit in a file, {MAX_ELEMENTS:,}.")
+        if choice(settings["dtype"], "dtype", "float32", "float64") == "float64":
+            require_float64("This model")
+        return eqx.filter_eval_shape(cls, **settings, key=jax.random.key(0))
 
 
 def _log_probs(model: Transformer, tokens: Int[Array, " time"]) -> Array:
@@ -263,7 +316,7 @@ def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
 
 
 @compiled
-def _over_batch(model: Transformer, kernel: Kernel, tokens: Int[Array, "batch time"]) -> Array:
+def _over_batch(model: Transformer, kernel: Rows, tokens: Int[Array, "batch time"]) -> Array:
     """A few sequences at a time, since a memoriser has a ReLU unit for every history."""
     clean, spoilt = screen(tokens, model.vocab_size)
     rows = tokens.shape[1] + 1

@@ -12,7 +12,6 @@ from jax import lax, random
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference.posterior import first_maximum
 from .._numerics.arrays import select
 from .._numerics.compiling import compiled
 from .._numerics.devices import Devices, as_mesh, place
@@ -26,11 +25,12 @@ from .._numerics.logspace import (
 )
 from .._numerics.module import replaced
 from .._numerics.tables import is_traced
+from .._numerics.ties import first_maximum
 from ._arrays import best, digits, refuse_to_list, score
 from ._distance import least_distance
 from ._listed import log_shells_of
-from ._posterior import Summary
-from ._prior import AbstractPrior, Allowed, Steps
+from ._prior import AbstractPrior, Allowed
+from ._weights import Steps, Summary
 
 T = TypeVar("T")
 
@@ -216,9 +216,9 @@ def _add_summary(
     prefix = jax.nn.one_hot(paths[0, : steps - free], size, dtype=probs.dtype)
     marginals = shares[0] * old.marginals + shares[1] * jnp.concatenate([prefix, jnp.stack(rows)])
 
-    top = first_maximum(log_weights, jnp.max(log_weights))
+    top = first_maximum(log_weights)
     rivals = jnp.stack([log_best, log_weights[top]])
-    overtaken = first_maximum(rivals, jnp.max(rivals)) == 1
+    overtaken = first_maximum(rivals) == 1
     log_best, dominant = select(overtaken, (log_weights[top], paths[top]), (log_best, old.dominant))
     return Summary(logsumexp(log_parts), marginals, dominant), log_best
 

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._evaluation.reachable import Supremum, supremum
 from .._inference.language import Language
-from .._inference.reachable import Supremum, supremum
 from .._numerics.limits import count, require
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks

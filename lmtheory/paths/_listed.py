@@ -8,15 +8,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference.posterior import first_maximum
 from .._numerics.draws import categorical
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.tables import TableLike, is_traced, log_table, on_device
+from .._numerics.tables import (
+    SavedLogs,
+    TableLike,
+    is_traced,
+    log_table,
+    on_device,
+)
+from .._numerics.ties import first_maximum
+from .._storage.saving import saved_as
 from ._arrays import as_paths, best, score
 from ._distance import least_distance
-from ._posterior import Summary
-from ._prior import AbstractPrior, Allowed, Steps
+from ._prior import AbstractPrior, Allowed
+from ._weights import Steps, Summary
 
 
 def log_shells_of(
@@ -58,7 +65,7 @@ class AbstractListedPrior(AbstractPrior):
         marginals = (
             jnp.zeros_like(table).at[jnp.arange(self.steps)[None], self.paths].add(probs[:, None])
         )
-        dominant = self.paths[first_maximum(log_weights, jnp.max(log_weights))]
+        dominant = self.paths[first_maximum(log_weights)]
         return Summary(logsumexp(log_weights), marginals, dominant)
 
     def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
@@ -79,6 +86,7 @@ class AbstractListedPrior(AbstractPrior):
         return least_distance(self._support(allowed))
 
 
+@saved_as("codebook", settings={"num_tasks": "_most_tasks"}, logs=["log_probs"], arrays=["paths"])
 @final
 class Codebook(AbstractListedPrior):
     """q(paths[i]) = probs[i], and every other path is impossible.
@@ -115,6 +123,7 @@ class Codebook(AbstractListedPrior):
         return None if self._is_open else self.num_tasks
 
 
+@saved_as("stationary", settings=["steps"], logs=["log_probs"])
 @final
 class Stationary(AbstractListedPrior):
     """One task for every step, with q(t, ..., t) = probs[t]: the prior of pretraining.
@@ -132,6 +141,12 @@ class Stationary(AbstractListedPrior):
         shape = len(self.log_probs), count(steps, "steps", 1)
         check_size(shape, "The stationary paths", "Use fewer steps.")
         self.paths = on_device(np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape))
+
+    @classmethod
+    def _restore(cls, probs: SavedLogs, steps: int) -> "Stationary":
+        shape = probs.values.size, count(steps, "steps", 1)
+        check_size(shape, "The stationary paths", "Use fewer steps.", 2**26)
+        return cls(probs, steps)
 
     @property
     def num_tasks(self) -> int:

@@ -9,16 +9,18 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from .._inference.posterior import first_maximum
 from .._numerics.draws import categorical
 from .._numerics.limits import count
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.tables import TableLike, log_table
+from .._numerics.ties import first_maximum
+from .._storage.saving import saved_as
 from ._arrays import best, one_further, refuse_to_list, score
-from ._posterior import Summary
-from ._prior import AbstractPrior, Allowed, Steps
+from ._prior import AbstractPrior, Allowed
+from ._weights import Steps, Summary
 
 
+@saved_as("markov", settings=["steps"], logs=["log_initial", "log_transitions"])
 @final
 class Markov(AbstractPrior):
     """q(path) = initial[path[0]] times the product of transitions[path[j - 1], path[j]].
@@ -75,7 +77,7 @@ class Markov(AbstractPrior):
 
         def forward(earlier: tuple[Array, Array], here: tuple[Array, Array]) -> tuple[tuple, tuple]:
             (past, log_next), (row, top) = earlier, here
-            task = first_maximum(log_next + top, jnp.max(log_next + top))
+            task = first_maximum(log_next + top)
             return (log_matmul(past + row, self.log_transitions), moves[task]), (past, task)
 
         _, (futures, tops) = lax.scan(backward, (zeros, zeros), table, reverse=True)

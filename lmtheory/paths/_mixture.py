@@ -1,24 +1,32 @@
 """A list of paths that leaks some of its mass to another prior."""
 
-from typing import final
+from typing import Any, final
 
 import jax.numpy as jnp
 import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._inference.posterior import first_maximum
 from .._numerics.draws import categorical
 from .._numerics.limits import WORKING_ELEMENTS
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
-from .._numerics.tables import log_coin, probability
+from .._numerics.module import replaced
+from .._numerics.tables import (
+    SavedLogs,
+    log_coin,
+    log_table,
+    probability,
+)
+from .._numerics.ties import first_maximum
+from .._storage.saving import saved_as
 from ._arrays import best, score
 from ._distance import least_distance
 from ._listed import AbstractListedPrior
-from ._posterior import Summary
-from ._prior import AbstractPrior, Allowed, Steps
+from ._prior import AbstractPrior, Allowed
+from ._weights import Steps, Summary
 
 
+@saved_as("mixture", logs=["log_shares"], parts=["listed", "other"])
 @final
 class Mixture(AbstractPrior):
     """q(path) = (1 - leak) * listed(path) + leak * other(path).
@@ -45,6 +53,10 @@ class Mixture(AbstractPrior):
         self.log_shares = log_coin(probability(leak, "leak"))
         for part in (listed, other):
             part._check_tasks(self.num_tasks)
+
+    @classmethod
+    def _restore(cls, listed: Any, other: Any, shares: SavedLogs) -> "Mixture":
+        return replaced(cls(listed, other, 0.5), log_shares=log_table(shares, "shares", part=2))
 
     @property
     def steps(self) -> int:
@@ -89,7 +101,7 @@ class Mixture(AbstractPrior):
         return Summary(
             logsumexp(log_parts),
             shares[0] * listed.marginals + shares[1] * other.marginals,
-            paths[first_maximum(log_weights, jnp.max(log_weights))],
+            paths[first_maximum(log_weights)],
         )
 
     def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -14,27 +14,17 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count
-from .._numerics.logspace import finite_max, float_dtype, logaddexp, logsumexp
+from .._numerics.logspace import finite_max, float_dtype, logsumexp
 from .._numerics.module import Module
+from .._numerics.odds import Doubt
 from .._numerics.rows import on_rows
 from .._numerics.tables import is_traced
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths, score
-
-if TYPE_CHECKING:
-    from ._prior import AbstractPrior
+from ._weights import AbstractPathWeights
 
 _FEW_STEPS = 16
 _MANY_STEPS = 64
-
-
-class Summary(NamedTuple):
-    """What a prior finds out about one step table."""
-
-    log_total: Float[Array, ""]
-    marginals: Float[Array, "steps task"]
-    """All zero if the total is."""
-    dominant: Int[Array, " steps"]
 
 
 class TopPaths(NamedTuple):
@@ -61,7 +51,7 @@ class PathPosterior(Module):
     """The mass off the dominant path, summed over the losers and never `1 - max`."""
     log_ambiguity: Float[Array, " *batch"]
     possible: Bool[Array, " *batch"]
-    _prior: "AbstractPrior" = eqx.field(repr=False)
+    _prior: AbstractPathWeights = eqx.field(repr=False)
     _tables: Float[Array, "*batch steps task"] = eqx.field(repr=False)
     """The step tables, with each step's largest entry moved to about 0."""
     _log_total: Float[Array, " *batch"] = eqx.field(repr=False)
@@ -127,7 +117,7 @@ class PathPosterior(Module):
         return over_tables(kernel, static, self._prior, *arrays)
 
 
-def infer(prior: "AbstractPrior", tables: Any) -> PathPosterior:
+def infer(prior: AbstractPathWeights, tables: Any) -> PathPosterior:
     offsets = np.zeros(tables.shape[:-2], float_dtype())
     if tables.dtype != offsets.dtype:  # Known values are centred before they lose digits.
         shifts = np.nan_to_num(tables.max(axis=-1, keepdims=True), neginf=0)
@@ -138,7 +128,7 @@ def infer(prior: "AbstractPrior", tables: Any) -> PathPosterior:
 
 
 def over_tables(
-    kernel: Callable[..., Any], static: tuple, prior: "AbstractPrior", *arrays: Any
+    kernel: Callable[..., Any], static: tuple, prior: AbstractPathWeights, *arrays: Any
 ) -> Any:
     """A kernel of one step table, over the batch axes that all the arrays share."""
     if not prior._shows_progress:
@@ -155,7 +145,7 @@ def over_tables(
 
 @compiled
 def _vmapped(
-    kernel: Callable[..., Any], static: tuple, prior: "AbstractPrior", *arrays: Any
+    kernel: Callable[..., Any], static: tuple, prior: AbstractPathWeights, *arrays: Any
 ) -> Any:
     def function(*one: Array) -> Any:
         return kernel(prior, *one, *static)
@@ -167,7 +157,7 @@ def _vmapped(
 
 
 def _infer(
-    prior: "AbstractPrior", table: Float[Array, "steps task"], offset: Array
+    prior: AbstractPathWeights, table: Float[Array, "steps task"], offset: Array
 ) -> tuple[Any, ...]:
     shifts = finite_max(table)
     if prior.steps > _MANY_STEPS and table.dtype == jnp.float32:
@@ -180,14 +170,14 @@ def _infer(
     log_shells = prior._log_shells(table, dominant, prior.steps if all_shells else 1)
     log_top, log_rest = log_shells[0], logsumexp(log_shells[1:])
     possible = ~jnp.isneginf(log_top)
-    log_odds = log_rest - jnp.where(possible, log_top, 0.0)
-    log_norm = logaddexp(jnp.zeros_like(log_odds), log_odds)
+    doubt = Doubt.of(log_rest - jnp.where(possible, log_top, 0.0), possible)
+    log_norm = doubt.log_total
     return (
         jnp.where(possible, dominant, -1),
         jnp.where(possible, marginals, jnp.nan),
         log_top + log_norm + (jnp.sum(shifts) + offset),
-        jnp.where(possible, jnp.exp(log_odds - log_norm), jnp.nan),
-        jnp.where(possible, log_odds - log_norm, jnp.nan),
+        doubt.ambiguity,
+        doubt.log_ambiguity,
         possible,
         table,
         log_top + log_norm,
@@ -200,14 +190,16 @@ def _normalized(log_weights: Array, log_total: Float[Array, ""]) -> Array:
     return jnp.where(impossible, jnp.nan, log_weights - jnp.where(impossible, 0.0, log_total))
 
 
-def _log_shells(prior: "AbstractPrior", table: Array, log_total: Array, reference: Array) -> Array:
+def _log_shells(
+    prior: AbstractPathWeights, table: Array, log_total: Array, reference: Array
+) -> Array:
     log_shells = prior._log_shells(table, reference, prior.steps)
     known = jnp.all((reference >= 0) & (reference < table.shape[1]))
     return _normalized(log_shells, jnp.where(known, logsumexp(log_shells), -jnp.inf))
 
 
 @compiled
-def _log_prob(prior: "AbstractPrior", tables: Array, log_totals: Array, paths: Array) -> Array:
+def _log_prob(prior: AbstractPathWeights, tables: Array, log_totals: Array, paths: Array) -> Array:
     """The prior is asked once for all paths, and each path reads its own table in place."""
     shape = jnp.broadcast_shapes(log_totals.shape, paths.shape[:-1])
     log_prior = prior._log_prob(paths.reshape(-1, prior.steps)).reshape(paths.shape[:-1])
@@ -220,7 +212,7 @@ def _log_prob(prior: "AbstractPrior", tables: Array, log_totals: Array, paths: A
 
 
 def _top(
-    prior: "AbstractPrior", table: Array, log_total: Array, dominant: Array, k: int
+    prior: AbstractPathWeights, table: Array, log_total: Array, dominant: Array, k: int
 ) -> TopPaths:
     log_weights, paths = prior._top(table, k)
     # Paths that are equal up to rounding are a tie, which `dominant` has already settled.
@@ -234,7 +226,7 @@ def _top(
 
 
 def _draw(
-    prior: "AbstractPrior", table: Array, log_total: Array, bits: Array, num: int, impl: str
+    prior: AbstractPathWeights, table: Array, log_total: Array, bits: Array, num: int, impl: str
 ) -> Array:
     paths = prior._draw(table, random.wrap_key_data(bits, impl=impl), num)
     return jnp.where(jnp.isneginf(log_total), -1, paths)

@@ -3,31 +3,23 @@
 import abc
 from typing import Any
 
-import equinox as eqx
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._inference.errors import ImpossibleEvidence
 from .._numerics.compiling import compiled
-from .._numerics.module import Module
 from .._numerics.rows import on_rows
 from .._numerics.tables import Table, TableLike, as_table, is_traced
 from . import _posterior
 from ._arrays import as_paths
-from ._posterior import PathPosterior, Summary
+from ._posterior import PathPosterior
+from ._weights import AbstractPathWeights
 
-Steps = Float[Array, "steps task"]
 Allowed = Bool[np.ndarray, "steps task"]
 
 
-class AbstractPrior(Module):
+class AbstractPrior(AbstractPathWeights):
     """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`."""
-
-    # The private methods take one step table. In them, a path's weight is q(path) times the product
-    # of its entries of `exp(table)`.
-
-    steps: eqx.AbstractVar[int]
-    num_tasks: eqx.AbstractVar[int]
 
     def posterior(self, step_log_likelihoods: TableLike, *, throw: bool = True) -> PathPosterior:
         """q(path | prompt) from the prompt's step table `[..., steps, task]`.
@@ -51,26 +43,6 @@ class AbstractPrior(Module):
         return self.posterior(np.zeros((self.steps, self.num_tasks))).sample(key, num)
 
     @abc.abstractmethod
-    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]: ...
-
-    @abc.abstractmethod
-    def _log_total(self, table: Steps) -> Float[Array, ""]:
-        """The weight of all paths."""
-
-    @abc.abstractmethod
-    def _summary(self, table: Steps) -> Summary: ...
-
-    @abc.abstractmethod
-    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
-        """The weight at each distance 0, ..., `last` from a path; the last includes all beyond."""
-
-    @abc.abstractmethod
-    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]: ...
-
-    @abc.abstractmethod
-    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]: ...
-
-    @abc.abstractmethod
     def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
         """The paths of positive probability that use allowed entries only. On the host."""
 
@@ -82,11 +54,6 @@ class AbstractPrior(Module):
     def _most_tasks(self) -> int | None:
         """`num_tasks`, or None if the prior merely never mentions a higher id."""
         return self.num_tasks
-
-    @property
-    def _shows_progress(self) -> bool:
-        """Whether the private methods are long host loops, which must not be compiled whole."""
-        return False
 
     def _as_tables(self, values: TableLike) -> Table:
         name = "step_log_likelihoods"

@@ -9,15 +9,17 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference.posterior import first_maximum
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from .._numerics.tables import TableLike, log_table
+from .._numerics.ties import first_maximum
+from .._storage.saving import saved_as
 from ._arrays import best, one_further, refuse_to_list, score
-from ._posterior import Summary
-from ._prior import AbstractPrior, Allowed, Steps
+from ._prior import AbstractPrior, Allowed
+from ._weights import Steps, Summary
 
 
+@saved_as("product", logs=["log_probs"])
 @final
 class Product(AbstractPrior):
     """q(path) = the product over steps j of probs[j, path[j]].
@@ -51,7 +53,7 @@ class Product(AbstractPrior):
         log_joint = self.log_probs + table
         log_total = self._log_total(table)
         marginals = jnp.where(jnp.isneginf(log_total), 0.0, jnp.exp(log_normalize(log_joint)))
-        return Summary(log_total, marginals, first_maximum(log_joint, jnp.max(log_joint, axis=1)))
+        return Summary(log_total, marginals, first_maximum(log_joint))
 
     def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
         # The coefficients of the polynomial: the product over steps of (same + different * z).

@@ -19,7 +19,7 @@ from .._text.tokens import pad_to, stack
 from ._arrays import digits, score
 from ._layout import Layout
 from ._prior import AbstractPrior
-from ._roles import Reading, Roles
+from ._roles import Roles, Tally
 
 MAX_COMPLETIONS = 2**24
 MAX_TERMS = 2**33
@@ -88,12 +88,12 @@ def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
     return head, Layout(*(column[first:] for column in layout)), layout.holes - first
 
 
-def _filled(roles: Roles, start: Reading, rest: Layout, holes: Array, index: Array) -> Array:
+def _filled(roles: Roles, start: Tally, rest: Layout, holes: Array, index: Array) -> Array:
     tokens = jnp.asarray(rest.tokens).at[holes].set(digits(index, roles.vocab_size, len(holes)))
     return roles.table(roles.read(start, tokens, jnp.asarray(rest.roles))).value
 
 
-def _batch_size(start: Reading, other: object) -> int:
+def _batch_size(start: Tally, other: object) -> int:
     size = sum(leaf.size for leaf in jax.tree.leaves((start, eqx.filter(other, eqx.is_array))))
     return max(1, WORKING_ELEMENTS // (4 * size))
 

@@ -9,10 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._execution.options import Execution
+from .._kernels.base import Kernel
 from .._numerics.compiling import compiled
+from .._numerics.limits import count, require
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.sums import RunningSum, add_up
-from .._numerics.tables import on_device
+from .._numerics.tables import (
+    Logs,
+    on_device,
+)
+from .._storage.saving import MAX_STEPS, saved_as
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.structure import TextStructure
@@ -22,16 +29,17 @@ from .._text.tokens import PAD, Tokens, screen
 from . import _scoring
 from ._arrays import as_paths, score
 from ._layout import HOLE, Layout
-from ._roles import DELIMITER, IGNORED, QUERY, Reading, Roles
+from ._roles import DELIMITER, IGNORED, QUERY, Roles, Tally
 
 
 class PathState(NamedTuple):
     """The atomic tasks' state, which all paths share, and the place in the current example."""
 
-    reading: Reading
+    reading: Tally
     position: Int[Array, ""]
 
 
+@saved_as("paths", settings=["lengths", "delimiter"], arrays=["paths"], parts=["roles"])
 @final
 class PathTasks(AbstractTasks):
     """Documents `query step ... step ; query step ... step ; ...` that follow one path each."""
@@ -46,6 +54,16 @@ class PathTasks(AbstractTasks):
         self.roles, self.lengths, self.delimiter = roles, tuple(lengths), delimiter
         self.paths = on_device(as_paths(paths, "paths", roles.steps, roles.num_tasks))
         roles.check_example_length(self.every, "An example of these lengths")
+
+    @classmethod
+    def _restore(cls, roles: Roles, paths: np.ndarray, lengths: Any, delimiter: int) -> "PathTasks":
+        require(roles, Roles, "roles")
+        sizes = tuple(count(length, "A length") for length in lengths)
+        if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_STEPS:
+            raise ValueError(f"The lengths must fit the paths, and sum to at most {MAX_STEPS:,}.")
+        if count(delimiter, "delimiter") >= roles.vocab_size:
+            raise ValueError(f"delimiter is {delimiter}, which is not a token.")
+        return cls(roles, paths, sizes, delimiter)
 
     @property
     def num_tasks(self) -> int:
@@ -91,14 +109,8 @@ class PathTasks(AbstractTasks):
         reading = reading._replace(table=state.reading.table)
         return PathState(reading, (state.position + 1) % (self.every + 1))
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        def by_path(tables: Float[Array, "batch steps task"]) -> Float[Array, "batch path"]:
-            return jax.vmap(score, (0, None))(tables, self.paths)
-
-        labels = jnp.broadcast_to(self.labels(tokens.shape[1]), tokens.shape)
-        tables = _scoring.read_sums(self.roles, tokens, labels)
-        sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
-        return sums.only_if(~self.misplaces_delimiter(tokens)[:, None])
+    def _as_kernel(self, run: Execution) -> Kernel:
+        return _BySteps(self, run)
 
     def misplaces_delimiter(self, tokens: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
         due = tokens[:, self.every :: self.every + 1]
@@ -116,6 +128,22 @@ class PathTasks(AbstractTasks):
         return jnp.asarray(self.labels(self.every + 1))[state.position]
 
 
+@dataclasses.dataclass(frozen=True)
+class _BySteps(Kernel):
+    """Scores the atomic tasks once, and adds up each path's entries of their step table."""
+
+    tasks: PathTasks
+
+    def sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
+        def by_path(tables: Float[Array, "batch steps task"]) -> Float[Array, "batch path"]:
+            return jax.vmap(score, (0, None))(tables, self.tasks.paths)
+
+        labels = jnp.broadcast_to(self.tasks.labels(tokens.shape[1]), tokens.shape)
+        tables = _scoring.read_sums(self.tasks.roles, tokens, labels)
+        sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
+        return sums.only_if(~self.tasks.misplaces_delimiter(tokens)[:, None])
+
+
 @compiled
 def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "batch steps task"]:
     clean, spoilt = screen(tokens, tasks.vocab_size)
@@ -124,6 +152,7 @@ def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "
     return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 
+@saved_as("hidden-paths", settings=["shown_steps"], parts=["full"])
 @final
 class HiddenPathTasks(AbstractTasks):
     """`PathTasks` with some steps left out of the text, tabulated with those steps summed out."""
@@ -146,14 +175,16 @@ class HiddenPathTasks(AbstractTasks):
         for _ in range(length):
             log_shorter = logsumexp(log_prefixes)
             unseen = jnp.isneginf(log_shorter)[..., None]
-            levels.insert(0, log_normalize(jnp.where(unseen, 0.0, log_prefixes)))
+            levels.insert(0, Logs(log_normalize(jnp.where(unseen, 0.0, log_prefixes))))
             log_prefixes = log_shorter
-        # The logs go in as they are, since a rare token's probability could underflow.
-        blank = TableTasks([np.full(level.shape, 1 / size) for level in levels])
-        rows = [level.reshape(full.num_tasks, -1, size) for level in levels]
-        log_rows = jnp.concatenate([*rows, blank.log_rows[:, -1:]], axis=1)
-        table = eqx.tree_at(lambda table: table.log_rows, blank, log_rows)
-        self.table = Delimited(table, every=length, token=full.delimiter)
+        self.table = Delimited(TableTasks(levels), every=length, token=full.delimiter)
+
+    @classmethod
+    def _restore(cls, full: PathTasks, shown_steps: list[int]) -> "HiddenPathTasks":
+        require(full, PathTasks, "full")
+        if any(count(step, "A shown step") >= full.roles.steps for step in shown_steps):
+            raise ValueError(f"shown_steps must be below {full.roles.steps}.")
+        return cls(full, tuple(shown_steps))
 
     @property
     def roles(self) -> Roles:
@@ -187,5 +218,5 @@ class HiddenPathTasks(AbstractTasks):
     def advance(self, state: Any, token: Int[Array, ""]) -> Any:
         return self.table.advance(state, token)
 
-    def _sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
-        return self.table._sums(tokens)
+    def _as_kernel(self, run: Execution) -> Kernel:
+        return self.table._as_kernel(run)

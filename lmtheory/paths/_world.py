@@ -15,11 +15,17 @@ from .._inference.sharding import shard
 from .._numerics.limits import count, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.module import Module, replaced
-from .._numerics.tables import TableLike, is_traced, log_coin, log_table
+from .._numerics.tables import (
+    Logs,
+    TableLike,
+    is_traced,
+    log_table,
+)
+from .._storage.saving import saved_as
 from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
-from .._tasks.delimited import Delimited
-from .._tasks.wrapped import Uninterrupted, bare
+from .._tasks.delimited import without_chance_delimiters
+from .._tasks.wrapped import bare
 from .._text.prompt import Prompt
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
@@ -60,9 +66,10 @@ def step_log_likelihoods(
     else:
         given = None if steps is None else count(steps, "steps", 1)
         roles = Roles((tasks,), None, 0, _layout.count_steps(prompts, given))
-    return _tables(language, roles, prompt, with_queries=False)
+    return step_tables(language, roles, prompt, with_queries=False)
 
 
+@saved_as("world", parts=["language", "prior", "_roles"])
 @final
 class World(Module):
     """Atomic tasks and a prior over their paths: Equation 6 of Jiao et al. (2026).
@@ -126,7 +133,7 @@ class World(Module):
 
     def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
         """The step table with the queries added, so that a path sums to log q(prompt | path)."""
-        return _tables(self.language, self._roles, prompt, with_queries=True)
+        return step_tables(self.language, self._roles, prompt, with_queries=True)
 
     def posterior(
         self, prompt: Prompts, *, step_lengths: Lengths = 1, throw: bool = True
@@ -148,7 +155,7 @@ class World(Module):
             sequence = error.sequence
         cause = "however its hidden steps are filled in, no path of the prior can produce it"
         if not hides:  # If the steps alone are at fault, this says how.
-            prior.posterior(_tables(self.language, self._roles, prompt, with_queries=False))
+            prior.posterior(step_tables(self.language, self._roles, prompt, with_queries=False))
             cause = "its steps are possible, but not together with its queries"
         raise unexplained(sequence, cause)
 
@@ -215,29 +222,35 @@ class World(Module):
         names, labels = language.task_names, None
         if not is_traced(paths):
             labels = [" > ".join(names[task] for task in path) for path in paths.tolist()]
-        uniform = Language(
+        return Language(
             tasks if len(shown) == steps else HiddenPathTasks(tasks, shown),
+            Logs(log_normalize(log_prior)),
             vocabulary=language.vocabulary,
             task_names=labels,
             delimiter=language.delimiter,
         )
-        return eqx.tree_at(lambda language: language.log_prior, uniform, log_normalize(log_prior))
 
     @property
     def _roles(self) -> Roles:
         """Derived each time, so that `eqx.tree_at` and gradients on `language` take effect."""
-        families = tuple(map(_without_chance_delimiters, (self.language.tasks, *self._step_tasks)))
+        families = tuple(map(without_chance_delimiters, (self.language.tasks, *self._step_tasks)))
         log_probs = self._log_query_probs
         if log_probs is None and self._query_step is None:
             log_probs = self.language.log_prior[None]
         return Roles(families, log_probs, self._query_step or 0, self.prior.steps)
 
-    def _with_roles(self, roles: Roles) -> "World":
+    @classmethod
+    def _restore(cls, language: Language, prior: AbstractPrior, roles: Roles) -> "World":
+        world = cls(language, prior)
+        require(roles, Roles, "roles")
+        sizes = language.num_tasks, language.vocab_size, prior.steps
+        if (roles.num_tasks, roles.vocab_size, roles.steps) != sizes:
+            raise ValueError("The roles do not fit the language and the prior.")
         log_probs, step = roles.log_query_probs, roles.query_step
-        if log_probs is not None and np.array_equal(log_probs, self.language.log_prior[None]):
+        if log_probs is not None and np.array_equal(log_probs, language.log_prior[None]):
             log_probs, step = None, None
         return replaced(
-            self, _step_tasks=roles.families[1:], _log_query_probs=log_probs, _query_step=step
+            world, _step_tasks=roles.families[1:], _log_query_probs=log_probs, _query_step=step
         )
 
     def _with_response(self, text: Layout, prompt: Prompt, lengths: Sequence[int]) -> Layout:
@@ -297,7 +310,7 @@ class World(Module):
         return eqx.tree_at(lambda codebook: codebook.log_probs, uniform, log_joint)
 
 
-def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
+def step_tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
     if isinstance(prompt, list | tuple) and not prompt:
         raise ValueError("The list of prompts is empty.")
     prompts = _as_list(prompt)
@@ -315,16 +328,6 @@ def _tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool
         )
     tables = _scoring.tables(roles, layouts)
     return tables[0] if isinstance(prompt, Prompt) else tables
-
-
-def _without_chance_delimiters(family: AbstractTasks) -> AbstractTasks:
-    """The prompt's layout places the delimiters, so no query or step may emit one."""
-    family = bare(family)
-    if not family.text_structure().by_chance:
-        return family
-    if not isinstance(family, Delimited):
-        return Uninterrupted(family)
-    return eqx.tree_at(lambda family: family.log_rate, family, log_coin(np.zeros(())))
 
 
 def _as_list(prompt: Any) -> list[Any]:

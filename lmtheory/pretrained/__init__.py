@@ -4,7 +4,7 @@ A task is a header text, and q(text | task) is the model's probability of the te
 `Model` needs the extra `pretrained`, and torch is not imported until one is made.
 """
 
-from .._inference.teaching import Lesson
+from .._evaluation.teaching import Lesson
 from ._model import Model
 from ._reading import Answers, Reading, choose_demonstrations, read
 from ._spec import Spec

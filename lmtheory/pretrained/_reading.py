@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from .._evaluation.teaching import MAX_SUBSETS, Lesson, teach
 from .._inference.posterior import Posterior, summarize
-from .._inference.teaching import MAX_SUBSETS, Lesson, teach
 from .._numerics.limits import choice, require
 from .._numerics.sums import RunningSum
 from .._text.names import find

@@ -11,13 +11,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._inference.posterior import first_maximum
 from .._numerics.logspace import logaddexp, logsumexp, safe_log
+from .._numerics.odds import log_odds, log_share
+from .._numerics.ties import first_maximum, tied_for_best
 
 Scalar = Float[Array, ""]
 
 TIE = 1e-12
-"""The relative difference within which two computed numbers count as equal."""
+"""How far above 0 a computed number must be to meet a strict inequality."""
 
 
 class Sizes(NamedTuple):
@@ -41,19 +42,6 @@ class Bounds(NamedTuple):
     corrected: Scalar
 
 
-def log_odds(log_weights: Float[Array, "*batch task"], task: Int[Array, "..."]) -> Array:
-    """The log of the weight off a task over the weight on it."""
-    own = jnp.arange(log_weights.shape[-1]).reshape((1,) * (log_weights.ndim - 1) + (-1,))
-    own = own == jnp.broadcast_to(task, log_weights.shape[:-1])[..., None].astype(own.dtype)
-    rivals, own = (logsumexp(jnp.where(mask, log_weights, -jnp.inf)) for mask in (~own, own))
-    return jnp.where(jnp.isneginf(own), jnp.inf, rivals - jnp.where(jnp.isneginf(own), 0.0, own))
-
-
-def log_share(log_odds: Array) -> Array:
-    """log(B / (1 + B)) from log B."""
-    return -jnp.logaddexp(0.0, -log_odds)
-
-
 def log_spread(log_weights: Float[Array, "*batch option"]) -> Float[Array, " *batch"]:
     """The log of the largest ratio between two positive weights."""
     least = jnp.min(jnp.where(jnp.isneginf(log_weights), jnp.inf, log_weights), axis=-1)
@@ -63,8 +51,8 @@ def log_spread(log_weights: Float[Array, "*batch option"]) -> Float[Array, " *ba
 def leads(log_weights: Float[Array, "*batch task"], task: Int[Array, "..."]) -> Array:
     """Whether the task is among the most probable, up to rounding."""
     index = jnp.broadcast_to(task, log_weights.shape[:-1])[..., None]
-    top, own = jnp.max(log_weights, axis=-1), jnp.take_along_axis(log_weights, index, -1)[..., 0]
-    return (own > -jnp.inf) & (own >= top - TIE * (1 + jnp.abs(top)))
+    best = tied_for_best(log_weights) & (log_weights > -jnp.inf)
+    return jnp.take_along_axis(best, index, -1)[..., 0]
 
 
 def history(sizes: Sizes) -> Bounds:
@@ -97,7 +85,7 @@ def in_context(
 ) -> InContext:
     """Theorem 17's ambiguity term, (e^(2 n phi) c eps)^m A(x), beside B / (1 + B)."""
     log_joint, log_joints = log_prior + log_query, log_prior[None] + log_demonstrations
-    task = first_maximum(log_joint, jnp.max(log_joint))
+    task = first_maximum(log_joint)
     query_odds, odds = log_odds(log_joint, task), log_odds(log_joints, task)
     imbalance, ambiguity = log_spread(log_prior), log_share(query_odds)
     coefficient = _largest(odds, shown) - log_share(-query_odds)
@@ -129,7 +117,7 @@ class Steps(NamedTuple):
     """K: the least distance between two feasible paths."""
 
 
-class Reading(NamedTuple):
+class Printed(NamedTuple):
     """One way to read Assumption 25 and Lemma 32."""
 
     consistent: Bool[Array, ""]
@@ -146,7 +134,7 @@ class Reading(NamedTuple):
     """The log of the absolute value of the bound, whose sign is that of `room`."""
 
 
-def printed_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes, *, literal: bool) -> Reading:
+def printed_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes, *, literal: bool) -> Printed:
     """Lemma 32: C (e^(2 n phi) c1 eps)^(m K), for the path with index `target`.
 
     Read literally, a step's posterior follows all of its demonstration so far, and c2 is the best
@@ -170,7 +158,7 @@ def printed_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes, *, literal
     scale = imbalance + drift * (len(path) - distance) - (m + 1) * floor - safe_log(jnp.abs(room))
     size = scale + _power(drift + imbalance + coefficient, m * distance)
     consistent = jnp.all(leads(after, path[None]) | ~shown)
-    return Reading(consistent, imbalance, floor, coefficient, room, size)
+    return Printed(consistent, imbalance, floor, coefficient, room, size)
 
 
 class Corrected(NamedTuple):

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from .._inference.predictor import Predictor
+from .._evaluation.predictor import Predictor
 from .._numerics.limits import choice
 from .._text.prompt import Prompt
 from ..paths import AbstractPrior, World
@@ -19,7 +19,7 @@ from ._worlds import Comparison
 Pretraining = World | AbstractPrior | None
 Lengths = int | Sequence[int]
 Path = Sequence[int | str] | np.ndarray | None
-Reading = Literal["stepwise", "literal"]
+Interpretation = Literal["stepwise", "literal"]
 
 
 def check_cot(
@@ -30,7 +30,7 @@ def check_cot(
     pretraining: Pretraining = None,
     path: Path = None,
     step_lengths: Lengths = 1,
-    reading: Reading = "stepwise",
+    reading: Interpretation = "stepwise",
 ) -> Check:
     """|p(y | prompt) - q~(y | x, path)| over all responses y: Theorem 26.
 
@@ -66,7 +66,7 @@ def check_path_inference(
     *,
     path: Path = None,
     step_lengths: Lengths = 1,
-    reading: Reading = "stepwise",
+    reading: Interpretation = "stepwise",
 ) -> Check:
     """|p(y | prompt) - q~(y | prompt, path)| over all responses y: Lemma 32.
 
@@ -241,7 +241,7 @@ _compositional_bounds = jax.jit(_bounds.compositional_shift)
 @jax.jit
 def _paths(
     steps: _bounds.Steps, target: jax.Array, sizes: _bounds.Sizes
-) -> tuple[_bounds.Reading, _bounds.Reading, _bounds.Corrected]:
+) -> tuple[_bounds.Printed, _bounds.Printed, _bounds.Corrected]:
     return (
         _bounds.printed_paths(steps, target, sizes, literal=False),
         _bounds.printed_paths(steps, target, sizes, literal=True),

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from .._evaluation.reachable import Supremum, supremum
 from .._inference.language import Language
-from .._inference.reachable import Supremum, supremum
+from .._kernels.base import State
 from .._numerics.limits import count, require_float64
 from .._numerics.logspace import float_dtype
-from .._tasks.base import AbstractTasks, State
-from .._tasks.delimited import Delimited
-from .._tasks.wrapped import bare
+from .._tasks.base import AbstractTasks
 from ..paths import World
 
 
@@ -52,7 +51,7 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
     if isinstance(source, World):
         language, families, expand = source.language, source._roles.families, _after_any
     elif isinstance(source, Language):
-        language, families, expand = source, (bare(source.tasks),), _after_possible
+        language, families, expand = source, (source.tasks,), _after_possible
     else:
         raise TypeError(f"Expected a Language or a World, not {type(source).__name__}.")
     live = np.asarray(language.log_prior > -np.inf) | isinstance(source, World)
@@ -60,7 +59,7 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
         supremum(
             expand,
             (family, language.delimiter, language.eos),
-            _Pair(family.initial_state(), family.initial_state(), live),
+            _Pair(family.initial_state(), family.initial_state(), np.int32(0), live),
             longest,
             sample=sample,
         )
@@ -80,6 +79,8 @@ class _Pair(NamedTuple):
     """After `h ; s`."""
     recent: State
     """After s alone."""
+    position: Any
+    """The tokens of the current example, where that has a fixed length."""
     live: Any
     """The tasks that count."""
 
@@ -93,12 +94,13 @@ def _after_possible(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair,
 
 def _after_any(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair, Array]:
     family = model[0]
-    allowed = jnp.ones((family.num_tasks, family.vocab_size), bool)
-    if isinstance(family, Delimited) and family.every is not None:
-        tokens = jnp.arange(family.vocab_size)[None]
-        due = now.whole.position[:, None] == family.every
-        allowed = jnp.where(due, tokens == family.token, tokens < family.tasks.vocab_size)
-    return _expand(model, now, allowed)
+    structure, is_delimiter = family.text_structure(), jnp.arange(family.vocab_size) == model[1]
+    allowed = jnp.ones(family.vocab_size, bool)
+    if (every := _every(family)) is not None:
+        allowed = jnp.where(
+            now.position == every, is_delimiter, ~(is_delimiter & structure.reserved)
+        )
+    return _expand(model, now, jnp.broadcast_to(allowed, (family.num_tasks, len(allowed))))
 
 
 def _expand(
@@ -119,6 +121,13 @@ def _expand(
         family.initial_state(),
     )
     live = now.live[None] & allowed.T[tokens] & (tokens != (-1 if eos is None else eos))[:, None]
-    if isinstance(family, Delimited) and family.every is not None:  # Elsewhere it is a word.
-        live = live.at[-1].set(live[-1] & (now.whole.position == family.every))
-    return gap, _Pair(advance(now.whole, tokens), restarted, live), jnp.any(live, axis=1)
+    position = jnp.zeros_like(tokens)
+    if (every := _every(family)) is not None:  # Elsewhere the delimiter's id is a word.
+        live = live.at[-1].set(live[-1] & (now.position == every))
+        position += (now.position + 1) % (every + 1)
+    return gap, _Pair(advance(now.whole, tokens), restarted, position, live), jnp.any(live, axis=1)
+
+
+def _every(family: AbstractTasks) -> int | None:
+    structure = family.text_structure()
+    return None if structure.delimiter is None else structure.every

@@ -8,12 +8,10 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._evaluation.predictor import Predictor
 from .._inference import naming
 from .._inference.language import Language
-from .._inference.predictor import Predictor
 from .._numerics.limits import require, require_float64
-from .._tasks.delimited import Delimited
-from .._tasks.wrapped import bare
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
@@ -147,15 +145,14 @@ class Parts(NamedTuple):
         language.encode(prompt)  # For its checks.
         encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
         whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
-        tasks = bare(language.tasks)
-        structure = tasks.text_structure()
+        structure = language._tasks.text_structure()
         every = None if structure.delimiter is None else structure.every
         for index, tokens in enumerate(whole):
             if every is not None and (len(tokens) + 1) % (every + 1):
                 remedy = " For examples of any length, use Delimited(rate=...)."
                 raise ValueError(
                     f"Demonstration {index} has {len(tokens)} tokens, but the delimiter follows "
-                    f"every {every}.{remedy if isinstance(tasks, Delimited) else ''}"
+                    f"every {every}.{remedy if structure.reserved else ''}"
                 )
         return cls(whole, language.vocabulary.encode_part(prompt.query))
 

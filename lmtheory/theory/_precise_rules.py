@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-if TYPE_CHECKING:
-    from ._precise import Machine
+Machine: TypeAlias = Any
+"""The interpreter in `_precise`, which passes itself to each rule."""
 
 RULES: dict[str, Callable[..., Any]] = {}
 ANY_TYPE: set[str] = set()

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._inference.counts import CountPredictor
-from .._inference.histories import (
-    _MAX_ENTRIES,
+from .._evaluation.counts import CountPredictor
+from .._evaluation.histories import (
+    MAX_ENTRIES,
     MAX_HISTORIES,
     check_length,
     last_rows,
     possible_histories,
 )
+from .._evaluation.predictor import Predictor
 from .._inference.language import Language
-from .._inference.predictor import Predictor
 from .._numerics.limits import positive, require, require_float64, spell
 from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.batch import bucket
@@ -23,7 +23,7 @@ from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus, lengths, pad_to
 from .._text.vocabulary import Text
 from ..nn import Transformer
-from ..nn._separation import greatest_norm, least_gap
+from ..nn.internal import greatest_norm, least_gap
 from . import _responses
 from ._check import Assumption, Check, Term
 from ._responses import largest
@@ -172,7 +172,7 @@ def _refuse_a_large_tree(language: Language, length: int) -> None:
     """
     check_length(language, length)
     size, rng = language.vocab_size, np.random.default_rng(0)
-    limit = min(MAX_HISTORIES, _MAX_ENTRIES // (length + size))
+    limit = min(MAX_HISTORIES, MAX_ENTRIES // (length + size))
     if size**length <= 2 * limit:
         return
     tokens, products = np.zeros((_WALKS, 0), np.int32), np.ones(_WALKS)

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._evaluation.histories import last_rows
+from .._evaluation.predictor import Predictor, predictions
 from .._inference.errors import ImpossibleEvidence
-from .._inference.histories import last_rows
 from .._inference.language import Language
-from .._inference.predictor import Predictor, predictions
 from .._inference.responses import check_responses
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket

@@ -18,10 +18,7 @@ from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from ..paths import AbstractPrior, Stationary, World, feasible, prior_mismatch, separation
-from ..paths import _layout as layout
-from ..paths._arrays import as_paths
-from ..paths._evidence_shift import check_comparable, shifts
-from ..paths._world import _tables
+from ..paths.internal import as_paths, check_comparable, layout, shifts, step_tables
 from . import _responses
 from ._bounds import Shift, Sizes, Steps
 from ._history import Measured, leaks
@@ -138,7 +135,7 @@ class Comparison:
         tables = (
             language.log_prior,
             Language(world._roles.families[0]).task_log_likelihoods(stack(queries)),
-            _tables(language, world._roles, alone, with_queries=False),
+            step_tables(language, world._roles, alone, with_queries=False),
             np.arange(rows) < shown,
             self.paths,
             self.after.log_prior,

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference.fewshot import PromptSet, draw_examples, task_laws
+from .._evaluation.fewshot import PromptSet, draw_examples, task_laws
 from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.limits import count

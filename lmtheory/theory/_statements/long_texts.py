@@ -9,8 +9,16 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from ...markov import Source, accuracy_for, couple, largest_deviation, risk, tokens_for, windows
-from ...markov._bounds import Guarantee
+from ...markov import (
+    Guarantee,
+    Source,
+    accuracy_for,
+    couple,
+    largest_deviation,
+    risk,
+    tokens_for,
+    windows,
+)
 from .._trial import Evidence, Trial
 
 _SIGNIFICANCE = 1e-12

@@ -7,10 +7,17 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ...nn import ContextualMapping, FeedForward, interpolate, paper_mapping, separation
-from ...nn._contextual import all_sequences
-from ...nn._paper_scales import PaperMapping
-from ...nn._separation import Separation, Tokenwise
+from ...nn import (
+    ContextualMapping,
+    FeedForward,
+    PaperMapping,
+    Separation,
+    Tokenwise,
+    interpolate,
+    paper_mapping,
+    separation,
+)
+from ...nn.internal import all_sequences
 from .._trial import Evidence, Trial
 
 _CASES = 1000

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.logspace import log_normalize, logsumexp, safe_log
-from ...paths._arrays import all_paths
+from ...paths.internal import all_paths
 from .._bounds import Shift, Sizes, Steps
 from .._draw import Draw
 

@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._numerics.limits import count, positive
+from .._numerics.ties import first_maximum
 
 MAX_SUBSETS = 2**16
 """The most subsets that are tried in all before the search turns greedy."""
@@ -55,9 +56,10 @@ def teach(
 
     def best(subsets: list[tuple[int, ...]], exhaustive: bool) -> Lesson:
         rows = np.array(subsets, np.intp).reshape(len(subsets), -1)
-        off = log_mass_off(log_joints(rows), task)
-        ranks = np.where(np.isnan(off), np.inf, off)  # A prompt that no task gives comes last.
-        first = int(np.argmax(ranks <= ranks.min() + 1e-12))
+        joints = log_joints(rows)
+        off = log_mass_off(joints, task)
+        ranks = np.where(np.isnan(off), -np.inf, -off)  # A prompt that no task gives comes last.
+        first = int(first_maximum(ranks, joints.min(where=np.isfinite(joints), initial=0)))
         log_mass = float(off[first])
         reached = log_mass <= log_target
         return Lesson(subsets[first], math.exp(log_mass), log_mass, exhaustive, reached)

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._inference.errors import ImpossibleEvidence
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import Table, namespace, on_device
 from .._text.tokens import PAD, Tokens, lengths, screen
-from .errors import ImpossibleEvidence
 
 
 def is_foreign(predictor: Any) -> bool:

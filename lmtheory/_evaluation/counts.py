@@ -11,12 +11,16 @@ from jaxtyping import Array, Float, Int
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count, positive
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
-from .._numerics.module import Module
-from .._numerics.tables import TableLike
+from .._numerics.module import Module, replaced
+from .._numerics.tables import (
+    TableLike,
+)
+from .._storage.saving import saved_as
 from .._text.batch import Batch, bucket
 from .._text.tokens import PAD, as_corpus, as_tokens, screen
 
 
+@saved_as("counts", settings=["alpha"], arrays=["counts"])
 @final
 class CountPredictor(Module):
     """p(token | history) = (count + alpha) / (visits + V * alpha), counted over a corpus.
@@ -51,6 +55,14 @@ class CountPredictor(Module):
         counts = np.zeros((bucket(total + 1), vocab_size), np.int32)
         counts.flat[np.concatenate(edges)] = np.concatenate(visits)
         self.counts = jnp.asarray(counts)
+
+    @classmethod
+    def _restore(cls, counts: np.ndarray, alpha: float) -> "CountPredictor":
+        if counts.ndim != 2 or counts.dtype != np.int32 or (counts < 0).any():
+            raise ValueError("counts must be a table of whole numbers.")
+        if np.count_nonzero(counts) + 2 > len(counts) or counts[-1].any():
+            raise ValueError("counts lacks a row for some prefix.")
+        return replaced(cls([[0]], counts.shape[1], alpha), counts=jnp.asarray(counts))
 
     @property
     def vocab_size(self) -> int:

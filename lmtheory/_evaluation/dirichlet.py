@@ -12,12 +12,14 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import float_dtype, log_normalize, logaddexp, safe_log
-from .._numerics.module import Module
-from .._numerics.tables import TableLike, as_table, to_log
+from .._numerics.module import Module, replaced
+from .._numerics.tables import SavedLogs, TableLike, as_parameter, as_table, to_log
+from .._storage.saving import saved_as
 from .._text.batch import Batch
 from .._text.tokens import PAD, as_tokens, repeat_last_row, screen
 
 
+@saved_as("dirichlet", settings=["vocab_size", "order"], logs=["log_alpha"])
 @final
 class DirichletPredictor(Module):
     """p(token | history) = (count + alpha) / (row total + V * alpha).
@@ -37,6 +39,12 @@ class DirichletPredictor(Module):
         if value.ndim or (isinstance(value, np.ndarray) and not 0 < value < np.inf):
             raise ValueError(f"alpha must be one finite number above 0, but is {alpha}.")
         self.log_alpha = to_log(value)
+
+    @classmethod
+    def _restore(cls, vocab_size: int, order: int, alpha: SavedLogs) -> "DirichletPredictor":
+        with np.errstate(over="ignore"):
+            checked = cls(vocab_size, order, np.exp(alpha.values, dtype=np.float64))
+        return replaced(checked, log_alpha=as_parameter(alpha.values))
 
     @property
     def alpha(self) -> Float[Array, ""]:

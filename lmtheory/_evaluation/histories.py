@@ -5,16 +5,16 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._inference.language import Language
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to
-from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
 
 MAX_HISTORIES = 2**22
 MAX_LENGTH = 256
-_MAX_ENTRIES = 2**27
+MAX_ENTRIES = 2**27
 
 
 class Histories(NamedTuple):
@@ -95,7 +95,7 @@ def possible_histories(predictor: Predictor, length: int, limit: int = MAX_HISTO
                 f"limit is {limit:,}. Use a length of at most {shown}."
             )
         shape = total, length + log_probs.shape[1]
-        check_size(shape, "The histories and their laws", "Lower the length.", _MAX_ENTRIES)
+        check_size(shape, "The histories and their laws", "Lower the length.", MAX_ENTRIES)
         tokens = np.column_stack([tokens[parents], added.astype(np.int32)])
         log_weights = log_weights[parents] + log_probs[parents, added]
     return Histories(*map(np.concatenate, zip(*levels, strict=True)))

@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._inference.language import Language
 from .._numerics.logspace import float_dtype, log_normalize
 from .._numerics.tables import Table, namespace, on_device
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, Tokens, as_batch, as_tokens
 from .._text.vocabulary import Text
 from . import foreign
-from .language import Language
 
 _ANY_ID = np.iinfo(np.int32).max
 _HALF_PRECISION = 0.03

@@ -9,20 +9,20 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
+from .._inference import naming
+from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
 from .._numerics.limits import check_power, check_size, count
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import Table, namespace, on_device
-from .._tasks.base import AbstractTasks
-from .._tasks.delimited import Delimited
+from .._numerics.ties import first_maximum
+from .._tasks.base import AbstractTasks, kernel_of
+from .._tasks.delimited import example_tasks
 from .._tasks.structure import TextStructure
-from .._tasks.wrapped import Uninterrupted, bare
 from .._text.prompt import Prompt
 from .._text.tokens import PAD, Tokens
-from . import naming
-from .language import Language
-from .posterior import first_maximum
 
 _MOST_STEP_VALUES = 2**12
 
@@ -77,7 +77,7 @@ class PromptSet(eqx.Module):
 @compiled
 def most_likely(log_probs: Float[Table, "num vocab"]) -> Int[Array, " num"]:
     """The most likely token of each law. Ties, up to rounding, go to the lowest id."""
-    return first_maximum(jnp.asarray(log_probs), jnp.max(log_probs, axis=-1))
+    return first_maximum(log_probs)
 
 
 def sample_prompts(
@@ -161,14 +161,9 @@ def draw_examples(
 ) -> tuple[Int[Array, "num demonstration length"], Int[Array, "num length-1"], Int[Array, " num"]]:
     """The demonstrations, the query and the task of each prompt."""
     num, demonstrations = count(num, "num", 1), count(demonstrations, "demonstrations")
-    family = bare(language.tasks)
-    length = _example_length(family.text_structure(), length)
+    length = _example_length(language._tasks.text_structure(), length)
     check_size((num, demonstrations + 1, length), "The prompts", "Draw them in parts.")
-    if isinstance(family, Delimited):
-        family = family.tasks
-    elif family.text_structure().by_chance:
-        family = Uninterrupted(family)
-    examples = Language(family)
+    examples = Language(example_tasks(language.tasks))
 
     task_key, text_key = random.split(as_key(key))
     if tasks is None:
@@ -186,7 +181,8 @@ def task_laws(
     family: AbstractTasks, queries: Int[Array, "num time"], tasks: Int[Array, " num"]
 ) -> Float[Array, "num vocab"]:
     """log q(token | query, task), each query under its own task."""
-    _, states = family._read(jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD))
+    padded = jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD)
+    _, states = kernel_of(family, Execution()).read(padded)
     return jax.vmap(lambda state, task: family.next_log_probs(state)[task])(states, tasks)
 
 

@@ -4,6 +4,8 @@ A cell is one (row, token) entry of the table. Padding is one more cell, of prob
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -16,15 +18,51 @@ from .._numerics.logspace import (
     HIGHEST,
     cannot_underflow,
     finite_max,
+    float_dtype,
     least_finite,
     safe_log,
     trusted_floor,
 )
-from .._numerics.loops import long_scan
+from .._numerics.loops import long_scan, redone
 from .._numerics.sums import RunningSum, add_up
+from .._text.tokens import PAD, lengths, repeat_last_row
+from .base import Kernel, Predictions, State, Texts
 
 _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
+
+
+@dataclass(frozen=True)
+class Lookup(Kernel):
+    log_rows: Float[Array, "task row vocab"]
+    find_rows: Callable[[Texts], Int[Array, "batch time+1"]]
+    """The row after each prefix of tokens that hold no padding."""
+
+    def read(self, tokens: Texts, start: State = None) -> tuple[RunningSum, State]:
+        if start is not None:
+            return super().read(tokens, start)
+        rows = self.find_rows(jnp.maximum(tokens, 0))
+        sums = score(self.log_rows, self._cells(rows[:, :-1], tokens)).astype(float_dtype())
+        last = jnp.take_along_axis(rows, lengths(tokens)[:, None], axis=1)
+        return sums, jnp.broadcast_to(last, sums.total.shape)
+
+    def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
+        generic = super().predict
+        if self.log_rows.shape[1] > tokens.size:  # Preparing the table would not pay.
+            return generic(log_prior, tokens)
+        rows = repeat_last_row(self.find_rows(jnp.maximum(tokens, 0)), tokens)
+        cells = self._cells(rows, jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
+        log_rows = self.log_rows.astype(log_prior.dtype)
+        log_probs, possible, safe = predict(log_rows, log_prior, rows, cells)
+        return redone(safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens)
+
+    def lane(self, time: int, predicting: bool) -> int:
+        return super().lane(time, True) if predicting else self._state_lane()
+
+    def _cells(self, rows: Int[Array, "batch time"], tokens: Texts) -> Int[Array, "batch time"]:
+        """Flat indices into `[row, vocab]`, with padding sent to one more cell at the end."""
+        _, num_rows, size = self.log_rows.shape
+        return jnp.where(tokens == PAD, num_rows * size, rows * size + tokens)
 
 
 def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]) -> RunningSum:

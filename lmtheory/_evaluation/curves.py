@@ -6,15 +6,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from .._inference.errors import ImpossibleEvidence
+from .._inference.language import Language
+from .._inference.stream import Stream
 from .._numerics.limits import counts, real, require
 from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
-from .errors import ImpossibleEvidence
 from .fewshot import PromptSet, answer_laws, most_likely
 from .intervals import with_intervals
-from .language import Language
 from .predictor import Predictor, predictions, relative_entropy
-from .stream import Stream
 
 _TOKENS_PER_CALL = 2**18
 

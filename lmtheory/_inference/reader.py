@@ -1,0 +1,220 @@
+"""The compiled operations of the Bayes reader, on flat batches `[batch, time]` of any ids."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias, TypeVar, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._execution import tiling
+from .._execution.options import Execution
+from .._execution.tile import Tile
+from .._kernels.base import Kernel, Progress, State, Stepper
+from .._numerics.compiling import compiled
+from .._numerics.logspace import float_dtype, logaddexp, logsumexp
+from .._numerics.sums import RunningSum, add_up
+from .._tasks.base import AbstractTasks, footprint, kernel_of
+from .._text.tokens import PAD, screen
+from .posterior import Posterior, summarize
+
+T = TypeVar("T")
+
+Work: TypeAlias = Callable[[Kernel, Tile], T]
+
+
+@final
+class Reader(eqx.Module):
+    """A language without its names, so that languages of one shape share compiled programs."""
+
+    tasks: AbstractTasks
+    log_prior: Float[Array, " task"]
+    eos: int | None = eqx.field(static=True)
+    execution: Execution = eqx.field(static=True)
+
+    def tile(self, clean: Int[Array, "batch time"], state: State = None) -> Tile:
+        return Tile(self.tasks, self.log_weights, clean, state)
+
+    def per_task(self, work: Work[tuple[T, Any]], tile: Tile, axis: int) -> tuple[T, Any]:
+        """`tiling.per_task`, for work that is given each tile's kernel. Its rows are tokens."""
+        cost = footprint(self.tasks, self.execution, tile.rows.shape[1], False)
+        return tiling.per_task(self._on_tile(work), tile, cost, self.execution, axis)
+
+    def merged(
+        self,
+        work: Work[T],
+        merge: Callable[[T, T, Any], T],
+        tile: Tile,
+        *,
+        predicting: bool = False,
+    ) -> T:
+        """`tiling.merged`, likewise."""
+        time = tile.rows.shape[1] if eqx.is_array(tile.rows) else 1
+        cost = footprint(self.tasks, self.execution, time, predicting)
+        return tiling.merged(self._on_tile(work), merge, tile, cost, self.execution)
+
+    def _on_tile(self, work: Work[T]) -> Callable[[Tile], T]:
+        return lambda tile: work(kernel_of(tile.tasks._built(), self.execution), tile)
+
+    def screen(
+        self, tokens: Int[Array, "batch time"]
+    ) -> tuple[Int[Array, "batch time"], Bool[Array, "batch time+1"]]:
+        return screen(tokens, self.tasks.vocab_size, self.eos)
+
+    def is_eos(self, tokens: Int[Array, "*shape"]) -> Bool[Array, "*shape"]:
+        return jnp.zeros(tokens.shape, bool) if self.eos is None else tokens == self.eos
+
+    @property
+    def log_weights(self) -> Float[Array, " task"]:
+        """The prior, in the dtype that inference runs in."""
+        return self.log_prior.astype(float_dtype())
+
+
+def added(first: Array, second: Array, _: Any) -> Array:
+    """Merges the log-masses of two sets of tasks."""
+    return logaddexp(first, second)
+
+
+def ruled_out(log_joint: RunningSum, spoilt: Bool[Array, " *batch"]) -> RunningSum:
+    return log_joint.only_if(~spoilt[..., None])
+
+
+def scores(
+    reader: Reader, clean: Int[Array, "batch time"], start: State = None, *, states: bool
+) -> tuple[RunningSum, State]:
+    """log q(tokens | task) for screened tokens, and the states after them if they are asked for."""
+
+    def work(kernel: Kernel, tile: Tile) -> tuple[Any, State]:
+        sums, state = (
+            kernel.read(tile.rows, tile.state) if states else (kernel.sums(tile.rows), None)
+        )
+        # In float64 the second float is not worth another array the size of the result.
+        return (sums.value if float_dtype() == jnp.float64 else sums), state
+
+    found, state = reader.per_task(work, reader.tile(clean, start), axis=1)
+    return (found if isinstance(found, RunningSum) else RunningSum.of(found)), state
+
+
+def _sums(reader: Reader, tokens: Int[Array, "batch time"]) -> RunningSum:
+    clean, spoilt = reader.screen(tokens)
+    found, _ = scores(reader, clean, states=False)
+    found = found._replace(total=jnp.where(clean[:, :1] == PAD, 0.0, found.total))
+    return ruled_out(found, spoilt[:, -1])
+
+
+@compiled
+def log_likelihoods(reader: Reader, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
+    return _sums(reader, tokens).value
+
+
+@compiled
+def log_prob(reader: Reader, tokens: Int[Array, "batch time"]) -> Float[Array, " batch"]:
+    def work(kernel: Kernel, tile: Tile) -> Array:
+        return logsumexp(kernel.sums(tile.rows).value + tile.log_weights[None])
+
+    clean, spoilt = reader.screen(tokens)
+    total = reader.merged(work, added, reader.tile(clean))
+    return jnp.where(spoilt[:, -1], -jnp.inf, jnp.where(clean[:, 0] == PAD, 0.0, total))
+
+
+@compiled
+def posterior(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
+    found = _sums(reader, tokens)
+    return tiling.each_row(
+        lambda rows: summarize(rows.add(reader.log_weights[None])), found, reader.execution
+    )
+
+
+@compiled
+def trajectory(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
+    clean, spoilt = reader.screen(tokens)
+    log_joint = _rows(reader, clean, lambda _, now: now.log_joint)
+    return tiling.each_row(summarize, ruled_out(log_joint, spoilt), reader.execution)
+
+
+@compiled
+def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Array, "batch time+1"]:
+    def work(kernel: Kernel, tile: Tile) -> Array:
+        return kernel.rows(tile.log_weights, tile.rows, lambda now: now.possible)
+
+    clean, spoilt = reader.screen(tokens)
+    return reader.merged(work, lambda x, y, _: x | y, reader.tile(clean)) & ~spoilt
+
+
+@compiled
+def next_log_probs(
+    reader: Reader, tokens: Int[Array, "batch time"]
+) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
+    def work(kernel: Kernel, tile: Tile) -> _Prediction:
+        log_mass = logsumexp(tile.log_weights)
+        log_probs, possible = kernel.predict(tile.log_weights, tile.rows)
+        masses = jnp.full(len(possible), log_mass)
+        return _Prediction(masses, log_probs, possible & (log_mass > -jnp.inf))
+
+    clean, spoilt = reader.screen(tokens)
+    _, log_probs, possible = reader.merged(work, _mixed, reader.tile(clean), predicting=True)
+    if reader.eos is not None:
+        ended = jnp.pad(jnp.cumsum(reader.is_eos(clean), axis=1), ((0, 0), (1, 0))) > 0
+        log_probs = jnp.where(ended[..., None], -jnp.inf, log_probs)
+    possible &= ~spoilt
+    return jnp.where(possible[..., None], log_probs, jnp.nan), possible
+
+
+@compiled
+def beliefs(
+    reader: Reader, tokens: Int[Array, "batch time"]
+) -> tuple[Float[Array, "batch time+1 task hidden"], Bool[Array, "batch time+1"]]:
+    clean, spoilt = reader.screen(tokens)
+    log_joint, log_beliefs = _rows(
+        reader, clean, lambda tasks, now: (now.log_joint, tasks.log_beliefs(now.state))
+    )
+    rows = Progress(None, ruled_out(log_joint, spoilt))
+    joint = jnp.exp(rows.log_posterior[..., None] + log_beliefs.astype(float_dtype()))
+    return jnp.where(rows.possible[..., None, None], joint, jnp.nan), rows.possible
+
+
+def _rows(reader: Reader, clean: Array, observe: Callable[[Stepper, Progress], T]) -> T:
+    """Something with a leading task axis, after every prefix."""
+
+    def work(kernel: Kernel, tile: Tile) -> tuple[T, None]:
+        return kernel.rows(tile.log_weights, tile.rows, partial(observe, kernel.tasks)), None
+
+    return reader.per_task(work, reader.tile(clean), axis=2)[0]
+
+
+class _Prediction(NamedTuple):
+    """What a reader predicts who knows that the task is in some set."""
+
+    log_mass: Float[Array, " batch"]
+    """The set's prior."""
+    log_probs: Float[Array, "batch time+1 vocab"]
+    possible: Bool[Array, "batch time+1"]
+
+
+def _mixed(
+    first: _Prediction, second: _Prediction, tokens: Int[Array, "batch time"]
+) -> _Prediction:
+    """The reader of two sets together. Their own predictions say how the odds between them move."""
+    both, sides = first.possible & second.possible, (first, second)
+    taken = [
+        jnp.take_along_axis(x.log_probs[:, :-1], jnp.maximum(tokens, 0)[..., None], axis=2)[..., 0]
+        for x in sides
+    ]
+    counted = both & jnp.pad(tokens != PAD, ((0, 0), (1, 0)), constant_values=True)
+    steps = [
+        jnp.where(counted, jnp.column_stack([x.log_mass, moves]), 0.0)
+        for x, moves in zip(sides, taken, strict=True)
+    ]
+    log_odds = add_up(lambda x: jnp.cumsum(x, axis=1), steps[0] - steps[1], both.shape[1]).value
+    weighted = [
+        jnp.where(
+            x.possible[..., None],
+            jnp.where(both, jax.nn.log_sigmoid(odds), 0.0)[..., None] + x.log_probs,
+            -jnp.inf,
+        )
+        for x, odds in zip(sides, (log_odds, -log_odds), strict=True)
+    ]
+    log_mass = logaddexp(first.log_mass, second.log_mass)
+    return _Prediction(log_mass, logaddexp(*weighted), first.possible | second.possible)

@@ -1,0 +1,125 @@
+"""The kernel that serves every family, and that the faster ones extend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._execution.options import Execution
+from .._numerics.arrays import select, size_of
+from .._numerics.logspace import float_dtype, log_normalize, logsumexp
+from .._numerics.loops import long_scan
+from .._numerics.sums import RunningSum
+from .._text.tokens import PAD
+
+T = TypeVar("T")
+
+State: TypeAlias = Any
+"""A pytree of fixed shape, with a leading task axis."""
+
+Texts: TypeAlias = Int[Array, "batch time"]
+"""Tokens that are in range, and padded on the right."""
+
+Predictions: TypeAlias = tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]
+"""The next token's law after each prefix, and whether that prefix is possible."""
+
+
+@runtime_checkable
+class Stepper(Protocol):
+    """What a kernel needs of `AbstractTasks`."""
+
+    @property
+    def num_tasks(self) -> int: ...
+    @property
+    def vocab_size(self) -> int: ...
+    def initial_state(self) -> State: ...
+    def advance(self, state: State, token: Array, /) -> State: ...
+    def next_log_probs(self, state: State, /) -> Array: ...
+    def token_log_probs(self, state: State, token: Array, /) -> Array: ...
+    def log_beliefs(self, state: State, /) -> Array: ...
+
+
+class Progress(eqx.Module):
+    """All that the Bayes reader keeps of one history."""
+
+    state: State
+    log_joint: RunningSum
+    """log q(task, history)."""
+
+    def after(self, tasks: Stepper, token: Int[Array, ""]) -> "Progress":
+        """One token on. Padding changes nothing."""
+        real, token = token != PAD, jnp.maximum(token, 0)
+        log_probs = jnp.where(real, tasks.token_log_probs(self.state, token), 0.0)
+        state = select(real, tasks.advance(self.state, token), self.state)
+        return Progress(state, self.log_joint.add(log_probs))
+
+    @property
+    def possible(self) -> Bool[Array, " *batch"]:
+        return ~jnp.all(jnp.isneginf(self.log_joint.total), axis=-1)
+
+    @property
+    def log_posterior(self) -> Float[Array, "*batch task"]:
+        return log_normalize(self.log_joint.split()[0])
+
+    def next_log_probs(self, tasks: Stepper) -> Float[Array, " vocab"]:
+        log_posterior = self.log_posterior
+        log_laws = tasks.next_log_probs(self.state).astype(log_posterior.dtype)
+        return logsumexp(log_posterior[:, None] + log_laws, axis=0)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Reads a token at a time, in log space. A subclass overrides what it can do faster."""
+
+    tasks: Stepper
+    run: Execution
+
+    def sums(self, tokens: Texts) -> RunningSum:
+        """log q(tokens | task), `[batch, task]`."""
+        return self.read(tokens)[0]
+
+    def read(self, tokens: Texts, start: State = None) -> tuple[RunningSum, State]:
+        """The same sums and the states after the tokens, going on from a batch of states."""
+        nothing = jnp.zeros(self.tasks.num_tasks, float_dtype())
+        end, _ = self.along(nothing, tokens, lambda _: None, start)
+        return end.log_joint, end.state
+
+    def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
+        """What the reader predicts who has this prior, which need not be normalised."""
+        return self.rows(log_prior, tokens, lambda x: (x.next_log_probs(self.tasks), x.possible))
+
+    def rows(self, log_prior: Array, tokens: Texts, observe: Callable[[Progress], T]) -> T:
+        """`observe` after every prefix of every text, stacked to `[batch, time + 1, ...]`."""
+        padded = jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
+        return self.along(log_prior, padded, observe)[1]
+
+    def along(
+        self, log_prior: Array, tokens: Texts, observe: Callable[[Progress], T], start: State = None
+    ) -> tuple[Progress, T]:
+        """The progress after each text, and `observe` before each of its tokens."""
+
+        def one(text: Int[Array, " time"], state: State) -> tuple[Progress, T]:
+            state = self.tasks.initial_state() if state is None else state
+            return self._scan(Progress(state, RunningSum.of(log_prior)), text, observe, len(tokens))
+
+        return jax.vmap(one)(tokens, start)
+
+    def lane(self, time: int, predicting: bool) -> int:
+        """About how many numbers this holds at once for each pair of a text and a task."""
+        return self._state_lane() + 3 * self.tasks.vocab_size
+
+    def _state_lane(self) -> int:
+        size = size_of(jax.eval_shape(lambda: self.tasks.initial_state()))
+        return 8 + 6 * -(-size // self.tasks.num_tasks)
+
+    def _scan(
+        self, start: Progress, text: Array, observe: Callable[[Progress], T], batch: int
+    ) -> tuple[Progress, T]:
+        def step(now: Progress, token: Int[Array, ""]) -> tuple[Progress, T]:
+            return now.after(self.tasks, token), observe(now)
+
+        return long_scan(step, start, text, PAD, batch)

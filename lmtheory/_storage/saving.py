@@ -1,0 +1,125 @@
+"""From objects to a description with named tensors, and back. Each class declares its own format.
+
+A description holds a `kind`, its settings and its parts. Tensors are named by their path, such as
+`tasks.log_emissions`, and hold logs, so that a probability below float32's range survives. Loading
+goes through the constructors, so a file is checked like any other input.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import numpy as np
+
+from .._numerics.limits import MAX_ELEMENTS, require
+from .._numerics.tables import SavedLogs, is_traced
+from .container import Tensors
+
+C = TypeVar("C", bound=type)
+
+Saved: TypeAlias = tuple[Any, Tensors]
+
+MAX_STEPS = 2**20
+"""The most steps in a saved path, and tokens in one of its examples. No tensor bounds these."""
+
+
+class Format(NamedTuple):
+    kind: str
+    cls: Any
+    settings: Mapping[str, str]
+    logs: Sequence[str]
+    arrays: Sequence[str]
+    parts: Sequence[str]
+    alone: bool
+
+
+FORMATS: dict[str, Format] = {}
+
+
+def saved_as(
+    kind: str,
+    *,
+    settings: Sequence[str] | Mapping[str, str] = (),
+    logs: Sequence[str] = (),
+    arrays: Sequence[str] = (),
+    parts: Sequence[str] = (),
+    alone: bool = True,
+) -> Callable[[C], C]:
+    """Declare which attributes of a class `save` writes.
+
+    `load` passes them by name to the class's `_restore` if it has one, or else to its constructor.
+    A class whose tensors have no fixed names gives `_describe` and `_rebuild` instead.
+
+    Args:
+        kind: The name of the class in a file, which can never change.
+        settings: JSON values. A dict maps their names in the file to the attributes.
+        logs: Tables of log-probabilities, or None. They come back as `Logs`, without `log_`.
+        arrays: Other arrays.
+        parts: Objects that are saved in their turn, or tuples of them. A first `_` is dropped.
+        alone: Whether a file may hold this object by itself.
+    """
+    named = settings if isinstance(settings, Mapping) else {x.lstrip("_"): x for x in settings}
+
+    def declare(cls: C) -> C:
+        FORMATS[kind] = Format(kind, cls, named, logs, arrays, parts, alone)
+        return cls
+
+    return declare
+
+
+def describe(thing: Any, prefix: str = "") -> Saved:
+    if type(thing) is tuple and prefix:
+        each = [describe(item, f"{prefix}{i}.") for i, item in enumerate(thing)]
+        return [item for item, _ in each], {k: x for _, more in each for k, x in more.items()}
+    own = next((each for each in FORMATS.values() if type(thing) is each.cls), None)
+    if own is None:
+        raise TypeError(
+            f"A {type(thing).__name__} cannot be saved, because files hold no code. "
+            "The built-in families, models, baselines and path priors can."
+        )
+    if hasattr(own.cls, "_describe"):
+        description, tensors = own.cls._describe(thing)
+        return {"kind": own.kind, **description}, {prefix + k: x for k, x in tensors.items()}
+    if is_traced(thing):
+        raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
+    settings = {name: getattr(thing, attribute) for name, attribute in own.settings.items()}
+    description = {"kind": own.kind, "settings": settings}
+    tables = {name: getattr(thing, name) for name in (*own.logs, *own.arrays)}
+    tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
+    for part in own.parts:
+        name = part.lstrip("_")
+        description[name], more = describe(getattr(thing, part), f"{prefix}{name}.")
+        tensors |= more
+    return description, tensors
+
+
+def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
+    if isinstance(description, list):
+        return tuple(rebuild(item, tensors, f"{prefix}{i}.") for i, item in enumerate(description))
+    own = FORMATS.get(description["kind"])
+    if own is None or not (own.alone or prefix):
+        raise ValueError(f"The kind {description['kind']!r} is unknown. Upgrade lmtheory.")
+    if hasattr(own.cls, "_rebuild"):
+        inside = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
+        return own.cls._rebuild(description, inside)
+    logs = {name: tensors[prefix + name] for name in own.logs if prefix + name in tensors}
+    arrays = {name: tensors[prefix + name] for name in own.arrays}
+    _check(description["settings"], logs, arrays)
+    parts = [part.lstrip("_") for part in own.parts]
+    return getattr(own.cls, "_restore", own.cls)(
+        **description["settings"],
+        **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in parts},
+        **arrays,
+        **{name.removeprefix("log_"): SavedLogs(x) for name, x in logs.items()},
+    )
+
+
+def _check(settings: dict[str, Any], logs: Tensors, arrays: Tensors) -> None:
+    """Refuse sizes that cost a file nothing to state, before a constructor acts on them."""
+    require(settings, dict, "settings")
+    for name, value in settings.items():
+        limit = MAX_STEPS if name == "steps" else MAX_ELEMENTS
+        if name in ("steps", "every", "vocab_size", "num_tasks") and (value or 0) > limit:
+            raise ValueError(f"{name} is {value}, and the limit in a file is {limit:,}.")
+    for name, tensor in (logs | arrays).items():
+        if not tensor.size or tensor.dtype.kind not in ("f" if name in logs else "fi"):
+            raise ValueError(f"{name} cannot be {tensor.dtype}{list(tensor.shape)}.")
