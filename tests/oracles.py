@@ -134,3 +134,28 @@ def forward_in_logs(initial, transitions, emissions, tokens):
     for token in tokens[tokens >= 0]:
         alpha = np.logaddexp.reduce((alpha + log_e[:, :, token])[..., None] + log_t, axis=1)
     return np.logaddexp.reduce(alpha, axis=1)
+
+
+def filter_in_logs(initial, edges, tokens, state_emits, rate=None):
+    """log q(task, state, prefix) and log q(prefix, next token) for each prefix, by a uniform prior.
+
+    With a `rate`, one more token is a delimiter that starts every task again.
+    """
+    add = np.logaddexp.reduce
+    with np.errstate(divide="ignore"):
+        start, moves = (np.log(np.asarray(x, np.longdouble)) for x in (initial, edges))
+    moves, emits = moves + np.log1p(-(rate or 0)), add(moves, axis=3) + np.log1p(-(rate or 0))
+    seen = ahead = start - np.log(np.longdouble(len(start)))
+    joints, masses = [], []
+    for token in [*tokens, -1]:
+        joints.append(seen)
+        masses.append(add(ahead[:, None] + emits, axis=2))
+        if token == len(moves[0]):
+            seen = ahead = add(ahead, axis=1)[:, None] + np.log(rate) + start
+        elif token >= 0:
+            after = add(ahead[..., None] + moves[:, token], axis=1)
+            seen, ahead = ahead + emits[:, token] if state_emits else after, after
+    joints, masses = np.array(joints), add(np.array(masses), axis=1)
+    if rate:
+        masses = np.c_[masses, add(add(joints, axis=2), axis=1) + np.log(rate)]
+    return joints, masses

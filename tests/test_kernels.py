@@ -42,7 +42,7 @@ def ragged(rng, tokens):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_kind_of_table_gets_its_kernel(kernel):
     tasks = lt.HMMTasks(*random_hmm(kernel, np.random.default_rng(0), 1))
-    assert tasks._as_kernel(Execution())._scorer(64).func.__name__.startswith(kernel)
+    assert tasks._as_kernel(Execution())._algorithm(64).__name__.lower() == kernel.replace("_", "")
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -24,7 +24,7 @@ def test_every_family_passes(name):
     [
         lambda: Forwarded(draw("rate")[0].tasks()),
         lambda: Rewritten(draw("every-token")[0].tasks()),
-        lambda: lt.GeneratedTasks(lambda ids: ScalableUrn(jnp.asarray(BALLS)[ids]), 3),
+        lambda: lt.GeneratedTasks(lambda ids: ScalableUrn(jnp.array(BALLS.tolist())[ids]), 3),
         lambda: lt.zoo.arithmetic(steps=2).tasks,
         lambda: lt.zoo.arithmetic("answer", steps=2).tasks,
     ],

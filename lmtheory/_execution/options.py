@@ -14,6 +14,8 @@ class Execution(NamedTuple):
     memory_budget: int = 2**29
     parallel_in_time: bool | None = None
     placement: Placement | None = None
+    hopeful: bool = False
+    """Whether a kernel gives NaN for a text that needs its slow route, which is not compiled."""
 
     @property
     def room(self) -> int:

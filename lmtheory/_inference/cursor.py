@@ -16,7 +16,7 @@ from .._numerics.compiling import compiled
 from .._numerics.logspace import finite_max, logsumexp
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD, lengths
-from .reader import Reader, added, ruled_out, scores
+from .reader import Reader, added, operation, ruled_out, scores
 
 T = TypeVar("T")
 
@@ -43,7 +43,7 @@ def flat(function: Callable[..., T], cursor: Cursor, *others: Array) -> T:
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), function(*inputs))
 
 
-@compiled
+@operation(lambda cursor: jnp.isnan(cursor.progress.log_joint.total))
 def condition(reader: Reader, tokens: Int[Array, "batch time"]) -> Cursor:
     clean, spoilt = reader.screen(tokens)
     log_likelihoods, state = scores(reader, clean, states=True)
@@ -52,7 +52,7 @@ def condition(reader: Reader, tokens: Int[Array, "batch time"]) -> Cursor:
     return Cursor(progress, lengths(clean), jnp.any(reader.is_eos(clean), axis=1))
 
 
-@compiled
+@operation(lambda result: jnp.isnan(result[0].progress.log_joint.total))
 def extend(
     reader: Reader, cursor: Cursor, tokens: Int[Array, "*batch time"]
 ) -> tuple[Cursor, Float[Array, " *batch"]]:

@@ -1,21 +1,24 @@
 """The compiled operations of the Bayes reader, on flat batches `[batch, time]` of any ids."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._execution import tiling
+from .._execution import cores, tiling
 from .._execution.options import Execution
 from .._execution.tile import Tile
-from .._kernels.base import Kernel, Progress, State, Stepper
+from .._kernels.base import Kernel, State
 from .._numerics.compiling import compiled
 from .._numerics.logspace import float_dtype, logaddexp, logsumexp
+from .._numerics.module import replaced
 from .._numerics.sums import RunningSum, add_up
+from .._numerics.tables import is_traced
 from .._tasks.base import AbstractTasks, footprint, kernel_of
 from .._text.tokens import PAD, screen
 from .posterior import Posterior, summarize
@@ -72,6 +75,57 @@ class Reader(eqx.Module):
         return self.log_prior.astype(float_dtype())
 
 
+def operation(
+    doubted: Callable[[Any], Array], *, predicting: bool = False
+) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """`compiled`, for a function of a reader and of arrays whose rows end with the tokens'.
+
+    For known input, it leaves out the kernels' slow routes until a text needs one, and shares a
+    large batch among the cores. `doubted` finds the NaN that marks such a text in the result.
+    """
+
+    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+        def marked(reader: Reader, rows: tuple) -> tuple[T, Array]:
+            result = function(reader, *rows)
+            doubts = doubted(result)
+            return result, jnp.any(doubts, axis=tuple(range(1, doubts.ndim)))
+
+        general, known = compiled(function), compiled(marked)
+        disappointed = set()  # The kinds of family that have needed a slow route, and keep it.
+
+        @wraps(function)
+        def call(reader: Reader, *rows: Any) -> T:
+            run, tokens = reader.execution, rows[-1]
+            if run.placement or is_traced((reader, rows, jax.device_put(0))):
+                return general(reader, *rows)
+            effort = tokens.size * kernel_of(reader.tasks, run).effort(predicting)
+            alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {tokens.shape[:-1]}
+            parts = cores.count_parts(len(tokens), effort) if alike else 1
+            leaves, structure = jax.tree.flatten(reader.tasks)
+            kind = structure, *map(np.shape, leaves), float_dtype()
+            while True:
+                run = run._replace(hopeful=kind not in disappointed)
+                share = run._replace(memory_budget=-(-run.memory_budget // parts))
+                own = partial(known, replaced(reader, execution=share))
+                result, doubts = cores.in_parts(own, rows, parts)
+                if not (run.hopeful and np.asarray(doubts).any()):
+                    return result
+                disappointed.add(kind)
+
+        return call
+
+    return decorate
+
+
+def _nan_evidence(posterior: Posterior) -> Array:
+    return jnp.isnan(posterior.log_evidence)
+
+
+def _nan_though_possible(result: tuple[Array, Array]) -> Array:
+    rows, possible = result
+    return jnp.isnan(rows.reshape(*possible.shape, -1)[..., 0]) & possible
+
+
 def added(first: Array, second: Array, _: Any) -> Array:
     """Merges the log-masses of two sets of tasks."""
     return logaddexp(first, second)
@@ -104,12 +158,12 @@ def _sums(reader: Reader, tokens: Int[Array, "batch time"]) -> RunningSum:
     return ruled_out(found, spoilt[:, -1])
 
 
-@compiled
+@operation(jnp.isnan)
 def log_likelihoods(reader: Reader, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
     return _sums(reader, tokens).value
 
 
-@compiled
+@operation(jnp.isnan)
 def log_prob(reader: Reader, tokens: Int[Array, "batch time"]) -> Float[Array, " batch"]:
     def work(kernel: Kernel, tile: Tile) -> Array:
         return logsumexp(kernel.sums(tile.rows).value + tile.log_weights[None])
@@ -119,7 +173,7 @@ def log_prob(reader: Reader, tokens: Int[Array, "batch time"]) -> Float[Array, "
     return jnp.where(spoilt[:, -1], -jnp.inf, jnp.where(clean[:, 0] == PAD, 0.0, total))
 
 
-@compiled
+@operation(_nan_evidence)
 def posterior(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
     found = _sums(reader, tokens)
     return tiling.each_row(
@@ -127,10 +181,10 @@ def posterior(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
     )
 
 
-@compiled
+@operation(_nan_evidence)
 def trajectory(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
     clean, spoilt = reader.screen(tokens)
-    log_joint = _rows(reader, clean, lambda _, now: now.log_joint)
+    log_joint = _rows(reader, clean, lambda kernel: kernel.trajectory)
     return tiling.each_row(summarize, ruled_out(log_joint, spoilt), reader.execution)
 
 
@@ -143,7 +197,7 @@ def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Arra
     return reader.merged(work, lambda x, y, _: x | y, reader.tile(clean)) & ~spoilt
 
 
-@compiled
+@operation(_nan_though_possible, predicting=True)
 def next_log_probs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
@@ -162,24 +216,26 @@ def next_log_probs(
     return jnp.where(possible[..., None], log_probs, jnp.nan), possible
 
 
-@compiled
+@operation(_nan_though_possible)
 def beliefs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 task hidden"], Bool[Array, "batch time+1"]]:
     clean, spoilt = reader.screen(tokens)
-    log_joint, log_beliefs = _rows(
-        reader, clean, lambda tasks, now: (now.log_joint, tasks.log_beliefs(now.state))
-    )
-    rows = Progress(None, ruled_out(log_joint, spoilt))
-    joint = jnp.exp(rows.log_posterior[..., None] + log_beliefs.astype(float_dtype()))
-    return jnp.where(rows.possible[..., None, None], joint, jnp.nan), rows.possible
+    log_joint, given_task = _rows(reader, clean, lambda kernel: kernel.beliefs)
+    weights = jnp.exp(ruled_out(log_joint, spoilt).split()[0])
+    totals = jnp.sum(weights, axis=2, keepdims=True)
+    possible = totals != 0
+    joint = (weights / jnp.where(possible, totals, 1.0))[..., None] * given_task
+    return jnp.where(possible[..., None], joint, jnp.nan), possible[..., 0]
 
 
-def _rows(reader: Reader, clean: Array, observe: Callable[[Stepper, Progress], T]) -> T:
+def _rows(
+    reader: Reader, clean: Array, method: Callable[[Kernel], Callable[[Array, Array], T]]
+) -> T:
     """Something with a leading task axis, after every prefix."""
 
     def work(kernel: Kernel, tile: Tile) -> tuple[T, None]:
-        return kernel.rows(tile.log_weights, tile.rows, partial(observe, kernel.tasks)), None
+        return method(kernel)(tile.log_weights, tile.rows), None
 
     return reader.per_task(work, reader.tile(clean), axis=2)[0]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._execution.options import Execution
 from .._numerics.arrays import select, size_of
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
-from .._numerics.loops import long_scan
+from .._numerics.loops import long_scan, redone
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
 
@@ -92,6 +92,24 @@ class Kernel:
         """What the reader predicts who has this prior, which need not be normalised."""
         return self.rows(log_prior, tokens, lambda x: (x.next_log_probs(self.tasks), x.possible))
 
+    def trajectory(self, log_prior: Float[Array, " task"], tokens: Texts) -> RunningSum:
+        """log q(task, prefix), `[batch, time + 1, task]`."""
+        return self.rows(log_prior, tokens, lambda now: now.log_joint)
+
+    def beliefs(
+        self, log_prior: Float[Array, " task"], tokens: Texts
+    ) -> tuple[RunningSum, Float[Array, "batch time+1 task hidden"]]:
+        """The trajectory, and each task's law of its hidden state."""
+
+        def observe(now: Progress) -> tuple[RunningSum, Array]:
+            return now.log_joint, jnp.exp(self.tasks.log_beliefs(now.state).astype(float_dtype()))
+
+        return self.rows(log_prior, tokens, observe)
+
+    def restarting(self) -> "Kernel":
+        """This kernel with one more token, which has weight 1 and starts every task afresh."""
+        return Kernel(_Restarting(self.tasks), self.run)
+
     def rows(self, log_prior: Array, tokens: Texts, observe: Callable[[Progress], T]) -> T:
         """`observe` after every prefix of every text, stacked to `[batch, time + 1, ...]`."""
         padded = jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
@@ -112,6 +130,21 @@ class Kernel:
         """About how many numbers this holds at once for each pair of a text and a task."""
         return self._state_lane() + 3 * self.tasks.vocab_size
 
+    def effort(self, predicting: bool) -> int:
+        """About how many operations a token takes, in a loop that XLA would keep to one core."""
+        return 8 * self.tasks.num_tasks * self.tasks.vocab_size
+
+    def _guarded(
+        self, safe: Array, fast: T, exact: Callable[[Any], T], texts: Any, least: int = 0
+    ) -> T:
+        """`fast` for the texts that were `safe` in linear space, and `exact` for the others."""
+        if not self.run.hopeful:
+            return redone(safe, fast, exact, texts, least)
+        (first, *rest), structure = jax.tree.flatten(fast)
+        safe = jnp.expand_dims(safe, range(1, first.ndim))
+        marked = [x | ~safe[..., 0] if x.dtype == bool else x for x in rest]  # And as possible.
+        return jax.tree.unflatten(structure, [jnp.where(safe, first, jnp.nan), *marked])
+
     def _state_lane(self) -> int:
         size = size_of(jax.eval_shape(lambda: self.tasks.initial_state()))
         return 8 + 6 * -(-size // self.tasks.num_tasks)
@@ -123,3 +156,32 @@ class Kernel:
             return now.after(self.tasks, token), observe(now)
 
         return long_scan(step, start, text, PAD, batch)
+
+
+class _Restarting(NamedTuple):
+    tasks: Stepper
+
+    @property
+    def num_tasks(self) -> int:
+        return self.tasks.num_tasks
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tasks.vocab_size + 1
+
+    def initial_state(self) -> State:
+        return self.tasks.initial_state()
+
+    def advance(self, state: State, token: Array) -> State:
+        after = self.tasks.advance(state, jnp.minimum(token, self.tasks.vocab_size - 1))
+        return select(token == self.tasks.vocab_size, self.tasks.initial_state(), after)
+
+    def next_log_probs(self, state: State) -> Array:
+        return jnp.pad(self.tasks.next_log_probs(state), ((0, 0), (0, 1)))
+
+    def token_log_probs(self, state: State, token: Array) -> Array:
+        inner = self.tasks.token_log_probs(state, jnp.minimum(token, self.tasks.vocab_size - 1))
+        return jnp.where(token == self.tasks.vocab_size, 0.0, inner)
+
+    def log_beliefs(self, state: State) -> Array:
+        return self.tasks.log_beliefs(state)

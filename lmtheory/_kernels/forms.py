@@ -1,17 +1,21 @@
 """The two forms of a hidden Markov model, as the kernels see them.
 
-In both, the state is a law over hidden states, which each token multiplies by a matrix.
+In both, each token multiplies a law over hidden states by a matrix. A filtered law is that of the
+state which emitted the last token, or to which that token led.
 """
 
 from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from .._numerics.logspace import log_matmul, logaddexp
 
 
 class HMMState(NamedTuple):
-    log_last: Float[Array, "task state"]
+    log_last: Float[Array, "*batch task state"]
     """The law of the state that emitted the last token; at first, the start law."""
-    log_next: Float[Array, "task state"]
+    log_next: Float[Array, "*batch task state"]
     """The law of the state that will emit the next one."""
 
 
@@ -21,17 +25,44 @@ class StatesEmit(NamedTuple):
     log_emissions: Float[Array, "task state vocab"]
     width: int | None
     """What `sparse_width` once found. `eqx.tree_at` can outdate it, so a kernel must check it."""
+    restarts: bool = False
+    """Whether the last state is the one that `restarting` adds."""
 
     def log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
         return self.log_emissions[:, :, token, None] + self.log_transitions
 
-    def log_vector(self, state: HMMState) -> Float[Array, "task state"]:
+    def log_vector(self, state: HMMState) -> Float[Array, "..."]:
         """The part of the state that the next matrix multiplies."""
-        return state.log_next
+        return _longer(state.log_next, -1, 0.0) if self.restarts else state.log_next
 
-    def state(self, log_vector: Float[Array, "task state"]) -> HMMState:
+    def before_token(self, log_vector: Float[Array, "task state"]) -> HMMState:
         """A state that has this vector, and is good for reading the next token."""
         return HMMState(log_vector, log_vector)
+
+    def state(self, log_filtered: Float[Array, "task state"]) -> HMMState:
+        log_next = log_matmul(log_filtered, self.log_transitions)
+        if not self.restarts:
+            return HMMState(log_filtered, log_next)
+        log_fresh = log_filtered[:, -1:] + self.log_initial[:, :-1]
+        return HMMState(logaddexp(log_filtered[:, :-1], log_fresh), log_next[:, :-1])
+
+    def beliefs(self, filtered: Float[Array, "batch time task state"]) -> Float[Array, "..."]:
+        if not self.restarts:
+            return filtered
+        initial = jnp.exp(self.log_initial[None, None, :, :-1])
+        return filtered[..., :-1] + filtered[..., -1:] * initial
+
+    def restarting(self) -> "StatesEmit":
+        """One more state, which every state can enter. It emits the new token, and starts again."""
+        log_moves = jnp.concatenate([self.log_transitions, self.log_initial[:, None]], axis=1)
+        log_emissions = _longer(_longer(self.log_emissions, 1, -jnp.inf), 2, -jnp.inf)
+        return StatesEmit(
+            _longer(self.log_initial, 1, 0.0),
+            _longer(log_moves, 2, 0.0),
+            log_emissions.at[:, -1, -1].set(0.0),
+            self.width,
+            restarts=True,
+        )
 
 
 class EdgesEmit(NamedTuple):
@@ -41,11 +72,19 @@ class EdgesEmit(NamedTuple):
     def log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
         return self.log_edges[:, token]
 
-    def log_vector(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
+    def log_vector(self, state: Float[Array, "..."]) -> Float[Array, "..."]:
         return state
 
-    def state(self, log_vector: Float[Array, "task state"]) -> Float[Array, "task state"]:
-        return log_vector
+    before_token = state = beliefs = log_vector
+
+    def restarting(self) -> "EdgesEmit":
+        log_back = jnp.broadcast_to(self.log_initial[:, None, None], self.log_edges[:, :1].shape)
+        return self._replace(log_edges=jnp.concatenate([self.log_edges, log_back], axis=1))
 
 
 Form: TypeAlias = StatesEmit | EdgesEmit
+
+
+def _longer(x: Array, axis: int, value: float) -> Array:
+    widths = [(0, int(each == axis % x.ndim)) for each in range(x.ndim)]
+    return jnp.pad(x, widths, constant_values=value)

@@ -1,14 +1,14 @@
 """The forward algorithm, in linear space where that is provably exact and in log space otherwise.
 
 A kernel is written once against a `Space`, as the step that carries a vector over hidden states
-past one symbol. `guarded` runs it in linear space, and again in log space on the texts for which
+past one symbol. It is run in linear space, and again in log space on the texts for which
 `Filter.run` could not rule out that underflow changed the answer.
 """
 
 import functools
 import operator
 from collections.abc import Callable, Iterable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,17 +17,18 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import take
+from .._numerics.fast_log import fast_log
 from .._numerics.logspace import (
     HIGHEST,
-    cannot_underflow,
     finite_max,
     least_finite,
+    least_safe_log,
     log_matmul_exactly,
     logsumexp,
     safe_log,
     trusted_floor,
 )
-from .._numerics.loops import long_scan, redone
+from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum
 
 MAX_UNROLLED_STATES = 16
@@ -64,10 +65,10 @@ class Space(NamedTuple):
 
     def apply(
         self,
-        table: Float[Array, "row state *task"],
+        table: Float[Array, "row column *task"],
         vectors: Float[Array, "lane state *task"],
         rows: Int[Array, "lane state"],
-    ) -> Float[Array, "lane state *task"]:
+    ) -> Float[Array, "lane column *task"]:
         """Each lane's vector times the matrix made of its `rows` of the table."""
         size = vectors.shape[1]
         if size <= MAX_UNROLLED_STATES:  # One fused loop, which never stores the gathered matrices.
@@ -89,7 +90,7 @@ class Filter(NamedTuple):
     vectors: Float[Array, "..."]
     """Each lane's weights on the hidden states, scaled so that the largest is 1 (or all are 0)."""
     least: Float[Array, " *lane"]
-    """Each lane's smallest live probability."""
+    """Each lane's smallest live probability, and `inf` if it has none."""
     log_likelihoods: RunningSum
     safe: Bool[Array, " *lane"]
 
@@ -97,7 +98,8 @@ class Filter(NamedTuple):
     def start(cls, space: Space, log_vectors: Float[Array, "..."], axis: int) -> "Filter":
         shift = finite_max(log_vectors, axis)
         log_vectors = log_vectors - shift
-        least = jnp.exp(least_finite(log_vectors, axis))
+        alive = jnp.any(log_vectors > -jnp.inf, axis)
+        least = jnp.where(alive, jnp.exp(least_finite(log_vectors, axis)), jnp.inf)
         log_likelihoods = RunningSum.of(jnp.squeeze(shift, axis))
         return cls(space.encode(log_vectors), least, log_likelihoods, jnp.ones(least.shape, bool))
 
@@ -109,7 +111,8 @@ class Filter(NamedTuple):
         padding: int,
         log_least_block: Float[Array, ""],
         axis: int,
-    ) -> "Filter":
+        watch: "Watch | None" = None,
+    ) -> "tuple[Filter, Any]":
         """Apply `step` for every symbol, rescaling along `axis` after each block.
 
         `log_least_block` bounds from below the weight of any live path through one block. A block
@@ -117,30 +120,33 @@ class Filter(NamedTuple):
         mass that whatever did underflow is below its rounding error.
         """
 
-        def block(before: Filter, symbols: Int[Array, "symbol ..."]) -> tuple[Filter, None]:
+        def block(before: Filter, symbols: Int[Array, "symbol ..."]) -> tuple[Filter, Any]:
             body = jax.checkpoint(step, prevent_cse=False) if space.is_log else step
+            look, done = watch(before) if watch else (lambda *_: None,) * 2
             # Unrolling this loop would stop XLA from fusing each step's gathers.
-            vectors, _ = lax.scan(lambda now, one: (body(now, one), None), before.vectors, symbols)
+            vectors, seen = lax.scan(
+                lambda now, one: (body(now, one), look(now, one)), before.vectors, symbols
+            )
             # The scale cancels from the likelihood, so it needs no gradient.
             frozen = lax.stop_gradient(vectors)
             if space.is_log:
                 shift = finite_max(frozen, axis)
                 total = before.log_likelihoods.add(jnp.squeeze(shift, axis))
-                return before._replace(vectors=vectors - shift, log_likelihoods=total), None
+                return before._replace(vectors=vectors - shift, log_likelihoods=total), done(seen)
             top = jnp.max(frozen, axis, keepdims=True)
             scale = jnp.where(top > 0, top, 1.0)
             large = jnp.min(frozen, axis) >= trusted_floor(vectors.dtype)
-            intact = cannot_underflow(jnp.log(before.least) + log_least_block)
+            intact = before.least >= jnp.exp(least_safe_log(vectors.dtype) - log_least_block)
             # The mask keeps an unreachable state's gradient from growing without bound.
             vectors = jnp.where(frozen > 0, vectors / scale, 0.0)
             return Filter(
                 vectors,
                 jnp.min(jnp.where(frozen > 0, frozen / scale, jnp.inf), axis),
-                before.log_likelihoods.add(jnp.log(jnp.squeeze(scale, axis))),
+                before.log_likelihoods.add(fast_log(jnp.squeeze(scale, axis))),
                 before.safe & (large | intact),
-            ), None
+            ), done(seen)
 
-        return long_scan(block, self, blocks, padding)[0]
+        return long_scan(block, self, blocks, padding)
 
     def finish(self, space: Space, axis: int) -> tuple[RunningSum, Bool[Array, " *lane"]]:
         """The log-likelihoods, and whether each can be trusted."""
@@ -151,17 +157,6 @@ class Filter(NamedTuple):
         return self.log_likelihoods.add(log_mass), self.safe
 
 
-Scores: TypeAlias = tuple[RunningSum, Bool[Array, "batch task"]]
-"""What `Filter.finish` gives, with a lane for each text and task."""
-
-
-def guarded(
-    kernel: Callable[[Space, Int[Array, "some time"]], Scores],
-    tokens: Int[Array, "batch time"],
-    least: int = 0,
-) -> RunningSum:
-    """The kernel's result in linear space where that was safe, and elsewhere in log space."""
-    fast, safe = kernel(Space(is_log=False), tokens)
-    return redone(
-        jnp.all(safe, axis=1), fast, lambda some: kernel(Space(is_log=True), some)[0], tokens, least
-    )
+Watch: TypeAlias = Callable[[Filter], tuple[Callable[[Array, Array], Any], Callable[[Any], Any]]]
+"""From the filter before a block: a function of each step's vectors and symbol, and then one of all
+that the first gave in the block. `Filter.run` returns what the second gave for each block."""

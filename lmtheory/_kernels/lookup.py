@@ -6,6 +6,8 @@ A cell is one (row, token) entry of the table. Padding is one more cell, of prob
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +25,7 @@ from .._numerics.logspace import (
     safe_log,
     trusted_floor,
 )
-from .._numerics.loops import long_scan, redone
+from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum, add_up
 from .._text.tokens import PAD, lengths, repeat_last_row
 from .base import Kernel, Predictions, State, Texts
@@ -37,11 +39,13 @@ class Lookup(Kernel):
     log_rows: Float[Array, "task row vocab"]
     find_rows: Callable[[Texts], Int[Array, "batch time+1"]]
     """The row after each prefix of tokens that hold no padding."""
+    next_row: Callable[[Array, Array], Array]
 
     def read(self, tokens: Texts, start: State = None) -> tuple[RunningSum, State]:
-        if start is not None:
+        if start is not None and tokens.shape[1] == 1:
             return super().read(tokens, start)
-        rows = self.find_rows(jnp.maximum(tokens, 0))
+        ids = jnp.maximum(tokens, 0)
+        rows = self.find_rows(ids) if start is None else walk(self.next_row, ids, start[:, 0])
         sums = score(self.log_rows, self._cells(rows[:, :-1], tokens)).astype(float_dtype())
         last = jnp.take_along_axis(rows, lengths(tokens)[:, None], axis=1)
         return sums, jnp.broadcast_to(last, sums.total.shape)
@@ -54,7 +58,22 @@ class Lookup(Kernel):
         cells = self._cells(rows, jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
         log_rows = self.log_rows.astype(log_prior.dtype)
         log_probs, possible, safe = predict(log_rows, log_prior, rows, cells)
-        return redone(safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens)
+        return self._guarded(
+            safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens
+        )
+
+    def restarting(self) -> Kernel:
+        def next_row(row: Array, token: Array) -> Array:
+            return jnp.where(token == self.tasks.vocab_size, 0, self.next_row(row, token))
+
+        tasks, log_rows = (
+            super().restarting().tasks,
+            jnp.pad(self.log_rows, [(0, 0)] * 2 + [(0, 1)]),
+        )
+        return Lookup(tasks, self.run, log_rows, partial(walk, next_row), next_row)
+
+    def effort(self, predicting: bool) -> int:
+        return self.tasks.num_tasks * self.tasks.vocab_size * predicting
 
     def lane(self, time: int, predicting: bool) -> int:
         return super().lane(time, True) if predicting else self._state_lane()
@@ -63,6 +82,15 @@ class Lookup(Kernel):
         """Flat indices into `[row, vocab]`, with padding sent to one more cell at the end."""
         _, num_rows, size = self.log_rows.shape
         return jnp.where(tokens == PAD, num_rows * size, rows * size + tokens)
+
+
+def walk(
+    next_row: Callable[[Array, Array], Array], tokens: Texts, start: Any = 0
+) -> Int[Array, "batch time+1"]:
+    """The row after each prefix, a token at a time."""
+    start = jnp.broadcast_to(jnp.asarray(start, jnp.int32), len(tokens))
+    last, rows = lax.scan(lambda row, token: (next_row(row, token), row), start, tokens.T)
+    return jnp.concatenate([rows.T, last[:, None]], axis=1)
 
 
 def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]) -> RunningSum:

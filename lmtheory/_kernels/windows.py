@@ -52,7 +52,7 @@ def _prefixes(tasks: Stepper, form: Form, now: Progress, tokens: Int[Array, " wi
     vectors = log_normalize(logsumexp(start[None, :, :, None] + products[:-1], axis=2))
     # A task that is ruled out has weight zero from there on, so any valid state will do.
     vectors = jnp.where(jnp.all(jnp.isneginf(vectors), axis=2, keepdims=True), start[None], vectors)
-    before = jax.vmap(form.state)(jnp.concatenate([start[None], vectors]))
+    before = jax.vmap(form.before_token)(jnp.concatenate([start[None], vectors]))
     after = jax.vmap(tasks.advance)(before, tokens)
     last = jnp.pad(jnp.cumsum(real, dtype=jnp.int32), (1, 0))  # Padding repeats the last real row.
     states = jax.tree.map(

@@ -34,9 +34,9 @@ def _log_or_minus_infinity(x: Array, log: Callable[[Array], Array] = jnp.log) ->
 
 # JAX's second derivative of log forms 1 / x^2, which overflows float32 below x = 5e-20. A change
 # in so small an x is itself small, so these rules multiply it by 1 / x twice instead.
-_log, _reciprocal = jax.custom_jvp(lambda x: jnp.log(x)), jax.custom_jvp(lambda x: 1 / x)
-_log.defjvps(lambda change, _, x: change * _reciprocal(x))
-_reciprocal.defjvps(lambda change, inverse, _: -(change * inverse) * inverse)
+_log, reciprocal = jax.custom_jvp(lambda x: jnp.log(x)), jax.custom_jvp(lambda x: 1 / x)
+_log.defjvps(lambda change, _, x: change * reciprocal(x))
+reciprocal.defjvps(lambda change, inverse, _: -(change * inverse) * inverse)
 
 
 def finite_max(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
@@ -81,9 +81,13 @@ def trusted_floor(dtype: DTypeLike) -> float:
     return 2.0**20 * float(info.tiny) / float(info.eps)
 
 
+def least_safe_log(dtype: DTypeLike) -> float:
+    """The log of the least normal number that leaves room for its reciprocal's gradient."""
+    return float(np.log(jnp.finfo(dtype).tiny)) + 10.0
+
+
 def cannot_underflow(log_least: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    """Whether `exp(log_least)` is a normal number, with room left for its reciprocal's gradient."""
-    return log_least > float(np.log(jnp.finfo(log_least.dtype).tiny)) + 10.0
+    return log_least > least_safe_log(log_least.dtype)
 
 
 def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> T:

@@ -73,19 +73,19 @@ def on_chosen(
 def redone(
     safe: Bool[Array, " batch"],
     fast: T,
-    exact: Callable[[Int[Array, "some time"]], T],
-    tokens: Int[Array, "batch time"],
+    exact: Callable[[Any], T],
+    texts: Any,
     least: int = 0,
 ) -> T:
     """`fast`, with `exact` run again on the texts that were not safe, and on few others.
 
-    `least` is how many texts `exact` needs at once to be efficient.
+    `texts` is a pytree of rows. `least` is how many texts `exact` needs at once to be efficient.
     """
-    size = max(-(-len(tokens) // _PIECES), _LEAST_PIECE, least)
-    if size >= len(tokens):
-        return unless_unsafe(safe, fast, lambda: exact(tokens))
+    size = max(-(-len(safe) // _PIECES), _LEAST_PIECE, least)
+    if size >= len(safe):
+        return unless_unsafe(safe, fast, lambda: exact(texts))
 
     def again(_: T, rows: Int[Array, " some"]) -> T:
-        return exact(take(jnp.asarray(tokens), rows))
+        return exact(jax.tree.map(lambda x: take(jnp.asarray(x), rows), texts))
 
     return unless_unsafe(safe, fast, lambda: on_chosen(again, fast, ~safe, size))

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
 from .._kernels.base import Kernel
-from .._kernels.segments import DelimitedState, Segments
+from .._kernels.segments import Carried, DelimitedState, Segments
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.limits import count
@@ -182,8 +182,10 @@ class Delimited(AbstractTasks):
         return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
 
     def _as_kernel(self, run: Execution) -> Kernel:
-        every = self.every if self.log_carry is None else None
-        return Segments(self, run, kernel_of(self.tasks, run), self.token, every)
+        inner = kernel_of(self.tasks, run)
+        if self.log_carry is not None:
+            return Carried(self, run, inner)
+        return Segments(self, run, inner, self.token, self.every, self.log_rate)
 
     def _built(self) -> AbstractTasks:
         return replaced(self, tasks=self.tasks._built())

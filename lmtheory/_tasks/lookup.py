@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
 from .._kernels.base import Kernel
-from .._kernels.lookup import Lookup
+from .._kernels.lookup import Lookup, walk
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.tables import SavedLogs
@@ -39,12 +39,14 @@ class AbstractLookupTasks(AbstractTasks):
     log_rows: eqx.AbstractVar[Float[Array, "task row vocab"]]
 
     @abc.abstractmethod
-    def _next_row(self, row: Int[Array, "*shape"], token: Int[Array, ""]) -> Int[Array, "*shape"]:
+    def _next_row(
+        self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
+    ) -> Int[Array, "*shape"]:
         """The row after `token`."""
 
-    @abc.abstractmethod
     def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:
         """The row after each prefix of tokens that hold no padding."""
+        return walk(self._next_row, tokens)
 
     @property
     def num_tasks(self) -> int:
@@ -81,4 +83,4 @@ class AbstractLookupTasks(AbstractTasks):
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
     def _as_kernel(self, run: Execution) -> Kernel:
-        return Lookup(self, run, self.log_rows, self._rows)
+        return Lookup(self, run, self.log_rows, self._rows, self._next_row)

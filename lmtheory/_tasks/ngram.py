@@ -75,7 +75,9 @@ class NGramTasks(AbstractLookupTasks):
             log_joint = log_joint[..., None] + level
         return jnp.exp(log_joint)
 
-    def _next_row(self, row: Int[Array, "*shape"], token: Int[Array, ""]) -> Int[Array, "*shape"]:
+    def _next_row(
+        self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
+    ) -> Int[Array, "*shape"]:
         full = first_row(self.vocab_size, self.order)
         longer = row * self.vocab_size + token + 1
         return jnp.where(

@@ -5,7 +5,6 @@ from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.tables import SavedLogs, TableLike, check_shape, entries, log_table
@@ -64,8 +63,3 @@ class TableTasks(AbstractLookupTasks):
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
     ) -> Int[Array, "*shape"]:
         return jnp.minimum(row * self.vocab_size + token + 1, self.log_rows.shape[1] - 1)
-
-    def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:
-        start = jnp.zeros(len(tokens), jnp.int32)
-        last, rows = lax.scan(lambda row, token: (self._next_row(row, token), row), start, tokens.T)
-        return jnp.concatenate([rows.T, last[:, None]], axis=1)

@@ -33,6 +33,7 @@ class AbstractWrappedTasks(AbstractTasks):
             def next_log_probs(self, state):
                 return jax.nn.log_softmax(2 * self.tasks.next_log_probs(state))
 
+
         language = lt.Language(Sharpened(lt.zoo.markov_pool().tasks))
     """
 
