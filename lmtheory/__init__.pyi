@@ -17,6 +17,7 @@ from ._evaluation.histories import exact_error as exact_error
 from ._evaluation.predictor import Divergence as Divergence
 from ._evaluation.predictor import Predictor as Predictor
 from ._evaluation.predictor import kl as kl
+from ._execution.programs import cache_programs as cache_programs
 from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
 from ._inference.language import Language as Language
 from ._inference.posterior import Posterior as Posterior

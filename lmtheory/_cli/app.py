@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from .output import printable
+from .process import set_up
 
 app = typer.Typer(
     add_completion=False,
@@ -47,11 +48,9 @@ def _start(
 
 
 @contextlib.contextmanager
-def _command(status: int = 1) -> Iterator[None]:
-    """Turn on float64, and turn a user's mistake into one line and an exit status."""
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
+def _command(status: int = 1, *, short: bool = True) -> Iterator[None]:
+    """Set the process up, and turn a user's mistake into one line and an exit status."""
+    set_up(short=short)
     try:
         yield
     except BrokenPipeError:
@@ -136,7 +135,7 @@ def report(
 
     Run the same command again to resume.
     """
-    with _command():
+    with _command(short=not full):
         from .report.command import run
 
         run(out, _names(only), seed, full, jobs)
@@ -192,7 +191,7 @@ def train(
 
     Run the same command again to resume.
     """
-    with _command():
+    with _command(short=False):
         from .train import run
 
         shape = {"width": width, "depth": depth, "heads": heads, "positions": positions}

@@ -8,7 +8,6 @@ from jaxtyping import Int
 
 from .. import zoo
 from .._inference.language import Language
-from .._io.files import load
 from .._io.sequences import read_sequences
 from .._text.names import quote, suggest
 
@@ -29,6 +28,8 @@ def open_language(source: str) -> Language:
             f"{quote(source)} is neither a file nor a built-in language. "
             + suggest(source, _BUILT_IN)
         )
+    from .._io.files import load  # It imports every class that a file can hold.
+
     language = load(source)
     if not isinstance(language, Language):
         raise ValueError(f"{source} holds a {type(language).__name__}, not a Language.")

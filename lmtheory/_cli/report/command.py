@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from ..._execution.cores import cores
 from ..._storage.atomic import prepare_folder
 from ..._text.names import find
 from ..progress import tracked
@@ -27,7 +28,7 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
         prepare_folder(each, each)
 
     if jobs is None:  # An accelerator belongs to one process.
-        jobs = min(workers.cores(), workers.MOST_BY_DEFAULT)
+        jobs = min(cores(), workers.MOST_BY_DEFAULT)
         jobs = jobs if jax.default_backend() == "cpu" else 1
     machine = environment()
     results = _results(settings, Store(folder / "cache", machine), jobs)

@@ -15,15 +15,13 @@ from concurrent import futures
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
+from ..process import set_up
+
 MOST_BY_DEFAULT = 4
 """Each worker takes about 1 GB, and with more the longest experiment sets the time."""
 
 Finished = tuple[str, dict[str, Any], Any, float]
 """An experiment's name, settings, table and seconds."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def run_all(experiments: dict[str, dict[str, Any]], jobs: int) -> Generator[Finished, None, None]:
@@ -55,6 +53,8 @@ def _shared_machine(jobs: int) -> Iterator[None]:
     OpenBLAS's threads spin while they wait, which made one experiment five times slower beside
     another. JAX would give most of a GPU to the first worker.
     """
+    from ..._execution.cores import cores
+
     wanted = {
         "OPENBLAS_NUM_THREADS": str(max(cores() // jobs, 1)),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
@@ -78,14 +78,12 @@ def _set_up() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
+    set_up(short=False)  # The parent's flags come with its environment.
 
 
 def _run(name: str, settings: dict[str, Any]) -> Finished:
-    import jax
-
     from ... import experiments
 
-    jax.config.update("jax_enable_x64", True)
     start = time.perf_counter()
     table = getattr(experiments, name)(**settings)
     return name, settings, table, time.perf_counter() - start

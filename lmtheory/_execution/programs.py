@@ -1,0 +1,73 @@
+"""Keeping compiled programs on disk, so that a later process starts sooner."""
+
+import contextlib
+import hashlib
+import os
+import platform
+import re
+import warnings
+from pathlib import Path
+
+import jax
+import platformdirs
+
+MOST_BYTES = 2**29
+
+
+def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
+    """Keep what JAX compiles on disk, so that later processes need not compile it again.
+
+    Call it once, before the first computation. The commands and the notebooks do. It does nothing
+    if JAX already has a cache, or with `JAX_ENABLE_COMPILATION_CACHE=false` in the environment.
+    Each call drops the programs that were used longest ago, down to 512 MB. A damaged or
+    unwritable cache costs time and nothing else.
+
+    Args:
+        folder: Where to keep them: by default `lmtheory` in your cache folder. Each kind of
+            processor gets a folder inside it, as machines often share a home.
+
+    Returns:
+        The folder that JAX will use, or None if there is none.
+
+    For example, at the top of a script:
+
+        lt.cache_programs()
+    """
+    if not jax.config.jax_enable_compilation_cache:  # pyright: ignore[reportAttributeAccessIssue]
+        return None
+    if theirs := jax.config.jax_compilation_cache_dir:  # pyright: ignore[reportAttributeAccessIssue]
+        return Path(theirs)
+    root = platformdirs.user_cache_path("lmtheory") if folder is None else Path(folder).expanduser()
+    own = root / f"programs-{_processor()}"
+    try:
+        own.mkdir(0o700, parents=True, exist_ok=True)  # Whoever can write here can run code.
+    except OSError:
+        return None
+    _prune(root)
+    jax.config.update("jax_compilation_cache_dir", str(own))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    return own
+
+
+def _processor() -> str:
+    """Machine code for one processor can be an illegal instruction on another."""
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text() if info.exists() else f"model name {platform.processor()}"
+    found = sorted(set(re.findall(r"^(?:model name|flags|Features).*", lines, re.MULTILINE)))
+    return f"{platform.machine()}-{hashlib.sha256(repr(found).encode()).hexdigest()[:12]}"
+
+
+def _prune(root: Path) -> None:
+    """JAX's own limit would lock and list the whole folder for each program that it writes."""
+    entries = []
+    for path in root.glob("programs-*/*-cache"):
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            status = path.stat()
+            entries.append((status.st_atime, status.st_size, path))
+    total = 0
+    for _, size, path in sorted(entries, reverse=True):
+        total += size
+        if total > MOST_BYTES or not size:  # A full disk leaves empty files, which JAX would keep.
+            with contextlib.suppress(OSError):
+                path.unlink()
