@@ -14,6 +14,7 @@ import warnings
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain
 from harness import describe_machine, print_row, race, random_hmms, seconds
 
 import lmtheory as lt
@@ -40,47 +41,12 @@ def limits():
     return 2 * size**3 / times["product"], 2 * vector.nbytes / times["copy"]
 
 
-@jax.jit
-def plain_forward(initial, transitions, emissions, tokens):
-    """The textbook scaled filter, which has no guard against underflow."""
-
-    def step(vectors, token):
-        vectors = vectors * emissions.swapaxes(1, 2)[:, token]
-        total = vectors.sum(axis=-1, keepdims=True)
-        return jnp.matmul(vectors / total, transitions, precision=HIGHEST), jnp.log(total[..., 0])
-
-    start = jnp.repeat(initial[:, None], len(tokens), axis=1)
-    return jax.lax.scan(step, start, tokens.T)[1].sum(axis=0).T
-
-
-@jax.jit
-def plain_scores(log_by_pair, tokens):
-    return log_by_pair[tokens[:, :-1], tokens[:, 1:]].sum(axis=1) - np.log(len(log_by_pair))
-
-
-@jax.jit
-def plain_predictions(log_by_pair, tokens):
-    def step(log_weights, pair):
-        log_weights = log_weights + log_by_pair[pair[0], pair[1]]
-        return log_weights, predict(log_weights, pair[1])
-
-    def predict(log_weights, last):
-        return jnp.einsum("bk,bvk->bv", jax.nn.softmax(log_weights), laws[last], precision=HIGHEST)
-
-    laws, start = jnp.exp(log_by_pair), jnp.zeros((len(tokens), log_by_pair.shape[-1]))
-    return jnp.log(jax.lax.scan(step, start, (tokens.T[:-1], tokens.T[1:]))[1].swapaxes(0, 1))
-
-
-def tables(language):
-    return language.tasks.initial, language.tasks.transitions, language.tasks.emissions
-
-
 def work(scale):
     """Our call, the plain one, and the operations of the algorithm that we use."""
 
     def hmms(language, num, length, each):
-        tokens, own = language.sample(jax.random.key(0), num, length).tokens, tables(language)
-        calls = lambda: language.task_log_likelihoods(tokens), lambda: plain_forward(*own, tokens)
+        tokens, own = language.sample(jax.random.key(0), num, length).tokens, plain.tables(language)
+        calls = lambda: language.task_log_likelihoods(tokens), lambda: plain.scores(*own, tokens)
         return *calls, tokens.size * language.num_tasks * each
 
     yield "GINC", *hmms(lt.zoo.ginc(), 100 * scale, 1024, 2 * 10**2)
@@ -89,25 +55,22 @@ def work(scale):
     pool = lt.zoo.markov_pool(2048 * scale, 10)
     tokens = pool.sample(jax.random.key(0), 64, 512).tokens
     by_pair, pairs = jnp.log(pool.tasks.transitions).transpose(1, 2, 0), 64 * pool.num_tasks
-    calls = lambda: pool.task_log_likelihoods(tokens), lambda: plain_scores(by_pair, tokens)
+    calls = lambda: pool.task_log_likelihoods(tokens), lambda: plain.chain_scores(by_pair, tokens)
     yield "pool scores", *calls, pairs * 2 * 110
-    calls = lambda: pool.next_log_probs(tokens), lambda: plain_predictions(by_pair, tokens)
+    calls = lambda: pool.next_log_probs(tokens), lambda: plain.chain_predictions(by_pair, tokens)
     yield "pool predictions", *calls, pairs * 513 * 21
 
 
-def check_equal(ours, plain):
-    ours, plain = np.asarray(ours), np.asarray(plain)
-    ours = ours[:, 2:] if ours.ndim == 3 else ours
+def check_equal(ours, theirs):
+    ours = np.asarray(ours[:, 2:] if ours.ndim == 3 else ours)
     tolerance = 1e-9 if ours.dtype == np.float64 else 2e-3
-    np.testing.assert_allclose(
-        ours, np.where(np.isnan(plain), -np.inf, plain), tolerance, tolerance
-    )
+    np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
 
 
 def kernels(options):
     print_row("Work", "Time (ms)", "Plain JAX (ms)", "Ratio", "Share of the matmul limit")
-    for name, ours, plain, operations in work(options.scale):
-        (_, time, first), (_, peer, second) = race({0: ours, 1: plain}, 3).values()
+    for name, ours, theirs, operations in work(options.scale):
+        (_, time, first), (_, peer, second) = race({0: ours, 1: theirs}, 3).values()
         check_equal(first, second)
         share = operations / time / limits()[0]
         print_row(

@@ -1,5 +1,6 @@
 """Timing beside peers in one process, and peak memory in a fresh process for each contestant."""
 
+import json
 import os
 import platform
 import resource
@@ -55,9 +56,9 @@ def peak_megabytes():
 
 
 def in_fresh_process(*arguments):
-    """The number that this script prints when it is run again with more arguments."""
+    """The JSON that this script prints when it is run again with more arguments."""
     command = [sys.executable, *sys.argv, *arguments]
-    return float(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
+    return json.loads(subprocess.run(command, check=True, capture_output=True, text=True).stdout)
 
 
 def describe_machine(*packages):

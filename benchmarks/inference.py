@@ -1,155 +1,223 @@
-"""Scoring and prediction against the fastest peers: python benchmarks/inference.py [--ginc FILE].
+"""Inference against the fastest peers: python benchmarks/inference.py [--ginc FILE] [WORK ...].
 
 lmtheory goes through its public call with NumPy input. Each peer gets its tables laid out as it
-likes beforehand. The answers must agree before a time is printed.
+likes beforehand. The answers must agree before a time is printed. Each row is measured in several
+fresh processes, with no cache of programs.
 """
 
 import argparse
-import functools
 import json
+import statistics
+from functools import partial
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import plain
 from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, random_hmms
 
 import lmtheory as lt
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_enable_compilation_cache", False)
+
+LANGUAGES = {
+    "ginc": lt.zoo.ginc,
+    "dense": partial(random_hmms, 32, 32, 32),
+    "small": partial(random_hmms, 64, 3, 3),
+    "pool": partial(lt.zoo.markov_pool, 2048, 10),
+}
+ROWS = {"ginc": (50, 512), "dense": (64, 128), "small": (256, 256), "pool": (64, 512)}
+WHOLE_TEXTS = ROWS | {"ginc": (100, 1024), "dense": (128, 256)}
 
 
-def documents(language, num, length):
-    return np.asarray(language.sample(jax.random.key(0), num, length).tokens)
+def same(answer):
+    return answer
 
 
-def ours(language, method, tokens):
-    """With JAX_NUM_CPU_DEVICES=2, also sharded, so that each core has tasks of its own."""
-    each = {"lmtheory": language} | (
-        {"sharded": lt.shard(language)} if jax.device_count() > 1 else {}
-    )
-    return {name: functools.partial(getattr(x, method), tokens) for name, x in each.items()}
-
-
-def hmm_contestants(language, tokens):
+def dynamax_scores(initial, transitions, emissions, tokens):
     from dynamax.hidden_markov_model import hmm_filter
-    from hmmlearn.hmm import CategoricalHMM
 
-    hmm = language.tasks
-    tables = [np.array(table) for table in (hmm.initial, hmm.transitions, hmm.emissions)]
-    models = []
-    for initial, transitions, emissions in zip(*tables, strict=True):
-        model = CategoricalHMM(len(initial), n_features=hmm.vocab_size, implementation="scaling")
-        model.startprob_, model.transmat_, model.emissionprob_ = initial, transitions, emissions
-        models.append(model)
+    def one(initial, transitions, log_by_token, text):
+        return hmm_filter(initial, transitions, log_by_token[text]).marginal_loglik
 
-    def score(model, sequence):
-        try:
-            return model.score(sequence[:, None])
-        except ValueError:  # How its scaling mode reports a sequence of probability zero.
-            return -np.inf
+    every = jax.vmap(jax.vmap(one, (0, 0, 0, None)), (None, None, None, 0))
+    return every(initial, transitions, jnp.log(emissions).swapaxes(1, 2), tokens)
 
-    def filter_one(initial, transitions, log_by_token, sequence):
-        return hmm_filter(initial, transitions, log_by_token[sequence]).marginal_loglik
 
-    filter_all = jax.jit(jax.vmap(jax.vmap(filter_one, (0, 0, 0, None)), (None, None, None, 0)))
-    prepared = jnp.asarray(tables[0]), jnp.asarray(tables[1]), hmm.log_emissions.swapaxes(1, 2)
-    return {
-        **ours(language, "task_log_likelihoods", tokens),
-        "dynamax": lambda: filter_all(*prepared, tokens),
-        "hmmlearn": lambda: np.array([[score(model, x) for model in models] for x in tokens]),
+# Each kind of work gives the calls, and what turns our answer into the peers' form.
+
+
+def scores(language, tokens):
+    import dynamax.hidden_markov_model  # noqa: F401  Before the clock starts.
+    from with_hmmlearn import hmmlearn_scores
+
+    tables = plain.tables(language)
+    return same, {
+        "lmtheory": partial(language.task_log_likelihoods, tokens),
+        "plain JAX": partial(plain.scores, *tables, tokens),
+        "dynamax": partial(jax.jit(dynamax_scores), *tables, tokens),
+        "hmmlearn": partial(hmmlearn_scores, *map(np.array, tables), tokens),
     }
 
 
-def ginc(options):
-    language = lt.zoo.ginc()
-    if options.ginc is None:
-        return hmm_contestants(language, documents(language, 100, 1024))
-    lines = options.ginc.read_text().splitlines()
-    return hmm_contestants(language, language.encode([json.loads(line)["text"] for line in lines]))
+def predictions(language, tokens):
+    return lambda rows: rows[:, 1:], {
+        "lmtheory": partial(language.next_log_probs, tokens),
+        "plain JAX": partial(plain.predictions, *plain.tables(language), tokens),
+    }
 
 
-def hmms(tasks, states, vocab, num, length):
-    language = random_hmms(tasks, states, vocab)
-    return hmm_contestants(language, documents(language, num, length))
+def trajectory(language, tokens):
+    # In linear space the peer loses the log of a task that is far behind, so probabilities it is.
+    tables = plain.tables(language)
+    return lambda path: path.probs[:, 1:], {
+        "lmtheory": partial(language.posterior_trajectory, tokens),
+        "plain JAX": lambda: plain.trajectory(*tables, tokens)[0],
+    }
 
 
-def pool():
-    language = lt.zoo.markov_pool(2048, 10)
-    chains = np.array(language.tasks.transitions)
-    return language, documents(language, 64, 512), chains, np.log(chains).transpose(1, 2, 0).copy()
+def beliefs(language, tokens):
+    return lambda rows: rows[:, 1:], {
+        "lmtheory": partial(language.beliefs, tokens),
+        "plain JAX": partial(plain.beliefs, *plain.tables(language), tokens),
+    }
 
 
-def pool_scores(options):
-    language, tokens, _, log_by_pair = pool()
+def extend(language, tokens):
+    stream, tables = language.condition(tokens[:, :0]), plain.tables(language)
+    return lambda stream: stream.posterior.log_probs, {
+        "lmtheory": partial(stream.extend, tokens),
+        "plain JAX": lambda: jax.nn.log_softmax(plain.scores(*tables, tokens)),
+    }
+
+
+def gradient(language, tokens):
+    """Of the texts' log-likelihood, with respect to the logits of the transitions."""
+    import dynamax.hidden_markov_model  # noqa: F401
+
+    initial, transitions, emissions = plain.tables(language)
+
+    def ours(initial, transitions, emissions, tokens):
+        tasks = lt.HMMTasks(initial, transitions, emissions)
+        return lt.Language(tasks).task_log_likelihoods(tokens)
+
+    def of(score):
+        def total(logits, tokens):
+            found = score(initial, jax.nn.softmax(logits), emissions, tokens)
+            return jax.nn.logsumexp(found, axis=1).sum()
+
+        return partial(jax.jit(jax.grad(total)), jnp.log(transitions), tokens)
+
+    return same, {
+        "lmtheory": of(ours),
+        "plain JAX": of(plain.scores),
+        "dynamax": of(dynamax_scores),
+    }
+
+
+def pool_scores(language, tokens):
+    log_by_pair = np.log(language.tasks.transitions).transpose(1, 2, 0).copy()
 
     def gather():  # One sequence at a time keeps the gathered rows in the cache.
         return np.array([log_by_pair[x[:-1], x[1:]].sum(axis=0) for x in tokens]) - np.log(10)
 
-    return {**ours(language, "task_log_likelihoods", tokens), "NumPy": gather}
+    return same, {
+        "lmtheory": partial(language.task_log_likelihoods, tokens),
+        "plain JAX": partial(plain.chain_scores, jnp.asarray(log_by_pair), tokens),
+        "NumPy": gather,
+    }
 
 
-def pool_predictions(options):
-    language, tokens, chains, log_by_pair = pool()
-    all_rows = chains.reshape(len(chains), -1)
+def pool_predictions(language, tokens):
+    chains = np.array(language.tasks.transitions)
+    log_by_pair, all_rows = np.log(chains).transpose(1, 2, 0).copy(), chains.reshape(-1, 100)
 
     def loop():  # One matmul for every context is faster than gathering each sequence's own.
-        rows = np.full((len(tokens), tokens.shape[1] + 1, 10), 0.1)
-        log_weights = np.zeros((len(tokens), len(chains)))
-        for t, token in enumerate(tokens.T):
-            if t:
-                log_weights += log_by_pair[tokens[:, t - 1], token]
+        rows, log_weights = [], np.zeros((len(tokens), len(chains)))
+        for last, token in zip(tokens.T[:-1], tokens.T[1:], strict=True):
+            log_weights += log_by_pair[last, token]
             weights = np.exp(log_weights - log_weights.max(axis=1, keepdims=True))
-            rows[:, t + 1] = (weights @ all_rows).reshape(-1, 10, 10)[np.arange(len(token)), token]
+            rows.append((weights @ all_rows).reshape(-1, 10, 10)[np.arange(len(token)), token])
+        rows = np.stack(rows, axis=1)
         return np.log(rows / rows.sum(axis=2, keepdims=True))
 
-    return {**ours(language, "next_log_probs", tokens), "NumPy": loop}
+    return lambda rows: rows[:, 2:], {
+        "lmtheory": partial(language.next_log_probs, tokens),
+        "plain JAX": partial(plain.chain_predictions, jnp.asarray(log_by_pair), tokens),
+        "NumPy": loop,
+    }
 
 
 WORK = {
-    "ginc": ginc,
-    "dense-hmms": lambda options: hmms(32, 32, 32, 128, 256),
-    "small-hmms": lambda options: hmms(64, 3, 3, 256, 256),
-    "pool-scores": pool_scores,
-    "pool-predictions": pool_predictions,
+    f"{name}-{kind.__name__}": (name, kind, WHOLE_TEXTS if kind is scores else ROWS)
+    for kind in (scores, predictions, trajectory, beliefs, extend, gradient)
+    for name in ("ginc", "dense", "small")
+    if (name, kind) != ("ginc", gradient)  # The peers' is NaN beside an impossible task.
 }
+WORK["pool-scores"] = "pool", pool_scores, ROWS
+WORK["pool-predictions"] = "pool", pool_predictions, ROWS
 
 
-def check_equal(peer, theirs, ours):
-    theirs, ours = np.asarray(theirs), np.asarray(ours)
-    if peer == "dynamax":  # It lifts small probabilities to 1e-15, so it cannot say -inf.
-        possible = np.isfinite(ours)
-        np.testing.assert_allclose(theirs[possible], ours[possible], rtol=1e-6)
-    else:
-        np.testing.assert_allclose(theirs, ours, rtol=1e-10)
+def prepare(work, ginc):
+    name, kind, sizes = WORK[work]
+    language = LANGUAGES[name]()
+    if work == "ginc-scores" and ginc:
+        texts = [json.loads(line)["text"] for line in ginc.read_text().splitlines()]
+        return kind(language, language.encode(texts))
+    return kind(language, np.asarray(language.sample(jax.random.key(0), *sizes[name]).tokens))
+
+
+def measure(work, options):
+    """Each contestant's first and later seconds."""
+    convert, calls = prepare(work, options.ginc)
+    results = race(calls, options.rounds)
+    ours = np.asarray(convert(results["lmtheory"][2]))
+    for name, (_, _, theirs) in list(results.items())[1:]:
+        if name == "dynamax":  # It lifts small probabilities to 1e-15, so it cannot say -inf.
+            possible = np.isfinite(ours)
+            np.testing.assert_allclose(np.asarray(theirs)[possible], ours[possible], 1e-6, 1e-9)
+        elif work == "ginc-predictions":  # The peer loses tokens that only a far task allows.
+            np.testing.assert_allclose(np.exp(theirs), np.exp(ours), 1e-10, 1e-290)
+        else:
+            np.testing.assert_allclose(theirs, ours, 1e-10, 1e-11)
+    return {name: result[:2] for name, result in results.items()}
+
+
+def added_peak(work, name, options):
+    call, before = prepare(work, options.ginc)[1][name], peak_megabytes()
+    jax.block_until_ready(call())
+    return peak_megabytes() - before
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("work", nargs="*", help=f"any part of these names: {', '.join(WORK)}")
     parser.add_argument("--ginc", type=Path, help="GINC's val.json; by default, sampled documents")
-    parser.add_argument("--only", choices=WORK, action="append")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-memory", action="store_true", help="skip the fresh processes")
-    parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--processes", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="also what one call adds to the peak")
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if options.memory:
-        call = WORK[options.memory[0]](options)[options.memory[1]]
-        before = peak_megabytes()
-        jax.block_until_ready(call())
-        print(peak_megabytes() - before)
+    if options.child:
+        print(json.dumps((measure, added_peak)[len(options.child) - 1](*options.child, options)))
         return
+    chosen = [work for work in WORK if any(part in work for part in options.work or [""])]
+    if not chosen:
+        parser.error(f"no such work: choose from {', '.join(WORK)}")
 
     describe_machine("dynamax", "hmmlearn")
-    print_row("Work", "Library", "Time (ms)", "First call (s)", "Added peak (MB)", "Times slower")
-    print_row(*["---"] * 6)
-    for work in options.only or WORK:
-        results = race(WORK[work](options), options.rounds)
-        _, our_time, expected = results["lmtheory"]
-        for name, (first, time, answer) in results.items():
-            check_equal(name, answer, expected)
-            memory = np.nan if options.no_memory else in_fresh_process("--memory", work, name)
-            figures = f"{1e3 * time:.1f}", f"{first:.1f}", f"{memory:.0f}", f"{time / our_time:.1f}"
-            print_row(work, name, *figures)
+    print_row("Work", "Library", "Time (ms)", "First (s)", "Times slower", "Range", "Peak (MB)")
+    print_row(*["---"] * 7)
+    for work in chosen:
+        runs = [in_fresh_process("--child", work) for _ in range(options.processes)]
+        for name in runs[0]:
+            first, later = np.median([run[name] for run in runs], axis=0)
+            ratios = [run[name][1] / run["lmtheory"][1] for run in runs]
+            times = f"{1e3 * later:.1f}", f"{first:.1f}", f"{statistics.median(ratios):.1f}"
+            peak = f"{in_fresh_process('--child', work, name):.0f}" if options.memory else ""
+            print_row(work, name, *times, f"{min(ratios):.1f} to {max(ratios):.1f}", peak)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Training speed beside eager PyTorch, and the time to a fixed KL.
+"""Training speed beside PyTorch, eager and compiled, and the time to a fixed KL.
 
 python benchmarks/training.py [speed] [kl] [memorize]
 """
@@ -23,7 +23,7 @@ def model(language, width=64, depth=2, length=LENGTH, seed=0, **options):
     )
 
 
-def torch_steps(documents, vocab_size, width, depth):
+def torch_steps(documents, vocab_size, width, depth, compiled=False):
     """The same architecture with learned positions, on batches that were drawn beforehand."""
     import torch
     from torch import nn
@@ -54,11 +54,17 @@ def torch_steps(documents, vocab_size, width, depth):
     )
     optimizer = torch.optim.AdamW(nn.ModuleList([embedding, places, body]).parameters(), 1e-3)
 
+    def objective(batch):
+        inputs = functional.pad(batch[:, :-1], (1, 0), value=vocab_size)
+        logits = body(embedding(inputs) + places.weight)
+        return functional.cross_entropy(logits.flatten(0, 1), batch.flatten())
+
+    if compiled:
+        objective = torch.compile(objective, dynamic=False)
+
     def run():
         for batch in batches:
-            inputs = functional.pad(batch[:, :-1], (1, 0), value=vocab_size)
-            logits = body(embedding(inputs) + places.weight)
-            loss = functional.cross_entropy(logits.flatten(0, 1), batch.flatten())
+            loss = objective(batch)
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
@@ -79,8 +85,10 @@ def speed():
             options |= {"steps": steps, "key": key, "records": 1, "progress": False}
             return lambda: lt.nn.train(fresh, language, **options).losses
 
+        theirs = documents.reshape(steps, BATCH, -1), 8, width, depth
         calls = {
-            "PyTorch, AdamW": torch_steps(documents.reshape(steps, BATCH, -1), 8, width, depth),
+            "PyTorch, AdamW": torch_steps(*theirs),
+            "torch.compile, AdamW": torch_steps(*theirs, compiled=True),
             "lmtheory, AdamW, learned positions": ours("learned", optimizer=adamw),
             "lmtheory, defaults": ours("rotary"),
             "lmtheory, defaults, exact targets": ours("rotary", targets="exact"),
