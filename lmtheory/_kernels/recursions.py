@@ -132,12 +132,11 @@ class ByWords(Recursion):
     def __init__(self, form: Form, space: Space, tokens: Texts) -> None:
         super().__init__(form, space, tokens)
         if isinstance(form, EdgesEmit):
-            log_edges = form.log_edges
-        else:
-            log_edges = (
-                form.log_transitions[:, None] + form.log_emissions.swapaxes(1, 2)[:, :, None]
-            )
-        edges = space.encode(log_edges).transpose(1, 2, 3, 0)
+            edges = space.encode(form.log_edges)
+        else:  # A product rounds less than the sum of two logs does.
+            moves, emissions = map(space.encode, (form.log_transitions, form.log_emissions))
+            edges = space.times(moves[:, None], emissions.swapaxes(1, 2)[:, :, None])
+        edges = edges.transpose(1, 2, 3, 0)
         identity = space.identity(self.states, edges.dtype)[None, :, :, None]
         self.matrices = jnp.concatenate([jnp.broadcast_to(identity, edges[:1].shape), edges])
         """Padding is one more letter, the first, whose matrix is the identity."""

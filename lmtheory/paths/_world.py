@@ -249,6 +249,8 @@ class World(Module):
         log_probs, step = roles.log_query_probs, roles.query_step
         if log_probs is not None and np.array_equal(log_probs, language.log_prior[None]):
             log_probs, step = None, None
+        elif log_probs is not None and len(log_probs) < language.num_tasks:
+            step = None  # One law for all queries, which are then tied to no step.
         return replaced(
             world, _step_tasks=roles.families[1:], _log_query_probs=log_probs, _query_step=step
         )
