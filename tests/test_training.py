@@ -71,9 +71,9 @@ def test_training_approaches_the_bayes_reader_and_records_it(capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("copies", [1, 1001])
+@pytest.mark.parametrize("copies", [1, 1001, 8192])
 def test_a_step_on_a_corpus_is_the_gradient_of_equation_3(copies):
-    """A large batch is run in two halves, and must give the same."""
+    """A large batch is run in two halves, or in chunks, and must give the same."""
     model, corpus = tiny(dtype=jnp.float64), [[0, 1, 2, 2, 1], [2, 0], [1]]
 
     def equation_3(model):

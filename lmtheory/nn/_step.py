@@ -18,6 +18,8 @@ from ._transformer import Transformer
 
 _SPLIT = 2**16
 """The size of the residual stream from which halving a batch is worth its longer compilation."""
+_CHUNK = 2**18
+"""The size of the residual stream beyond which a CPU's caches no longer help a whole batch."""
 
 
 def loss(
@@ -28,6 +30,19 @@ def loss(
     Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased. `split`
     says that the batch is split over devices.
     """
+    return _means(*_totals(model, batch, split), batch)
+
+
+def _means(total: Array, rows: Array, batch: Batches) -> tuple[Array, Array]:
+    return total / _all_rows(batch), total / jnp.maximum(rows, 1)
+
+
+def _all_rows(batch: Batches) -> int:
+    return len(batch.tokens) * (batch.tokens.shape[1] + 1)
+
+
+def _totals(model: Any, batch: Batches, split: bool) -> tuple[Array, Array]:
+    """The summed cross-entropy, and the number of rows that count."""
     # The tokens are valid, and padded rows have no weight, so any token can stand for padding.
     if isinstance(model, Transformer):
         log_probs = _log_probs(model, batch.tokens, split)
@@ -37,8 +52,30 @@ def loss(
         laws = batch.targets.astype(log_probs.dtype)
     else:
         laws = jax.nn.one_hot(batch.targets, log_probs.shape[-1], dtype=log_probs.dtype)
-    total = -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs))
-    return total / laws[..., 0].size, total / jnp.maximum(laws.sum(), 1)
+    return -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs)), laws.sum()
+
+
+def _gradient(weights: Any, rest: Any, batch: Batches, split: bool) -> tuple[tuple, Any]:
+    """`loss` and its gradient. On a CPU a large batch is taken in chunks, which are added up."""
+    model, chunks, size = eqx.combine(weights, rest), 1, len(batch.tokens)
+    if isinstance(model, Transformer) and not split and jax.default_backend() == "cpu":
+        while batch.tokens.size * model.width > _CHUNK * chunks and size % (4 * chunks) == 0:
+            chunks *= 2
+
+    def of(part: Batches) -> Any:
+        def objective(weights: Any) -> tuple[Array, tuple[Array, Array]]:
+            totals = _totals(eqx.combine(weights, rest), part, split)
+            return totals[0] / _all_rows(batch), totals
+
+        return jax.grad(objective, has_aux=True)(weights)
+
+    if chunks == 1:
+        grads, totals = of(batch)
+    else:
+        parts = jax.tree.map(lambda x: x.reshape(chunks, size // chunks, *x.shape[1:]), batch)
+        zero = optax.tree.zeros_like(jax.eval_shape(of, jax.tree.map(lambda x: x[0], parts)))
+        (grads, totals), _ = lax.scan(lambda x, y: (optax.tree.add(x, of(y)), None), zero, parts)
+    return _means(*totals, batch), grads
 
 
 def _log_probs(model: Transformer, tokens: Int[Array, "batch time"], split: bool) -> Array:
@@ -101,13 +138,11 @@ def advance(
             state, losses = carry
             batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
 
-            def objective(weights: Any) -> tuple[Array, Array]:
-                return loss(eqx.combine(weights, rest), batch, mesh is not None)
+            def objective(weights: Any) -> Array:
+                return loss(eqx.combine(weights, rest), batch, mesh is not None)[0]
 
-            (value, per_row), grads = jax.value_and_grad(objective, has_aux=True)(state.weights)
-            after, _ = update(
-                optimizer, state, value, place(grads, mesh), lambda w: objective(w)[0]
-            )
+            (value, per_row), grads = _gradient(state.weights, rest, batch, mesh is not None)
+            after, _ = update(optimizer, state, value, place(grads, mesh), objective)
             return after, losses.at[index].set(per_row.astype(losses.dtype))
 
         return lax.fori_loop(first, last, step, (state, jnp.zeros(len(block.tokens), jnp.float32)))
