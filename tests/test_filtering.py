@@ -143,11 +143,12 @@ def test_texts_shared_among_cores_give_the_same_rows(monkeypatch, dtype):
     language = lt.Language(lt.HMMTasks(*random_hmm("by_words", rng, 1)))
     tokens = ragged(rng, np.array(language.sample(jax.random.key(0), 32, 40).tokens))
     alone, asked, in_parts = language.next_log_probs(tokens), [], cores.in_parts
-    monkeypatch.setattr(cores, "cores", lambda: 4)
+    monkeypatch.setattr(cores, "cores", lambda: 2)
+    monkeypatch.setattr(cores, "_PIECE", 1)
     monkeypatch.setattr(cores, "_LEAST_EFFORT", 1)
-    monkeypatch.setattr(cores, "in_parts", lambda *args: asked.append(args[2]) or in_parts(*args))
+    monkeypatch.setattr(cores, "in_parts", lambda *args: asked.append(args[2:]) or in_parts(*args))
     shared = language.next_log_probs(tokens)
-    assert set(asked) == {4}
+    assert set(asked) == {(2, 4)}
     assert shared.dtype == dtype
     assert_close(shared, alone, dtype)
 
@@ -159,7 +160,7 @@ def test_parts_run_at_once_and_in_the_callers_precision(dtype):
         meeting.wait()
         return {"half": jnp.asarray(np.asarray(rows) / 2)}
 
-    found = cores.in_parts(halve, np.arange(6), 3)["half"]
+    found = cores.in_parts(halve, np.arange(6), 3, 6)["half"]
     assert found.dtype == dtype
     assert_close(found, np.arange(6) / 2)
 

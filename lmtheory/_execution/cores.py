@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -15,6 +16,8 @@ _LEAST_EFFORT = 2**23
 """The operations, a few milliseconds' worth, from which a part repays its thread."""
 _LEAST_ROWS = 8
 _MOST_PARTS = 8
+_PIECE = 2**19
+"""The numbers in a result that the allocator still recycles. Fresh pages cost more than a copy."""
 _ALIGNMENT = 64
 """XLA takes over a host array without a copy only if it starts at a multiple of this."""
 
@@ -31,7 +34,17 @@ def count_parts(rows: int, effort: int) -> int:
     return max((parts for parts in range(1, most + 1) if rows % parts == 0), default=1)
 
 
-def in_parts(function: Callable[[Any], T], rows: Any, parts: int) -> T:
+def count_pieces(rows: int, parts: int, size: int) -> int:
+    """Into how many calls the parts are cut, for a result of so many numbers."""
+    pieces = parts
+    while parts > 1 and size > _PIECE * pieces and rows % (2 * pieces) == 0:
+        if rows < 2 * pieces * _LEAST_ROWS:
+            break
+        pieces *= 2
+    return pieces
+
+
+def in_parts(function: Callable[[Any], T], rows: Any, parts: int, pieces: int) -> T:
     """`function(rows)` for known arrays and a compiled function that treats each row alone.
 
     The programs that one thread starts run in turn, so each part gets a thread.
@@ -39,24 +52,24 @@ def in_parts(function: Callable[[Any], T], rows: Any, parts: int) -> T:
     if parts == 1:
         return function(rows)
     rows, x64 = jax.device_get(rows), jax.config.read("jax_enable_x64")
-    size = len(jax.tree.leaves(rows)[0]) // parts
+    size, whole, lock = len(jax.tree.leaves(rows)[0]) // pieces, [], threading.Lock()
 
-    def run(index: int) -> T:
+    def run(start: int) -> None:
         with jax.enable_x64(x64):  # A new thread is outside the caller's `with`.
-            return function(jax.tree.map(lambda x: x[index * size : (index + 1) * size], rows))
-
-    def copy(index: int) -> None:
-        for into, leaf in zip(*map(jax.tree.leaves, (whole, results[index])), strict=True):
-            into[index * size : (index + 1) * size] = leaf
+            result = function(jax.tree.map(lambda x: x[start : start + size], rows))
+        with lock:
+            if not whole:
+                whole.append(jax.tree.map(lambda x: _empty(pieces * size, x), result))
+        for into, leaf in zip(*map(jax.tree.leaves, (whole, result)), strict=True):
+            into[start : start + size] = leaf
 
     with ThreadPoolExecutor(parts) as pool:
-        results = list(pool.map(run, range(parts)))
-        whole = jax.tree.map(lambda x: _empty((parts * size, *x.shape[1:]), x.dtype), results[0])
-        list(pool.map(copy, range(parts)))
-    return jax.device_put(whole, may_alias=True)
+        list(pool.map(run, range(0, pieces * size, size)))
+    return jax.device_put(whole[0], may_alias=True)
 
 
-def _empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
+def _empty(rows: int, like: jax.Array) -> np.ndarray:
+    shape = rows, *like.shape[1:]
+    size = math.prod(shape) * like.dtype.itemsize
     raw = np.empty(size + _ALIGNMENT, np.uint8)
-    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(shape)
+    return raw[-raw.ctypes.data % _ALIGNMENT :][:size].view(like.dtype).reshape(shape)

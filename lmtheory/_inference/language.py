@@ -186,9 +186,7 @@ class Language(Module):
 
         Row 0 is the start law, and so is each task's part of the row after a delimiter.
         """
-        tasks = self._tasks
-        size = jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state())).size
-        return self._per_position(reader.beliefs, tokens, size, throw)
+        return self._per_position(reader.beliefs, tokens, reader.count_beliefs(self._tasks), throw)
 
     def condition(
         self, tokens: Text = (), *, task: str | int | None = None, throw: bool = True

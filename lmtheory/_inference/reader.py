@@ -76,12 +76,16 @@ class Reader(eqx.Module):
 
 
 def operation(
-    doubted: Callable[[Any], Array], *, predicting: bool = False
+    doubted: Callable[[Any], Array],
+    width: Callable[[AbstractTasks], int] = lambda _: 0,
+    *,
+    predicting: bool = False,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`compiled`, for a function of a reader and of arrays whose rows end with the tokens'.
 
     For known input, it leaves out the kernels' slow routes until a text needs one, and shares a
-    large batch among the cores. `doubted` finds the NaN that marks such a text in the result.
+    large batch among the cores. `doubted` finds the NaN that marks such a text in the result,
+    and `width` is about how many numbers the result has for each token.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
@@ -98,16 +102,18 @@ def operation(
             run, tokens = reader.execution, rows[-1]
             if run.placement or is_traced((reader, rows, jax.device_put(0))):
                 return general(reader, *rows)
-            effort = tokens.size * kernel_of(reader.tasks, run).effort(predicting)
+            size = tokens.size * width(reader.tasks)
+            effort = size + tokens.size * kernel_of(reader.tasks, run).effort(predicting)
             alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {tokens.shape[:-1]}
             parts = cores.count_parts(len(tokens), effort) if alike else 1
+            pieces = cores.count_pieces(len(tokens), parts, size)
             leaves, structure = jax.tree.flatten(reader.tasks)
             kind = structure, *map(np.shape, leaves), float_dtype()
             while True:
                 run = run._replace(hopeful=kind not in disappointed)
                 share = run._replace(memory_budget=-(-run.memory_budget // parts))
                 own = partial(known, replaced(reader, execution=share))
-                result, doubts = cores.in_parts(own, rows, parts)
+                result, doubts = cores.in_parts(own, rows, parts, pieces)
                 if not (run.hopeful and np.asarray(doubts).any()):
                     return result
                 disappointed.add(kind)
@@ -181,7 +187,7 @@ def posterior(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
     )
 
 
-@operation(_nan_evidence)
+@operation(_nan_evidence, lambda tasks: 2 * tasks.num_tasks)
 def trajectory(reader: Reader, tokens: Int[Array, "batch time"]) -> Posterior:
     clean, spoilt = reader.screen(tokens)
     log_joint = _rows(reader, clean, lambda kernel: kernel.trajectory)
@@ -197,7 +203,7 @@ def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Arra
     return reader.merged(work, lambda x, y, _: x | y, reader.tile(clean)) & ~spoilt
 
 
-@operation(_nan_though_possible, predicting=True)
+@operation(_nan_though_possible, lambda tasks: tasks.vocab_size, predicting=True)
 def next_log_probs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
@@ -216,7 +222,11 @@ def next_log_probs(
     return jnp.where(possible[..., None], log_probs, jnp.nan), possible
 
 
-@operation(_nan_though_possible)
+def count_beliefs(tasks: AbstractTasks) -> int:
+    return jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state())).size
+
+
+@operation(_nan_though_possible, count_beliefs)
 def beliefs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 task hidden"], Bool[Array, "batch time+1"]]:

@@ -53,7 +53,9 @@ def trimmed(leaf: jax.Array, shape: tuple[int, ...], tail: tuple[int, ...]) -> j
     if leaf.shape == shape + tail:
         return leaf
     corner = tuple(slice(size) for size in (math.prod(shape), *tail))
-    return on_device(_home(leaf).asarray(leaf)[corner].reshape(shape + tail))
+    part = _home(leaf).asarray(leaf)[corner].reshape(shape + tail)
+    # Where only whole rows are dropped, a CPU then needs no copy.
+    return jax.device_put(part, may_alias=True) if isinstance(part, np.ndarray) else part
 
 
 def joined(
