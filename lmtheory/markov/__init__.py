@@ -1,6 +1,6 @@
 """Learning from one long text: Markov sources, mixing times and uniform convergence."""
 
-from ._bounds import Guarantee, accuracy_for, tokens_for
+from ._bounds import Guarantee, accuracy_for, tokens_for, tokens_to_learn
 from ._chain import Chain
 from ._coupling import Coupling, couple
 from ._learners import fit_class, fit_model, fit_table
@@ -24,5 +24,6 @@ __all__ = [
     "largest_deviation",
     "risk",
     "tokens_for",
+    "tokens_to_learn",
     "windows",
 ]

@@ -2,11 +2,13 @@
 
 import bisect
 import math
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
 from .._numerics.limits import choice, count, positive, require
+from ._all_windows import martingale
 from ._mixing import LEAST_XI
 from ._shift import NotConverged
 from ._source import Source
@@ -21,22 +23,22 @@ _GAPS = [
 ]
 """Every short gap, and then steps of at most 3%."""
 
-Method: TypeAlias = Literal["corrected", "printed", "printed with tau"]
+Method: TypeAlias = Literal["corrected", "all windows", "printed", "printed with tau"]
 
 
 class Guarantee(NamedTuple):
     """With probability 1 - delta, every hypothesis's two risks are within `accuracy`.
 
-    The empirical risk is that of `windows(text, n, gap=gap)` under the "corrected" method, with the
-    loss "brier" or "shifted". The text may start in any context.
+    The empirical risk is that of `windows(text, n, gap=gap)` under the methods "corrected" and
+    "all windows", with the loss "brier" or "shifted". The text may start in any context.
     """
 
     tokens: int | float
     """The length of the text, or `inf` if no length is enough."""
     accuracy: float
     """`inf` if nothing below the loss's range, 2, is promised."""
-    gap: int | float
-    """The mixing time that is used: tau, or the paper's T."""
+    gap: int | float | None
+    """The mixing time that is used: tau, or the paper's T. None if all windows are taken."""
     xi: float
     """How far from stationary each window may be."""
     method: str
@@ -64,15 +66,23 @@ def tokens_for(
         accuracy: The largest deviation allowed, below 2.
         delta: The probability of failure.
         class_size: |G|, if the class is finite. The smaller of the two c is used.
-        method: "corrected". "printed" is Theorem 4 of Snoeck (2025) as printed, which fails if
-            m > n + 1, and "printed with tau" puts tau in place of its T. Both are for two tokens,
-            and their constants, from Kearns and Schapire, have not been checked.
+        method: "corrected", or "all windows", which drops no window, covers periodic sources and
+            usually needs fewer tokens, for up to 4,096 contexts. "printed" is Theorem 4 of Snoeck
+            (2025) with `Source.printed_mixing_time`, which fails if m > n + 1, and "printed with
+            tau" puts tau in place of its T. Those two are for two tokens, and their constants, from
+            Kearns and Schapire, have not been checked.
         dimension: The pseudo-dimension d of the losses, for the printed methods. By default it is
             log2(`class_size`), which bounds it.
     """
     problem = _Problem(source, n, delta, class_size, method, dimension)
     if not 1e-9 <= positive(accuracy, "accuracy") < RANGE:
         raise ValueError(f"accuracy must lie between 1e-9 and {RANGE:g}, but is {accuracy}.")
+    if method == "all windows":
+        at = problem.all_windows()
+        lengths = range(n + 1, 2**63 - 1)
+        first = bisect.bisect_left(lengths, True, key=lambda tokens: at(tokens) <= accuracy)
+        tokens = lengths[first] if first < len(lengths) else math.inf
+        return Guarantee(tokens, accuracy, None, 0.0, method)
     if method != "corrected":
         return problem.printed(accuracy)
     room = accuracy / RANGE
@@ -99,6 +109,8 @@ def accuracy_for(
     problem = _Problem(source, n, delta, class_size, method, dimension)
     if count(tokens, "tokens", 1) > 10**18:
         raise ValueError("tokens is above the limit of 10^18.")
+    if method == "all windows":
+        return Guarantee(tokens, problem.all_windows()(tokens), None, 0.0, method)
     best = Guarantee(tokens, math.inf, math.inf, 1.0, method)
     if method != "corrected":
         low, high = math.sqrt(256 / tokens), RANGE  # The formula has 256 / accuracy^2 in it.
@@ -122,6 +134,29 @@ def accuracy_for(
     return best
 
 
+def tokens_to_learn(
+    source: Source,
+    n: int,
+    excess: float,
+    delta: float,
+    *,
+    class_size: int | None = None,
+    method: Literal["all windows", "corrected"] = "all windows",
+) -> Guarantee:
+    """The length of text from which minimising the empirical risk learns the source.
+
+    This is M_0 of Definition 1 of Snoeck (2025): with probability 1 - delta, the minimiser's risk
+    is within `excess` of the least in its class. The other arguments are those of `tokens_for`.
+
+    Returns:
+        The guarantee for an accuracy of `excess / 2`, which implies that. Its `tokens` is M_0.
+    """
+    choice(method, "method", "all windows", "corrected")
+    if not 2e-9 <= positive(excess, "excess") <= RANGE:
+        raise ValueError(f"excess must lie between 2e-9 and {RANGE:g}, but is {excess}.")
+    return tokens_for(source, n, excess / 2, delta, class_size=class_size, method=method)
+
+
 class _Problem:
     """The checked arguments that both directions share."""
 
@@ -136,7 +171,7 @@ class _Problem:
     ) -> None:
         require(source, Source, "source")
         self.source, self.n, self.delta = source, count(n, "n"), positive(delta, "delta")
-        self.method = choice(method, "method", "corrected", "printed", "printed with tau")
+        self.method = choice(method, "method", *get_args(Method))
         if self.delta >= 1:
             raise ValueError(f"delta must lie between 0 and 1, but is {delta}.")
         log_events = math.pow(
@@ -147,7 +182,7 @@ class _Problem:
             class_size = count(class_size, "class_size", 1)
             log_events = min(log_events, math.log(2 * class_size))
         self.complexity = log_events - math.log(self.delta)
-        if method == "corrected":
+        if method in ("corrected", "all windows"):
             if dimension is not None:
                 raise ValueError(
                     "dimension is for the printed methods. Pass class_size, or neither."
@@ -160,6 +195,18 @@ class _Problem:
         if dimension is None:
             raise ValueError("Theorem 4 needs dimension, or class_size to bound it.")
         self.dimension = count(dimension, "dimension")
+
+    def all_windows(self) -> Callable[[int], float]:
+        """The accuracy for each length of text."""
+        if len(self.source.chain.periods) > 1:
+            return lambda _: math.inf
+        constants = martingale(self.source, self.n)
+
+        def accuracy(tokens: int) -> float:
+            found = RANGE * float(constants.deviation(max(tokens - self.n, 1), self.complexity))
+            return found if tokens > self.n and found < RANGE else math.inf
+
+        return accuracy
 
     def printed(self, accuracy: float) -> Guarantee:
         source, xi = self.source, accuracy * self.delta / 6
