@@ -116,6 +116,9 @@ def test_in_context_learning_term_by_term(name, options, shown):
     )
     assert_close(check.bound, total / (1 + total) + math.tanh(leak))
     assert check.total_variation <= check.bound <= check.printed_bound * (1 + 1e-12)
+    each = np.array([responses(law, x, text, VOCAB + 1, 2) for x in np.eye(TASKS)])
+    mean = np.average(np.abs(each - target).sum(1) / 2, weights=oracles.joint(law, prior, text))
+    assert check.certificate == pytest.approx(mean, rel=1e-10)
 
 
 @slow
@@ -160,8 +163,8 @@ def test_a_tiny_error_keeps_its_digits_and_a_failed_assumption_is_named():
     assert [name for name, held in check.assumptions.items() if not held] == [
         "task consistency (13)"
     ]
-    assert check.bound == check.printed_bound == math.inf
-    assert check.vacuous
+    assert (check.applies, check.printed_applies, check.printed_bound) == (True, False, math.inf)
+    assert check.bound == pytest.approx(0.1)
     assert "demonstrations[1] alone favours another task" in repr(check)
 
 
@@ -171,7 +174,7 @@ def test_bounds_beyond_float64_and_tasks_that_are_ruled_out():
     assert_close(check.log_bound, -1001 * math.log(9))
     assert "10^-955" in repr(check)
     check = lt.theory.check_icl(coins(1.0, 0.5, every=2), lt.Prompt([(0, 1)], 0), 1)
-    assert (check.error, check.bound) == (pytest.approx(0.5), math.inf)
+    assert (check.error, check.bound) == (pytest.approx(0.5), 1)
     check = lt.theory.check_icl(
         coins(0.5, 1.0, 0.2, prior=[0.5, 0.5, 0]), lt.Prompt([(0, 1)], 1), 1
     )
@@ -227,6 +230,7 @@ def test_theorem_17_on_random_languages(seed, shown, carry):
         language, lt.sample_prompts(language, jax.random.key(seed), 1, shown)[0], 1
     )
     assert check.total_variation <= check.bound * (1 + 1e-9) <= check.printed_bound * (1 + 1e-6)
+    assert check.total_variation <= check.certificate <= check.bound * (1 + 1e-9)
     assert check.error <= sum(check.terms.values()) * (1 + 1e-9)
 
 
@@ -277,6 +281,9 @@ def test_chain_of_thought_term_by_term(kind, queries):
     assert_close(check.constants["history_leak"], leak)
     assert_close(check.bound, shift + total / (1 + total) + math.tanh(leak))
     assert check.total_variation <= check.bound
+    pairs = zip(stationary * each / evidences[0], np.eye(len(PATHS)), strict=True)
+    distances = [w * np.abs(reader(x, prompt) - target).sum() / 2 for w, x in pairs if w]
+    assert check.certificate == pytest.approx(sum(distances), rel=1e-10)
 
     after_each = task_prior * s
     expected = {
@@ -296,6 +303,8 @@ def test_chain_of_thought_term_by_term(kind, queries):
     lemma = lt.theory.check_compositional_shift(world, prompt)
     assert_close(lemma.printed_bound, expected["prior_mismatch"] / min(evidences))
     assert_close(lemma.bound, shift)
+    apart = np.abs(stationary / evidences[0] - prior / evidences[1]) @ each / 2
+    assert lemma.total_variation <= lemma.certificate == pytest.approx(apart, rel=1e-10)
 
 
 @slow
@@ -352,7 +361,7 @@ def test_evidence_shift():
     oracle.laws = oracle.laws[:1] * 3
     oracle.prior = np.array([float(world.language.prior[a]) * (a == b) for a, b in PATHS])
     assert_close(check.error, np.abs(oracle.responses(prompt) - after).max())
-    assert check.total_variation <= check.bound < math.inf
+    assert check.total_variation <= check.certificate <= check.bound < math.inf
 
 
 @slow
@@ -435,7 +444,7 @@ def test_how_many_demonstrations():
     mixed = lt.theory.demonstrations_needed(
         language, lt.Prompt([*pool, (1, 1)], 0), 1e-3, max_demonstrations=40
     )
-    assert mixed.exact < mixed.by_bound == math.inf
+    assert mixed.exact <= mixed.by_bound <= mixed.by_printed_bound == math.inf
 
 
 @slow

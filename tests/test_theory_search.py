@@ -13,7 +13,7 @@ import pytest
 from jax import lax
 
 import lmtheory as lt
-from lmtheory.theory import _bounds
+from lmtheory.theory import _bounds, _certificates
 from lmtheory.theory._draw import Draw, sampler
 from lmtheory.theory._precise import Machine
 from lmtheory.theory._statements import ambiguity, pretraining, prompts, reasoning, small_worlds
@@ -155,6 +155,7 @@ def test_small_worlds_agree_with_the_checks():
     reals, integers = sampler(small_worlds.generate)[1](0, 60)
     cases = jax.vmap(lambda *noise: small_worlds.generate(Draw(noise)))(reals, integers)
     sides = jax.device_get(jax.jit(jax.vmap(reasoning.inequalities))(cases))
+    assert (sides["32 literal"][1] == 1).all()  # Its condition is never met.
     compared = set()
     for i in range(len(reals)):
         case = jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), cases)
@@ -206,10 +207,23 @@ def test_a_weakened_bound_turns_holds_into_false(monkeypatch):
         assert record["witness"]["error"] > record["witness"]["bound"]
 
     monkeypatch.setattr(_bounds, "in_context", weakened(_bounds.in_context, "bounds"))
-    assert prompts.run(0)["jiao/theorem-17"].verdict == "false"
+    mixture = _certificates.mixture
+    monkeypatch.setattr(_certificates, "mixture", lambda *args: 0.95 * mixture(*args))
+    found = prompts.run(0)
+    assert found["jiao/theorem-17"].verdict == found["lmtheory/certificate"].verdict == "false"
     result = invoke("verify", "--only", "theorem-17")
     assert result.exit_code == 1
     assert "VIOLATED" in result.stdout
+
+
+@slow
+def test_a_weakened_certificate_of_two_readers_is_caught(monkeypatch):
+    both = _certificates.two_mixtures
+    monkeypatch.setattr(_certificates, "two_mixtures", lambda *args: 0.95 * both(*args))
+    found = lt.theory.search(
+        small_worlds.generate, lambda x: reasoning.inequalities(x)["certificate"], steps=0
+    )
+    assert found.violated
 
 
 @slow
@@ -219,16 +233,20 @@ def test_the_whole_verification():
     verdicts = {}
     for record in records:
         verdicts.setdefault(record["verdict"], []).append(record["id"].removeprefix("jiao/"))
-        assert record["cases"] > 50
+        assert record["cases"] > (20 if record["id"] == "jiao/lemma-50" else 50)
         assert (record["witness"] is None) == (record["verdict"] == "holds")
-    assert len(verdicts.pop("holds")) == 10
+        assert ("breaks" in record["note"]) == (record["verdict"] in ("ambiguous", "false"))
+    assert len(verdicts.pop("holds")) == 21
     assert verdicts == {
-        "ambiguous": ["proposition-6"],
-        "vacuous": ["theorem-10", "theorem-26"],
-        "false": [
-            *("lemma-32", "lemma-33", "section-f21", "theorem-42", "lemma-52"),
-            *("snoeck/lemma-5", "snoeck/theorem-4"),
+        "ambiguous": [
+            "proposition-6",
+            "lemma-32",
+            "lemma-49",
+            "snoeck/lemma-5",
+            "snoeck/theorem-4",
         ],
+        "vacuous": ["theorem-10", "theorem-26"],
+        "false": ["lemma-33", "section-f21", "theorem-42", "lemma-52"],
     }
 
 

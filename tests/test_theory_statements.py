@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory.theory._statements import boltzmann, long_texts, memorization
+from lmtheory.theory._statements import beyond, boltzmann, long_texts, memorization, quoted
 
 slow = pytest.mark.slow
 
@@ -23,8 +23,16 @@ STATEMENTS = [
         (memorization.lemma_40, "holds", True, slow),
         (memorization.theorem_42, "false", True, slow),
         (long_texts.observation_2, "holds", False, ()),
-        (long_texts.lemma_5, "false", True, slow),
-        (long_texts.theorem_4, "false", True, slow),
+        (long_texts.lemma_5, "ambiguous", True, slow),
+        (long_texts.theorem_4, "ambiguous", True, slow),
+        (quoted.lemma_30, "holds", False, slow),
+        (quoted.lemma_35, "holds", False, ()),
+        (quoted.lemma_41, "holds", False, slow),
+        (quoted.lemma_48, "holds", False, slow),
+        (quoted.lemma_49, "ambiguous", True, ()),
+        (quoted.lemma_50, "holds", False, ()),
+        (beyond.information, "holds", True, slow),
+        (beyond.all_windows, "holds", True, slow),
     ]
 ]
 
@@ -35,8 +43,7 @@ def evidence(statement, seed):
 
 
 def witness(statement):
-    (printed,) = evidence(statement, 0).printed
-    return printed.witness
+    return evidence(statement, 0).witness
 
 
 def scaled(monkeypatch, module, name, factor):
@@ -48,15 +55,16 @@ def scaled(monkeypatch, module, name, factor):
 @pytest.mark.parametrize(("statement", "verdict", "has_correction"), STATEMENTS)
 def test_verdicts(statement, verdict, has_correction, seed):
     found = evidence(statement, seed)
-    (printed,) = found.printed
     assert found.verdict == verdict
     assert (found.corrected is not None) == has_correction
     assert not (found.corrected and found.corrected.violated)
-    if verdict == "false":
-        assert printed.witness["error"] > printed.witness["bound"]
-        assert json.loads(json.dumps(printed.witness, allow_nan=False)) == printed.witness
+    if verdict == "holds":
+        assert found.witness is None
     else:
-        assert printed.witness is None
+        assert found.witness["error"] > found.witness["bound"]
+        assert found.witness["reading"] == found.readings[0]
+        assert bool(found.witness["unbroken"]) == (verdict == "ambiguous")
+        assert json.loads(json.dumps(found.witness, allow_nan=False)) == found.witness
 
 
 def test_lemma_33s_witness_and_the_sharpness_of_its_correction():
@@ -153,6 +161,10 @@ def test_a_sampled_rate_counts_only_beyond_chance():
     [
         (boltzmann, "lemma_34", "last_entry_gap", 1.1),
         (long_texts, "observation_2", "risk_offset", 1 + 1e-6),
+        (quoted, "lemma_35", "key_scale", 1e-3),
+        (quoted, "lemma_50", "vc_bound", 0.03),
+        pytest.param(quoted, "lemma_30", "pinsker", 0.95, marks=slow),
+        pytest.param(quoted, "lemma_41", "enough_weights", 0.9, marks=slow),
         pytest.param(memorization, "lemma_37", "widened_units", 0.9, marks=slow),
         pytest.param(memorization, "lemma_40", "largest_id", 0.9, marks=slow),
         pytest.param(memorization, "lemma_40", "log10_gamma", 0.01, marks=slow),
@@ -239,3 +251,37 @@ def test_the_sampled_trials_can_fail(monkeypatch):
     scaled(monkeypatch, long_texts, "corrected_accuracy", 0.05)
     case = long_texts._random_source(rng, 2, 3), 1, 0.5, 0.1
     assert long_texts._sampled_deviations(rng, [case]).violated
+
+
+def test_covers_and_pseudo_dimensions_of_known_classes(monkeypatch):
+    cube = np.array([[0, 0], [0, 4], [4, 0], [4, 4]])
+    assert [quoted.cover(cube, spread) for spread in (3, 4)] == [4, 1]
+    assert [quoted.pseudo_dimension(cube[:size]) for size in (1, 3, 4)] == [0, 1, 2]
+    found = witness(quoted.lemma_49)
+    assert (found["error"], found["bound"]) == (3, pytest.approx(2.5))
+    monkeypatch.setattr(quoted, "cover", lambda functions, spread: 1)
+    assert quoted.lemma_48(0).verdict == "false"
+
+
+@slow
+@pytest.mark.parametrize("shift", [[0.05, 0], [0, -0.05]], ids=["lower", "upper"])
+def test_weakened_bounds_on_the_ambiguity_are_caught(shift, monkeypatch):
+    bounds = beyond._chernoff.log_bounds
+    monkeypatch.setattr(beyond, "steps_against_answers", lambda more, less: (more, 0.95 * less))
+    monkeypatch.setattr(beyond._chernoff, "log_bounds", lambda *x: bounds(*x) + np.array(shift))
+    assert all(x.corrected.violated for x in beyond.ambiguity(0).values())
+
+
+@slow
+@pytest.mark.parametrize("factor", [0.999, 1.001])
+def test_the_identity_of_information_is_tried_from_both_sides(factor, monkeypatch):
+    scaled(monkeypatch, beyond._information, "at_one_history", np.array([1, factor, 1]))
+    assert beyond.information(0).corrected.violated
+
+
+@slow
+def test_a_weakened_bound_on_all_windows_is_caught(monkeypatch):
+    scaled(monkeypatch, beyond.Martingale, "deviation", 0.8)
+    assert beyond.all_windows(0).corrected.violated
+    rng = np.random.default_rng(0)
+    assert any(beyond._exact_tails(rng, 2, 1, 0).violated for _ in range(20))

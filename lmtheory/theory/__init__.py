@@ -1,6 +1,7 @@
 """The theorems of Jiao et al. (2026) and Snoeck (2025), as checks that run. They need float64."""
 
 from .._evaluation.teaching import Lesson
+from ._ambiguity import AmbiguityBounds, ambiguity_bounds
 from ._chain_of_thought import (
     check_compositional_shift,
     check_cot,
@@ -20,6 +21,7 @@ from ._complexity import (
 from ._draw import Draw
 from ._history import Measured, history_leak
 from ._in_context import check_icl, check_zero_shot
+from ._information import RiskSplit, split_loss, split_risk
 from ._planning import Plan, choose_demonstrations, demonstrations_needed
 from ._pretraining import check_pretraining
 from ._rademacher import Estimate, memorizing_rademacher, rademacher
@@ -28,6 +30,7 @@ from ._trial import Trial
 from ._verify import Verdict, verify
 
 __all__ = [
+    "AmbiguityBounds",
     "Capacity",
     "Check",
     "Covering",
@@ -38,8 +41,10 @@ __all__ = [
     "Lesson",
     "Measured",
     "Plan",
+    "RiskSplit",
     "Trial",
     "Verdict",
+    "ambiguity_bounds",
     "check_compositional_shift",
     "check_cot",
     "check_evidence_shift",
@@ -55,6 +60,8 @@ __all__ = [
     "memorizing_rademacher",
     "rademacher",
     "search",
+    "split_loss",
+    "split_risk",
     "transformer_capacity",
     "vc_bound",
     "verify",

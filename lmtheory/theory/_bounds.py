@@ -61,8 +61,16 @@ def history(sizes: Sizes) -> Bounds:
     return Bounds(safe_log(total), safe_log(jnp.tanh(total / 2)))
 
 
+def intended(log_query: Float[Array, " task"], log_prompt: Float[Array, " task"]) -> Array:
+    """The task that the query favours. Where it ties, the whole prompt decides among those tied."""
+    tied = tied_for_best(log_query)
+    decides = jnp.any(tied & (log_prompt > -jnp.inf))
+    return first_maximum(jnp.where(tied, jnp.where(decides, log_prompt, 0.0), -jnp.inf))
+
+
 class InContext(NamedTuple):
-    task: Int[Array, ""]
+    favoured: Bool[Array, ""]
+    """Whether the query alone favours the task, or ties."""
     consistent: Bool[Array, " row"]
     """Assumption 13, for each demonstration."""
     log_ambiguity: Scalar
@@ -82,10 +90,10 @@ def in_context(
     log_demonstrations: Float[Array, "row task"],
     shown: Bool[Array, " row"],
     sizes: Sizes,
+    task: Int[Array, ""],
 ) -> InContext:
     """Theorem 17's ambiguity term, (e^(2 n phi) c eps)^m A(x), beside B / (1 + B)."""
     log_joint, log_joints = log_prior + log_query, log_prior[None] + log_demonstrations
-    task = first_maximum(log_joint)
     query_odds, odds = log_odds(log_joint, task), log_odds(log_joints, task)
     imbalance, ambiguity = log_spread(log_prior), log_share(query_odds)
     coefficient = _largest(odds, shown) - log_share(-query_odds)
@@ -94,7 +102,9 @@ def in_context(
     total = 2 * sizes.phi * sizes.later + jnp.sum(jnp.where(shown, imbalance + odds, 0.0))
     bounds = Bounds(_power(rate, sizes.demonstrations) + ambiguity, log_share(total + query_odds))
     consistent = leads(log_joints, task) | ~shown
-    return InContext(task, consistent, ambiguity, imbalance, coefficient, rate, bounds)
+    return InContext(
+        leads(log_joint, task), consistent, ambiguity, imbalance, coefficient, rate, bounds
+    )
 
 
 class Steps(NamedTuple):

@@ -10,11 +10,11 @@ from .._evaluation.predictor import Predictor
 from .._numerics.limits import choice
 from .._text.prompt import Prompt
 from ..paths import AbstractPrior, World
-from . import _bounds, _responses
-from ._check import Assumption, Check, Term, exp
+from . import _bounds, _certificates, _responses
+from ._check import RESOLUTION, Assumption, Check, Term, exp
 from ._in_context import nearly_markov
 from ._responses import Law, largest
-from ._worlds import Comparison
+from ._worlds import Comparison, View
 
 Pretraining = World | AbstractPrior | None
 Lengths = int | Sequence[int]
@@ -56,7 +56,8 @@ def check_cot(
     shift = _compositional(both) if both.same_tasks else _evidence(both, "section 7.1")
     parts = shift, _ambiguity(both, index, reading), _history(both, index)
     title = "Chain of thought (Theorem 26)"
-    return _check(title, both, predictor, both.before.law, parts, **_target(both, index))
+    whole = _against(both.before, both.alone(index))
+    return _check(title, both, predictor, whole, parts, **_target(both, index))
 
 
 def check_path_inference(
@@ -78,7 +79,8 @@ def check_path_inference(
     both = Comparison(world, prompt, world, step_lengths)
     index = both.index(path)
     parts, title = [_ambiguity(both, index, reading)], "Path inference (Lemma 32)"
-    return _check(title, both, predictor, both.after.law, parts, **_target(both, index))
+    whole = _against(both.after, both.after.laws[index])
+    return _check(title, both, predictor, whole, parts, **_target(both, index))
 
 
 def check_compositional_shift(
@@ -96,7 +98,7 @@ def check_compositional_shift(
     """
     both = Comparison(world, prompt, pretraining, step_lengths)
     title = "Compositional shift (Lemma 31)"
-    return _check(title, both, predictor, both.before.law, [_compositional(both)])
+    return _check(title, both, predictor, _between(both), [_compositional(both)])
 
 
 def check_evidence_shift(
@@ -118,7 +120,7 @@ def check_evidence_shift(
     choice(printed, "printed", "lemma 52", "section 7.1")
     both = Comparison(world, prompt, pretraining, step_lengths)
     title = f"Evidence shift ({printed.capitalize()})"
-    return _check(title, both, predictor, both.before.law, [_evidence(both, printed)])
+    return _check(title, both, predictor, _between(both), [_evidence(both, printed)])
 
 
 class _Part(NamedTuple):
@@ -131,16 +133,39 @@ class _Part(NamedTuple):
     assumptions: dict[str, Assumption]
 
 
+class _Whole(NamedTuple):
+    """The law of the reader who is checked, that less the target's, and a bound on the distance."""
+
+    reader: Law
+    gaps: Law
+    certificate: Any
+
+
+def _against(view: View, target: Law) -> _Whole:
+    certificate = _certificates.mixture(view.posterior, view.laws, target)
+    return _Whole(view.law, view.less(target), certificate)
+
+
+def _between(both: Comparison) -> _Whole:
+    before, after = both.before, both.after
+    certificate = _certificates.two_mixtures(
+        np.stack([before.posterior, after.posterior]), np.stack([before.laws, after.laws])
+    )
+    certificate += RESOLUTION * np.sort(before.posterior)[:-1].sum()
+    likeliest = before.laws[before.posterior.argmax()]
+    return _Whole(before.law, before.less(likeliest) - after.less(likeliest), certificate)
+
+
 def _check(
     title: str,
     both: Comparison,
     predictor: Predictor | None,
-    reader: Law,
+    whole: _Whole,
     parts: Sequence[_Part],
     **notes: str,
 ) -> Check:
     language, sizes = both.world.language, both.parts.sizes(both.length, 0.0)
-    gaps, terms = _responses.distance(predictor, language, both.tokens, both.length, reader)
+    gaps, terms = _responses.distance(predictor, language, both.tokens, both.length, whole.reader)
     counts = {
         "demonstrations": sizes.demonstrations,
         "steps": both.world.prior.steps,
@@ -150,11 +175,11 @@ def _check(
     }
     constants, assumptions = {name: int(number) for name, number in counts.items()}, {}
     for part in parts:
-        gaps = gaps + part.gaps
         terms[part.name] = Term(largest(part.gaps), *part.bounds)
         constants |= part.constants
         assumptions |= part.assumptions
-    return Check._of(title, gaps, terms, constants, assumptions, **notes)
+    certificate = whole.certificate + _certificates.total_variation(gaps)
+    return Check._of(title, gaps + whole.gaps, terms, constants, assumptions, certificate, **notes)
 
 
 def _target(both: Comparison, index: int) -> dict[str, str]:
@@ -175,7 +200,7 @@ def _ambiguity(both: Comparison, index: int, reading: str) -> _Part:
     constants["query_ratio"] = exp(corrected.log_query_ratio)
     constants["nearest_rival"] = int(corrected.distance)
     assumptions = {
-        "nearly Markov (15)": nearly_markov(both.leak),
+        "nearly Markov (15)": nearly_markov(both.leak, both.resets),
         "each step favours the path": Assumption(
             chosen.consistent,
             "some step of a demonstration favours another task. Only the printed bound needs this.",
@@ -188,21 +213,20 @@ def _ambiguity(both: Comparison, index: int, reading: str) -> _Part:
         ),
     }
     bounds = chosen.log_size, corrected.log_bound
-    return _Part("ambiguity", both.after.less_path(index), bounds, constants, assumptions)
+    gaps = both.after.less(both.after.laws[index])
+    return _Part("ambiguity", gaps, bounds, constants, assumptions)
 
 
 def _history(both: Comparison, index: int) -> _Part:
-    gaps = np.zeros_like(both.after.law)
-    if both.leak != (0, True):
-        gaps = both.after.laws[index] - both.alone(index)
+    gaps = both.after.laws[index] - both.alone(index)
     return _Part("history", gaps, jax.device_get(_history_bounds(both.sizes)), {}, {})
 
 
 def _compositional(both: Comparison) -> _Part:
     part, _ = _shift(both, 0.0)
     cause = "the worlds' next-token laws differ. Use check_evidence_shift."
-    assumptions = part.assumptions | {"shared tasks": Assumption(both.same_tasks, cause)}
-    return part._replace(assumptions=assumptions)
+    shared = Assumption(both.same_tasks, cause, by_construction=both.derived and both.same_tasks)
+    return part._replace(assumptions=part.assumptions | {"shared tasks": shared})
 
 
 def _evidence(both: Comparison, printed: str) -> _Part:
@@ -215,7 +239,7 @@ def _evidence(both: Comparison, printed: str) -> _Part:
         | {"history_leak": both.leak.value, "evidence_shift": both.token_shift.value},
         assumptions=part.assumptions
         | {
-            "nearly Markov (15)": nearly_markov(both.leak)._replace(printed_only=True),
+            "nearly Markov (15)": nearly_markov(both.leak, both.resets)._replace(printed_only=True),
             "evidence shift (27)": Assumption(both.token_shift.exact, cause),
         },
     )
@@ -229,9 +253,9 @@ def _shift(both: Comparison, token_shift: float) -> tuple[_Part, _bounds.Shift]:
         "log_inverse_evidence": -shift.log_evidences.min(),
     }
     cause = "the worlds draw the queries' tasks differently."
-    assumptions = {"shared queries": Assumption(both.same_queries, cause)}
+    shared = {"shared queries": Assumption(both.same_queries, cause, by_construction=both.derived)}
     bounds = jax.device_get(_compositional_bounds(shift))
-    return _Part("shift", both.before.law - both.after.law, bounds, constants, assumptions), shift
+    return _Part("shift", _between(both).gaps, bounds, constants, shared), shift
 
 
 _history_bounds = jax.jit(_bounds.history)

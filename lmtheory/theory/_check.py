@@ -2,16 +2,19 @@
 
 import html
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import numpy as np
 
 from ._trial import ROUNDING
 
-_RESOLUTION = 1e-14
+RESOLUTION = 1e-14
 """What subtracting two float64 laws can leave, where the true difference is 0."""
+
+_ROUNDED_UP = 1 + 1e-12
+"""A certificate can be attained, and must not then lose to rounding."""
 
 _SYMBOLS = {
     "demonstrations": "m",
@@ -59,6 +62,8 @@ class Assumption(NamedTuple):
     cause: str
     """What to say if it did not."""
     printed_only: bool = False
+    by_construction: bool = False
+    """Whether it follows from how the language was built, so that nothing was measured."""
 
 
 @final
@@ -90,6 +95,13 @@ class Check:
     """Whether each was shown to hold."""
     notes: Mapping[str, str] = field(default_factory=dict)
     """Why an assumption failed, and what the error is measured against."""
+    certificate: float = math.inf
+    """A bound on `total_variation` that needs no assumption. It uses the exact posterior, so it
+    certifies this prompt and predicts no rate. `check_pretraining` has none, and gives `inf`."""
+    unmet: tuple[str, ...] = ()
+    """The failed assumptions that the corrected bound needs."""
+    by_construction: tuple[str, ...] = ()
+    """The assumptions that follow from how the language was built, and were not measured."""
 
     @classmethod
     def _of(
@@ -99,6 +111,7 @@ class Check:
         terms: Mapping[str, Term],
         constants: Mapping[str, float],
         assumptions: Mapping[str, Assumption],
+        certificate: Any = math.inf,
         **notes: str,
     ) -> "Check":
         """From the difference of the two laws, whose outcomes are on the last axis."""
@@ -106,7 +119,7 @@ class Check:
         parts = np.array(list(terms.values()), float)
         if failed:
             parts[:, 1] = np.inf
-        if not all(each.printed_only for each in failed.values()):
+        if unmet := tuple(name for name, each in failed.items() if not each.printed_only):
             parts[:, 2] = np.inf
         errors, printed, corrected = parts.T.tolist()
         return cls(
@@ -121,7 +134,20 @@ class Check:
             {name: np.asarray(value).item() for name, value in constants.items()},
             {name: bool(each.held) for name, each in assumptions.items()},
             notes | {name: each.cause for name, each in failed.items()},
+            float(certificate) * _ROUNDED_UP,
+            unmet,
+            tuple(name for name, each in assumptions.items() if each.by_construction),
         )
+
+    @property
+    def applies(self) -> bool:
+        """Whether the corrected bound's assumptions hold. If not, `holds` says nothing."""
+        return not self.unmet
+
+    @property
+    def printed_applies(self) -> bool:
+        """The same for the printed bound."""
+        return all(self.assumptions.values())
 
     @property
     def printed_bound(self) -> float:
@@ -152,7 +178,7 @@ class Check:
         return self._within(self.log_bound)
 
     def __repr__(self) -> str:
-        lines = [self.statement]
+        lines = self._summary()
         for rows in self._tables():
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
@@ -163,13 +189,32 @@ class Check:
             opening = f'<{tag} style="text-align: left">'
             return f"<tr>{''.join(f'{opening}{html.escape(x)}</{tag}>' for x in cells)}</tr>"
 
-        parts = [f"<p><b>{html.escape(self.statement)}</b></p>"]
+        first, *rest = map(html.escape, self._summary())
+        parts = [f"<p><b>{first}</b></p>", *(f"<p>{line}</p>" for line in rest)]
         for head, *body in self._tables():
             parts += ["<table>", row(head, "th"), *(row(cells, "td") for cells in body), "</table>"]
         return "".join([*parts, *(f"<p>{html.escape(line)}</p>" for line in self._remarks())])
 
+    def _summary(self) -> list[str]:
+        failed = [name for name, held in self.assumptions.items() if not held]
+        lines = [
+            f"{self.statement} {self._outcome(self.log_bound, self.unmet)}",
+            f"In the paper's own form it {self._outcome(self.log_printed_bound, failed)}",
+        ]
+        if self.certificate < math.inf:
+            size = _number(self.certificate)
+            lines.append(f"The exact posterior certifies that this error is at most {size}.")
+        return lines
+
+    def _outcome(self, log_bound: float, failed: Sequence[str]) -> str:
+        if failed:
+            return f"does not apply, as {self.notes.get(failed[0], f'{failed[0]} fails.')}"
+        word = "is vacuous" if log_bound >= 0 else "applies and holds"
+        word = word if self._within(log_bound) else "is violated"
+        return f"{word}: the error is {_number(self.error)}, and the bound {_size(log_bound)}."
+
     def _within(self, log_bound: float) -> bool:
-        return self.error <= exp(log_bound) * (1 + ROUNDING) + _RESOLUTION
+        return self.error <= exp(log_bound) * (1 + ROUNDING) + RESOLUTION
 
     def _tables(self) -> Iterator[list[list[str]]]:
         columns = self.terms, self.printed_terms, self.bound_terms
@@ -187,16 +232,15 @@ class Check:
             ),
         ]
         if self.assumptions:
-            held = [[name, "yes" if held else "NO"] for name, held in self.assumptions.items()]
-            yield [["Assumption", "Held"], *held]
+            words = {name: "yes" if held else "NO" for name, held in self.assumptions.items()}
+            words |= dict.fromkeys(self.by_construction, "by construction")
+            yield [["Assumption", "Held"], *map(list, words.items())]
 
     def _remarks(self) -> list[str]:
         return [f"{name}: {note}" for name, note in self.notes.items()]
 
     def _judged(self, log_bound: float) -> str:
-        text = _number(exp(log_bound))
-        if 700 < abs(log_bound) < math.inf:
-            text = f"10^{log_bound / math.log(10):.0f}"
+        text = _size(log_bound)
         if not self._within(log_bound):
             return f"{text} VIOLATED"
         return f"{text} vacuous" if log_bound >= 0 else text
@@ -206,6 +250,11 @@ def exp(log_value: float | np.ndarray) -> float:
     """`inf` where it overflows."""
     with np.errstate(over="ignore"):
         return float(np.exp(log_value))
+
+
+def _size(log_value: float) -> str:
+    beyond_float64 = 700 < abs(log_value) < math.inf
+    return f"10^{log_value / math.log(10):.0f}" if beyond_float64 else _number(exp(log_value))
 
 
 def _number(value: float) -> str:

@@ -12,14 +12,15 @@ from .._evaluation.predictor import Predictor
 from .._inference import naming
 from .._inference.language import Language
 from .._numerics.limits import require, require_float64
+from .._numerics.ties import tied_for_best
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from .._text.vocabulary import Text
-from . import _bounds, _responses
+from . import _bounds, _certificates, _responses
 from ._bounds import Sizes
 from ._check import Assumption, Check, Term, exp
-from ._history import Measured, history_leak
+from ._history import Measured, history_leak, resets
 from ._responses import Law, largest
 
 _NO_EVIDENCE = 1e-9
@@ -52,41 +53,56 @@ def check_zero_shot(
         terms | {"ambiguity": Term(largest(ambiguity), log_bound, log_bound)},
         {"response_length": length, "task": task, "query_ambiguity": exp(log_bound)},
         {},
+        _certificates.over_tasks(language, tokens, length, task, own, own)
+        + _certificates.total_variation(gaps),
         target=f"the task {language.task_names[task]!r}.",
     )
 
 
 def check_icl(
-    language: Language, prompt: Prompt, response_length: int, predictor: Predictor | None = None
+    language: Language,
+    prompt: Prompt,
+    response_length: int,
+    predictor: Predictor | None = None,
+    *,
+    task: str | int | None = None,
 ) -> Check:
-    """|p(y | prompt) - q(y | x, x's dominant task)| over all responses y: Theorem 17.
+    """|p(y | prompt) - q(y | x, task)| over all responses y: Theorem 17.
 
     The printed bound is r phi + (e^(2 n phi) c eps)^m A(x), where n is the prompt's length plus r.
     The corrected one is tanh(r phi / 2) + B / (1 + B), where B is e^(2 phi T) c^m times the odds
-    against the task after the query alone and after each demonstration alone.
+    against the task after the query alone and after each demonstration alone. Only the printed
+    bound needs the query and each demonstration to favour the task.
 
     Args:
         language: The tasks and their prior, with a delimiter.
         prompt: The demonstrations and the query x.
         response_length: The number r of tokens in a response.
         predictor: p, by default the Bayes reader. Both bounds add its distance from that reader.
+        task: The intended task, by name or id. By default it is the one that the query favours,
+            and where the query ties, the whole prompt breaks the tie.
+
+    Returns:
+        The error, both bounds and whether they apply, and a `certificate` that always does.
     """
     require_float64("lt.theory")
     parts = Parts.of(language, prompt)
     length = _responses.response_length(language, response_length)
     tokens, shown = parts.joined(language), len(parts.demonstrations)
-    with _responses.no_marking():
-        language.posterior(tokens)  # Raises if it is impossible, before phi is searched for.
+    task, notes = parts.intended(language, task)  # It raises before phi is searched for.
     leak = history_leak(language, len(tokens) + length)
     sizes = parts.sizes(length, leak.value)
-    found, history = jax.device_get(_evaluate(*parts.tables(language), sizes))
-    task, name = int(found.task), language.task_names[int(found.task)]
+    found, history = jax.device_get(_evaluate(*parts.tables(language), sizes, np.int32(task)))
 
     target = _responses.law(language, parts.query, length, task)
     own, ambiguity = _against_task(language, tokens, length, task, target)
     leaked = np.zeros_like(own) if leak == (0, True) else own - target
     gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
     evidence = max(parts.delimiter_evidence(language), default=0.0)
+    dissent = f"demonstrations[{np.argmin(found.consistent)}]" if found.favoured else "the query"
+    certificate = _certificates.over_tasks(
+        language, tokens, length, task, own, own if leak == (0, True) else target
+    )
     return Check._of(
         "In-context learning (Theorem 17)",
         gaps + ambiguity + leaked,
@@ -110,13 +126,15 @@ def check_icl(
         },
         {
             "task consistency (13)": Assumption(
-                bool(found.consistent.all()),
-                f"demonstrations[{np.argmin(found.consistent)}] alone favours another task.",
+                bool(found.favoured and found.consistent.all()),
+                f"{dissent} alone favours another task. Only the printed bound needs this.",
+                printed_only=True,
             ),
-            "delimiters (14)": delimiters(evidence),
-            "nearly Markov (15)": nearly_markov(leak),
+            "delimiters (14)": delimiters(evidence)._replace(by_construction=silent(language)),
+            "nearly Markov (15)": nearly_markov(leak, resets(language.tasks, language.delimiter)),
         },
-        target=f"the task {name!r}, given the query alone.",
+        certificate + _certificates.total_variation(gaps),
+        **notes,
     )
 
 
@@ -125,11 +143,18 @@ def delimiters(evidence: float) -> Assumption:
     return Assumption(evidence <= _NO_EVIDENCE, cause)
 
 
-def nearly_markov(leak: Measured) -> Assumption:
+def silent(language: Language) -> bool:
+    """Whether, by construction, every task gives the delimiter the same probability."""
+    structure = language._tasks.text_structure()
+    own = structure.delimiter is not None and structure.delimiter == language.delimiter
+    return own and (structure.resets or structure.every is not None)
+
+
+def nearly_markov(leak: Measured, by_construction: bool) -> Assumption:
     cause = "the text before a delimiter decides whether a token after it is possible."
     if not leak.exact:
         cause = "phi is a sampled lower bound, which certifies nothing: too many histories."
-    return Assumption(leak.exact and leak.value < math.inf, cause)
+    return Assumption(leak.exact and leak.value < math.inf, cause, False, by_construction)
 
 
 class Parts(NamedTuple):
@@ -160,6 +185,27 @@ class Parts(NamedTuple):
         closed = [np.append(tokens, language.delimiter or 0) for tokens in self.demonstrations]
         return np.concatenate([*closed, self.query]).astype(np.int32)
 
+    def intended(self, language: Language, task: str | int | None) -> tuple[int, dict[str, str]]:
+        """The task to measure against, and notes on how it was chosen."""
+        with _responses.no_marking():
+            whole = language.posterior(self.joined(language)).log_probs
+        with _responses.no_marking("That is in the query alone, which the target is given."):
+            alone = language.posterior(self.query).log_probs
+        given, notes = task is not None, {}
+        if task is None:
+            task = int(_intended(alone, whole))
+        ids = naming.task_ids(task, language._task_names, language.num_tasks)
+        if np.ndim(ids):
+            raise ValueError(f"task must be one name or id, but has shape {np.shape(ids)}.")
+        name = language.task_names[int(ids)]
+        if np.asarray(alone)[ids] == -np.inf:
+            raise ValueError(f"The prior or the query rules out the task {name!r}.")
+        if not given and (tied := int(np.sum(tied_for_best(alone)))) > 1:
+            notes["tie"] = (
+                f"the query alone ties {tied} tasks, so the whole prompt chose among them."
+            )
+        return int(ids), {"target": f"the task {name!r}, given the query alone."} | notes
+
     def sizes(self, response: int, phi: float) -> Sizes:
         lengths, shown = [*map(len, self.demonstrations), len(self.query)], len(self.demonstrations)
         counts = shown, sum(lengths) + shown + response, response, sum(lengths[1:]), sum(lengths)
@@ -174,8 +220,8 @@ class Parts(NamedTuple):
 
     def delimiter_evidence(self, language: Language) -> list[float]:
         """The most that each of the prompt's delimiters moves the log-odds between two tasks."""
-        if not self.demonstrations:
-            return []
+        if not self.demonstrations or silent(language):
+            return [0.0] * len(self.demonstrations)
         rows = np.asarray(language.posterior_trajectory(self.joined(language)).log_probs)
         ends = np.cumsum([len(tokens) + 1 for tokens in self.demonstrations])
         live = rows[ends - 1] > -np.inf
@@ -190,8 +236,12 @@ def _evaluate(
     rows: jax.Array,
     shown: jax.Array,
     sizes: Sizes,
+    task: jax.Array,
 ) -> tuple[_bounds.InContext, _bounds.Bounds]:
-    return _bounds.in_context(log_prior, query, rows, shown, sizes), _bounds.history(sizes)
+    return _bounds.in_context(log_prior, query, rows, shown, sizes, task), _bounds.history(sizes)
+
+
+_intended = jax.jit(_bounds.intended)
 
 
 def _against_task(

@@ -35,13 +35,18 @@ class Plan(NamedTuple):
 
 
 def demonstrations_needed(
-    language: Language, prompt: Prompt, target: float, *, max_demonstrations: int = 256
+    language: Language,
+    prompt: Prompt,
+    target: float,
+    *,
+    max_demonstrations: int = 256,
+    task: str | int | None = None,
 ) -> Plan:
-    """How many demonstrations bring the mass off the query's dominant task to `target` or less.
+    """How many demonstrations bring the mass off a task to `target` or less.
 
     The prompt's demonstrations are shown in order, and from the first again when they run out, up
     to `max_demonstrations`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's
-    length plus 1.
+    length plus 1. `task` is as there: by default the query's, with a tie broken by the prompt.
     """
     require_float64("lt.theory")
     parts, log_target = Parts.of(language, prompt), log_of_target(target)
@@ -54,6 +59,7 @@ def demonstrations_needed(
     prompts = [Parts(shown[:m], parts.query) for m in range(most + 1)]
     with no_marking(f"That is in the prompt with max_demonstrations={most}."):
         language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
+    task, _ = prompts[min(len(pool), most)].intended(language, task)
 
     lengths = [int(each.sizes(1, 0).length) for each in prompts]
     found = leaks(language, lengths[-1] - 1, sample=False)
@@ -61,20 +67,20 @@ def demonstrations_needed(
     sizes = [each.sizes(1, leak.value) for each, leak in zip(prompts, measured, strict=True)]
     log_prior, query, rows, _ = prompts[-1].tables(language)
     masks = np.arange(len(rows)) < np.arange(most + 1)[:, None]
-    terms = jax.device_get(
-        _each_size(log_prior, query, rows, masks, _bounds.Sizes(*np.transpose(sizes)))
-    )
+    stacked = _bounds.Sizes(*np.transpose(sizes))
+    terms = jax.device_get(_each_size(log_prior, query, rows, masks, stacked, np.int32(task)))
     evidence = np.maximum.accumulate([0.0, *prompts[-1].delimiter_evidence(language)])
-    applies = terms.consistent.all(axis=1) & [
+    applies = [
         leak.exact and leak.value < math.inf and delimiters(nats).held
         for leak, nats in zip(measured, evidence, strict=True)
     ]
     printed, corrected = np.where(applies, terms.bounds, np.inf)
+    printed[~(terms.favoured & terms.consistent.all(axis=1))] = np.inf
     if resets(language.tasks, language.delimiter):
         log_joints = np.cumsum([log_prior + query, *rows[:most]], axis=0)
     else:
         log_joints = _log_joints(language, prompts)
-    exact = log_mass_off(log_joints, int(terms.task[0]))
+    exact = log_mass_off(log_joints, task)
     curves = exact, corrected, printed
     firsts = [min(np.flatnonzero(x <= log_target).tolist(), default=math.inf) for x in curves]
     return Plan(firsts[0], firsts[1], firsts[2], *curves)
@@ -131,4 +137,4 @@ def _log_joints(language: Language, prompts: Sequence[Parts]) -> Float[np.ndarra
     return np.asarray(language.log_prior) + log_likelihoods
 
 
-_each_size = jax.jit(jax.vmap(_bounds.in_context, (None, None, None, 0, 0)))
+_each_size = jax.jit(jax.vmap(_bounds.in_context, (None, None, None, 0, 0, None)))

@@ -135,7 +135,10 @@ def check_pretraining(
         constants,
         {
             "separable tokens (9)": Assumption(
-                gap > 0, "two tokens have the same embedding.", printed_only=True
+                gap > 0,
+                "two tokens have the same embedding.",
+                printed_only=True,
+                by_construction=embeddings is None and not isinstance(predictor, Transformer),
             ),
             "floor b > 0": Assumption(
                 log_floor > -math.inf,

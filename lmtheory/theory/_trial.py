@@ -58,6 +58,26 @@ class Evidence(NamedTuple):
     printed: Sequence[Trial]
     """One for each way to read the statement as printed."""
     corrected: Trial | None = None
+    readings: Sequence[str] = ("as printed",)
+    """What each of those takes the statement to say."""
+
+    @classmethod
+    def ours(cls, *trials: Trial) -> "Evidence":
+        """For a statement of this library's, whose violation is as grave as a correction's."""
+        return cls([Trial.merge(*trials)], Trial.merge(*trials), ["as stated"])
+
+    @property
+    def witness(self) -> dict[str, Any] | None:
+        """The first witness, with the `reading` that it breaks and those that none broke."""
+        found = Trial.merge(*self.printed)
+        if found.witness is None:
+            return None
+        if not found.violated:
+            return dict(found.witness)
+        pairs = list(zip(self.readings, self.printed, strict=True))
+        broken = next(reading for reading, trial in pairs if trial.violated)
+        unbroken = [reading for reading, trial in pairs if not trial.violated]
+        return {**found.witness, "reading": broken, "unbroken": unbroken}
 
     @property
     def verdict(self) -> Word:

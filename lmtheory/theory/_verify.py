@@ -7,11 +7,13 @@ from .._numerics.limits import count, require_float64
 from .._text.names import find
 from ._statements import (
     ambiguity,
+    beyond,
     boltzmann,
     long_texts,
     memorization,
     pretraining,
     prompts,
+    quoted,
     reasoning,
 )
 from ._trial import Evidence, Trial, Word
@@ -26,18 +28,39 @@ _STATEMENTS: dict[str, tuple[str, Callable[[int], Evidence | dict[str, Evidence]
     "jiao/theorem-12": ("Zero-shot prompts", prompts.run),
     "jiao/theorem-17": ("In-context learning", prompts.run),
     "jiao/theorem-26": ("Chain of thought", reasoning.run),
+    "jiao/lemma-30": ("Pinsker's inequality", quoted.lemma_30),
     "jiao/lemma-31": ("Compositional shift", reasoning.run),
     "jiao/lemma-32": ("Path inference", reasoning.run),
     "jiao/lemma-33": ("Boltzmann operator separates", boltzmann.lemma_33),
     "jiao/lemma-34": ("Boltzmann operator's slope", boltzmann.lemma_34),
+    "jiao/lemma-35": ("A separating direction", quoted.lemma_35),
     "jiao/lemma-37": ("Residuals as ReLU units", memorization.lemma_37),
     "jiao/section-f21": ("Positional encoder", memorization.section_f21),
     "jiao/lemma-40": ("Contextual mapping", memorization.lemma_40),
+    "jiao/lemma-41": ("Interpolation by a ReLU layer", quoted.lemma_41),
     "jiao/theorem-42": ("Memorisation", memorization.theorem_42),
+    "jiao/lemma-48": ("Dudley's integral", quoted.lemma_48),
+    "jiao/lemma-49": ("Covering numbers", quoted.lemma_49),
+    "jiao/lemma-50": ("VC dimension of a program", quoted.lemma_50),
     "jiao/lemma-52": ("Evidence shift", reasoning.run),
     "snoeck/observation-2": ("Empirical risk", long_texts.observation_2),
     "snoeck/lemma-5": ("Coupling", long_texts.lemma_5),
     "snoeck/theorem-4": ("Uniform convergence", long_texts.theorem_4),
+    "lmtheory/certificate": ("A certificate for any prompt", prompts.run),
+    "lmtheory/path-certificate": ("The same for chains of thought", reasoning.run),
+    "lmtheory/ambiguity-bounds": ("How many demonstrations", beyond.ambiguity),
+    "lmtheory/steps-and-answers": ("Steps against answers", beyond.ambiguity),
+    "lmtheory/information": ("Excess loss is information", beyond.information),
+    "lmtheory/all-windows": ("One text, with all its windows", beyond.all_windows),
+}
+
+_SCOPES = {
+    "jiao/corollary-11": "Only the step from a token's error to a response's is tried. The rate is "
+    "Theorem 10's.",
+    "jiao/lemma-32": "Read literally, its condition c1 eps < 1 is never met, so it does not apply.",
+    "jiao/lemma-33": "It fails only for vectors of unequal lengths, which Lemma 40 does not need.",
+    "jiao/lemma-40": "It is tried with the corrected constants of Section F.2.1, and in mpmath.",
+    "jiao/lemma-50": "Its classes reach a small part of the bound, so this is weak evidence.",
 }
 
 
@@ -57,9 +80,18 @@ class Verdict(NamedTuple):
     corrected: Trial | None
     """The same for the corrected statement, if there is one."""
 
+    @property
+    def note(self) -> str:
+        """Which reading the witness breaks, and what the trial leaves out. It may be empty."""
+        witness, parts = self.witness or {}, []
+        if "reading" in witness:
+            unbroken = "".join(f", but not “{x}”" for x in witness["unbroken"])
+            parts.append(f"The witness breaks the reading “{witness['reading']}”{unbroken}.")
+        return " ".join([*parts, _SCOPES.get(self.id, "")]).strip()
+
 
 def verify(ids: Sequence[str] | str | None = None, *, seed: int = 0) -> list[Verdict]:
-    """Try the papers' statements on cases, by default all of them. It takes a minute or two."""
+    """Try the papers' statements, and this library's own, on cases. All take a minute or two."""
     return list(verdicts(chosen(ids), seed))
 
 
@@ -82,7 +114,5 @@ def verdicts(ids: Sequence[str], seed: int) -> Iterator[Verdict]:
             found |= result if isinstance(result, dict) else {name: result}
         evidence = found[name]
         printed = Trial.merge(*evidence.printed)
-        witness = None if printed.witness is None else dict(printed.witness)
-        yield Verdict(
-            name, title, evidence.verdict, printed.cases, printed.ratio, witness, evidence.corrected
-        )
+        figures = printed.cases, printed.ratio
+        yield Verdict(name, title, evidence.verdict, *figures, evidence.witness, evidence.corrected)

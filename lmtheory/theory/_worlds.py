@@ -21,7 +21,7 @@ from ..paths import AbstractPrior, Stationary, World, feasible, prior_mismatch, 
 from ..paths.internal import as_paths, check_comparable, layout, shifts, step_tables
 from . import _responses
 from ._bounds import Shift, Sizes, Steps
-from ._history import Measured, leaks
+from ._history import Measured, leaks, resets
 from ._in_context import Parts
 from ._responses import Law
 
@@ -48,6 +48,8 @@ class Comparison:
                 "The theorems on chain of thought need a prompt with every step shown."
             )
         self.world, self.prompt = world, prompt
+        self.derived = not isinstance(pretraining, World) or pretraining is world
+        """Whether the pretraining world was made from the other, and so has its queries."""
         self.pretraining = _pretraining_world(world, pretraining)
         self.lengths = layout.step_lengths(step_lengths, steps)
         self.length = _responses.response_length(language, sum(self.lengths))
@@ -76,6 +78,11 @@ class Comparison:
         return Measured.of(
             [x for each in worlds for x in leaks(each, longest, sample=True)], longest
         )
+
+    @property
+    def resets(self) -> bool:
+        families = *self.world._roles.families, *self.pretraining._roles.families
+        return all(resets(family, self.world.language.delimiter) for family in families)
 
     @functools.cached_property
     def token_shift(self) -> Measured:
@@ -160,6 +167,8 @@ class Comparison:
 
     def alone(self, index: int) -> Law:
         """q~(y | x, path), after the query alone."""
+        if self.leak == (0, True):
+            return self.after.laws[index]
         query = Prompt([], self.prompt.query)
         return self.world._response_laws(query, self.lengths, self.paths)[index]
 
@@ -183,9 +192,9 @@ class View:
         )
         self.law: Law = self.posterior @ self.laws
 
-    def less_path(self, index: int) -> Law:
+    def less(self, target: Law) -> Law:
         """The reader's law less one path's. Only rivals add to it, so it keeps its digits."""
-        return self.posterior @ (self.laws - self.laws[index])
+        return self.posterior @ (self.laws - target)
 
 
 def _pretraining_world(world: World, given: World | AbstractPrior | None) -> World:

@@ -65,7 +65,7 @@ def run(seed: int) -> dict[str, Evidence]:
     known = Trial.of(whole, renormalised, posterior=[halves], kept=[first])
     readings = found["6"]._trial(), Trial.merge(known, found["6 renormalised"]._trial())
     return {
-        "jiao/proposition-6": Evidence(readings, readings[0]),
+        "jiao/proposition-6": Evidence(readings, readings[0], ["one posterior", "renormalised"]),
         "jiao/proposition-7": Evidence([found["7"]._trial()]),
         "jiao/proposition-8": Evidence([found["8"]._trial()]),
     }

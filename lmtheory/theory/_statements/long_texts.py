@@ -37,7 +37,7 @@ def risk_offset(source: Source) -> float:
 
 
 def printed_mismatch(xi: float) -> float:
-    """xi / 2: Lemma 5."""
+    """xi / 2: Lemma 5, which does not say whether xi is the L1 distance or half of it."""
     return xi / 2
 
 
@@ -46,9 +46,13 @@ def corrected_mismatch(xi: float) -> float:
     return xi
 
 
-def printed_length(source: Source, n: int, accuracy: float, delta: float) -> int:
-    """Theorem 4's M' for a class of two hypotheses, whose pseudo-dimension is 1."""
-    return int(tokens_for(source, n, accuracy, delta, class_size=2, method="printed").tokens)
+def printed_length(source: Source, n: int, accuracy: float, delta: float, worst: bool) -> int:
+    """Theorem 4's M' for a class of two hypotheses, whose pseudo-dimension is 1.
+
+    With the `worst` start, Definition 3 conditions on the whole context, and T is at least tau.
+    """
+    method = "printed with tau" if worst else "printed"
+    return int(tokens_for(source, n, accuracy, delta, class_size=2, method=method).tokens)
 
 
 def corrected_accuracy(guarantee: Guarantee) -> float:
@@ -84,16 +88,21 @@ def lemma_5(seed: int) -> Evidence:
     sticky = Source([[0.6, 0.4], [0.4, 0.6]])
     shapes = rng.integers([2, 1, 0], [4, 3, 3], (600, 3)).tolist()
     drawn = [(_random_source(rng, size, order), gap) for size, order, gap in shapes]
-    printed, corrected = [], []
+    printed, in_l1, corrected = [], [], []
     for group in [(sticky, 0)], drawn:
         rows = [row for source, gap in group for row in _least_mismatches(source, gap)]
         numbers = {name: [row[name] for row in rows] for name in rows[0]}
         least = np.array(numbers.pop("least"))
-        for trials, bound in (printed, printed_mismatch), (corrected, corrected_mismatch):
+        for trials, bound in (
+            (printed, printed_mismatch),
+            (in_l1, lambda xi: printed_mismatch(2 * xi)),
+            (corrected, corrected_mismatch),
+        ):
             trials.append(Trial.of(least, np.array([bound(xi) for xi in numbers["xi"]]), **numbers))
     for source in [sticky, *(_random_source(rng, 2, 1) for _ in range(19))]:
         corrected.append(_sampled_coupling(source, _key(rng)))
-    return Evidence([Trial.merge(*printed)], Trial.merge(*corrected))
+    readings = ["d_TV is half the L1 distance", "d_TV is the L1 distance"]
+    return Evidence([Trial.merge(*printed), Trial.merge(*in_l1)], Trial.merge(*corrected), readings)
 
 
 def theorem_4(seed: int) -> Evidence:
@@ -109,10 +118,14 @@ def theorem_4(seed: int) -> Evidence:
     copying = [_case(rng, _copying(m, 10 ** rng.uniform(-9, -1)), n) for m, n in shapes]
     shapes = rng.integers([1, 0], [5, 3], (300, 2)).tolist()
     drawn = [_case(rng, _random_source(rng, 2, m), min(n, m)) for m, n in shapes]
-    printed = [_constant_texts(cases) for cases in (witness, copying)]
+    printed = [
+        Trial.merge(*(_constant_texts(cases, worst) for cases in (witness, copying)))
+        for worst in (False, True)
+    ]
     exact = [_exact_failures(cases) for cases in (witness, copying + drawn)]
     sampled = _sampled_deviations(rng, [case for case in drawn if case[0].order == 3][:30])
-    return Evidence([Trial.merge(*printed)], Trial.merge(*exact, sampled))
+    readings = ["Definition 3 starts from the stationary law", "it takes the worst start"]
+    return Evidence(printed, Trial.merge(*exact, sampled), readings)
 
 
 def _key(rng: np.random.Generator) -> jax.Array:
@@ -174,15 +187,16 @@ def _sampled_coupling(source: Source, key: jax.Array, num: int = 2**14, blocks: 
     )
 
 
-def _constant_texts(cases: Sequence[_Case]) -> Trial:
-    """The chance, from a stationary start, of a text of one token that leaves no good subsample."""
-    lengths, chances = [printed_length(*case) for case in cases], []
+def _constant_texts(cases: Sequence[_Case], worst: bool) -> Trial:
+    """The chance of a constant text with no good subsample, from a stationary or worst start."""
+    lengths, chances = [printed_length(*case, worst) for case in cases], []
     for (source, n, accuracy, _), length in zip(cases, lengths, strict=True):
         constants = np.broadcast_to(np.eye(2).reshape(2, *[1] * n, 2), (2,) * (n + 2))
         only = np.repeat([[[0]], [[1]]], n + 1, axis=2)
         fails = largest_deviation(source, only, constants, loss="shifted") > accuracy
         opening, stay = source.stationary().ravel()[[0, -1]], source.transitions.ravel()[[0, -1]]
-        chances.append(np.sum(fails * opening * stay ** (length - source.order)))
+        each = fails * stay ** (length - source.order)
+        chances.append(each.max() if worst else each @ opening)
     numbers = _described(cases)
     return Trial.of(np.array(chances), numbers["delta"], **numbers, tokens=lengths)
 
@@ -196,7 +210,7 @@ def _exact_failures(cases: Sequence[_Case]) -> Trial:
     lengths, chances = [], []
     for source, n, accuracy, delta in cases:
         guarantee = tokens_for(source, n, accuracy, delta, class_size=2)
-        block = int(guarantee.gap) + n + 1
+        block = int(guarantee.gap or 0) + n + 1
         blocks, step = int(guarantee.tokens) // block, source.chain.matrix()
         jump = np.linalg.matrix_power(step, block)
         jump /= jump.sum(axis=1, keepdims=True)  # A long power compounds the rounding of the sums.
@@ -221,7 +235,7 @@ def _sampled_deviations(
         if guarantee.accuracy == math.inf:
             continue
         texts = np.asarray(source.sample(_key(rng), num, length, [0] * source.order))
-        subsample = windows(texts, n, gap=int(guarantee.gap))
+        subsample = windows(texts, n, gap=int(guarantee.gap or 0))
         deviations = np.sort(largest_deviation(source, subsample, loss="shifted"))[::-1]
         reached.append(deviations[np.argmax(rates > delta)])
         promised.append(corrected_accuracy(guarantee))

@@ -11,7 +11,7 @@ from ..._tasks.delimited import Delimited
 from ..._tasks.ngram import NGramTasks
 from ..._text.prompt import Prompt
 from ...paths import Product, World
-from .. import _bounds
+from .. import _bounds, _certificates
 from .._chain_of_thought import check_cot, check_evidence_shift, check_path_inference
 from .._check import Check
 from .._search import Finding, Sides, search_each
@@ -32,9 +32,9 @@ def inequalities(case: Small) -> dict[str, Sides]:
 
     def printed_32(literal: bool) -> Array:
         found = _bounds.printed_paths(steps, target, sizes, literal=literal)
-        # Read stepwise, it also gets the c1 eps < 1 that its proof uses.
-        applies = case.shown[0] & found.consistent & ((found.room > _bounds.TIE) | literal)
-        return jnp.where(applies, jnp.sign(found.room) * jnp.exp(found.log_size), jnp.inf)
+        # Both readings are granted the c1 eps < 1 that the proof's geometric series needs.
+        applies = case.shown[0] & found.consistent & (found.room > _bounds.TIE)
+        return jnp.where(applies, jnp.exp(found.log_size), jnp.inf)
 
     mismatch, history = (
         jnp.exp(jnp.stack(x)) for x in (_bounds.compositional_shift(shift), _bounds.history(sizes))
@@ -46,7 +46,12 @@ def inequalities(case: Small) -> dict[str, Sides]:
     printed_26 = history[0] + mismatch[0] + printed
 
     moved, (_, after_move) = small_worlds.shift(case, case.log_shifted)
-    lemma_52 = jnp.abs(before @ laws - after_move @ Text.of(case, case.log_shifted).path_laws())
+    moved_laws = Text.of(case, case.log_shifted).path_laws()
+    lemma_52 = jnp.abs(before @ laws - after_move @ moved_laws)
+    certificates = (
+        _certificates.mixture(before, laws, alone),
+        _certificates.two_mixtures(jnp.stack([before, after_move]), jnp.stack([laws, moved_laws])),
+    )
     both = small_worlds.sizes(case, case.log_laws, case.log_shifted)
 
     def few_shot(log_bound: Array) -> Array:
@@ -59,7 +64,9 @@ def inequalities(case: Small) -> dict[str, Sides]:
         "31": (lemma_31.max(), mismatch[0]),
         "31 corrected": (lemma_31.sum() / 2, mismatch[1]),
         "32": (lemma_32.max(), printed),
-        "32 literal": (lemma_32.max(), printed_32(True)),
+        # The search needs cases, so where the lemma does not apply it gets 1, which always holds.
+        "32 literal": (lemma_32.max(), jnp.minimum(printed_32(True), 1.0)),
+        "certificate": (jnp.stack([theorem_26.sum(), lemma_52.sum()]) / 2, jnp.stack(certificates)),
         "32 corrected": (lemma_32.sum() / 2, corrected),
         "52": (lemma_52.max(), few_shot(_bounds.lemma_52(moved, both, STEPS))),
         "7.1": (lemma_52.max(), few_shot(_bounds.section_7_1(moved, both))),
@@ -72,7 +79,7 @@ def run(seed: int) -> dict[str, Evidence]:
     coins = _world([0.9, 0.1], 2)
     composed = check_cot(coins, Prompt([((), 0, 1)] * 4))
     repeated = check_path_inference(coins, Prompt([((), 0, 0)]))
-    certain, nearly, zeros = _world([1.0], 4), _world([0.99], 4), Prompt([(0,) * 5], 0)
+    certain, nearly, zeros = _world([0.999], 4), _world([0.989], 4), Prompt([(0,) * 5], 0)
     lemma, section = (
         check_evidence_shift(nearly, zeros, pretraining=certain, printed=printed)
         for printed in ("lemma 52", "section 7.1")
@@ -96,13 +103,16 @@ def run(seed: int) -> dict[str, Evidence]:
         "jiao/theorem-26": Evidence([theorem_26], corrected(composed, "26")),
         "jiao/lemma-31": Evidence([found["31"]._trial()], found["31 corrected"]._trial()),
         "jiao/lemma-32": Evidence(
-            [both(repeated, "32", *step_constants), found["32 literal"]._trial()],
+            [both(repeated, "32", *step_constants), found["32 literal"]._trial()._replace(cases=0)],
             corrected(repeated, "32"),
+            ["each step starts from the prior", "literal"],
         ),
         "jiao/lemma-52": Evidence(
             [both(lemma, "52", *shift_constants), both(section, "7.1", *shift_constants)],
             corrected(lemma, "52"),
+            ["Lemma 52's formula", "Section 7.1's formula"],
         ),
+        "lmtheory/path-certificate": Evidence.ours(found["certificate"]._trial()),
     }
 
 
