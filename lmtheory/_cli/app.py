@@ -27,7 +27,7 @@ _Language = Annotated[
 ]
 _SECTIONS = (
     "einstein, ginc, steps, separation, pretraining, trained, diversity, beliefs, markov, "
-    "counterexample, theorems"
+    "counterexample, information, theorems"
 )
 _Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all random draws.")]
 

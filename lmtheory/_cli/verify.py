@@ -24,6 +24,8 @@ def run(only: list[str], seed: int, as_json: bool) -> bool:
         print(json.dumps([_record(verdict) for verdict in found], indent=2, allow_nan=False))
     else:
         print_table(rows(verdict_table(found)), right=(2, 3))
+        for verdict in found:
+            print_table([], title=verdict.note and f"{verdict.id}: {verdict.note}")
         print_table([], title=f"{MEANING} --json gives the witnesses.")
     return not any(verdict.corrected and verdict.corrected.violated for verdict in found)
 
@@ -40,4 +42,4 @@ def _record(verdict: Verdict) -> Any:
     corrected = verdict.corrected and verdict.corrected._asdict()
     if corrected:
         del corrected["vacuous"]
-    return finite(verdict._asdict() | {"corrected": corrected})
+    return finite(verdict._asdict() | {"corrected": corrected, "note": verdict.note})

@@ -56,12 +56,14 @@ def verdicts(*, seed: int = 0) -> Columns:
 
     It has the `verdict`, `cases` and `ratio` of the statement as printed. `corrected` is "holds",
     "violated" or, with a `corrected_ratio` of NaN, empty where the statement needs no correction.
+    `note` says which reading a witness breaks, and what a trial leaves out.
     """
     return verdict_table(theory.verify(seed=seed))
 
 
 def verdict_table(found: Sequence[Verdict]) -> Columns:
-    fields, trials = ("id", "title", "verdict", "cases", "ratio"), [x.corrected for x in found]
+    fields = "id", "title", "verdict", "cases", "ratio", "note"
+    trials = [x.corrected for x in found]
     words = ["" if x is None else "violated" if x.violated else "holds" for x in trials]
     return {name: np.array([getattr(x, name) for x in found]) for name in fields} | {
         "corrected": np.array(words),

@@ -89,7 +89,7 @@ def printed_bound_failures(
     printed = markov.tokens_for(source, 1, accuracy, delta, class_size=2, method="printed")
     if printed.tokens == math.inf:
         raise ValueError(f"With a flip of {flip}, the source never mixes.")
-    chunk = max(order, 2 + int(printed.gap))
+    chunk = max(order, 2 + int(printed.gap or 0))
 
     def deviations(texts: np.ndarray) -> np.ndarray:
         every = np.asarray(markov.windows(texts, 1))

@@ -75,7 +75,7 @@ def _gradient(weights: Any, rest: Any, batch: Batches, split: bool) -> tuple[tup
         parts = jax.tree.map(lambda x: x.reshape(chunks, size // chunks, *x.shape[1:]), batch)
         zero = optax.tree.zeros_like(jax.eval_shape(of, jax.tree.map(lambda x: x[0], parts)))
         (grads, totals), _ = lax.scan(lambda x, y: (optax.tree.add(x, of(y)), None), zero, parts)
-    return _means(*totals, batch), grads
+    return _means(totals[0], totals[1], batch), grads
 
 
 def _log_probs(model: Transformer, tokens: Int[Array, "batch time"], split: bool) -> Array:

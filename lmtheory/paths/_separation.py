@@ -41,7 +41,7 @@ def feasible(
 ) -> Int[np.ndarray, "path steps"]:
     """The paths with positive prior and positive likelihood, if there are at most 2^20.
 
-    The paper's set S(P) asks for the likelihood alone. That is a product set, so it is one path or
+    The paper's set S(P) asks for the likelihood alone. From a step table that is one path, or it
     has K = 1; only the prior's support can separate paths further.
     """
     allowed = allowed_entries(prior, step_log_likelihoods)

@@ -167,6 +167,20 @@ def bounds_by_prompt(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     return _lines(table, names, "error in probability", by="prompt", log_y=True, ax=ax)
 
 
+@_figure
+def steps_and_answers(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The measured ambiguity and both of its bounds, with a colour for each kind of prompt."""
+    names = "measured", "upper bound", "lower bound"
+    return _lines(table, names, "mean ambiguity of the path", by="prompt", log_y=True, ax=ax)
+
+
+@_figure
+def loss_split(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The loss that no reader can avoid, the entropy that it equals, and the model's own."""
+    names = "information", "entropy_drop", "own"
+    return _lines(table, names, "excess loss so far (nats)", x="tokens", ax=ax)
+
+
 def _lines(table: Columns, y: Any, label: str, x: str = "demonstrations", **options: Any) -> "Axes":
     ax = curves(table, y, x=x, **options)
     ax.set(xlabel=_X_LABELS[x], ylabel=label)

@@ -61,15 +61,17 @@ def counterexample(result: Result) -> Section:
         return f"{cell(table, column, estimate=estimate, threshold=accuracy):.3f}"
 
     return Section(
-        "Where the printed bound fails",
-        f"As printed, Theorem 4 of Snoeck (2025) says that after {table['tokens'][0]:,} tokens of "
-        f"this source, a share of at most {delta} of texts deviate by more than {accuracy}.",
+        "Where one reading of the printed bound fails",
+        "If its mixing time is read as starting from the stationary law, Theorem 4 of Snoeck "
+        f"(2025) says that after {table['tokens'][0]:,} tokens of this source, a share of at most "
+        f"{delta} of texts deviate by more than {accuracy}. Read with the worst start, it asks for "
+        "far more tokens, and this source does not break it.",
         f"A share of {rate('any subsample')} ({rate('any subsample', 'rate_low')} to "
         f"{rate('any subsample', 'rate_high')}) are constant, so that any choice of windows "
         "deviates by 1. The subsample in the theorem's proof fails on a share of "
         f"{rate(table['estimate'][0])}.",
         f"The source copies the bit {result.settings['order']} back, which is further than a "
-        "window sees, so the printed mixing time is far too short. The proof's subsample keeps to "
+        "window sees, so that mixing time is far too short. The proof's subsample keeps to "
         f"one place in that cycle. There are {result.settings['num']:,} texts.",
         [Chart(result, "How often the deviation is above each value.")],
     )

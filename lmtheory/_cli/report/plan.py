@@ -26,6 +26,7 @@ SECTIONS = {
     "beliefs": Recipe(model_sections.beliefs, ("belief_probe",)),
     "markov": Recipe(markov_sections.markov, ("copying_deviations", "english_deviations")),
     "counterexample": Recipe(markov_sections.counterexample, ("printed_bound_failures",)),
+    "information": Recipe(theory_sections.information, ("steps_and_answers", "loss_split")),
     "theorems": Recipe(theory_sections.theorems, ("bounds_by_prompt", "verdicts")),
 }
 
@@ -39,6 +40,8 @@ FULL: dict[str, dict[str, Any]] = {
     "pretraining_error": {"documents": _LENGTHS[:6], "repeats": 8, "steps": 1000},
     "trained_few_shot": {"num": 10_000, "steps": 4000},
     "belief_probe": {"num": 10_000, "steps": 4000},
+    "loss_split": {"length": 64, "num": 10_000, "steps": 3000},
+    "steps_and_answers": {"demonstrations": (0, 1, 2, 3, 4, 6, 8), "num": 40_000},
     "english_deviations": {"lengths": _LENGTHS, "num": 512},
     "bounds_by_prompt": {"demonstrations": tuple(range(8))},
     "einstein_demonstrations": {"demonstrations": tuple(range(9)), "num": 200_000},

@@ -1,0 +1,48 @@
+"""What a text says about its task: the bounds on ambiguity, and the split of a model's loss."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import random
+
+from .. import theory, zoo
+from .._evaluation.intervals import with_intervals
+from .._numerics.limits import count, counts
+from .._text.columns import Columns, combine
+from ._transformers import _trained
+
+
+def steps_and_answers(
+    *, demonstrations: Sequence[int] = (0, 1, 2, 3, 4, 6), num: int = 4000, seed: int = 0
+) -> Columns:
+    """The mean ambiguity over the paths of `zoo.arithmetic`, `measured` and between its two bounds.
+
+    Every path is equally likely. Each `prompt` shows every step or the answers only, and has the
+    `exponent` of `theory.ambiguity_bounds`.
+    """
+    shown, tables = counts(demonstrations, "demonstrations"), {}
+    for name, show in ("answer only", "answer"), ("every step", "steps"):
+        language = zoo.arithmetic(show, leak=1.0)  # pyright: ignore[reportArgumentType]
+        bounds = theory.ambiguity_bounds(language, shown)
+        width = (language.tasks.text_structure().every or 0) + 1
+        texts = language.sample(random.key(seed), count(num, "num", 1), max(shown) * width).tokens
+        ambiguity = np.asarray(language.posterior_trajectory(texts).ambiguity)
+        tables[name] = {
+            "demonstrations": np.array(shown),
+            **with_intervals("measured", ambiguity[:, np.array(shown) * width].T),
+            "upper bound": bounds.upper,
+            "lower bound": bounds.lower,
+            "exponent": np.full(len(shown), bounds.exponent),
+        }
+    return combine("prompt", tables)
+
+
+def loss_split(*, length: int = 32, num: int = 1000, steps: int = 300, seed: int = 0) -> Columns:
+    """`theory.split_loss` for a transformer that is trained on a pool of 8 chains on 4 tokens.
+
+    `prior_entropy` is the most that `information` can reach.
+    """
+    language = zoo.markov_pool(8, 4)
+    model = _trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))
+    table = theory.split_loss(language, length, model, num=num, seed=seed)
+    return dict(table) | {"prior_entropy": np.full(length, float(language.posterior([]).entropy))}
