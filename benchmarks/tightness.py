@@ -1,6 +1,8 @@
 """How often each bound applies, and how tight it is: python benchmarks/tightness.py [PART ...]."""
 
 import argparse
+import functools
+from unittest import mock
 
 import jax
 import numpy as np
@@ -16,9 +18,12 @@ def pool(carry=0.0):
 
 
 def in_context(language, num):
-    for m in SHOWN:
-        prompts = lt.sample_prompts(language, jax.random.fold_in(KEY, m), num, m)
-        yield from (lt.theory.check_icl(language, prompts[i], 1) for i in range(num))
+    # phi depends on the length alone, and with carry its search takes seconds.
+    phi = functools.cache(functools.partial(lt.theory.history_leak, language))
+    with mock.patch("lmtheory.theory._in_context.history_leak", lambda _, length: phi(length)):
+        for m in SHOWN:
+            prompts = lt.sample_prompts(language, jax.random.fold_in(KEY, m), num, m)
+            yield from (lt.theory.check_icl(language, prompts[i], 1) for i in range(num))
 
 
 def chains_of_thought(leak, num):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Generic, Protocol, TypeVar, final
+from typing import Generic, Protocol, TypeVar, final, runtime_checkable
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
@@ -27,6 +27,7 @@ from .reader import Reader
 _summarize = compiled(summarize)
 
 
+@runtime_checkable
 class _Reads(Protocol):
     """What a stream needs of its `Language`."""
 

@@ -3,10 +3,11 @@
 from ._bounds import bounds_by_prompt, verdicts
 from ._chain_of_thought import arithmetic_accuracy, hamming_shells, separated_paths
 from ._in_context import einstein_demonstrations, ginc_accuracy
-from ._information import loss_split, steps_and_answers
+from ._information import steps_and_answers
 from ._long_texts import copying_deviations, english_deviations, printed_bound_failures
 from ._transformers import (
     belief_probe,
+    loss_split,
     pretraining_error,
     task_diversity,
     trained_chain_of_thought,

@@ -1,4 +1,4 @@
-"""What a text says about its task: the bounds on ambiguity, and the split of a model's loss."""
+"""What demonstrations say about their path, beside the bounds that predict it."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,6 @@ from .. import theory, zoo
 from .._evaluation.intervals import with_intervals
 from .._numerics.limits import count, counts
 from .._text.columns import Columns, combine
-from ._transformers import _trained
 
 
 def steps_and_answers(
@@ -35,14 +34,3 @@ def steps_and_answers(
             "exponent": np.full(len(shown), bounds.exponent),
         }
     return combine("prompt", tables)
-
-
-def loss_split(*, length: int = 32, num: int = 1000, steps: int = 300, seed: int = 0) -> Columns:
-    """`theory.split_loss` for a transformer that is trained on a pool of 8 chains on 4 tokens.
-
-    `prior_entropy` is the most that `information` can reach.
-    """
-    language = zoo.markov_pool(8, 4)
-    model = _trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))
-    table = theory.split_loss(language, length, model, num=num, seed=seed)
-    return dict(table) | {"prior_entropy": np.full(length, float(language.posterior([]).entropy))}

@@ -8,7 +8,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Int
 
-from .. import nn, zoo
+from .. import nn, theory, zoo
 from .._evaluation.counts import CountPredictor
 from .._evaluation.curves import few_shot_curves
 from .._evaluation.dirichlet import DirichletPredictor
@@ -178,6 +178,17 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
         scores = {"r2": fit.r2, "shuffled_r2": fit.shuffled_r2}
         tables[name] = columns | {k: np.full(len(fit.actual), x) for k, x in scores.items()}
     return combine("model", tables)
+
+
+def loss_split(*, length: int = 32, num: int = 1000, steps: int = 300, seed: int = 0) -> Columns:
+    """`theory.split_loss` for a transformer that is trained on a pool of 8 chains on 4 tokens.
+
+    `prior_entropy` is the most that `information` can reach.
+    """
+    language = zoo.markov_pool(8, 4)
+    model = _trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))
+    table = theory.split_loss(language, length, model, num=num, seed=seed)
+    return dict(table) | {"prior_entropy": np.full(length, float(language.posterior([]).entropy))}
 
 
 def _trained(
