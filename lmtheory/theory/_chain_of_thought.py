@@ -152,8 +152,7 @@ def _between(both: Comparison) -> _Whole:
         np.stack([before.posterior, after.posterior]), np.stack([before.laws, after.laws])
     )
     certificate += RESOLUTION * np.sort(before.posterior)[:-1].sum()
-    likeliest = before.laws[before.posterior.argmax()]
-    return _Whole(before.law, before.less(likeliest) - after.less(likeliest), certificate)
+    return _Whole(before.law, both.gaps, certificate)
 
 
 def _check(
@@ -255,7 +254,7 @@ def _shift(both: Comparison, token_shift: float) -> tuple[_Part, _bounds.Shift]:
     cause = "the worlds draw the queries' tasks differently."
     shared = {"shared queries": Assumption(both.same_queries, cause, by_construction=both.derived)}
     bounds = jax.device_get(_compositional_bounds(shift))
-    return _Part("shift", _between(both).gaps, bounds, constants, shared), shift
+    return _Part("shift", both.gaps, bounds, constants, shared), shift
 
 
 _history_bounds = jax.jit(_bounds.history)

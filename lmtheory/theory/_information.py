@@ -117,9 +117,7 @@ def split_risk(
     require_float64("lt.theory")
     require(language, Language, "language")
     documents = as_corpus(corpus, language.vocab_size)
-    for row in np.flatnonzero(np.isneginf(language.log_prob(documents)))[:1]:
-        with _responses.no_marking():
-            language.posterior(documents[: row + 1])  # Raises, with the position and the token.
+    _responses.require_possible(language, documents)
 
     def log_likelihood(model: Predictor) -> float:
         total = 0.0
@@ -128,11 +126,13 @@ def split_risk(
             total += np.take_along_axis(rows, part[..., None], 2)[part != PAD].sum()
         return float(total / lengths(documents).sum())
 
+    truth = log_likelihood(language)
+
     def risks(model: Predictor, name: str) -> tuple[float, float]:
         risk = exact_error(language, model, documents.shape[1] - 1).kl
         if risk == np.inf:
             raise ValueError(f"The {name} rules out a token that the language allows, so R is inf.")
-        return risk, log_likelihood(language) - log_likelihood(model)
+        return risk, truth - log_likelihood(model)
 
     risk, empirical = risks(predictor, "predictor")
     least, on_corpus = (0.0, 0.0) if reference is None else risks(reference, "reference")

@@ -75,9 +75,7 @@ def check_pretraining(
     documents = as_corpus(corpus, size)
     num, length = documents.shape
     radius, gap = _separation(embeddings, predictor, size)
-    for row in np.flatnonzero(np.isneginf(language.log_prob(documents)))[:1]:
-        with _responses.no_marking():
-            language.posterior(documents[: row + 1])  # Raises, with the position and the token.
+    _responses.require_possible(language, documents)
     _refuse_a_large_tree(language, length - 1)
 
     counts = CountPredictor(documents, size)

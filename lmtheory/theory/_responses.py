@@ -44,6 +44,12 @@ def no_marking(advice: str = "") -> Iterator[None]:
         raise ImpossibleEvidence(f"{cause} {advice}".rstrip(), *where) from None
 
 
+def require_possible(language: Language, documents: Int[np.ndarray, "document time"]) -> None:
+    for row in np.flatnonzero(np.isneginf(language.log_prob(documents)))[:1]:
+        with no_marking():
+            language.posterior(documents[: row + 1])  # Raises, with the position and the token.
+
+
 def response_length(language: Language, length: int) -> int:
     return check_responses(language.vocab_size, count(length, "response_length", 1), ())
 

@@ -72,6 +72,12 @@ class Comparison:
         return View(self.pretraining, self)
 
     @functools.cached_property
+    def gaps(self) -> Law:
+        """The pretraining reader's law less the inference world's."""
+        likeliest = self.before.laws[self.before.posterior.argmax()]
+        return self.before.less(likeliest) - self.after.less(likeliest)
+
+    @functools.cached_property
     def leak(self) -> Measured:
         worlds = [self.world] if self.same_tasks else [self.world, self.pretraining]
         longest = len(self.tokens) + self.length - 1
