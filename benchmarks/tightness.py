@@ -9,6 +9,7 @@ import numpy as np
 from harness import print_row
 
 import lmtheory as lt
+from lmtheory.theory._history import leaks
 
 KEY, SHOWN = jax.random.key(0), (1, 2, 4, 8)
 
@@ -19,8 +20,8 @@ def pool(carry=0.0):
 
 def in_context(language, num):
     # phi depends on the length alone, and with carry its search takes seconds.
-    phi = functools.cache(functools.partial(lt.theory.history_leak, language))
-    with mock.patch("lmtheory.theory._in_context.history_leak", lambda _, length: phi(length)):
+    phi = functools.cache(lambda longest: leaks(language, longest, sample=True))
+    with mock.patch("lmtheory.theory._in_context.leaks", lambda _, longest, **__: phi(longest)):
         for m in SHOWN:
             prompts = lt.sample_prompts(language, jax.random.fold_in(KEY, m), num, m)
             yield from (lt.theory.check_icl(language, prompts[i], 1) for i in range(num))

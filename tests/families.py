@@ -137,6 +137,7 @@ FAMILIES = {
     "every-carry": lambda rng, zeros: delimited(hmm(rng, 2, zeros), every=1, carry=0.3),
     "rate": lambda rng, zeros: delimited(edge_hmm(rng, zeros), rate=0.3),
     "rate-carry": lambda rng, zeros: delimited(ngram(rng, 2, zeros), rate=0.2, carry=0.6),
+    "rate-kinds": lambda rng, zeros: delimited(hmm(rng, 2, zeros), rate=0.4, kinds=[0.3, 0.7]),
 }
 
 

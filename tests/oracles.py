@@ -82,25 +82,25 @@ def urn(balls):
     return law
 
 
-def delimited(inner, size, every=None, rate=None, carry=0.0, token=None):
+def delimited(inner, size, every=None, rate=None, carry=0.0, token=None, kinds=(1.0,)):
     delimiter = size if token is None else token
 
     def law(task, history):
         fresh, unreset = (), ()
         for position, t in enumerate(history):
-            is_delimiter = t == delimiter if every is None else position % (every + 1) == every
+            is_delimiter = t >= delimiter if every is None else position % (every + 1) == every
             if is_delimiter:
                 fresh = ()
             else:  # A misplaced delimiter ends every task, so its stand-in does not matter.
                 fresh, unreset = (*fresh, t % size), (*unreset, t % size)
-        probs = np.zeros(max(size, delimiter + 1))
+        probs = np.zeros(max(size, delimiter + len(kinds)))
         chance = rate if every is None else float(len(fresh) == every)
         if chance < 1:
             probs[:size] = (1 - carry) * inner(task, fresh)
             if carry:
                 probs[:size] += carry * inner(task, unreset)
         probs *= 1 - chance
-        probs[delimiter] += chance
+        probs[delimiter : delimiter + len(kinds)] += chance * np.array(kinds)
         return probs
 
     return law

@@ -130,9 +130,10 @@ def answer_laws(language: Language, log_probs: Table) -> Table:
 
     They are given that the example goes on, and is not cut by a delimiter that fell by chance.
     """
-    by_chance = language._tasks.text_structure().by_chance
+    structure = language._tasks.text_structure()
+    by_chance = structure.by_chance
     if by_chance:
-        cut = (np.indices(log_probs.shape[1:]) == language.delimiter).any(axis=0)
+        cut = structure.is_delimiter(np.indices(log_probs.shape[1:])).any(axis=0)
         log_probs = jnp.where(cut[None], -jnp.inf, log_probs)
     if log_probs.ndim > 2:
         each = jnp.reshape(log_probs, (len(log_probs), -1, language.vocab_size))

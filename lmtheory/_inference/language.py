@@ -65,7 +65,8 @@ class Language(Module):
         prior: q(task), uniform by default. A dict, or a pandas Series whose index is the task
             names, is read by name.
         vocabulary: A name for each token; "0", "1", ... by default. If it lacks only the delimiter
-            that `Delimited` added, that is named `delimiter`, or else ";".
+            that `Delimited` added, that is named `delimiter`, or else ";". Further kinds of
+            delimiter are then ";2", ";3", ...
         task_names: A name for each task; "0", "1", ... by default.
         delimiter: The token, by name or id, that joins a `Prompt`. `Delimited` tasks give theirs.
         eos: The token, by name or id, that ends a document. No token can follow it.
@@ -98,7 +99,9 @@ class Language(Module):
         self._task_names = naming.name_tasks(tasks, task_names)
         self.log_prior = log_table(self._by_task(prior, "prior"), "prior", task_=tasks.num_tasks)
         self.eos = None if eos is None else find(eos, self.vocabulary, "eos")
-        if self.eos is not None and self.eos == self.delimiter:
+        if self.eos is not None and (
+            self.eos == self.delimiter or tasks.text_structure().is_delimiter(self.eos)
+        ):
             raise ValueError("eos and delimiter must differ: no token can follow eos.")
 
     @property

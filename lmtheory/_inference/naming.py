@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._numerics.containers import as_list
 from .._numerics.logspace import float_dtype
 from .._tasks.base import AbstractTasks
+from .._tasks.structure import TextStructure
 from .._text.names import as_names, find
 from .._text.prompt import Prompt
 from .._text.tokens import as_ids, as_tokens, narrow
@@ -25,16 +26,17 @@ def name_tokens(
     if names is None:
         names = [str(i) for i in range(tasks.vocab_size)]
         if added and isinstance(delimiter, str) and delimiter not in names:
-            names[-1] = delimiter
+            names[-structure.kinds] = delimiter
     vocabulary = Vocabulary.of_words(names)
-    if added and len(vocabulary) == tasks.vocab_size - 1:
+    if added and len(vocabulary) == tasks.vocab_size - structure.kinds:
         name = delimiter if isinstance(delimiter, str) else ";"
         if name in vocabulary:
             raise ValueError(
                 f"Delimited adds a new token, but {name!r} is already in the vocabulary. Name the "
                 "new one with delimiter=, or reuse the old one with Delimited(token=...)."
             )
-        vocabulary = Vocabulary.of_words([*vocabulary, name])
+        more = [f"{name}{kind}" for kind in range(2, structure.kinds + 1)]
+        vocabulary = Vocabulary.of_words([*vocabulary, name, *more])
     if len(vocabulary) != tasks.vocab_size:
         raise ValueError(
             f"vocabulary has {len(vocabulary)} names, but the tasks have {tasks.vocab_size} tokens."
@@ -42,7 +44,7 @@ def name_tokens(
     if delimiter is None:
         return vocabulary, own
     chosen = find(delimiter, vocabulary, "delimiter")
-    if own is not None and chosen != own:
+    if own is not None and not structure.is_delimiter(chosen):
         raise ValueError(
             f"delimiter is {vocabulary[chosen]!r}, but the tasks are reset by {vocabulary[own]!r}."
         )
@@ -86,15 +88,37 @@ def point_mass(task: Any, names: tuple[str, ...] | None, num_tasks: int) -> Floa
     return jnp.where(told, 0.0, -jnp.inf).astype(float_dtype())
 
 
-def encode_demonstrations(
-    prompt: Prompt, vocabulary: Vocabulary, delimiter: int | None
-) -> list[list[Int[np.ndarray, " time"] | None]]:
-    """The tokens of each part of each demonstration, with None for a hidden step."""
-    if prompt.demonstrations and delimiter is None:
+def encode_delimiters(
+    prompt: Prompt, structure: TextStructure, vocabulary: Vocabulary, default: int | None
+) -> list[int]:
+    """The token after each demonstration."""
+    if default is None and prompt.demonstrations:
         raise ValueError(
             "This language has no delimiter to join demonstrations with. Wrap its tasks in "
             "lt.Delimited, or name an existing token with Language(delimiter=...)."
         )
+    ids = []
+    for index, given in enumerate(prompt.delimiters):
+        try:
+            tokens = vocabulary.encode_part(given)
+        except ValueError as error:
+            raise ValueError(f"In delimiter {index}: {error}") from None
+        if len(tokens) != 1:
+            raise ValueError(f"Delimiter {index} must be one token, but has {len(tokens)}.")
+        if structure.delimiter is not None and not structure.is_delimiter(tokens[0]):
+            own = vocabulary[structure.delimiter : structure.delimiter + structure.kinds]
+            raise ValueError(
+                f"Delimiter {index} is {vocabulary[tokens[0]]!r}, but the tasks are reset by "
+                f"{' or '.join(map(repr, own))}. Delimited(kinds=...) adds more."
+            )
+        ids.append(int(tokens[0]))
+    return ids or [default or 0] * len(prompt.demonstrations)
+
+
+def encode_demonstrations(
+    prompt: Prompt, vocabulary: Vocabulary
+) -> list[list[Int[np.ndarray, " time"] | None]]:
+    """The tokens of each part of each demonstration, with None for a hidden step."""
     encoded = []
     for index, parts in enumerate(prompt.demonstrations):
         try:
@@ -108,8 +132,8 @@ def join(
     prompt: Prompt, tasks: AbstractTasks, vocabulary: Vocabulary, delimiter: int | None
 ) -> Int[np.ndarray, " time"]:
     """`x1 y1 ; ... ; xm ym ; query`, as in Section 6 of Jiao et al. (2026)."""
-    pieces = []
-    for index, parts in enumerate(encode_demonstrations(prompt, vocabulary, delimiter)):
+    pieces, ends = [], encode_delimiters(prompt, tasks.text_structure(), vocabulary, delimiter)
+    for index, parts in enumerate(encode_demonstrations(prompt, vocabulary)):
         shown = tuple(j for j, step in enumerate(parts[1:]) if step is not None)
         if len(shown) < len(parts) - 1 and shown != tasks.text_structure().shown_steps:
             raise ValueError(
@@ -117,6 +141,6 @@ def join(
                 "lt.paths.World sums hidden steps out."
             )
         pieces += [part for part in parts if part is not None]
-        pieces.append(np.array([delimiter], np.int32))
+        pieces.append(np.array([ends[index]], np.int32))
     pieces.append(vocabulary.encode_part(prompt.query))
     return np.asarray(as_tokens(np.concatenate(pieces), len(vocabulary)))

@@ -51,17 +51,7 @@ def _language(spec: Any) -> Language:
     words = _names(spec, "vocabulary")
     tasks, delimiter = _family(family, spec, words), spec.get("delimiter")
     if "delimited" in spec:
-        options = spec["delimited"]
-        check_keys(options, "delimited", ["every", "rate", "carry"])
-        shares = {k: number(x, f"delimited.{k}") for k, x in options.items() if k != "every"}
-        delimiter = (
-            ";" if delimiter is None else as_names([delimiter], "delimiter", spaces=False)[0]
-        )
-        token = words.index(delimiter) if delimiter in words else None
-        if token is not None and "rate" in options:
-            raise ValueError(f"With delimited.rate, leave {delimiter!r} out of the vocabulary.")
-        every = whole_number(options["every"], "delimited.every") if "every" in options else None
-        tasks = Delimited(tasks, every=every, token=token, **shares)
+        tasks, words, delimiter = _delimited(tasks, spec["delimited"], words, delimiter)
     return Language(
         tasks,
         _prior(spec["tasks"]),
@@ -70,6 +60,29 @@ def _language(spec: Any) -> Language:
         delimiter=delimiter,
         eos=spec.get("eos"),
     )
+
+
+def _delimited(
+    tasks: AbstractTasks, options: Any, words: tuple[str, ...], delimiter: str | None
+) -> tuple[Delimited, tuple[str, ...], str]:
+    check_keys(options, "delimited", ["every", "rate", "carry", "kinds"])
+    more: dict[str, Any] = {
+        key: number(options[key], f"delimited.{key}") for key in ("rate", "carry") if key in options
+    }
+    every = whole_number(options["every"], "delimited.every") if "every" in options else None
+    if "kinds" in options:
+        if not isinstance(kinds := options["kinds"], dict) or not kinds:
+            raise ValueError('delimited.kinds must be a table such as {";" = 0.7, "|" = 0.3}.')
+        names = as_names(list(kinds), "delimited.kinds", spaces=False)
+        for name in set(names) & set(words):
+            raise ValueError(f"With delimited.kinds, leave {name!r} out of the vocabulary.")
+        more["kinds"] = [number(x, f"delimited.kinds.{name}") for name, x in kinds.items()]
+        return Delimited(tasks, every=every, **more), words + names, delimiter or names[0]
+    delimiter = ";" if delimiter is None else as_names([delimiter], "delimiter", spaces=False)[0]
+    token = words.index(delimiter) if delimiter in words else None
+    if token is not None and "rate" in options:
+        raise ValueError(f"With delimited.rate, leave {delimiter!r} out of the vocabulary.")
+    return Delimited(tasks, every=every, token=token, **more), words, delimiter
 
 
 def _names(spec: dict[str, Any], key: str) -> tuple[str, ...]:

@@ -127,6 +127,50 @@ class Segments(Kernel):
         return jnp.minimum(segments, size - 1), missing | jnp.any(segments >= size, axis=(1, 2))
 
 
+@dataclass(frozen=True)
+class Kinds(Kernel):
+    """Several delimiters are read as the first, and the choice among them is a common factor."""
+
+    inner: Segments
+    log_kinds: Float[Array, " kind"]
+
+    def sums(self, tokens: Texts) -> RunningSum:
+        merged, terms = self._merge(tokens)
+        return self.inner.sums(merged).plus(_total(terms))
+
+    def read(self, tokens: Texts, start: State = None) -> tuple[RunningSum, State]:
+        merged, terms = self._merge(tokens)
+        sums, state = self.inner.read(merged, start)
+        return sums.plus(_total(terms)), state
+
+    def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
+        merged, terms = self._merge(tokens)
+        log_probs, possible = self.inner.predict(log_prior, merged)
+        each = log_probs[..., -1:] + self.log_kinds.astype(log_probs.dtype)[None, None]
+        possible &= _so_far(terms).total[..., 0] > -jnp.inf
+        return jnp.concatenate([log_probs[..., :-1], each], axis=2), possible
+
+    def trajectory(self, log_prior: Float[Array, " task"], tokens: Texts) -> RunningSum:
+        merged, terms = self._merge(tokens)
+        return self.inner.trajectory(log_prior, merged).plus(_so_far(terms))
+
+    def beliefs(self, log_prior: Float[Array, " task"], tokens: Texts) -> tuple[RunningSum, Array]:
+        merged, terms = self._merge(tokens)
+        log_joint, beliefs = self.inner.beliefs(log_prior, merged)
+        return log_joint.plus(_so_far(terms)), beliefs
+
+    def effort(self, predicting: bool) -> int:
+        return self.inner.effort(predicting)
+
+    def lane(self, time: int, predicting: bool) -> int:
+        return self.inner.lane(time, predicting)
+
+    def _merge(self, tokens: Texts) -> tuple[Texts, Float[Array, "batch time"]]:
+        first = self.inner.delimiter
+        terms = jnp.where(tokens >= first, self.log_kinds[jnp.maximum(tokens - first, 0)], 0.0)
+        return jnp.minimum(tokens, first), terms.astype(float_dtype())
+
+
 def _places(tokens: Texts, more: int) -> Int[Array, "1 _"]:
     return jnp.arange(tokens.shape[1] + more, dtype=jnp.int32)[None]
 

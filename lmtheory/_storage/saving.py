@@ -84,6 +84,9 @@ def describe(thing: Any, prefix: str = "") -> Saved:
     settings = {name: getattr(thing, attribute) for name, attribute in own.settings.items()}
     description = {"kind": own.kind, "settings": settings}
     tables = {name: getattr(thing, name) for name in (*own.logs, *own.arrays)}
+    for name in (name for name, x in tables.items() if callable(x)):
+        name = name.removeprefix("log_")
+        raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
     tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
     for part in own.parts:
         name = part.lstrip("_")

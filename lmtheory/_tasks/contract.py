@@ -26,6 +26,8 @@ def check_tasks(tasks: Any) -> None:
     require(structure, TextStructure, f"{name}.text_structure()")
     if structure.delimiter is not None and count(structure.delimiter, "delimiter") >= shape[1]:
         raise ValueError(f"{name}'s delimiter is {structure.delimiter}, which is not a token.")
+    if structure.kinds != 1 and not structure.reserved:
+        raise ValueError(f"{name} has several kinds of delimiter, so they must be reserved.")
     before = jax.eval_shape(lambda: tasks.initial_state())
     after = jax.eval_shape(lambda: tasks.advance(tasks.initial_state(), jnp.zeros((), jnp.int32)))
     if _layout(before) != _layout(after):

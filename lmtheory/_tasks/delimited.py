@@ -10,14 +10,15 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
 from .._kernels.base import Kernel
-from .._kernels.segments import Carried, DelimitedState, Segments
+from .._kernels.segments import Carried, DelimitedState, Kinds, Segments
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
-from .._numerics.module import replaced
+from .._numerics.module import ADDED, replaced
 from .._numerics.tables import (
     SavedLogs,
+    TableLike,
     log_coin,
     log_table,
     namespace,
@@ -30,7 +31,12 @@ from .structure import TextStructure
 from .wrapped import Uninterrupted, bare
 
 
-@saved_as("delimited", settings=["every", "token"], logs=["log_rate", "log_carry"], parts=["tasks"])
+@saved_as(
+    "delimited",
+    settings=["every", "token"],
+    logs=["log_rate", "log_carry", "log_kinds"],
+    parts=["tasks"],
+)
 @final
 class Delimited(AbstractTasks):
     """Tasks with a delimiter that carries no evidence and resets their state.
@@ -47,6 +53,8 @@ class Delimited(AbstractTasks):
         carry: How much of the history survives a delimiter, from 0 to 1.
         token: An existing id to use in place of the next free one. The state is then reset by
             position alone, so this needs `every`; elsewhere the id is an ordinary token.
+        kinds: For several delimiter tokens, such as ";" and "|", the chance of each wherever one
+            falls. They take the next free ids, and all reset alike.
     """
 
     tasks: AbstractTasks
@@ -56,6 +64,7 @@ class Delimited(AbstractTasks):
     """log(1 - carry) and log(carry), or None if `carry` is known to be 0."""
     every: int | None = eqx.field(static=True)
     token: int = eqx.field(static=True)
+    log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=ADDED)
 
     def __init__(
         self,
@@ -65,6 +74,7 @@ class Delimited(AbstractTasks):
         rate: ArrayLike | None = None,
         carry: ArrayLike = 0.0,
         token: int | None = None,
+        kinds: TableLike | None = None,
     ) -> None:
         check_tasks(tasks)
         if (every is None) == (rate is None):
@@ -75,6 +85,9 @@ class Delimited(AbstractTasks):
         share = probability(carry, "carry")
         self.log_carry = None if namespace(share) is np and share == 0 else log_coin(share)
         self.token = tasks.vocab_size if token is None else count(token, "token")
+        self.log_kinds = None if kinds is None else log_table(kinds, "kinds", kind=None)
+        if token is not None and kinds is not None:
+            raise ValueError("kinds= adds new tokens, so it cannot go with token=.")
         if token is not None and every is None:
             raise ValueError("token= resets the state by position alone, so it needs every=.")
         if token is not None and self.token >= tasks.vocab_size:
@@ -90,11 +103,13 @@ class Delimited(AbstractTasks):
             )
 
     @classmethod
-    def _restore(cls, tasks: Any, every: int | None, token: int, **coins: SavedLogs) -> "Delimited":
+    def _restore(
+        cls, tasks: Any, every: int | None, token: int, kinds: Any = None, **coins: SavedLogs
+    ) -> "Delimited":
         check_tasks(tasks)
         added = token == tasks.vocab_size
         some: dict[str, Any] = dict.fromkeys(coins, 0.5)
-        outline = cls(tasks, every=every, token=None if added else token, **some)
+        outline = cls(tasks, every=every, token=None if added else token, kinds=kinds, **some)
         return replaced(outline, **{f"log_{k}": log_table(x, k, side=2) for k, x in coins.items()})
 
     @property
@@ -103,7 +118,7 @@ class Delimited(AbstractTasks):
 
     @property
     def vocab_size(self) -> int:
-        return max(self.tasks.vocab_size, self.token + 1)
+        return max(self.tasks.vocab_size, self.token + self._kinds)
 
     @property
     def rate(self) -> Float[Array, ""] | None:
@@ -116,6 +131,7 @@ class Delimited(AbstractTasks):
     def text_structure(self) -> TextStructure:
         return TextStructure(
             delimiter=self.token,
+            kinds=self._kinds,
             every=self.every,
             reserved=self.token == self.tasks.vocab_size,
             resets=self.log_carry is None,
@@ -134,14 +150,20 @@ class Delimited(AbstractTasks):
         extra = self.vocab_size - self.tasks.vocab_size
         log_probs = jnp.pad(log_probs, ((0, 0), (0, extra)), constant_values=-jnp.inf)
         is_delimiter = jnp.arange(self.vocab_size)[None] == self.token
+        log_delimiters = jnp.where(is_delimiter, 0.0, -jnp.inf)
+        if self.log_kinds is not None:
+            is_delimiter = jnp.arange(self.vocab_size)[None] >= self.token
+            log_delimiters = jnp.pad(self.log_kinds, (self.token, 0), constant_values=-jnp.inf)[
+                None
+            ]
         if self.log_rate is not None:
-            return jnp.where(is_delimiter, self.log_rate[1], self.log_rate[0] + log_probs)
-        due = state.position[:, None] == self.every
-        return jnp.where(due, jnp.where(is_delimiter, 0.0, -jnp.inf), log_probs)
+            log_stay, log_stop = self.log_rate
+            return jnp.where(is_delimiter, log_stop + log_delimiters, log_stay + log_probs)
+        return jnp.where(state.position[:, None] == self.every, log_delimiters, log_probs)
 
     def advance(self, state: DelimitedState, token: Int[Array, ""]) -> DelimitedState:
         if self.every is None:
-            reset, position = jnp.asarray(token == self.token), state.position
+            reset, position = jnp.asarray(token >= self.token), state.position
         else:
             reset = state.position[0] == self.every
             position = jnp.where(reset, 0, state.position + 1)
@@ -179,13 +201,22 @@ class Delimited(AbstractTasks):
             reset = categorical(reset_key, self.log_rate) == 1
         token, inner = self.tasks.sampler_step(token_key, task, inner)
         inner = select(reset, self.tasks.sampler_start(start_key, task), inner)
-        return jnp.where(reset, self.token, token), (inner, jnp.where(reset, 0, position + 1))
+        delimiter = self.token
+        if self.log_kinds is not None:
+            delimiter += categorical(random.fold_in(reset_key, 1), self.log_kinds)
+        return jnp.where(reset, delimiter, token), (inner, jnp.where(reset, 0, position + 1))
 
     def _as_kernel(self, run: Execution) -> Kernel:
         inner = kernel_of(self.tasks, run)
         if self.log_carry is not None:
             return Carried(self, run, inner)
-        return Segments(self, run, inner, self.token, self.every, self.log_rate)
+        one = replaced(self, log_kinds=None)
+        kernel = Segments(one, run, inner, self.token, self.every, self.log_rate)
+        return kernel if self.log_kinds is None else Kinds(self, run, kernel, self.log_kinds)
+
+    @property
+    def _kinds(self) -> int:
+        return 1 if self.log_kinds is None else self.log_kinds.shape[-1]
 
     def _built(self) -> AbstractTasks:
         return replaced(self, tasks=self.tasks._built())

@@ -1,7 +1,7 @@
 """What a family declares about the layout of its texts."""
 
 from dataclasses import dataclass
-from typing import final
+from typing import Any, final
 
 
 @final
@@ -15,10 +15,12 @@ class TextStructure:
 
     delimiter: int | None = None
     """The id of the token that stands between examples."""
+    kinds: int = 1
+    """How many delimiters there are. Their ids count up from `delimiter`, and they act alike."""
     every: int | None = None
     """The number of tokens in an example. If there is none, the delimiter falls by chance."""
     reserved: bool = False
-    """Whether the delimiter is the last id, and is never a token within an example."""
+    """Whether the delimiters are the last ids, and are never tokens within an example."""
     resets: bool = False
     """Whether the delimiter carries no evidence, and makes every task forget what came before."""
     max_length: int | None = None
@@ -30,3 +32,8 @@ class TextStructure:
     def by_chance(self) -> bool:
         """Whether the delimiter can fall at any position."""
         return self.delimiter is not None and self.every is None
+
+    def is_delimiter(self, tokens: Any) -> Any:
+        """Which of these ids, in a NumPy or JAX array, are delimiters."""
+        first, kinds = (0, 0) if self.delimiter is None else (self.delimiter, self.kinds)
+        return (tokens >= first) & (tokens < first + kinds)

@@ -100,7 +100,7 @@ class Uninterrupted(AbstractWrappedTasks):
     """The law of each token given that no delimiter falls by chance in its place."""
 
     def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
-        is_delimiter = jnp.arange(self.vocab_size) == self.tasks.text_structure().delimiter
+        is_delimiter = self.tasks.text_structure().is_delimiter(jnp.arange(self.vocab_size))
         log_probs = self.tasks.next_log_probs(state)
         return log_normalize(jnp.where(is_delimiter[None], -jnp.inf, log_probs))
 

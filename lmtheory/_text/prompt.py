@@ -22,18 +22,35 @@ class Prompt:
         demonstrations: `(x, y)` pairs, or `(x, y1, ..., yL)` for a chain of thought, in which
             `None` hides a step. Each part is text, a token id or a list of either.
         query: The input whose answer is wanted.
+        delimiters: The token after each demonstration, by name or id, or one token for all. By
+            default it is the language's own.
     """
 
     demonstrations: tuple[tuple[Part | None, ...], ...]
     query: Part
+    delimiters: tuple[Part, ...]
 
     def __init__(
-        self, demonstrations: Iterable[Sequence[PartLike | None]] = (), query: PartLike = ()
+        self,
+        demonstrations: Iterable[Sequence[PartLike | None]] = (),
+        query: PartLike = (),
+        *,
+        delimiters: PartLike = (),
     ) -> None:
         _require_order(demonstrations, "demonstrations")
         checked = tuple(_demonstration(parts, i) for i, parts in enumerate(demonstrations))
         object.__setattr__(self, "demonstrations", checked)
         object.__setattr__(self, "query", _part(query, "The query"))
+        object.__setattr__(self, "delimiters", _delimiters(delimiters, len(checked)))
+
+
+def _delimiters(given: Any, shown: int) -> tuple[Part, ...]:
+    _require_order(given, "delimiters")
+    given = as_list(given)
+    each = given if isinstance(given, list | tuple) or np.ndim(given) else [given] * shown
+    if len(each) not in (0, shown):
+        raise ValueError(f"There are {len(each)} delimiters for {shown} demonstrations.")
+    return tuple(_part(token, "A delimiter") for token in each)
 
 
 def _require_order(parts: Any, name: str) -> None:

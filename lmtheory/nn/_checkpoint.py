@@ -90,7 +90,8 @@ def signature(tree: Any) -> list[float]:
 def _plain_values(tree: Any) -> list[Any]:
     """Numbers and names, such as `heads` or `eos`, which are in the static part of a module."""
     if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        tree = [getattr(tree, field.name, None) for field in dataclasses.fields(tree)]
+        values = [(field, getattr(tree, field.name, None)) for field in dataclasses.fields(tree)]
+        tree = [x for field, x in values if not ("added" in field.metadata and x is field.default)]
     if isinstance(tree, dict):
         tree = list(tree.values())
     if isinstance(tree, list | tuple):

@@ -80,12 +80,18 @@ def hides_steps(prompt: Prompt) -> bool:
     return any(part is None for parts in prompt.demonstrations for part in parts)
 
 
+def delimiters(language: Language, prompt: Prompt) -> list[int]:
+    structure = language._tasks.text_structure()
+    return naming.encode_delimiters(prompt, structure, language.vocabulary, language.delimiter)
+
+
 def examples(
     language: Language, roles: Roles, prompt: Prompt, lengths: Sequence[int]
 ) -> list[Layout]:
     """Each demonstration with its delimiter, then the query. A hidden step is `lengths` holes."""
     layouts = []
-    encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
+    ends = delimiters(language, prompt)
+    encoded = naming.encode_demonstrations(prompt, language.vocabulary)
     for index, (query, *steps) in enumerate(encoded):
         parts = [Layout.of(() if query is None else query, QUERY)]
         parts += [
@@ -94,5 +100,5 @@ def examples(
         roles.check_example_length(
             sum(len(part.tokens) for part in parts), f"Demonstration {index}"
         )
-        layouts.append(Layout.join([*parts, Layout.of([language.delimiter or 0], DELIMITER)]))
+        layouts.append(Layout.join([*parts, Layout.of([ends[index]], DELIMITER)]))
     return [*layouts, Layout.of(language.vocabulary.encode_part(prompt.query), QUERY)]

@@ -16,7 +16,7 @@ from .._numerics.logspace import logaddexp, logsumexp
 from .._numerics.sums import RunningSum
 from .._text.batch import Batch, bucket, warn_of_length
 from .._text.tokens import pad_to, stack
-from ._arrays import digits, score
+from ._arrays import digits
 from ._layout import Layout
 from ._prior import AbstractPrior
 from ._roles import Roles, Tally
@@ -37,16 +37,17 @@ def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt step
 def _tables(
     roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
 ) -> Float[Array, "batch steps task"]:
-    return read_sums(roles, tokens, labels).value
+    return read_sums(roles, tokens, labels)[0].value
 
 
 def read_sums(
     roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
-) -> RunningSum:
-    """The step tables `[batch, steps, task]`, before they are rounded."""
+) -> tuple[RunningSum, RunningSum | None]:
+    """The step tables `[batch, steps, task]` and `Roles.queries`, before they are rounded."""
 
-    def read(*text: Int[Array, " time"]) -> RunningSum:
-        return roles.table(roles.read(roles.start(), *text, copies=len(tokens)))
+    def read(*text: Int[Array, " time"]) -> tuple[RunningSum, RunningSum | None]:
+        end = roles.read(roles.start(), *text, copies=len(tokens))
+        return roles.table(end), roles.queries(end)
 
     return jax.vmap(read)(tokens, labels)
 
@@ -70,7 +71,7 @@ def path_log_likelihoods(
     check_size((len(paths), roles.vocab_size ** len(kept)), "The table", "List fewer paths.", 2**26)
     head, rest, holes = _split(layout)
     kept_last = np.argsort(np.isin(np.arange(len(holes)), kept), kind="stable")
-    return _path_log_likelihoods(roles, head, rest, holes[kept_last], paths, len(kept))
+    return _path_log_likelihoods(roles.among(paths), head, rest, holes[kept_last], paths, len(kept))
 
 
 def _count_fillings(roles: Roles, layout: Layout) -> int:
@@ -88,13 +89,15 @@ def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
     return head, Layout(*(column[first:] for column in layout)), layout.holes - first
 
 
-def _filled(roles: Roles, start: Tally, rest: Layout, holes: Array, index: Array) -> Array:
+def _filled(roles: Roles, start: Tally, rest: Layout, holes: Array, index: Array) -> Tally:
     tokens = jnp.asarray(rest.tokens).at[holes].set(digits(index, roles.vocab_size, len(holes)))
-    return roles.table(roles.read(start, tokens, jnp.asarray(rest.roles))).value
+    return roles.read(start, tokens, jnp.asarray(rest.roles))
 
 
 def _batch_size(start: Tally, other: object) -> int:
     size = sum(leaf.size for leaf in jax.tree.leaves((start, eqx.filter(other, eqx.is_array))))
+    if start.by_path is not None:
+        size += start.by_path.total.size * start.log_query.size
     return max(1, WORKING_ELEMENTS // (4 * size))
 
 
@@ -107,7 +110,9 @@ def _log_evidences(
     relative, _ = start.table.split()
     start = start._replace(table=RunningSum.of(relative))
     return lax.map(
-        lambda index: prior._log_total(_filled(roles, start, rest, holes, index)),
+        lambda index: prior._log_total(
+            roles.table(_filled(roles, start, rest, holes, index)).value
+        ),
         jnp.arange(roles.vocab_size ** len(holes), dtype=jnp.int32),
         batch_size=16 if prior._shows_progress else _batch_size(start, prior),
     )
@@ -124,9 +129,10 @@ def _path_log_likelihoods(
     def outcome(index: Int[Array, ""]) -> Float[Array, " path"]:
         def add(log_total: Array, first: Int[Array, ""]) -> tuple[Array, None]:
             hidden = first + jnp.arange(width, dtype=jnp.int32)
-            scores = jax.vmap(
-                lambda h: score(_filled(roles, start, rest, holes, h * outcomes + index), paths)
-            )(hidden)
+            ends = jax.vmap(lambda h: _filled(roles, start, rest, holes, h * outcomes + index))(
+                hidden
+            )
+            scores = jax.vmap(roles.log_likelihoods, (0, None))(ends, paths)
             scores = jnp.where(hidden[:, None] < summed, scores, -jnp.inf)
             return logaddexp(log_total, logsumexp(scores, axis=0)), None
 

@@ -14,7 +14,7 @@ from ._arrays import TooManyPaths
 from ._evidence_shift import check_comparable
 from ._mixture import Mixture
 from ._prior import AbstractPrior
-from ._separation import allowed_entries
+from ._separation import allowed_entries, feasible
 from ._world import World
 
 
@@ -41,9 +41,7 @@ def compositional_shift(
     require(inference, World, "inference")
     check_comparable(pretraining.language, inference.language)
     worlds = pretraining, inference
-    mismatch = prior_mismatch(
-        pretraining.prior, inference.prior, pretraining.step_log_likelihoods(prompt)
-    )
+    mismatch = mismatch_on(pretraining, inference.prior, prompt)
     log_evidence = min(float(world.posterior(prompt).log_evidence) for world in worlds)
     first, second = (
         np.exp(np.asarray(world.all_response_log_probs(prompt, step_lengths=step_lengths)))
@@ -56,6 +54,17 @@ def compositional_shift(
     return CompositionalShift(
         float(gaps.sum() / 2), float(gaps.max()), mismatch, -log_evidence, log_bound
     )
+
+
+def mismatch_on(world: World, other: AbstractPrior, prompt: Prompt) -> float:
+    """Delta between a world's prior and another, over the paths that can produce a prompt there."""
+    if not world._roles.by_path:
+        return prior_mismatch(world.prior, other, world.step_log_likelihoods(prompt))
+    paths = np.unique(np.concatenate([feasible(world.prior), feasible(other)]), axis=0)
+    first, second = (
+        np.exp(np.asarray(x.log_prob(paths), np.float64)) for x in (world.prior, other)
+    )
+    return float(np.abs(first - second) @ (world._path_log_likelihoods(prompt, paths) > -np.inf))
 
 
 def prior_mismatch(

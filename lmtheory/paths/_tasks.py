@@ -29,7 +29,7 @@ from .._text.tokens import PAD, Tokens, screen
 from . import _scoring
 from ._arrays import as_paths, score
 from ._layout import HOLE, Layout
-from ._roles import DELIMITER, IGNORED, QUERY, Roles, Tally
+from ._roles import DELIMITER, IGNORED, LISTED_PATHS, QUERY, Roles, Tally
 
 
 class PathState(NamedTuple):
@@ -51,8 +51,9 @@ class PathTasks(AbstractTasks):
     delimiter: int = eqx.field(static=True)
 
     def __init__(self, roles: Roles, paths: Any, lengths: tuple[int, ...], delimiter: int) -> None:
-        self.roles, self.lengths, self.delimiter = roles, tuple(lengths), delimiter
-        self.paths = on_device(as_paths(paths, "paths", roles.steps, roles.num_tasks))
+        paths = as_paths(paths, "paths", roles.steps, roles.num_tasks)
+        self.roles, self.lengths, self.delimiter = roles.among(paths), tuple(lengths), delimiter
+        self.paths = on_device(paths)
         roles.check_example_length(self.every, "An example of these lengths")
 
     @classmethod
@@ -61,6 +62,11 @@ class PathTasks(AbstractTasks):
         sizes = tuple(count(length, "A length") for length in lengths)
         if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_STEPS:
             raise ValueError(f"The lengths must fit the paths, and sum to at most {MAX_STEPS:,}.")
+        if roles.by_path and (roles.query_step, len(roles.log_query_probs)) != (
+            LISTED_PATHS,
+            len(paths),
+        ):  # pyright: ignore[reportArgumentType]
+            raise ValueError("The queries need one law for each path.")
         if count(delimiter, "delimiter") >= roles.vocab_size:
             raise ValueError(f"delimiter is {delimiter}, which is not a token.")
         return cls(roles, paths, sizes, delimiter)
@@ -79,7 +85,7 @@ class PathTasks(AbstractTasks):
 
     def text_structure(self) -> TextStructure:
         inner = [family.text_structure() for family in self.roles.families]
-        resets = all(each.resets and each.delimiter == self.delimiter for each in inner)
+        resets = all(each.resets and each.is_delimiter(self.delimiter) for each in inner)
         return TextStructure(delimiter=self.delimiter, every=self.every, resets=resets)
 
     def labels(self, time: int) -> Int[np.ndarray, " time"]:
@@ -94,19 +100,24 @@ class PathTasks(AbstractTasks):
         roles, role = self.roles, self._role(state)
         pairs = zip(roles.families, state.reading.states, strict=True)
         laws = roles.pick([family.next_log_probs(inner) for family, inner in pairs], role)
-        if roles.log_query_probs is not None:  # The query's own task is inferred from it so far.
-            log_joint = roles.log_query_probs + state.reading.log_query[None]
+        own = laws[self.paths[:, jnp.where(role < 0, max(roles.query_step, 0), role)]]
+        log_prior: Any = roles.log_query_probs
+        if log_prior is not None:  # The query's own task is inferred from it so far.
+            log_joint = log_prior + state.reading.log_query[None]
             ruled_out = jnp.isneginf(logsumexp(log_joint))[:, None]
-            log_posterior = log_normalize(jnp.where(ruled_out, roles.log_query_probs, log_joint))
-            laws = jnp.where(role == QUERY, log_matmul(log_posterior, laws[None]), laws)
+            mixed = log_matmul(
+                log_normalize(jnp.where(ruled_out, log_prior, log_joint)), laws[None]
+            )
+            if not roles.by_path and len(mixed) > 1:
+                mixed = mixed[self.paths[:, roles.query_step]]
+            own = jnp.where(role == QUERY, mixed, own)
         certain = jnp.where(jnp.arange(self.vocab_size) == self.delimiter, 0.0, -jnp.inf)
-        laws = jnp.where(role == DELIMITER, certain[None], laws)
-        return laws[self.paths[:, jnp.where(role < 0, roles.query_step, role)]]
+        return jnp.where(role == DELIMITER, certain[None], own)
 
     def advance(self, state: PathState, token: Int[Array, ""]) -> PathState:
         reading = self.roles.after(state.reading, token, self._role(state))
         # The weights are the language's to keep, and without them equal states compare equal.
-        reading = reading._replace(table=state.reading.table)
+        reading = reading._replace(table=state.reading.table, by_path=state.reading.by_path)
         return PathState(reading, (state.position + 1) % (self.every + 1))
 
     def _as_kernel(self, run: Execution) -> Kernel:
@@ -139,8 +150,9 @@ class _BySteps(Kernel):
             return jax.vmap(score, (0, None))(tables, self.tasks.paths)
 
         labels = jnp.broadcast_to(self.tasks.labels(tokens.shape[1]), tokens.shape)
-        tables = _scoring.read_sums(self.tasks.roles, tokens, labels)
+        tables, queries = _scoring.read_sums(self.tasks.roles, tokens, labels)
         sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
+        sums = sums if queries is None else sums.plus(queries)
         return sums.only_if(~self.tasks.misplaces_delimiter(tokens)[:, None])
 
 
@@ -148,7 +160,7 @@ class _BySteps(Kernel):
 def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "batch steps task"]:
     clean, spoilt = screen(tokens, tasks.vocab_size)
     impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
-    tables = _scoring.read_sums(tasks.roles, clean, labels).value
+    tables = _scoring.read_sums(tasks.roles, clean, labels)[0].value
     return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 

@@ -1,24 +1,28 @@
 """From prompts to step tables, posteriors and responses."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
 from .._inference.sharding import shard
-from .._numerics.limits import count, require
+from .._numerics.limits import check_power, choice, count, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.module import Module, replaced
 from .._numerics.tables import (
     Logs,
     TableLike,
+    as_parameter,
+    entries,
     is_traced,
+    log_laws,
     log_table,
 )
 from .._storage.saving import saved_as
@@ -29,11 +33,12 @@ from .._tasks.wrapped import bare
 from .._text.prompt import Prompt
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
+from ._ending import Ending, unending
 from ._layout import HOLE, Layout
 from ._listed import AbstractListedPrior, Codebook
 from ._posterior import PathPosterior
 from ._prior import AbstractPrior, unexplained
-from ._roles import IGNORED, QUERY, Roles
+from ._roles import EVERY_PATH, IGNORED, LISTED_PATHS, QUERY, Roles
 from ._separation import feasible
 from ._tasks import HiddenPathTasks, PathTasks
 
@@ -78,21 +83,24 @@ class World(Module):
     own. Delimiters come only between demonstrations, and have probability 1 there.
 
     Methods take `step_lengths`, one number or one for each step: the number of tokens in a hidden
-    step and in a step of the response.
+    step and in a step of the response. If the language has an `eos`, a response may end with it at
+    any token, and is then filled up with it.
 
     Args:
         language: The atomic tasks, with their names and a delimiter.
         prior: The law of the path.
         query_step: Tie each query's task to the task of this step. By default it is independent.
+            With "all" it depends on the whole path, and the prior's paths are then listed.
         query_probs: The law of a query's task. If independent, `[task]`, by default the language's
-            prior. If tied, `[the step's task, task]`, by default the identity.
+            prior. If tied, `[the step's task, task]`, by default the identity. With "all", a table
+            with one axis for each step before the task's, or a JAX function of the path.
         step_tasks: A family for each step, in place of the language's own (Assumption 27).
     """
 
     language: Language
     prior: AbstractPrior
     _step_tasks: tuple[AbstractTasks, ...]
-    _log_query_probs: Float[Array, "#task task"] | None
+    _log_query_probs: Float[Array, "row task"] | Callable[[Array], Any] | None
     """None for the default, which follows the language."""
     _query_step: int | None = eqx.field(static=True)
 
@@ -101,19 +109,22 @@ class World(Module):
         language: Language,
         prior: AbstractPrior,
         *,
-        query_step: int | None = None,
-        query_probs: TableLike | None = None,
+        query_step: int | Literal["all"] | None = None,
+        query_probs: TableLike | Callable[[Array], Any] | None = None,
         step_tasks: Sequence[AbstractTasks] = (),
     ) -> None:
         require(language, Language, "language")
         require(prior, AbstractPrior, "prior")
-        if language.eos is not None:
-            raise ValueError(
-                "Steps have given lengths, so the language must not have an eos token."
-            )
         size = language.num_tasks
         prior._check_tasks(size)
-        if query_step is not None and count(query_step, "query_step") >= prior.steps:
+        by_path = isinstance(query_step, str) and choice(query_step, "query_step", "all")
+        if callable(query_probs) and not by_path:
+            raise ValueError('query_probs is a function of the path, so pass query_step="all".')
+        if (
+            query_step is not None
+            and not by_path
+            and count(query_step, "query_step") >= prior.steps
+        ):
             raise ValueError(f"query_step is {query_step}, but the steps end at {prior.steps - 1}.")
         if len(step_tasks) not in (0, prior.steps):
             raise ValueError(f"step_tasks has {len(step_tasks)} families for {prior.steps} steps.")
@@ -121,15 +132,19 @@ class World(Module):
             check_tasks(family)
             if (family.num_tasks, family.vocab_size) != (size, language.vocab_size):
                 raise ValueError("step_tasks need the language's numbers of tasks and of tokens.")
+        self.language, self.prior, self._step_tasks = language, prior, tuple(step_tasks)
+        if by_path:
+            self._log_query_probs = _law_by_path(query_probs, size, prior.steps)
+            self._query_step = EVERY_PATH
+            return
         query_probs = language._by_task(query_probs, "query_probs")
         if query_probs is None:
-            log_probs = None
+            self._log_query_probs = None
         elif query_step is None:
-            log_probs = log_table(query_probs, "query_probs", task_=size)[None]
+            self._log_query_probs = log_table(query_probs, "query_probs", task_=size)[None]
         else:
-            log_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
-        self.language, self.prior, self._step_tasks = language, prior, tuple(step_tasks)
-        self._log_query_probs, self._query_step = log_probs, query_step and int(query_step)
+            self._log_query_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
+        self._query_step = None if query_step is None else int(query_step)
 
     def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
         """The step table with the queries added, so that a path sums to log q(prompt | path)."""
@@ -140,11 +155,11 @@ class World(Module):
     ) -> PathPosterior:
         """q(path | prompt), whose `log_evidence` is log q(prompt).
 
-        Hidden steps tie the steps together, so they are summed out for each path in turn. That
-        takes one prompt at a time, and a prior of at most 2^20 paths.
+        Hidden steps, and queries that depend on the whole path, tie the steps together. Each path
+        is then scored in turn, which takes one prompt at a time and a prior of at most 2^20 paths.
         """
         hides = isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
-        if isinstance(prompt, Prompt) and hides:
+        if isinstance(prompt, Prompt) and (hides or self._roles.by_path):
             prior = self._reweighted(self._pieces(prompt, step_lengths))
             table = np.zeros((prior.steps, prior.num_tasks))
         else:
@@ -155,9 +170,20 @@ class World(Module):
             sequence = error.sequence
         cause = "however its hidden steps are filled in, no path of the prior can produce it"
         if not hides:  # If the steps alone are at fault, this says how.
-            prior.posterior(step_tables(self.language, self._roles, prompt, with_queries=False))
+            self.prior.posterior(
+                step_tables(self.language, self._roles, prompt, with_queries=False)
+            )
             cause = "its steps are possible, but not together with its queries"
         raise unexplained(sequence, cause)
+
+    def feasible(
+        self, prompt: Prompt, *, step_lengths: Lengths = 1
+    ) -> Int[np.ndarray, "path steps"]:
+        """The paths of the prior that can produce the prompt, its queries included.
+
+        Their `min_distance` is the separation K of Assumption 24. This runs outside `jit`.
+        """
+        return feasible(self._reweighted(self._pieces(prompt, step_lengths)))
 
     def all_response_log_probs(
         self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
@@ -171,13 +197,13 @@ class World(Module):
         lengths = _layout.step_lengths(step_lengths, self.prior.steps)
         *earlier, last = world._pieces(prompt, lengths)
         whole = self._with_response(last, prompt, lengths)
-        if len(last.holes):  # Hidden steps that the response can still see.
-            paths, log_prior = world._listed()
+        prior = world._reweighted(earlier) if earlier else world.prior
+        if len(last.holes) or self._roles.by_path:  # No step table holds all that a path scores.
+            paths, log_prior = (prior.paths, prior.log_probs) if earlier else world._listed()  # pyright: ignore[reportAttributeAccessIssue]
             kept = range(len(last.holes), len(whole.holes))
             log_joint = _scoring.path_log_likelihoods(self._roles, whole, paths, kept)
             log_weights = logsumexp(log_joint + log_prior[None])
         else:
-            prior = world._reweighted(earlier) if earlier else world.prior
             log_weights = _scoring.log_evidences(self._roles, whole, prior)
         impossible = jnp.all(jnp.isneginf(log_weights))
         if throw and not is_traced(log_weights) and impossible:
@@ -218,7 +244,12 @@ class World(Module):
         paths, log_prior = self._listed(paths)
         if not is_traced(log_prior) and np.isneginf(log_prior).all():
             raise ValueError("The prior gives every one of these paths probability zero.")
-        tasks = PathTasks(self._roles, paths, lengths, language.delimiter)
+        roles = self._roles
+        if len(shown) == steps:  # The language ends its documents itself.
+            roles = replaced(roles, families=tuple(map(unending, roles.families)))
+        elif language.eos is not None and steps - 1 not in shown:
+            raise ValueError("A hidden last step could end the text unseen, with eos. Show it.")
+        tasks = PathTasks(roles, paths, lengths, language.delimiter)
         names, labels = language.task_names, None
         if not is_traced(paths):
             labels = [" > ".join(names[task] for task in path) for path in paths.tolist()]
@@ -228,12 +259,15 @@ class World(Module):
             vocabulary=language.vocabulary,
             task_names=labels,
             delimiter=language.delimiter,
+            eos=language.eos,
         )
 
     @property
     def _roles(self) -> Roles:
         """Derived each time, so that `eqx.tree_at` and gradients on `language` take effect."""
         families = tuple(map(without_chance_delimiters, (self.language.tasks, *self._step_tasks)))
+        if self.language.eos is not None:
+            families = tuple(Ending(family, self.language.eos) for family in families)
         log_probs = self._log_query_probs
         if log_probs is None and self._query_step is None:
             log_probs = self.language.log_prior[None]
@@ -246,14 +280,16 @@ class World(Module):
         sizes = language.num_tasks, language.vocab_size, prior.steps
         if (roles.num_tasks, roles.vocab_size, roles.steps) != sizes:
             raise ValueError("The roles do not fit the language and the prior.")
-        log_probs, step = roles.log_query_probs, roles.query_step
-        if log_probs is not None and np.array_equal(log_probs, language.log_prior[None]):
+        log_probs: Any = roles.log_query_probs
+        step, step_tasks = roles.query_step, tuple(map(unending, roles.families[1:]))
+        if roles.by_path:
+            if step == LISTED_PATHS or len(log_probs) != _count_paths(*sizes[::2]):
+                raise ValueError("The queries need one law for every path.")
+        elif log_probs is not None and np.array_equal(log_probs, language.log_prior[None]):
             log_probs, step = None, None
         elif log_probs is not None and len(log_probs) < language.num_tasks:
             step = None  # One law for all queries, which are then tied to no step.
-        return replaced(
-            world, _step_tasks=roles.families[1:], _log_query_probs=log_probs, _query_step=step
-        )
+        return replaced(world, _step_tasks=step_tasks, _log_query_probs=log_probs, _query_step=step)
 
     def _with_response(self, text: Layout, prompt: Prompt, lengths: Sequence[int]) -> Layout:
         query = self.language.encode(prompt.query)
@@ -269,6 +305,13 @@ class World(Module):
         whole = self._with_response(unscored, prompt, lengths)
         kept = range(sum(lengths))
         return np.exp(_scoring.path_log_likelihoods(self._roles, whole, paths, kept)).T
+
+    def _path_log_likelihoods(
+        self, prompt: Prompt, paths: np.ndarray
+    ) -> Float[np.ndarray, " path"]:
+        """log q(prompt | path), with every step shown."""
+        (text,) = self._pieces(prompt, 1)
+        return np.asarray(_scoring.path_log_likelihoods(self._roles, text, paths)[0])
 
     def _sharded(self, mesh: Mesh) -> "World":
         return replaced(self, prior=shard(self.prior, mesh))
@@ -312,11 +355,42 @@ class World(Module):
         return eqx.tree_at(lambda codebook: codebook.log_probs, uniform, log_joint)
 
 
+def _count_paths(num_tasks: int, steps: int) -> int:
+    return check_power(num_tasks, steps, "paths", "Give query_probs as a function.", 2**26)
+
+
+def _law_by_path(given: Any, size: int, steps: int) -> Any:
+    """A function that `jit` can take as part of a world, or the logs of a row for every path."""
+    if given is None:
+        raise ValueError('query_step="all" needs query_probs, the law of a query\'s task by path.')
+    if callable(given):
+        shape = jax.eval_shape(
+            lambda path: jnp.asarray(given(path)), np.zeros(steps, np.int32)
+        ).shape
+        if shape != (size,):
+            raise ValueError(f"query_probs must return [task={size}], but returns shape {shape}.")
+        return given if isinstance(given, eqx.Module) else jax.tree_util.Partial(given)
+    table = entries(given, "query_probs")
+    if table.shape != (size,) * (steps + 1):
+        raise ValueError(
+            f"query_probs needs an axis of {size} tasks for each of the {steps} steps, and one for "
+            f"the query's task, but has shape {table.shape}."
+        )
+    return as_parameter(log_laws(table, given, "query_probs").reshape(-1, size))
+
+
 def step_tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
     if isinstance(prompt, list | tuple) and not prompt:
         raise ValueError("The list of prompts is empty.")
     prompts = _as_list(prompt)
     _layout.count_steps(prompts, roles.steps)
+    if roles.by_path and with_queries:
+        raise ValueError(
+            "Queries that depend on the whole path fit in no step table. World.posterior takes "
+            "them one prompt at a time, and lt.paths.step_log_likelihoods leaves them out."
+        )
+    if roles.by_path:
+        roles = replaced(roles, log_query_probs=None, query_step=0)
     layouts = []
     for one in prompts:
         if _layout.hides_steps(one):

@@ -114,10 +114,11 @@ def _check_structure(tasks: AbstractTasks, walk: _Walk) -> None:
     structure = tasks.text_structure()
     if (delimiter := structure.delimiter) is None:
         return
-    if structure.reserved and delimiter != tasks.vocab_size - 1:
+    if structure.reserved and delimiter != tasks.vocab_size - structure.kinds:
         raise AssertionError("text_structure() reserves a delimiter that is not the last id.")
-    live, chance = walk.log_prefixes > -np.inf, np.exp(walk.log_laws[..., delimiter])
-    ends = walk.tokens == delimiter
+    each = np.exp(walk.log_laws[..., delimiter : delimiter + structure.kinds])
+    live, chance = walk.log_prefixes > -np.inf, each.sum(axis=-1)
+    ends = structure.is_delimiter(walk.tokens)
     if structure.every is not None:
         due = np.arange(chance.shape[1]) % (structure.every + 1) == structure.every
         claimed = np.where(due[:, None], 1.0, 0.0 if structure.reserved else chance)
@@ -126,9 +127,9 @@ def _check_structure(tasks: AbstractTasks, walk: _Walk) -> None:
     if not structure.resets:
         return
     claim = "text_structure().resets must hold"
-    if structure.every is None:  # The delimiter must favour no task.
-        common = np.max(chance, axis=2, keepdims=True, where=live, initial=0)
-        _agree(chance, np.where(live, common, chance), claim, walk)
+    if structure.every is None or structure.reserved:  # No delimiter may favour a task.
+        common = np.max(each, axis=2, keepdims=True, where=live[..., None], initial=0)
+        _agree(each, np.where(live[..., None], common, each), claim, walk)
     starts = np.where(ends.any(axis=1), ends.argmax(axis=1) + 1, 0)
     fresh = _along(
         tasks, np.stack([np.roll(x, -n) for x, n in zip(walk.tokens, starts, strict=True)])

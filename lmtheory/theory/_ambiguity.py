@@ -156,6 +156,8 @@ def _example_length(language: Language, length: int | None) -> int:
             "These bounds need independent examples, but no delimiter resets this language. Wrap "
             "its tasks in lt.Delimited, with carry = 0."
         )
+    if language.eos is not None:
+        raise ValueError("These bounds need m whole examples, but eos can end a text before that.")
     every = language.tasks.text_structure().every
     if length is None and every is None:
         raise ValueError("The delimiter falls by chance, so pass an example's tokens as length=.")

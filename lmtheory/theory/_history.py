@@ -46,8 +46,13 @@ def history_leak(language: Language | World, length: int) -> Measured:
     return Measured.of(leaks(language, longest, sample=True), longest)
 
 
-def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supremum]:
-    """phi after histories of each length, for each family that does not reset by construction."""
+def leaks(
+    source: Language | World, longest: int, *, sample: bool, delimiters: Sequence[int] = ()
+) -> list[Supremum]:
+    """phi after histories of each length, for each family that does not reset by construction.
+
+    It is measured for each of a prompt's `delimiters`, by default for the language's own.
+    """
     if isinstance(source, World):
         language, families, expand = source.language, source._roles.families, _after_any
     elif isinstance(source, Language):
@@ -58,20 +63,21 @@ def leaks(source: Language | World, longest: int, *, sample: bool) -> list[Supre
     return [
         supremum(
             expand,
-            (family, language.delimiter, language.eos),
+            (family, delimiter, language.eos),
             _Pair(family.initial_state(), family.initial_state(), np.int32(0), live),
             longest,
             sample=sample,
         )
         for family in families
-        if language.delimiter is not None and not resets(family, language.delimiter)
+        for delimiter in sorted(set(delimiters)) or [language.delimiter]
+        if delimiter is not None and not resets(family, delimiter)
     ]
 
 
 def resets(family: AbstractTasks, delimiter: int | None) -> bool:
     """Whether, by construction, this delimiter carries no evidence and erases the history."""
     structure = family.text_structure()
-    return structure.resets and structure.delimiter == delimiter
+    return structure.resets and delimiter is not None and structure.is_delimiter(delimiter)
 
 
 class _Pair(NamedTuple):
@@ -94,7 +100,8 @@ def _after_possible(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair,
 
 def _after_any(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair, Array]:
     family = model[0]
-    structure, is_delimiter = family.text_structure(), jnp.arange(family.vocab_size) == model[1]
+    structure = family.text_structure()
+    is_delimiter = structure.is_delimiter(jnp.arange(family.vocab_size))
     allowed = jnp.ones(family.vocab_size, bool)
     if (every := _every(family)) is not None:
         allowed = jnp.where(

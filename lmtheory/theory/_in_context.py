@@ -1,6 +1,7 @@
 """Zero-shot and few-shot prompts: Theorems 12 and 17 of Jiao et al. (2026)."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import equinox as eqx
@@ -20,7 +21,7 @@ from .._text.vocabulary import Text
 from . import _bounds, _certificates, _responses
 from ._bounds import Sizes
 from ._check import Assumption, Check, Term, exp
-from ._history import Measured, history_leak, resets
+from ._history import Measured, leaks, resets
 from ._responses import Law, largest
 
 _NO_EVIDENCE = 1e-9
@@ -88,9 +89,10 @@ def check_icl(
     require_float64("lt.theory")
     parts = Parts.of(language, prompt)
     length = _responses.response_length(language, response_length)
-    tokens, shown = parts.joined(language), len(parts.demonstrations)
+    tokens, shown = parts.joined(), len(parts.demonstrations)
     task, notes = parts.intended(language, task)  # It raises before phi is searched for.
-    leak = history_leak(language, len(tokens) + length)
+    longest = len(tokens) + length - 1
+    leak = Measured.of(leaks(language, longest, sample=True, delimiters=parts.delimiters), longest)
     sizes = parts.sizes(length, leak.value)
     found, history = jax.device_get(_evaluate(*parts.tables(language), sizes, np.int32(task)))
 
@@ -146,8 +148,9 @@ def delimiters(evidence: float) -> Assumption:
 def silent(language: Language) -> bool:
     """Whether, by construction, every task gives the delimiter the same probability."""
     structure = language._tasks.text_structure()
-    own = structure.delimiter is not None and structure.delimiter == language.delimiter
-    return own and (structure.resets or structure.every is not None)
+    if structure.delimiter is None:
+        return False
+    return structure.resets or (structure.every is not None and structure.kinds == 1)
 
 
 def nearly_markov(leak: Measured, by_construction: bool) -> Assumption:
@@ -162,13 +165,14 @@ class Parts(NamedTuple):
 
     demonstrations: list[Int[np.ndarray, " time"]]
     query: Int[np.ndarray, " time"]
+    delimiters: list[int]
 
     @classmethod
     def of(cls, language: Language, prompt: Prompt) -> "Parts":
         require(language, Language, "language")
         require(prompt, Prompt, "prompt")
         language.encode(prompt)  # For its checks.
-        encoded = naming.encode_demonstrations(prompt, language.vocabulary, language.delimiter)
+        encoded = naming.encode_demonstrations(prompt, language.vocabulary)
         whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
         structure = language._tasks.text_structure()
         every = None if structure.delimiter is None else structure.every
@@ -179,16 +183,25 @@ class Parts(NamedTuple):
                     f"Demonstration {index} has {len(tokens)} tokens, but the delimiter follows "
                     f"every {every}.{remedy if structure.reserved else ''}"
                 )
-        return cls(whole, language.vocabulary.encode_part(prompt.query))
+        ends = naming.encode_delimiters(prompt, structure, language.vocabulary, language.delimiter)
+        return cls(whole, language.vocabulary.encode_part(prompt.query), ends)
 
-    def joined(self, language: Language) -> Int[np.ndarray, " time"]:
-        closed = [np.append(tokens, language.delimiter or 0) for tokens in self.demonstrations]
+    def showing(self, indices: Iterable[int]) -> "Parts":
+        """The prompt with these demonstrations, each followed by its own delimiter."""
+        indices = list(indices)
+        shown, ends = (
+            [each[i] for i in indices] for each in (self.demonstrations, self.delimiters)
+        )
+        return Parts(shown, self.query, ends)
+
+    def joined(self) -> Int[np.ndarray, " time"]:
+        closed = map(np.append, self.demonstrations, self.delimiters)
         return np.concatenate([*closed, self.query]).astype(np.int32)
 
     def intended(self, language: Language, task: str | int | None) -> tuple[int, dict[str, str]]:
         """The task to measure against, and notes on how it was chosen."""
         with _responses.no_marking():
-            whole = language.posterior(self.joined(language)).log_probs
+            whole = language.posterior(self.joined()).log_probs
         with _responses.no_marking("That is in the query alone, which the target is given."):
             alone = language.posterior(self.query).log_probs
         given, notes = task is not None, {}
@@ -222,7 +235,7 @@ class Parts(NamedTuple):
         """The most that each of the prompt's delimiters moves the log-odds between two tasks."""
         if not self.demonstrations or silent(language):
             return [0.0] * len(self.demonstrations)
-        rows = np.asarray(language.posterior_trajectory(self.joined(language)).log_probs)
+        rows = np.asarray(language.posterior_trajectory(self.joined()).log_probs)
         ends = np.cumsum([len(tokens) + 1 for tokens in self.demonstrations])
         live = rows[ends - 1] > -np.inf
         moves = rows[ends] - np.where(live, rows[ends - 1], 0.0)

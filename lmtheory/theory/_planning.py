@@ -55,14 +55,13 @@ def demonstrations_needed(
         raise ValueError("The prompt needs at least one demonstration to plan with.")
     shape = most + 1, most + 1, max(map(len, pool)) + 1 + language.num_tasks
     check_size(shape, "The prompts", "Lower max_demonstrations.", 2**28)
-    shown = [pool[index % len(pool)] for index in range(most)]
-    prompts = [Parts(shown[:m], parts.query) for m in range(most + 1)]
+    prompts = [parts.showing(np.arange(m) % len(pool)) for m in range(most + 1)]
     with no_marking(f"That is in the prompt with max_demonstrations={most}."):
-        language.posterior(prompts[-1].joined(language))  # Raises if it is impossible.
+        language.posterior(prompts[-1].joined())  # Raises if it is impossible.
     task, _ = prompts[min(len(pool), most)].intended(language, task)
 
     lengths = [int(each.sizes(1, 0).length) for each in prompts]
-    found = leaks(language, lengths[-1] - 1, sample=False)
+    found = leaks(language, lengths[-1] - 1, sample=False, delimiters=parts.delimiters)
     measured = [Measured.of(found, length - 1) for length in lengths]
     sizes = [each.sizes(1, leak.value) for each, leak in zip(prompts, measured, strict=True)]
     log_prior, query, rows, _ = prompts[-1].tables(language)
@@ -117,21 +116,20 @@ def choose_demonstrations(
         )
 
     def read(subsets: np.ndarray) -> np.ndarray:
-        chosen = [[parts.demonstrations[index] for index in row] for row in subsets]
-        return _log_joints(language, [Parts(each, parts.query) for each in chosen])
+        return _log_joints(language, [parts.showing(row) for row in subsets])
 
     log_joints = added if resets(language.tasks, language.delimiter) else read
     limit = min(MAX_SUBSETS, 16 * WORKING_ELEMENTS // language.num_tasks)
     lesson = teach(log_joints, len(parts.demonstrations), intended, size, target, limit)
-    chosen = Parts([parts.demonstrations[index] for index in lesson.indices], parts.query)
+    chosen = parts.showing(lesson.indices)
     with no_marking(f"That is in the prompt with the demonstrations {list(lesson.indices)}."):
-        language.posterior(chosen.joined(language))  # Raises, with the position and the token.
+        language.posterior(chosen.joined())  # Raises, with the position and the token.
     return lesson
 
 
 def _log_joints(language: Language, prompts: Sequence[Parts]) -> Float[np.ndarray, "prompt task"]:
     """The batch is filled up to a power of two, so that searches share their programs."""
-    texts = stack([each.joined(language) for each in prompts])
+    texts = stack([each.joined() for each in prompts])
     filled = texts[np.arange(1 << (len(texts) - 1).bit_length()) % len(texts)]
     log_likelihoods = np.asarray(language.task_log_likelihoods(filled))[: len(texts)]
     return np.asarray(language.log_prior) + log_likelihoods

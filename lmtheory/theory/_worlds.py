@@ -8,7 +8,7 @@ from typing import final
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Int
 
 from .._inference import naming
 from .._inference.language import Language
@@ -17,8 +17,8 @@ from .._numerics.module import replaced
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
-from ..paths import AbstractPrior, Stationary, World, feasible, prior_mismatch, separation
-from ..paths.internal import as_paths, check_comparable, layout, shifts, step_tables
+from ..paths import AbstractPrior, Stationary, World, feasible, min_distance, separation
+from ..paths.internal import as_paths, check_comparable, layout, mismatch_on, shifts, step_tables
 from . import _responses
 from ._bounds import Shift, Sizes, Steps
 from ._history import Measured, leaks, resets
@@ -56,7 +56,7 @@ class Comparison:
         with _responses.no_marking():
             self.dominant = np.asarray(world.posterior(prompt).dominant)
         self.parts = Parts.of(language, prompt)
-        self.tokens = self.parts.joined(language)
+        self.tokens = self.parts.joined()
         listed = np.concatenate([feasible(each.prior) for each in (self.pretraining, world)])
         self.paths: Int[np.ndarray, "path steps"] = np.unique(listed, axis=0)
         shape = len(self.paths), language.vocab_size**self.length
@@ -82,7 +82,12 @@ class Comparison:
         worlds = [self.world] if self.same_tasks else [self.world, self.pretraining]
         longest = len(self.tokens) + self.length - 1
         return Measured.of(
-            [x for each in worlds for x in leaks(each, longest, sample=True)], longest
+            [
+                x
+                for each in worlds
+                for x in leaks(each, longest, sample=True, delimiters=self.parts.delimiters)
+            ],
+            longest,
         )
 
     @property
@@ -142,31 +147,35 @@ class Comparison:
         alone = [Prompt([parts]) for parts in prompt.demonstrations] + [Prompt()] * (rows - shown)
         queries = [parts[0] for parts in prompt.demonstrations] + [()] * (rows - shown)
         queries = [language.vocabulary.encode_part(x or ()) for x in (*queries, prompt.query)]
-        factors = np.asarray(world.step_log_likelihoods([Prompt([], x) for x in queries])).sum(
-            axis=0
-        )
+        each = np.asarray(Language(world._roles.families[0]).task_log_likelihoods(stack(queries)))
+        laws = np.asarray(world._roles.query_laws(self.paths))
+        factors = np.zeros(len(laws))
+        for query, row in zip(queries, each, strict=True):
+            factors += np.logaddexp.reduce(laws + row, axis=1) if len(query) else 0.0
+        # A path that the queries rule out has no weight, so the bound need not count it as a rival.
+        ruled_out = world._roles.by_path & np.isneginf(factors)
         tables = (
             language.log_prior,
-            Language(world._roles.families[0]).task_log_likelihoods(stack(queries)),
+            each,
             step_tables(language, world._roles, alone, with_queries=False),
             np.arange(rows) < shown,
             self.paths,
-            self.after.log_prior,
-            self.score(factors),
+            np.where(ruled_out, -np.inf, self.after.log_prior),
+            factors,
             self.after.log_joint > -np.inf,
-            np.float64(separation(world.prior, self.after.table)),
+            np.float64(self.after.separation()),
         )
         return Steps(*jax.device_put(tables))
 
     def shift(self, token_shift: float) -> Shift:
         before, after = self.before, self.after
-        mismatch = prior_mismatch(self.pretraining.prior, self.world.prior, before.table)
+        mismatch = mismatch_on(self.pretraining, self.world.prior, self.prompt)
         with np.errstate(divide="ignore"):
             log_gaps = np.log(np.abs(np.exp(before.log_prior) - np.exp(after.log_prior)))
         numbers = (
             np.array([before.log_evidence, after.log_evidence]),
             np.float64(math.log(mismatch) if mismatch else -math.inf),
-            np.logaddexp.reduce(log_gaps + self.score(before.table)),
+            np.logaddexp.reduce(log_gaps + before.log_likelihoods),
             np.float64(token_shift),
         )
         return Shift(*jax.device_put(numbers))
@@ -178,18 +187,20 @@ class Comparison:
         query = Prompt([], self.prompt.query)
         return self.world._response_laws(query, self.lengths, self.paths)[index]
 
-    def score(self, table: Float[np.ndarray, "steps task"]) -> Float[np.ndarray, " path"]:
-        return table[np.arange(len(table)), self.paths].sum(axis=1)
-
 
 @final
 class View:
     """One world's posterior over the listed paths, and each path's law of the response."""
 
     def __init__(self, world: World, both: Comparison) -> None:
-        self.table = np.asarray(world.step_log_likelihoods(both.prompt))
+        self.prior, self.paths, self.table = world.prior, both.paths, None
+        if world._roles.by_path:
+            self.log_likelihoods = world._path_log_likelihoods(both.prompt, both.paths)
+        else:
+            self.table = np.asarray(world.step_log_likelihoods(both.prompt))
+            self.log_likelihoods = self.table[np.arange(len(self.table)), both.paths].sum(axis=1)
         self.log_prior = np.asarray(world.prior.log_prob(both.paths))
-        self.log_joint = self.log_prior + both.score(self.table)
+        self.log_joint = self.log_prior + self.log_likelihoods
         self.log_evidence = float(np.logaddexp.reduce(self.log_joint))
         self.posterior = np.exp(self.log_joint - self.log_evidence)
         self.laws = world._response_laws(both.prompt, both.lengths, both.paths)
@@ -197,6 +208,11 @@ class View:
             self.laws[self.log_joint > -np.inf], len(both.tokens) + both.length
         )
         self.law: Law = self.posterior @ self.laws
+
+    def separation(self) -> int:
+        if self.table is None:
+            return min_distance(self.paths[self.log_joint > -np.inf])
+        return separation(self.prior, self.table)
 
     def less(self, target: Law) -> Law:
         """The reader's law less one path's. Only rivals add to it, so it keeps its digits."""

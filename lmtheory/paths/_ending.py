@@ -1,0 +1,62 @@
+"""Responses that end early. As in a `Language`, such a response is filled up with `eos`."""
+
+from typing import NamedTuple, final
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._kernels.base import State
+from .._numerics.arrays import select
+from .._numerics.limits import count
+from .._storage.saving import saved_as
+from .._tasks.base import AbstractTasks
+from .._tasks.contract import check_tasks
+from .._tasks.structure import TextStructure
+
+
+class EndingState(NamedTuple):
+    inner: State
+    ended: Bool[Array, " task"]
+
+
+@saved_as("ending", settings=["eos"], parts=["tasks"], alone=False)
+@final
+class Ending(AbstractTasks):
+    """Tasks that write `eos` for ever once it has come, whichever of them wrote the first."""
+
+    tasks: AbstractTasks
+    eos: int = eqx.field(static=True)
+
+    def __check_init__(self) -> None:
+        check_tasks(self.tasks)
+        if count(self.eos, "eos") >= self.vocab_size:
+            raise ValueError(f"eos is {self.eos}, which is not a token.")
+
+    @property
+    def num_tasks(self) -> int:
+        return self.tasks.num_tasks
+
+    @property
+    def vocab_size(self) -> int:
+        return self.tasks.vocab_size
+
+    def text_structure(self) -> TextStructure:
+        return self.tasks.text_structure()  # `Roles` allows no delimiter after the end.
+
+    def initial_state(self) -> EndingState:
+        return EndingState(self.tasks.initial_state(), jnp.zeros(self.num_tasks, bool))
+
+    def next_log_probs(self, state: EndingState) -> Float[Array, "task vocab"]:
+        certain = jnp.where(jnp.arange(self.vocab_size) == self.eos, 0.0, -jnp.inf)
+        return jnp.where(
+            state.ended[:, None], certain[None], self.tasks.next_log_probs(state.inner)
+        )
+
+    def advance(self, state: EndingState, token: Int[Array, ""]) -> EndingState:
+        inner = select(state.ended[0], state.inner, self.tasks.advance(state.inner, token))
+        return EndingState(inner, state.ended | (token == self.eos))
+
+
+def unending(tasks: AbstractTasks) -> AbstractTasks:
+    return tasks.tasks if isinstance(tasks, Ending) else tasks
