@@ -47,7 +47,7 @@ def remembering(model):
     """Separate scores of one text are the same in every trial, so each is computed once."""
     scores, known = model._scores, {}
 
-    def remembered(headers, texts):
+    def remembered(headers, texts, **_):
         missing = [text for text in dict.fromkeys(texts) if (*headers, text) not in known]
         for text, found in zip(missing, scores(headers, missing) if missing else [], strict=True):
             known[*headers, text] = found
@@ -58,7 +58,7 @@ def remembering(model):
 
 
 def totals(model, tasks, texts):
-    return np.array([np.concatenate(x).sum(axis=0) for x in model._scores(tasks, texts)])
+    return np.array([x.totals.sum(axis=0) for x in model._scores(tasks, texts)])
 
 
 def warm(model, family, tasks):

@@ -22,7 +22,10 @@ def blocks(page, language):
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
 def test_examples_print_what_they_show(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
-    if "import torch" in code and importlib.util.find_spec("torch") is None:
+    if (
+        re.search(r"import torch|pretrained|to_transformers", code)
+        and importlib.util.find_spec("torch") is None
+    ):
         pytest.skip("needs torch")
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=tmp_path)
     assert run.returncode == 0, run.stderr

@@ -41,7 +41,7 @@ def saved(tmp_path):
 def test_a_saved_language_comes_back_bit_for_bit(name, dtype, tmp_path):
     case, prior = draw(name)
     tasks = case.tasks()
-    names = ["<script>", "[red]", "é", "=1+1"][: tasks.vocab_size]
+    names = ["<script>", "[red]", "é", "=1+1", "|"][: tasks.vocab_size]
     language = lt.Language(tasks, prior, vocabulary=names, task_names=["a b", "$x$", "c"], eos=0)
     lt.save(language, tmp_path / "file")
     assert eqx.tree_equal(lt.load(str(tmp_path / "file")), language, typematch=True)

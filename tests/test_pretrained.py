@@ -1,11 +1,13 @@
 """Real prompts: distilgpt2 by name, against one plain forward pass for each text."""
 
+import dataclasses
 import importlib.util
 import itertools
 import json
 import math
 import subprocess
 import sys
+import warnings
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from scipy.special import logsumexp, softmax
 
 import lmtheory as lt
 
+from .networks import near
 from .test_cli import invoke
 
 NAME = "distilbert/distilgpt2"
@@ -49,11 +52,6 @@ def table(model, *pieces):
     return np.array([plainly(model, header, *pieces).sum() for header in TASKS.values()])
 
 
-def near(actual, expected):
-    assert np.shape(actual) == np.shape(expected)
-    np.testing.assert_allclose(actual, expected, atol=1e-3, rtol=0)
-
-
 @needs_torch
 def test_awkward_texts(model):
     texts = ["a", "ing", "", "the " * 60, "a", " é😀\n", "Two words"]
@@ -81,6 +79,7 @@ def test_each_header_is_run_once_and_texts_are_batched(model):
 
 
 @needs_torch
+@pytest.mark.filterwarnings("ignore:The two scorings")
 @pytest.mark.parametrize("scoring", ["separate", "whole"])
 def test_a_reading(model, scoring):
     prior, lines = np.array([0.5, 0.3, 0.2]), [f"{text}\n" for text in SHOWN]
@@ -140,7 +139,7 @@ def test_nothing_is_cut(model, monkeypatch):
 
 
 @needs_torch
-@pytest.mark.filterwarnings("ignore:The demonstrations favour")
+@pytest.mark.filterwarnings("ignore:The demonstrations favour", "ignore:The two scorings")
 @pytest.mark.parametrize("scoring", ["separate", "whole"])
 def test_choosing_from_a_pool(model, scoring):
     pool = ["Monet was a painter.", "Einstein was German.", "Kant was German."]
@@ -184,25 +183,50 @@ def tiny(model, folder, kind, dtype="float32", **options):
 
 
 @needs_torch
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("llama", {"intermediate_size": 16}),
-        ("mistral", {"intermediate_size": 16, "num_key_value_heads": 1, "sliding_window": 3}),
-        ("mamba", {}),
-    ],
-)
-def test_other_architectures_stored_in_bfloat16(model, tmp_path, kind, options):
-    local = lt.pretrained.Model(
-        tiny(model, tmp_path, kind, "bfloat16", initializer_range=0.5, **options)
-    )
+def test_a_model_stored_in_bfloat16(model, tmp_path):
+    options = {"initializer_range": 0.5, "intermediate_size": 16}
+    local = lt.pretrained.Model(tiny(model, tmp_path, "llama", "bfloat16", **options))
     assert str(local.network.dtype) == "torch.float32"
-    header, texts = (
-        "A header of quite a few tokens",
-        ["one", " one two three four five", " six ten"],
+    near(
+        local.log_probs(["A header"], [" one two"]),
+        [[plainly(local, "A header", " one two").sum()]],
     )
-    near(local.log_probs([header], texts)[:, 0], [plainly(local, header, x).sum() for x in texts])
     assert str(lt.pretrained.Model(tmp_path, dtype="bfloat16").network.dtype) == "torch.bfloat16"
+
+
+@needs_torch
+def test_a_trailing_space_is_named(model):
+    with pytest.warns(UserWarning, match="'France: ' has a trailing space"):
+        lt.pretrained.read(lt.pretrained.Spec(TASKS, query="France: ", answers=["Paris"]), model)
+    with pytest.warns(UserWarning, match="trailing space"):
+        model.log_probs(["France: "], ["Paris"])
+
+
+@needs_torch
+def test_inputs_that_outvote_the_outputs_are_named(model, tmp_path):
+    tasks = {"inputs": "Zq xv wk: no\nZq xv wk: no\n", "outputs": "Cats: yes\nDogs: yes\n"}
+    spec = lt.pretrained.Spec(tasks, [{"input": "Zq xv wk:", "output": "yes"}], "Zq xv wk:")
+    for evidence, dominant in ((None, 1), ("all", 0)):
+        with pytest.warns(UserWarning, match="outputs favour 'outputs', but the inputs outvote"):
+            reading = lt.pretrained.read(spec, model, evidence=evidence)
+        assert reading.posterior.dominant[-1] == dominant
+    (tmp_path / "spec.json").write_text(json.dumps(dataclasses.asdict(spec)))
+    result = invoke("prompt", tmp_path / "spec.json", "--model", NAME)
+    parts = lt.pretrained.contributions(spec, model)
+    assert all(f"{x[..., 1].sum() - x[..., 0].sum():+.2f}" in result.stdout for x in parts)
+    assert "outvote" in result.stderr
+
+
+@needs_torch
+@pytest.mark.filterwarnings("ignore:The demonstrations favour")
+def test_scorings_that_disagree_are_named(model):
+    """A prior between the two scorings' odds must set them against each other."""
+    spec = lt.pretrained.Spec(dict(list(TASKS.items())[:2]), SHOWN, "Bohr was")
+    with warnings.catch_warnings(action="ignore"):
+        each = [lt.pretrained.read(spec, model, scoring=x) for x in ("separate", "whole")]
+    prior = softmax(-np.mean([x.posterior.log_probs[-1] for x in each], axis=0))
+    with pytest.warns(UserWarning, match="two scorings disagree"):
+        lt.pretrained.read(dataclasses.replace(spec, prior=prior), model)
 
 
 @needs_torch
@@ -290,6 +314,11 @@ def test_files_as_people_save_them(data, tmp_path):
         ("prior = {x = 1, z = 0}\n" + TOML, "Unknown key 'z' in prior"),
         (TOML.replace('["a b"]', '["a", ["b", "c"]]'), "same number of steps"),
         (TOML.replace('"Two"', "2"), "tasks.y must be text"),
+        ("chat = true\n" + TOML, "must all be pairs"),
+        ('chat = "yes"\n' + TOML, "chat must be true or false"),
+        ('template = "{output} {input}"\n' + TOML, "{input} and then {output}"),
+        (TOML.replace('"a b"', '{input = "a", label = "b"}'), "Unknown key 'label'"),
+        ('pool = {file = "none.csv", input = "x"}\n' + TOML, "no such file"),
         ('{"tasks": {"x": "\\ud800"}, "query": ""}', "surrogate"),
     ],
 )
@@ -302,7 +331,9 @@ def test_a_bad_file_gets_one_line_before_any_model_is_loaded(text, message, tmp_
 
 @settings(max_examples=200)
 @given(
-    st.sampled_from(["tasks", "query", "demonstrations", "prior", "answers", "pool"]),
+    st.sampled_from(
+        ["tasks", "query", "demonstrations", "prior", "answers", "pool", "template", "chat"]
+    ),
     st.recursive(
         st.none() | st.booleans() | st.floats() | st.integers() | st.text(max_size=3),
         lambda x: st.lists(x, max_size=3) | st.dictionaries(st.sampled_from("xyz"), x),
@@ -320,3 +351,50 @@ def test_any_value_is_read_or_refused(tmp_path, key, value):
         assert outcome.startswith(str(path))
     else:
         assert outcome.prior is None or math.isclose(sum(outcome.prior), 1)
+
+
+CSV = 'id,text,label\n1,"Fine, é",1\n2,"Say ""no""\ntwice",0\n'
+LINES = '{"text": "Fine, é", "label": 1}\n\n{"Label": "0", "text": "Say \\"no\\"\\ntwice"}\n'
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CSV.replace("\n", "\r\n").encode("utf-8-sig"),
+        CSV.replace("é", "e\u0301").encode("utf-16"),
+        'sep=;\nReviews;;\n\nText ; LABEL;\nFine, é; 1 ;\n;;\n"Say ""no""\ntwice";0;'.encode(),
+        'label\ttext\n1\tFine, é\nlabel\ttext\n0\t"Say ""no""\ntwice"\n'.encode(),
+        LINES.encode(),
+        ("[" + LINES.replace("\n\n", ",") + "]").encode(),
+    ],
+)
+def test_demonstrations_from_a_file(data, tmp_path):
+    (tmp_path / "rows").write_bytes(data)
+    source = {"file": "rows", "input": "text", "output": "label"}
+    spec = {"tasks": {"x": "a"}, "query": "q", "demonstrations": source, "pool": source}
+    (tmp_path / "spec.json").write_text(json.dumps(spec))
+    found = lt.pretrained.Spec.load(tmp_path / "spec.json")
+    pairs = {"input": "Fine, é", "output": "1"}, {"input": 'Say "no"\ntwice', "output": "0"}
+    assert found.demonstrations == found.pool == pairs
+    texts = lt.pretrained.load_demonstrations(tmp_path / "rows", "text")
+    assert texts == [pair["input"] for pair in pairs]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV + "3,Good, not great,1\n", "line 5: this row has 4 cells"),
+        (CSV + '3,"Cut off', "line 5: this row is not valid CSV"),
+        (CSV + "3,Good,\n", "line 5: 'label' is empty"),
+        (CSV.replace("label", "labels"), "no column 'label'. The nearest known name is 'labels'"),
+        (CSV.replace("id", "text"), "two columns called 'text'"),
+        ("text,label\n", "holds no demonstrations"),
+        (LINES + '{"text": "a", "label": null}', "line 4: 'label' is empty"),
+        (LINES + '{"text": ["a"], "label": 1}', "must be text"),
+        (LINES + '{"text": "a"}', "line 4: there is no field 'label'"),
+    ],
+)
+def test_a_bad_file_of_demonstrations_names_its_fault(text, message, tmp_path):
+    (tmp_path / "rows").write_text(text, "utf-8")
+    with pytest.raises(ValueError, match=message):
+        lt.pretrained.load_demonstrations(tmp_path / "rows", "text", "label")

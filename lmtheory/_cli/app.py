@@ -104,14 +104,22 @@ def prompt(
     dtype: Annotated[str, typer.Option(help="float32, float64, bfloat16 or float16.")] = "float32",
     device: Annotated[str | None, typer.Option(help="By default a GPU, if torch has one.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    evidence: Annotated[
+        str | None,
+        typer.Option(help="Count the outputs alone (the default for pairs), or all of the prompt."),
+    ] = None,
+    start: Annotated[
+        str | None, typer.Option(help="The token to read first, or '' for none.")
+    ] = None,
 ) -> None:
     """Measure a real prompt's ambiguity with a pretrained model."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
     with _command():
         from .prompt import run
 
-        options = {"dtype": dtype, "device": device} | ({} if model is None else {"name": model})
-        for warning in run(spec, options, scoring.value, task, target, as_json):
+        options = {"dtype": dtype, "device": device, "start": start}
+        options |= {} if model is None else {"name": model}
+        for warning in run(spec, options, scoring.value, evidence, task, target, as_json):
             print(f"warning: {printable(warning)}", file=sys.stderr)
 
 

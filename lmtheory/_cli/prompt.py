@@ -11,6 +11,7 @@ import numpy as np
 from .. import pretrained
 from .._evaluation.teaching import log_of_target
 from .._text.names import find
+from ..pretrained.internal import counts_outputs, read_in_parts, written
 from .output import finite, print_table
 
 _TOP_PATHS = 5
@@ -21,6 +22,7 @@ def run(
     source: str,
     model_options: dict[str, Any],
     scoring: Any,
+    evidence: Any,
     task: str | None,
     target: float,
     as_json: bool,
@@ -28,18 +30,23 @@ def run(
     """The warnings. Mistakes are found before the model is loaded."""
     spec = pretrained.Spec.load(source)
     log_of_target(target)
+    evidence = "outputs" if counts_outputs(spec, evidence) else "all"
     if task is not None:
         find(task, list(spec.tasks), "task")
         if not spec.pool:
             raise ValueError(f"--task chooses from a pool, and {source} has none.")
     model = pretrained.Model(**model_options)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", UserWarning)
-        reading = pretrained.read(spec, model, scoring=scoring)
-    record = {"model": model.name, "scoring": scoring, **_record(spec, reading), "chosen": None}
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        reading, parts = read_in_parts(spec, model, scoring, None, evidence)
+    notes = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)
+    reading = reading._replace(warnings=(*notes, *reading.warnings))
+    record: dict[str, Any] = {"model": model.name, "scoring": scoring, "evidence": evidence}
+    record |= {**_record(spec, reading), "contributions": _totals(spec, parts), "chosen": None}
     if task is not None:
-        lesson = pretrained.choose_demonstrations(spec, model, task, target=target, scoring=scoring)
-        texts = ["".join(spec.pool[index]) for index in lesson.indices]
+        lesson = pretrained.choose_demonstrations(
+            spec, model, task, target=target, scoring=scoring, evidence=evidence
+        )
+        texts = [written(spec, spec.pool[index]) for index in lesson.indices]
         record["chosen"] = {"task": task, "target": target, "texts": texts, **lesson._asdict()}
     if as_json:
         print(json.dumps(finite(record), indent=2, allow_nan=False))
@@ -47,6 +54,13 @@ def run(
         for title, rows in _tables(record):
             print_table(rows, title=title)
     return list(reading.warnings)
+
+
+def _totals(spec: pretrained.Spec, parts: pretrained.Contributions) -> dict[str, list[float]]:
+    inputs, outputs, query = (np.atleast_2d(x).sum(axis=0).tolist() for x in parts)
+    if all(isinstance(x, str) for x in spec.demonstrations):
+        return {"demonstrations": inputs, "query": query}
+    return {"inputs": inputs, "outputs": outputs, "query": query}
 
 
 def _record(spec: pretrained.Spec, reading: pretrained.Reading) -> dict[str, Any]:
@@ -74,7 +88,7 @@ def _record(spec: pretrained.Spec, reading: pretrained.Reading) -> dict[str, Any
         "phi": reading.phi,
         "demonstrations": [
             {
-                "text": "".join(text),
+                "text": written(spec, text),
                 "log_likelihoods": reading.log_likelihoods[i].tolist(),
                 "probs": evidence.probs[i].tolist(),
                 "favours": names[evidence.dominant[i]],
@@ -99,8 +113,16 @@ def _tables(record: dict[str, Any]) -> Iterator[tuple[str, list[list[str]]]]:
         ends = record["dominant"][m], f"{record['ambiguity'][m]:.3g}"
         rows.append([str(m), *(f"{probs[i]:.3f}" for i in shown), *ends])
     some = f", for the {len(shown)} likeliest tasks" if len(shown) < len(names) else ""
-    yield f"Posterior given the query and m demonstrations{some}", rows
+    outputs = record["evidence"] == "outputs"
+    given = "the outputs of" if outputs else "the query and"
+    yield f"Posterior given {given} m demonstrations{some}", rows
     if record["demonstrations"]:
+        rivals, rows = [i for i in shown if names[i] != final], []
+        for part, scores in record["contributions"].items():
+            odds = (f"{scores[names.index(final)] - scores[i]:+.2f}" for i in rivals)
+            rows.append([part, *odds, "no" if outputs and part != "outputs" else "yes"])
+        heads = ["part", *(f"against {names[i]}" for i in rivals), "counted"]
+        yield f"What each part adds to the log-odds of {final}", [heads, *rows]
         rows = [["demonstration", "favours", "prob", ""]]
         for each in record["demonstrations"]:
             flag = f"not {final}" if each["flagged"] else ""

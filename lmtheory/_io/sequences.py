@@ -1,6 +1,5 @@
 """Files of sequences: one on each line, JSON Lines, or a JSON array."""
 
-import json
 import re
 from collections.abc import Iterator
 from itertools import islice
@@ -12,7 +11,8 @@ from jaxtyping import Int
 
 from .._inference.language import Language
 from .._storage.text import one_line, read_text
-from .._text.names import canonical, quote, suggest
+from .._text.names import canonical, suggest
+from .._text.records import json_records
 
 MAX_BYTES = 256 * 2**20
 MAX_SEQUENCES = 2**22
@@ -20,7 +20,6 @@ MAX_SEQUENCES = 2**22
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
 _LATER_JSON = re.compile(r'\n[ \t]*+[\[{][\s{]{0,80}+"')
 _EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
-_CONTENT = re.compile(r"\S")
 _LINE = re.compile(r"\S.*")
 
 
@@ -65,31 +64,8 @@ def _lines(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _records(text: str, name: str) -> Iterator[tuple[str, str]]:
-    """The texts of JSON values that follow one another, each an object, or of one array of them."""
-    decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
-    while content := _CONTENT.search(text, end):
-        line += text.count("\n", counted, content.start())
-        counted = content.start()
-        try:
-            value, end = decoder.raw_decode(text, counted)
-        except json.JSONDecodeError as error:
-            if text[counted] not in '[{"':
-                found = quote(text[counted : counted + 80].partition("\n")[0])
-                raise ValueError(
-                    f"{name}, line {line}: {found} is not JSON. A JSON file can hold no comment, "
-                    "code fence or other text."
-                ) from None
-            raise ValueError(
-                f"{name}, line {line}: the JSON that starts here is invalid or cut off. {error}"
-            ) from None
-        except (RecursionError, ValueError):
-            raise ValueError(f"{name}, line {line}: the JSON is too deep or too long.") from None
-        is_array = isinstance(value, list)
-        if is_array and (text[:counted].strip() or _CONTENT.search(text, end)):
-            raise ValueError(f"{name}, line {line}: an array must be the whole file. {_EXPECTED}")
-        for item, record in enumerate(value if is_array else [value], 1):
-            place = f"item {item} of the array at line {line}" if is_array else f"line {line}"
-            yield place, _text_of(record, f"{name}, {place}")
+    for place, record in json_records(text, name, _EXPECTED):
+        yield place, _text_of(record, f"{name}, {place}")
 
 
 def _text_of(record: Any, place: str) -> str:

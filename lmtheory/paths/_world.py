@@ -137,13 +137,13 @@ class World(Module):
             self._log_query_probs = _law_by_path(query_probs, size, prior.steps)
             self._query_step = EVERY_PATH
             return
-        query_probs = language._by_task(query_probs, "query_probs")
-        if query_probs is None:
+        table = language._by_task(query_probs, "query_probs")
+        if table is None:
             self._log_query_probs = None
         elif query_step is None:
-            self._log_query_probs = log_table(query_probs, "query_probs", task_=size)[None]
+            self._log_query_probs = log_table(table, "query_probs", task_=size)[None]
         else:
-            self._log_query_probs = log_table(query_probs, "query_probs", task_=size, task__=size)
+            self._log_query_probs = log_table(table, "query_probs", task_=size, task__=size)
         self._query_step = None if query_step is None else int(query_step)
 
     def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
@@ -267,7 +267,7 @@ class World(Module):
         """Derived each time, so that `eqx.tree_at` and gradients on `language` take effect."""
         families = tuple(map(without_chance_delimiters, (self.language.tasks, *self._step_tasks)))
         if self.language.eos is not None:
-            families = tuple(Ending(family, self.language.eos) for family in families)
+            families = tuple(Ending(family, self.language.eos) for family in families)  # pyright: ignore[reportCallIssue]
         log_probs = self._log_query_probs
         if log_probs is None and self._query_step is None:
             log_probs = self.language.log_prior[None]

@@ -5,8 +5,22 @@ A task is a header text, and q(text | task) is the model's probability of the te
 """
 
 from .._evaluation.teaching import Lesson
+from ._files import load_demonstrations
 from ._model import Model
-from ._reading import Answers, Reading, choose_demonstrations, read
+from ._predictor import ModelPredictor
+from ._reading import Answers, Contributions, Reading, choose_demonstrations, contributions, read
 from ._spec import Spec
 
-__all__ = ["Answers", "Lesson", "Model", "Reading", "Spec", "choose_demonstrations", "read"]
+__all__ = [
+    "Answers",
+    "Contributions",
+    "Lesson",
+    "Model",
+    "ModelPredictor",
+    "Reading",
+    "Spec",
+    "choose_demonstrations",
+    "contributions",
+    "load_demonstrations",
+    "read",
+]

@@ -1,15 +1,19 @@
 """The passes through a torch network: a header once, then batches of texts after its cache."""
 
+import contextlib
 import copy
-import inspect
-from collections.abc import Iterator, Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 
-_LOGITS_AT_ONCE = 2**25
+from . import _positions
+from ._tokens import Ids
+
+_LOGITS_AT_ONCE = 2**24
 _CACHED_AT_ONCE = 2**13
 """Tokens, since each row of a batch has its own copy of the header's cache."""
 _PADDING = 24
@@ -17,43 +21,31 @@ _PADDING = 24
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
-Ids = tuple[int, ...]
+_Keep = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""From log-laws `[row, vocab]`, and the tokens that came next `[row]`, to the columns to keep."""
 
 
-@torch.inference_mode()
+class _Job(NamedTuple):
+    text: Ids
+    rows: int
+    """How many laws are wanted: those after the context and 0, 1, ... tokens of the text."""
+
+
 def token_log_probs(
     network: Any, context: Ids, texts: Sequence[Ids]
 ) -> list[Float[np.ndarray, " token"]]:
     """log q(token | context, the text so far) for each token of each text. None may be empty."""
-    keeps = "logits_to_keep" in inspect.signature(network.forward).parameters
-    options = {"logits_to_keep": 1} if keeps else {}
-    start = network(input_ids=_tensor(network, [context]), use_cache=True, **options)
-    # transformers 5 has given the cache two names.
-    name = "cache" if "cache" in tuple(start.keys()) else "past_key_values"
-    cache = dict(start).get(name)
-    kinds = {type(layer).__name__ for layer in getattr(cache, "layers", ())}
-    reusable = bool(kinds) and kinds <= _PLAIN_CACHES
-    first = _floats(start.logits[0, -1]).log_softmax(-1).cpu().numpy().astype(np.float64)
+    jobs = [_Job(text, len(text)) for text in texts]
+    found = _run(network, context, jobs, lambda laws, after: laws.gather(-1, after[:, None]))
+    return [rows[:, 0] for rows in found]
 
-    results = [first[list(text[:1])] for text in texts]
-    for batch in _batches(texts, len(context), len(first), reusable):
-        # Padding goes on the right, where a causal model cannot see it. A last token is not read.
-        width = len(texts[batch[0]])
-        ids = _tensor(network, [texts[i] + context[:1] * (width - len(texts[i])) for i in batch])
-        if reusable:
-            rows: Any = copy.deepcopy(cache)
-            rows.reorder_cache(ids.new_zeros(len(batch)))
-            logits = network(input_ids=ids[:, :-1], use_cache=True, **{name: rows}).logits
-        else:
-            whole = torch.cat([_tensor(network, [context] * len(batch)), ids[:, :-1]], dim=1)
-            logits = network(input_ids=whole, use_cache=False).logits[:, len(context) :]
-        found = [
-            _floats(row).log_softmax(-1).gather(-1, after[:, None])[:, 0]
-            for row, after in zip(logits, ids[:, 1:], strict=True)
-        ]
-        for i, row in zip(batch, torch.stack(found).cpu().numpy(), strict=True):
-            results[i] = np.append(results[i], row[: len(texts[i]) - 1])
-    return results
+
+def next_log_probs(
+    network: Any, context: Ids, texts: Sequence[Ids], among: Ids
+) -> list[Float[np.ndarray, "time+1 among"]]:
+    """The log-probabilities of the tokens `among` after every prefix of each text."""
+    jobs = [_Job(text, len(text) + 1) for text in texts]
+    return _run(network, context, jobs, lambda laws, _: laws[:, list(among)])
 
 
 @torch.inference_mode()
@@ -63,15 +55,119 @@ def looks_ahead(network: Any) -> bool:
     return not torch.allclose(logits[0, :2], logits[1, :2], rtol=1e-3, atol=1e-3)
 
 
-def _batches(texts: Sequence[Ids], context: int, vocab: int, reusable: bool) -> Iterator[list[int]]:
+@torch.inference_mode()
+def _run(network: Any, context: Ids, jobs: Sequence[_Job], keep: _Keep) -> list[np.ndarray]:
+    # Past the switch every position is encoded anew, so neither a cache nor a batch can span it.
+    room = _positions.switch(network.config) - len(context)
+    whole = [i for i, job in enumerate(jobs) if len(job.text) > room]
+    short = [i for i, job in enumerate(jobs) if len(job.text) <= room]
+    results: dict[int, np.ndarray] = {}
+    if short:
+        first, options = _read_context(network, context)
+        if options is None:
+            results |= _in_batches(network, context, jobs, short, keep, None)
+        else:
+            longer = [i for i in short if jobs[i].rows > 1]
+            later = _in_batches(network, context, jobs, longer, keep, options)
+            for i in short:
+                row = _host(keep(first, _tensor(network, [jobs[i].text[:1] or (0,)])[0]))
+                results[i] = np.concatenate([row, later[i]]) if i in later else row
+    results |= _in_batches(network, context, jobs, whole, keep, None)
+    if any(np.isnan(rows).any() for rows in results.values()):
+        raise FloatingPointError(f"The model gave NaN in {network.dtype}.")
+    return [results[i] for i in range(len(jobs))]
+
+
+def _read_context(network: Any, context: Ids) -> tuple[torch.Tensor, dict[str, Any] | None]:
+    """The law after it, `[1, vocab]`, and its cache as an argument, if rows can share that."""
+    ids = _tensor(network, [context])
+    last = torch.arange(len(context), device=ids.device)[None] == len(context) - 1
+    output, laws = _pass(network, ids, last, use_cache=True)
+    name = "cache" if "cache" in output else "past_key_values"  # transformers 5 has had both.
+    kinds = {type(layer).__name__ for layer in getattr(output.get(name), "layers", ())}
+    return next(laws), {name: output[name]} if kinds and kinds <= _PLAIN_CACHES else None
+
+
+def _in_batches(
+    network: Any,
+    context: Ids,
+    jobs: Sequence[_Job],
+    chosen: list[int],
+    keep: _Keep,
+    cache: dict[str, Any] | None,
+) -> dict[int, np.ndarray]:
+    """The rows of the chosen jobs. After a cache they lack row 0, which came with the context."""
+    results, lead = {}, () if cache else context
+    for batch in _batches({i: len(jobs[i].text) for i in chosen}, len(context)):
+        # Padding goes on the right, where a causal model cannot see it.
+        width = len(jobs[batch[0]].text)
+        rows = [lead + jobs[i].text + context[:1] * (width - len(jobs[i].text)) for i in batch]
+        ids = _tensor(network, rows)
+        after, places = ids.roll(-1, 1), torch.arange(ids.shape[1], device=ids.device)
+        stops = _tensor(network, [(len(lead) + jobs[i].rows - 1,) for i in batch])
+        wanted = (places >= len(lead) - 1) & (places < stops)
+        options = copy.deepcopy(cache or {})
+        for each in options.values():
+            each.reorder_cache(ids.new_zeros(len(batch)))
+        fed = int(stops.max()) if cache else ids.shape[1]  # A last token need not be read.
+        _, laws = _pass(network, ids[:, :fed], wanted[:, :fed], use_cache=bool(cache), **options)
+        parts, targets = [], after[wanted]
+        for part in laws:
+            parts.append(_host(keep(part, targets[: len(part)])))
+            targets = targets[len(part) :]
+        cuts = wanted.sum(1).cumsum(0)[:-1].tolist()
+        results |= dict(zip(batch, np.split(np.concatenate(parts), cuts), strict=True))
+    return results
+
+
+def _pass(
+    network: Any, ids: torch.Tensor, wanted: torch.Tensor, **options: Any
+) -> tuple[dict[str, Any], Iterator[torch.Tensor]]:
+    """One pass: its outputs, and the log-laws at the wanted places, a few rows at a time.
+
+    The logits of a long text would take gigabytes. So the output layer is handed the wanted states
+    in parts. Each part after the first rides on a pass over one token, because many networks cap
+    or scale their logits after that layer, in code that cannot be called alone.
+    """
+    size = max(_LOGITS_AT_ONCE // network.get_input_embeddings().weight.shape[0], 1)
+    parts: list[torch.Tensor] = []
+
+    def first_part(states: torch.Tensor) -> torch.Tensor:
+        parts.extend(states[wanted][None].split(size, dim=1))
+        return parts[0]
+
+    with _feeding_the_head(network, first_part):
+        output = dict(network(input_ids=ids, **options))
+
+    def laws(logits: torch.Tensor) -> Iterator[torch.Tensor]:
+        yield _floats(logits[0] if parts else logits[wanted]).log_softmax(-1)
+        for part in parts[1:]:
+            with _feeding_the_head(network, lambda _, part=part: part):
+                logits = network(input_ids=ids[:1, :1], use_cache=False).logits
+            yield _floats(logits[0]).log_softmax(-1)
+
+    return output, laws(output.pop("logits"))
+
+
+@contextlib.contextmanager
+def _feeding_the_head(
+    network: Any, replace: Callable[[torch.Tensor], torch.Tensor]
+) -> Iterator[None]:
+    head = network.get_output_embeddings()
+    if head is None:
+        yield
+        return
+    with head.register_forward_pre_hook(lambda _, inputs: (replace(inputs[0]), *inputs[1:])):
+        yield
+
+
+def _batches(lengths: dict[int, int], context: int) -> Iterator[list[int]]:
     """Texts of like length, the longest first."""
     batch, padding = [], 0
-    for i in sorted((i for i, x in enumerate(texts) if len(x) > 1), key=lambda i: -len(texts[i])):
-        width, rows = len(texts[batch[0] if batch else i]), len(batch) + 1
-        padding += width - len(texts[i])
-        logits = rows * (width if reusable else context + width) * vocab
-        full = logits > _LOGITS_AT_ONCE or rows * (context + width) > _CACHED_AT_ONCE
-        if batch and (full or padding > _PADDING):
+    for i in sorted(lengths, key=lambda i: -lengths[i]):
+        shape = len(batch) + 1, context + lengths[batch[0] if batch else i]
+        padding += shape[1] - context - lengths[i]
+        if batch and (math.prod(shape) > _CACHED_AT_ONCE or padding > _PADDING):
             yield batch
             batch, padding = [], 0
         batch.append(i)
@@ -85,3 +181,7 @@ def _tensor(network: Any, rows: Sequence[Ids]) -> torch.Tensor:
 
 def _floats(logits: torch.Tensor) -> torch.Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def _host(values: torch.Tensor) -> np.ndarray:
+    return values.cpu().numpy().astype(np.float64)

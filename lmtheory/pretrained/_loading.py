@@ -37,7 +37,9 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
                 trust_remote_code=False,
                 weights_only=True,
                 attn_implementation=None,  # A config could name a kernel to download instead.
-                experts_implementation=None,
+                # The grouped kernels for experts know only some dtypes and sizes.
+                experts_implementation=None if dtype.itemsize == 2 else "eager",
+                use_kernels=False,  # They are code from the Hub.
                 output_loading_info=True,
             )
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -54,6 +56,8 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
             f"{quote(source)} is not a whole causal language model: it has no weights for "
             f"{min(report['missing_keys'])}, which would be random."
         )
+    if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
+        network.set_attn_implementation("eager")  # Torch's fused attention drops the cap.
     return network, tokenizer
 
 

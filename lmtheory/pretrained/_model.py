@@ -1,43 +1,49 @@
 """A causal language model, as a law of texts after headers."""
 
+import functools
 import os
+import warnings
 from collections.abc import Sequence
-from typing import Literal, TypeAlias, final
+from typing import Literal, NamedTuple, final
 
 import numpy as np
 from jaxtyping import Float
 
 from .._numerics.limits import choice
 from .._text.names import quote
-from . import _loading
+from . import _chat, _loading, _positions
+from ._predictor import ModelPredictor
+from ._tokens import Ids, Layout, Pieces, Speller, TooLong
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M"
 
-Pieces: TypeAlias = tuple[str, ...]
-"""A text in parts that are tokenised apart, so that no token spans two of them."""
 
-Scores: TypeAlias = list[Float[np.ndarray, "token header"]]
-"""The log-probability of each token of each piece."""
+class Scores(NamedTuple):
+    """One text under each header."""
 
-_LONGEST_TOKEN = 256
-"""In characters. A text that is too long even so is refused without being tokenised."""
+    ids: list[list[Ids]]
+    """By header and piece. A header can change how the piece after it is spelt."""
+    log_probs: list[list[Float[np.ndarray, " token"]]]
 
-
-class TooLong(ValueError):
-    """A header and a text do not fit in the model's context."""
+    @property
+    def totals(self) -> Float[np.ndarray, "piece header"]:
+        return np.array([[piece.sum() for piece in pieces] for pieces in self.log_probs]).T
 
 
 @final
 class Model:
-    """q(text | header) under a Hugging Face model.
+    """A causal language model from Hugging Face, which scores texts after headers.
 
-    The model reads its end-of-text token, the header and the text, each tokenised apart. No code of
-    the model's repository is run.
+    The model reads its start token, the header and the text. They are tokenised apart, in ids that
+    decode to exactly what was given. No code of the model's repository is run.
 
     Args:
         name: A name on the Hub, or a local folder.
         dtype: What to compute in, whatever the checkpoint is stored in.
         device: A torch device. By default it is a GPU if torch has one.
+        start: The token to read first, as text or an id, or "" for none. By default it is the one
+            that the tokenizer opens texts with, or else its end-of-text token. It is left out
+            before a header that opens with it, or with the special token of a chat template.
 
     Attributes:
         context: The most tokens that the model can read, or None if it states no limit.
@@ -49,6 +55,7 @@ class Model:
         *,
         dtype: Literal["float32", "float64", "bfloat16", "float16"] = "float32",
         device: str | None = None,
+        start: str | int | None = None,
     ) -> None:
         choice(dtype, "dtype", "float32", "float64", "bfloat16", "float16")
         _loading.require_extra()
@@ -68,15 +75,19 @@ class Model:
         self.name = os.fspath(name)
         network, self.tokenizer = _loading.load(name, getattr(torch, dtype))
         self.network = network.to(device).eval()
-        if _forward.looks_ahead(self.network):
+        try:
+            looks_ahead = _forward.looks_ahead(self.network)
+        except RuntimeError as error:
+            cause = str(error).splitlines()[0]
+            raise ValueError(
+                f"{quote(self.name)} cannot run in {dtype} on {device}: {cause}"
+            ) from error
+        if looks_ahead:
             raise ValueError(f"{quote(self.name)} is not causal: it reads later tokens too.")
-        starts = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
-        if starts == (None, None):
-            raise ValueError(f"The tokenizer of {quote(self.name)} has no end-of-text token.")
-        self._start: int = next(token for token in starts if token is not None)
-        config = network.config.get_text_config()
-        limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
-        self.context: int | None = next((x for x in limits if x is not None and x > 0), None)
+        self.context: int | None = _positions.context(network.config)
+        size = network.get_input_embeddings().weight.shape[0]
+        self._speller = Speller(self.tokenizer, self.name, size, self.context)
+        self._speller.choose_start(start)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.network.dtype}, {self.network.device})"
@@ -91,53 +102,106 @@ class Model:
         for name, strings in (("headers", headers), ("texts", texts)):
             if isinstance(strings, str) or not all(isinstance(x, str) for x in strings):
                 raise TypeError(f"{name} must be a list of strings.")
+        if note := trailing_space("header", headers, texts):
+            warnings.warn(note, stacklevel=2)
         scores = self._scores(headers, [(text,) for text in texts])
-        return np.array([x.sum(axis=0) for (x,) in scores]).reshape(len(texts), len(headers))
+        return np.array([x.totals for x in scores]).reshape(len(texts), len(headers))
 
-    def _scores(self, headers: Sequence[str], texts: Sequence[Pieces]) -> list[Scores]:
+    def as_predictor(self, vocabulary: Sequence[str], *, prefix: str = "") -> ModelPredictor:
+        """This model as a predictor of a language's tokens, to hold against its Bayes reader.
+
+        Args:
+            vocabulary: One text for each of the language's tokens, in order, such as
+                `[" a", " b"]`. Each must be one token of the model.
+            prefix: Text that the model reads before every sequence.
+
+        Returns:
+            A `Predictor` whose laws are the model's, renormalised over those tokens.
+
+        Example:
+            ```py
+            predictor = lt.pretrained.Model("distilbert/distilgpt2").as_predictor([" a", " b"])
+            language = lt.zoo.markov_pool(8, 2)
+            lt.kl(language, predictor, language.sample(jax.random.key(0), 4, 32).tokens).mean()
+            ```
+        """
+        return ModelPredictor(self.network, self._speller, self.context, vocabulary, prefix)
+
+    def _scores(
+        self,
+        headers: Sequence[str],
+        texts: Sequence[Pieces],
+        *,
+        chat: bool = False,
+        answers: bool = False,
+    ) -> list[Scores]:
+        """Every text under every header. With `answers`, only each one's last piece is scored."""
         from . import _forward
 
-        contexts = [(self._start, *self._encode(header)) for header in headers]
-        encoded = {piece: self._encode(piece) for text in texts for piece in dict.fromkeys(text)}
-        joined = [tuple(token for piece in text for token in encoded[piece]) for text in texts]
-        if contexts and texts:
-            self._require_room(
-                max(map(len, contexts)), *max(zip(map(len, joined), texts, strict=True))
+        layouts = self._layouts(headers, texts, chat, answers)
+        wanted: dict[Ids, dict[Ids, None]] = {}
+        for (_, text), (ids, spans) in layouts.items():
+            self._require_room(len(ids), text)
+            if rest := ids[spans[0].start :]:
+                wanted.setdefault(ids[: spans[0].start], {})[rest] = None
+        if () in wanted:
+            raise ValueError(
+                "With no start token and an empty header, nothing comes before a text's first "
+                "token, so it has no probability. Give a header or a start token."
             )
-        tables = {ids: np.zeros((len(ids), len(headers))) for ids in joined}
-        distinct = [ids for ids in tables if ids]
-        for context in dict.fromkeys(contexts):
-            columns = [i for i, other in enumerate(contexts) if other == context]
-            found = _forward.token_log_probs(self.network, context, distinct)
-            for ids, log_probs in zip(distinct, found, strict=True):
-                if np.isnan(log_probs).any():
-                    raise FloatingPointError(f"The model gave NaN in {self.network.dtype}.")
-                tables[ids][:, columns] = log_probs[:, None]
+        found = {}
+        for context, rests in wanted.items():
+            log_probs = _forward.token_log_probs(self.network, context, list(rests))
+            for rest, values in zip(rests, log_probs, strict=True):
+                found[context, rest] = np.concatenate([np.zeros(len(context)), values])
+
+        def pieces(ids: Ids, spans: list[slice]) -> list[np.ndarray]:
+            values = found.get((ids[: spans[0].start], ids[spans[0].start :]), np.zeros(0))
+            return [values[span] for span in spans]
+
+        rows = [[layouts[header, text] for header in headers] for text in texts]
         return [
-            np.split(
-                tables[ids], np.cumsum([len(encoded[piece]) for piece in text[:-1]], dtype=int)
-            )
-            for ids, text in zip(joined, texts, strict=True)
+            Scores([[x.ids[span] for span in x.spans] for x in row], [pieces(*x) for x in row])
+            for row in rows
         ]
 
-    def _encode(self, text: str) -> list[int]:
-        if self.context is not None and len(text) > _LONGEST_TOKEN * self.context:
-            raise TooLong(
-                f"{quote(text)} has {len(text):,} characters, far more than the model's context of "
-                f"{self.context:,} tokens."
-            )
-        ids = self.tokenizer(text, add_special_tokens=False, truncation=False, verbose=False)
-        ids, size = ids["input_ids"], self.network.get_input_embeddings().weight.shape[0]
-        if (text.strip() and not ids) or max(ids, default=0) >= size:
-            raise ValueError(
-                f"The tokenizer of {quote(self.name)} does not fit its model: it turns "
-                f"{quote(text)} into the ids {ids[:8]}. Are its files missing?"
-            )
-        return ids
+    def _layouts(
+        self, headers: Sequence[str], texts: Sequence[Pieces], chat: bool, answers: bool
+    ) -> dict[tuple[str, Pieces], Layout]:
+        speller = self._speller
+        context, opening, within = map(
+            functools.cache, (speller.header, speller.opening, speller.within)
+        )
 
-    def _require_room(self, header: int, length: int, text: Pieces) -> None:
-        if self.context is not None and header + length > self.context:
+        def lay_out(header: str, text: Pieces) -> Layout:
+            if chat:
+                return _chat.lay_out(speller, header, text, ends=not answers)
+            (ids, opens), spans = context(header), []
+            for piece in text:
+                own = opening(piece) if opens else within(piece)
+                spans.append(slice(len(ids), len(ids) + len(own)))
+                ids, opens = ids + own, opens and not piece
+            return Layout(ids, spans)
+
+        layouts = {(header, text): lay_out(header, text) for header in headers for text in texts}
+        return {
+            key: Layout(x.ids, x.spans[-1:] if answers else x.spans) for key, x in layouts.items()
+        }
+
+    def _require_room(self, length: int, text: Pieces) -> None:
+        if self.context is not None and length > self.context:
             raise TooLong(
-                f"The longest header and {quote(''.join(text))} take {header + length:,} tokens, "
-                f"and the model's context is {self.context:,}. Nothing is cut: shorten them."
+                f"A header and {quote(''.join(text))} take {length:,} tokens, and the model's "
+                f"context is {self.context:,}. Nothing is cut: shorten them."
             )
+
+
+def trailing_space(what: str, before: Sequence[str], after: Sequence[str]) -> str | None:
+    """A warning if a space is cut off from the word that follows it."""
+    spaced = next((text for text in before if text.endswith(" ")), None)
+    if spaced is None or not any(text[:1].isalpha() for text in after):
+        return None
+    return (
+        f"The {what} {quote(spaced[-40:])} has a trailing space. Tokenizers join a space to the "
+        "word after it, so that word will look very unlikely. Move the space to its start."
+    )

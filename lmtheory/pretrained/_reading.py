@@ -1,7 +1,10 @@
 """From a model's scores to what its Bayes reader makes of a prompt."""
 
+import functools
+import itertools
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import jax
@@ -14,10 +17,13 @@ from .._numerics.limits import choice, require
 from .._numerics.sums import RunningSum
 from .._text.names import find
 from ..paths import AbstractPrior, PathPosterior, Product
-from ._model import Model, Pieces, Scores, TooLong
-from ._spec import Demonstration, Spec
+from . import _wording
+from ._model import Model, Scores
+from ._spec import Spec
+from ._tokens import Ids, Pieces, TooLong
 
 Scoring = Literal["separate", "whole"]
+Evidence = Literal["outputs", "all"]
 
 _WHOLE_SUBSETS = 64
 """With whole-prompt scoring each subset costs a pass for each task."""
@@ -38,9 +44,9 @@ class Reading(NamedTuple):
 
     task_names: tuple[str, ...]
     posterior: Posterior
-    """Over `[m + 1, task]`: given the query and the first 0, ..., m demonstrations."""
+    """Over `[m + 1, task]`: given the evidence of the query and the first 0 to m demonstrations."""
     log_likelihoods: Float[np.ndarray, "demonstration task"]
-    """Each demonstration alone after each header."""
+    """The evidence of each demonstration, alone after each header."""
     evidence: Posterior
     """Over `[m, task]`: given each demonstration alone."""
     flagged: Bool[np.ndarray, " demonstration"]
@@ -54,14 +60,51 @@ class Reading(NamedTuple):
     warnings: tuple[str, ...]
 
 
+class Contributions(NamedTuple):
+    """The log-likelihood of each part of a prompt under each task.
+
+    The difference between two tasks' columns is what that part adds to their log-odds.
+    """
+
+    inputs: Float[np.ndarray, "demonstration task"]
+    """A demonstration that is one text counts as an input."""
+    outputs: Float[np.ndarray, "demonstration task"]
+    """Given its input. The steps of a chain of thought are added up."""
+    query: Float[np.ndarray, " task"]
+
+    def _counted(self, outputs: bool) -> Float[np.ndarray, " task"]:
+        return self.outputs.sum(axis=0) + (0 if outputs else self.inputs.sum(axis=0) + self.query)
+
+
+class _Setting(NamedTuple):
+    """A checked spec, and how it is to be scored."""
+
+    spec: Spec
+    model: Model
+    log_prior: Float[np.ndarray, " task"]
+    whole: bool
+    outputs: bool
+    """Whether the outputs alone are the evidence."""
+    examples: list[Pieces]
+    query: str
+
+    def scores(self, texts: Sequence[Pieces], *, answers: bool = False) -> list[Scores]:
+        headers = list(self.spec.tasks.values())
+        return self.model._scores(headers, texts, chat=self.spec.chat, answers=answers)
+
+    def prompt(self, shown: int | None = None) -> Pieces:
+        return _wording.joined(self.examples[:shown], self.query)
+
+
 def read(
     spec: Spec,
     model: Model,
     *,
     scoring: Scoring = "separate",
     path_prior: AbstractPrior | None = None,
+    evidence: Evidence | None = None,
 ) -> Reading:
-    """The exact posterior over the listed tasks, for this model.
+    """Find which of the listed tasks a model takes a prompt to be about, by Bayes' rule.
 
     Args:
         spec: The tasks and the prompt.
@@ -69,66 +112,86 @@ def read(
         scoring: "separate" scores each demonstration and the query alone after the header, as if a
             newline reset the task. "whole" scores them one after another.
         path_prior: For demonstrations with steps. By default each step draws from the prior.
+        evidence: "outputs" counts only each output given its input, which is the default for
+            pairs. "all" counts the inputs and the query too, which is the default otherwise.
+
+    Returns:
+        The posterior after each demonstration, the answers' probabilities, and any warnings.
+
+    Example:
+        ```py
+        spec = lt.pretrained.Spec.load("einstein")
+        lt.pretrained.read(spec, lt.pretrained.Model("distilbert/distilgpt2")).posterior.probs
+        ```
     """
-    log_prior, whole = _checked(spec, model, scoring)
+    reading, _ = read_in_parts(spec, model, scoring, path_prior, evidence)
+    for note in reading.warnings:
+        warnings.warn(note, stacklevel=2)
+    return reading
+
+
+def contributions(spec: Spec, model: Model, *, scoring: Scoring = "separate") -> Contributions:
+    """Find what the inputs, the outputs and the query each say about the task.
+
+    Args:
+        spec: The tasks and the prompt.
+        model: The model.
+        scoring: As in `read`.
+
+    Returns:
+        Each part's log-likelihood under each task, whether or not `read` would count it.
+    """
+    setting = _setting(spec, model, scoring, None)
+    texts = [setting.prompt()] if setting.whole else [*setting.examples, (setting.query,)]
+    return _parts(setting.scores(texts), setting.examples)
+
+
+def read_in_parts(
+    spec: Spec, model: Model, scoring: str, path_prior: AbstractPrior | None, evidence: str | None
+) -> tuple[Reading, Contributions]:
+    """`read` and `contributions` from the same passes, with no warning raised."""
+    setting = _setting(spec, model, scoring, evidence)
+    _, _, log_prior, whole, outputs, examples, query = setting
     if path_prior is not None and not spec.steps:
         raise ValueError("path_prior needs demonstrations that are lists [x, y1, ..., yL].")
-    headers, names, notes = list(spec.tasks.values()), tuple(spec.tasks), []
-    examples, query = [_pieces(x) for x in spec.demonstrations], (spec.query,)
-    prompts = [_joined(examples[:shown], query) for shown in range(len(examples) + 1)]
-    plain = model._scores([""], [(*prompts[-1], x) for x in spec.answers]) if spec.answers else []
-
-    answered = [(*(prompts[-1] if whole else query), answer) for answer in spec.answers]
-    needed = [*examples, query, *answered, *(prompts if whole else ())]
+    notes, num = _wording.mistakes(spec), len(examples)
+    # Under whole scoring the query's own score depends on how many examples come before it.
+    shorter = [setting.prompt(shown) for shown in range(num)] if whole and not outputs else []
+    texts = [*examples, (query,), *shorter]
     try:
-        scores = _scored(model, headers, [*needed, prompts[-1]])
+        *scores, last = setting.scores([*texts, setting.prompt()])
+        together = [last]
     except TooLong:
-        scores = _scored(model, headers, needed)
+        if whole:
+            raise
+        scores, together = setting.scores(texts), []
         notes.append("The whole prompt is longer than the model's context, so phi is not measured.")
-    apart = [piece for text in (*examples, query) for piece in scores[text]]
-    together = scores.get(prompts[-1])
+    apart = scores[: num + 1]
+    separately = _parts(apart, examples)
+    jointly = _parts(together, examples) if together else separately
+    parts = jointly if whole else separately
 
-    alone = np.array([_total(scores[text]) for text in examples]).reshape(-1, len(names))
-    log_query = _total(scores[query])
-    rows = np.cumsum([log_query, *alone], axis=0)
-    if whole:
-        rows = np.array([_total(scores[text]) for text in prompts])
-    posterior, evidence = _posterior(log_prior + rows), _posterior(log_prior + alone)
-    log_final, dominant = (
-        np.asarray(posterior.log_probs)[-1],
-        int(np.asarray(posterior.dominant)[-1]),
+    alone = separately.outputs + (0 if outputs else separately.inputs)
+    if outputs:
+        rows = np.cumsum([np.zeros_like(log_prior), *parts.outputs], axis=0)
+    elif whole:
+        rows = np.array([x.totals.sum(axis=0) for x in (*scores[num + 1 :], *together)])
+    else:
+        rows = np.cumsum([parts.query, *alone], axis=0)
+    posterior, each = _posterior(log_prior + rows), _posterior(log_prior + alone)
+    dominant, log_each = int(np.asarray(posterior.dominant)[-1]), np.asarray(each.log_probs)
+    reading = Reading(
+        tuple(spec.tasks),
+        posterior,
+        alone,
+        each,
+        log_each[:, dominant] < log_each.max(axis=1),
+        _gap(apart, together[0], log_prior > -np.inf) if together else None,
+        _answers(setting, np.asarray(posterior.log_probs)[-1], dominant),
+        _paths(setting, together if whole else apart, path_prior) if spec.steps else None,
+        (*notes, *_conflicts(setting, separately, jointly)),
     )
-    log_each = np.asarray(evidence.log_probs)
-    flagged = log_each[:, dominant] < log_each.max(axis=1)
-
-    unasked = log_prior + rows[-1] - (scores[prompts[-1]][-1].sum(axis=0) if whole else log_query)
-    if examples and unasked[dominant] < unasked.max():
-        notes.append(
-            f"The demonstrations favour {names[np.argmax(unasked)]!r}, but the query alone fits "
-            f"the header of {names[dominant]!r} so much better that it outweighs them. Make the "
-            "headers alike, and give each an example or two."
-        )
-    if any(spec.query[-1:].isalnum() and answer[0].isalnum() for answer in spec.answers):
-        notes.append("An answer joins the query's last word. Start it with a space.")
-    for note in notes:
-        warnings.warn(note, stacklevel=2)
-
-    each = np.array([scores[text][-1].sum(axis=0) for text in answered]).reshape(-1, len(names))
-    answers = Answers(
-        np.logaddexp.reduce(log_final + each, axis=1),
-        each[:, dominant],
-        np.array([pieces[-1].sum() for pieces in plain]),
-    )
-    paths = None
-    if spec.steps:
-        table = np.array([x.sum(axis=0) for x in (scores[prompts[-1]] if whole else apart)[:-1]])
-        table = table.reshape(len(examples), spec.steps + 1, -1).sum(axis=0)[1:]
-        if path_prior is None:
-            path_prior = Product(np.tile(np.exp(log_prior), (spec.steps, 1)))
-        require(path_prior, AbstractPrior, "path_prior")
-        paths = path_prior.posterior(table)
-    phi = None if together is None else _gap(apart, together, log_prior > -np.inf)
-    return Reading(names, posterior, alone, evidence, flagged, phi, answers, paths, tuple(notes))
+    return reading, parts
 
 
 def choose_demonstrations(
@@ -139,63 +202,150 @@ def choose_demonstrations(
     size: int | None = None,
     target: float | None = None,
     scoring: Scoring = "separate",
+    evidence: Evidence | None = None,
 ) -> Lesson:
-    """Those of `spec.pool` to add to the prompt, to leave the least posterior mass off a task.
+    """Choose from `spec.pool` what to add to the prompt, to leave the least mass off a task.
 
-    Give a `size`, or a `target` for the fewest that reach it. Every subset is tried if there are at
-    most 2^16, or 64 with whole-prompt scoring, and otherwise they are added greedily.
+    Every subset is tried if there are at most 2^16, or 64 with whole-prompt scoring, and otherwise
+    they are added greedily.
+
+    Args:
+        spec: The tasks, the prompt and the pool.
+        model: The model.
+        task: The task to teach, by name or index.
+        size: How many to add.
+        target: In place of a size, the posterior mass that may stay off the task.
+        scoring: As in `read`.
+        evidence: As in `read`.
+
+    Returns:
+        Their indices in the pool, and the mass that they leave off the task.
     """
-    log_prior, whole = _checked(spec, model, scoring)
-    intended, headers = find(task, list(spec.tasks), "task"), list(spec.tasks.values())
+    setting = _setting(spec, model, scoring, evidence)
+    intended = find(task, list(spec.tasks), "task")
     if not spec.pool:
         raise ValueError("There is no pool of demonstrations to choose from.")
-    shown, pool = ([_pieces(x) for x in texts] for texts in (spec.demonstrations, spec.pool))
-    query, table = (spec.query,), []
+    shown, pool = setting.examples, [_wording.pieces(spec, x) for x in spec.pool]
 
-    def totals(texts: Sequence[Pieces]) -> Float[np.ndarray, "text task"]:
-        return np.array([_total(pieces) for pieces in model._scores(headers, texts)])
+    @functools.cache
+    def alone() -> Float[np.ndarray, "text task"]:
+        scores = setting.scores([*pool, *shown, (setting.query,)])
+        return np.array([x.totals[int(setting.outputs) :].sum(axis=0) for x in scores])
 
     def log_joints(subsets: Int[np.ndarray, "subset size"]) -> Float[np.ndarray, "subset task"]:
-        if whole:
-            return log_prior + totals(
-                [_joined([*shown, *(pool[i] for i in row)], query) for row in subsets]
-            )
-        if not table:
-            table.append(totals([*pool, *shown, query]))
-        return log_prior + table[0][len(pool) :].sum(axis=0) + table[0][subsets].sum(axis=1)
+        if not setting.whole:
+            return setting.log_prior + alone()[len(pool) :].sum(0) + alone()[subsets].sum(1)
+        prompts = [[*shown, *(pool[i] for i in row)] for row in subsets]
+        scores = setting.scores([_wording.joined(x, setting.query) for x in prompts])
+        parts = [_parts([x], examples) for x, examples in zip(scores, prompts, strict=True)]
+        return setting.log_prior + np.array([x._counted(setting.outputs) for x in parts])
 
-    return teach(
-        log_joints, len(pool), intended, size, target, _WHOLE_SUBSETS if whole else MAX_SUBSETS
-    )
+    most = _WHOLE_SUBSETS if setting.whole else MAX_SUBSETS
+    return teach(log_joints, len(pool), intended, size, target, most)
 
 
-def _checked(spec: Spec, model: Model, scoring: str) -> tuple[Float[np.ndarray, " task"], bool]:
+def counts_outputs(spec: Spec, evidence: str | None) -> bool:
+    """Whether the outputs alone are the evidence."""
+    every = (*spec.demonstrations, *spec.pool)
+    if evidence is None:
+        return any(isinstance(x, Mapping) for x in every)
+    outputs = choice(evidence, "evidence", "outputs", "all") == "outputs"
+    if outputs and any(isinstance(x, str) for x in every):
+        raise ValueError(
+            'To count the outputs alone, give each demonstration an "input" and an "output".'
+        )
+    return outputs
+
+
+def _setting(spec: Spec, model: Model, scoring: str, evidence: str | None) -> _Setting:
     require(spec, Spec, "spec")
     require(model, Model, "model")
     whole = choice(scoring, "scoring", "separate", "whole") == "whole"
     with np.errstate(divide="ignore"):
-        return np.log(np.array(spec.prior or [1 / len(spec.tasks)] * len(spec.tasks))), whole
+        log_prior = np.log(np.array(spec.prior or [1 / len(spec.tasks)] * len(spec.tasks)))
+    examples = [_wording.pieces(spec, x) for x in spec.demonstrations]
+    outputs = counts_outputs(spec, evidence)
+    return _Setting(spec, model, log_prior, whole, outputs, examples, _wording.query(spec))
 
 
-def _pieces(demonstration: Demonstration) -> Pieces:
-    *first, last = [demonstration] if isinstance(demonstration, str) else demonstration
-    return *first, last + "\n"
+def _parts(scores: Sequence[Scores], examples: Sequence[Pieces]) -> Contributions:
+    """From the scores of the examples' pieces and then the query, in one text or in several."""
+    totals = np.concatenate([x.totals for x in scores])
+    *each, query = np.split(totals, np.cumsum([len(x) for x in examples], dtype=int))
+    shape = len(examples), totals.shape[1]
+    inputs, outputs = [x[0] for x in each], [x[1:].sum(axis=0) for x in each]
+    return Contributions(np.reshape(inputs, shape), np.reshape(outputs, shape), query[0])
 
 
-def _joined(examples: Sequence[Pieces], query: Pieces) -> Pieces:
-    return tuple(piece for text in (*examples, query) for piece in text)
+def _answers(setting: _Setting, log_posterior: np.ndarray, dominant: int) -> Answers:
+    answers, prompt = _wording.answers(setting.spec), setting.prompt()
+    before = prompt if setting.whole else (setting.query,)
+    scores = setting.scores([(*before, x) for x in answers], answers=True)
+    each = np.reshape([x.totals for x in scores], (len(answers), len(log_posterior)))
+    plain = setting.model._scores(
+        [""], [(*prompt, x) for x in answers], chat=setting.spec.chat, answers=True
+    )
+    log_plain = np.array([x.totals.item() for x in plain])
+    return Answers(np.logaddexp.reduce(log_posterior + each, axis=1), each[:, dominant], log_plain)
 
 
-def _scored(model: Model, headers: list[str], texts: list[Pieces]) -> dict[Pieces, Scores]:
-    return dict(zip(texts, model._scores(headers, texts), strict=True))
+def _paths(setting: _Setting, scores: list[Scores], prior: AbstractPrior | None) -> PathPosterior:
+    steps, totals = setting.spec.steps, np.concatenate([x.totals for x in scores])
+    if prior is None:
+        prior = Product(np.tile(np.exp(setting.log_prior), (steps, 1)))
+    require(prior, AbstractPrior, "path_prior")
+    return prior.posterior(totals[:-1].reshape(len(setting.examples), steps + 1, -1).sum(0)[1:])
 
 
-def _total(pieces: Scores) -> Float[np.ndarray, " task"]:
-    return np.concatenate(pieces).sum(axis=0)
+def _conflicts(setting: _Setting, separately: Contributions, jointly: Contributions) -> list[str]:
+    """Warnings where two ways to weigh the prompt name different tasks."""
+    names, notes = list(setting.spec.tasks), []
+
+    def winners(first: np.ndarray, second: np.ndarray) -> tuple[str, str] | None:
+        first, second = setting.log_prior + first, setting.log_prior + second
+        one, other = np.argmax(first), np.argmax(second)
+        return (names[one], names[other]) if first[other] < first[one] else None
+
+    if not setting.examples:
+        return notes
+    parts = jointly if setting.whole else separately
+    everything = parts._counted(outputs=False)
+    if not setting.outputs and (pair := winners(everything - parts.query, everything)):
+        notes.append(
+            f"The demonstrations favour {pair[0]!r}, but the query alone fits the header of "
+            f"{pair[1]!r} so much better that it outweighs them. Make the headers alike, and give "
+            "each an example or two."
+        )
+    if len(setting.examples[0]) > 1 and (pair := winners(parts._counted(True), everything)):
+        notes.append(
+            f"The outputs favour {pair[0]!r}, but the inputs outvote them: with the inputs and the "
+            f"query counted, {pair[1]!r} leads. "
+            + ("Only the outputs were" if setting.outputs else "All of them were")
+            + " counted."
+        )
+    if pair := winners(separately._counted(setting.outputs), jointly._counted(setting.outputs)):
+        notes.append(
+            f"The two scorings disagree: separate scoring favours {pair[0]!r}, and whole scoring "
+            f"{pair[1]!r}. Trust neither without more demonstrations or more alike headers."
+        )
+    return notes
 
 
-def _gap(apart: Scores, together: Scores, live: Bool[np.ndarray, " task"]) -> float:
-    return float(np.abs(np.concatenate(apart) - np.concatenate(together))[:, live].max(initial=0))
+def _gap(apart: list[Scores], together: Scores, live: Bool[np.ndarray, " task"]) -> float:
+    def pieces(scores: Sequence[Scores], task: int) -> list[tuple[Ids, np.ndarray]]:
+        return [pair for x in scores for pair in zip(x.ids[task], x.log_probs[task], strict=True)]
+
+    gaps = [0.0]
+    for task in np.flatnonzero(live):
+        for (ids, one), (others, other) in zip(
+            pieces(apart, task), pieces([together], task), strict=True
+        ):
+            # A text's first word may be spelt otherwise at its opening, and then counts as a token.
+            same = sum(itertools.takewhile(bool, map(operator.eq, ids[::-1], others[::-1])))
+            same -= ids != others and same == min(len(ids), len(others)) > 0
+            a, b = len(one) - same, len(other) - same
+            gaps += [abs(one[:a].sum() - other[:b].sum()), *np.abs(one[a:] - other[b:])]
+    return float(max(gaps))
 
 
 def _posterior(log_joint: Float[np.ndarray, "row task"]) -> Posterior:

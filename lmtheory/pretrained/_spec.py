@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,9 @@ import numpy as np
 from .._numerics.tables import normalized
 from .._text.documents import check_keys, number, read_document, show
 from .._text.names import as_names, canonical
+from ._files import load_demonstrations
 
-Demonstration = str | Sequence[str]
+Demonstration = str | Sequence[str] | Mapping[str, str]
 
 EXAMPLES = {"einstein": Path(__file__).with_name("einstein.toml")}
 
@@ -25,12 +27,16 @@ class Spec:
 
     Attributes:
         tasks: From each task's name to its header, which usually ends with a newline.
-        demonstrations: Texts, to each of which a newline is added. For a chain of thought, each is
-            a list `[x, y1, ..., yL]`.
+        demonstrations: Each is a text, or a pair `{"input": x, "output": y}`, or for a chain of
+            thought a list `[x, y1, ..., yL]`. A newline is added to each.
         query: The text whose continuation is wanted.
         prior: The tasks' probabilities, by name or in order. Uniform by default.
         answers: Continuations of the query, each with its own leading space.
         pool: Further demonstrations to choose from.
+        template: How to write a pair, such as "Review: {input}\\nSentiment: {output}". The query
+            is then an input, and each answer an output. By default a space joins a pair.
+        chat: Whether to use the model's chat template. A header is then the system message, inputs
+            and the query are the user's turns, and outputs and answers the assistant's.
     """
 
     tasks: Mapping[str, str]
@@ -39,6 +45,8 @@ class Spec:
     prior: Mapping[str, float] | Sequence[float] | None = None
     answers: Sequence[str] = ()
     pool: Sequence[Demonstration] = ()
+    template: str | None = None
+    chat: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.tasks, Mapping) or not self.tasks:
@@ -52,18 +60,40 @@ class Spec:
             "prior": _prior(self.prior, names),
             "answers": tuple(_filled(*item) for item in _items(self.answers, "answers")),
             "pool": _demonstrations(self.pool, "pool"),
+            "template": _template(self.template),
         }
-        sizes = {_steps(x) for x in checked["demonstrations"]}
-        if len(sizes) > 1:
+        if not isinstance(self.chat, bool):
+            raise TypeError(f"chat must be true or false, but is {show(self.chat)}.")
+        if len({_form(x) for x in checked["demonstrations"]}) > 1:
             raise ValueError(
-                "demonstrations must all be texts, or all be lists with the same number of steps."
+                "demonstrations must all be texts, all be pairs, or all be lists with the same "
+                "number of steps."
             )
+        forms = {_form(x) for x in (*checked["demonstrations"], *checked["pool"])}
+        for needs, reason in (
+            (self.chat, "chat is on"),
+            (self.template, "there is a template"),
+            ("pair" in forms, "one is a pair"),
+        ):
+            if needs and forms - {"pair"}:
+                raise ValueError(
+                    f"As {reason}, the demonstrations and the pool must all be pairs, each with an "
+                    '"input" and an "output".'
+                )
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Spec":
-        """From a TOML or JSON file with these keys, of up to 16 MiB. "einstein" is built in."""
+        """From a TOML or JSON file with these keys, of up to 16 MiB. "einstein" is built in.
+
+        In the file, `demonstrations` and `pool` may each be a table of a `file`, beside this one,
+        and the `input` and `output` of `load_demonstrations`.
+        """
+        path = (
+            EXAMPLES.get(path, path) if isinstance(path, str) and not Path(path).is_file() else path
+        )
+        source = Path(path).expanduser()
 
         def build(node: Any) -> Spec:
             keys = [field.name for field in dataclasses.fields(cls)]
@@ -72,19 +102,44 @@ class Spec:
                     if key == "query" or not isinstance(node["tasks"][key], str):
                         raise ValueError(f"{key} is inside [tasks]. Move it above that line.")
             check_keys(node, "", keys, required=["tasks", "query"])
+            for key in ("demonstrations", "pool"):
+                if isinstance(node.get(key), dict):
+                    node[key] = _from_file(node[key], key, source.parent)
             return cls(**node)
 
-        known = EXAMPLES.get(path) if isinstance(path, str) and not Path(path).is_file() else None
-        return read_document(known or Path(path).expanduser(), build)
+        return read_document(source, build)
 
     @property
     def steps(self) -> int:
-        """The number of steps in each demonstration, or 0 if they are plain texts."""
-        return max(map(_steps, self.demonstrations), default=0)
+        """The number of steps in each demonstration, or 0 if they are texts or pairs."""
+        return max((len(x) - 1 for x in self.demonstrations if isinstance(x, tuple)), default=0)
 
 
-def _steps(demonstration: Demonstration) -> int:
-    return 0 if isinstance(demonstration, str) else len(demonstration) - 1
+def _form(demonstration: Demonstration) -> str | int:
+    if isinstance(demonstration, Mapping):
+        return "pair"
+    return "text" if isinstance(demonstration, str) else len(demonstration)
+
+
+def _from_file(node: dict[str, Any], key: str, folder: Path) -> Sequence[Demonstration]:
+    check_keys(node, key, ["file", "input", "output"], required=["file", "input"])
+    for name, value in node.items():
+        _text(value, f"{key}.{name}")
+    file = folder / Path(node["file"]).expanduser()
+    if not file.is_file():
+        raise ValueError(f"{key}.file is {file}, and there is no such file.")
+    return load_demonstrations(file, node["input"], node.get("output"))
+
+
+def _template(template: Any) -> str | None:
+    if template is None:
+        return None
+    template = _text(template, "template")
+    if re.findall(r"\{(input|output)\}", template) != ["input", "output"]:
+        raise ValueError(
+            f"template must hold {{input}} and then {{output}}, once each, but is {show(template)}."
+        )
+    return template
 
 
 def _text(value: Any, key: str) -> str:
@@ -111,6 +166,9 @@ def _items(values: Any, key: str) -> list[tuple[Any, str]]:
 
 def _demonstrations(values: Any, key: str) -> tuple[Demonstration, ...]:
     def one(value: Any, key: str) -> Demonstration:
+        if isinstance(value, Mapping):
+            check_keys(dict(value), key, ["input", "output"], required=["input", "output"])
+            return {x: _filled(value[x], f"{key}.{x}") for x in ("input", "output")}
         if not isinstance(value, list | tuple):
             return _filled(value, key)
         if len(value) < 2:

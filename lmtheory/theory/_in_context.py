@@ -189,10 +189,8 @@ class Parts(NamedTuple):
     def showing(self, indices: Iterable[int]) -> "Parts":
         """The prompt with these demonstrations, each followed by its own delimiter."""
         indices = list(indices)
-        shown, ends = (
-            [each[i] for i in indices] for each in (self.demonstrations, self.delimiters)
-        )
-        return Parts(shown, self.query, ends)
+        shown = [self.demonstrations[i] for i in indices]
+        return Parts(shown, self.query, [self.delimiters[i] for i in indices])
 
     def joined(self) -> Int[np.ndarray, " time"]:
         closed = map(np.append, self.demonstrations, self.delimiters)

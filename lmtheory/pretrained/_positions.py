@@ -1,0 +1,30 @@
+"""What a network's configuration says about long texts."""
+
+import math
+from typing import Any
+
+
+def context(config: Any) -> int | None:
+    """The most tokens that the network can read, or None if it states no limit."""
+    config = config.get_text_config()
+    limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
+    stated = next((x for x in limits if x is not None and x > 0), None)
+    # Users switch YaRN on by adding its factor, and leave the stated limit as it was.
+    stretched = [
+        int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated))
+        for rope in _ropes(config, "yarn")
+    ]
+    return stated and max(stated, min(stretched, default=0))
+
+
+def switch(config: Any) -> float:
+    """The length past which LongRoPE turns all positions by other angles, or infinity."""
+    ropes = _ropes(config.get_text_config(), "longrope")
+    return min((rope["original_max_position_embeddings"] for rope in ropes), default=math.inf)
+
+
+def _ropes(config: Any, kind: str) -> list[dict[str, Any]]:
+    """The rotary settings of a kind. A network has one, or one for each type of layer."""
+    settings = getattr(config, "rope_parameters", None) or {}
+    each = [settings, *(x for x in settings.values() if isinstance(x, dict))]
+    return [rope for rope in each if rope.get("rope_type") == kind]

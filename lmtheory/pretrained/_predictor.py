@@ -1,0 +1,111 @@
+"""A pretrained model as a predictor of a synthetic language's tokens."""
+
+import string
+from collections.abc import Sequence
+from typing import Any, final
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+from scipy.special import logsumexp
+
+from .._numerics.logspace import float_dtype
+from .._numerics.tables import namespace, on_device
+from .._text.names import quote
+from .._text.tokens import PAD, as_batch, as_tokens
+from ._tokens import Speller, TooLong
+
+
+@final
+class ModelPredictor:
+    """What `Model.as_predictor` returns. Call it outside `jit`.
+
+    Attributes:
+        vocabulary: The text that stands for each of the language's tokens.
+        max_length: The most tokens that fit in the model's context after the prefix.
+    """
+
+    def __init__(
+        self,
+        network: Any,
+        speller: Speller,
+        context: int | None,
+        vocabulary: Sequence[str],
+        prefix: str,
+    ) -> None:
+        if isinstance(vocabulary, str | set | dict) or not hasattr(vocabulary, "__iter__"):
+            raise TypeError('vocabulary must be a list of texts in order, such as [" a", " b"].')
+        self.vocabulary = tuple(vocabulary)
+        if not self.vocabulary or not all(isinstance(x, str) for x in (*self.vocabulary, prefix)):
+            raise TypeError("vocabulary must hold at least one text, and prefix must be a text.")
+        self._network, self._ids = network, _one_token_each(speller, self.vocabulary)
+        self._context, _ = speller.header(prefix)
+        if not self._context:
+            raise ValueError("With no start token, the first token has no law. Give a prefix.")
+        self.max_length: int = (context or np.iinfo(np.int32).max) - len(self._context)
+        if self.max_length < 0:
+            raise TooLong(f"The prefix is longer than the model's context of {context:,} tokens.")
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of the language's tokens."""
+        return len(self._ids)
+
+    def next_log_probs(
+        self, tokens: Int[Array, "*batch time"], /
+    ) -> Float[Array, "*batch time+1 vocab"]:
+        """Row t is the log-law of the token after the first t, among the language's tokens."""
+        rows = self._rows(tokens)
+        return on_device((rows - logsumexp(rows, axis=-1, keepdims=True)).astype(float_dtype()))
+
+    def outside(self, tokens: Int[Array, "*batch time"], /) -> Float[np.ndarray, "*batch time+1"]:
+        """The probability that the model gave to all other tokens, which `next_log_probs` drops.
+
+        Where it is large, the model has not yet taken up the language's alphabet.
+        """
+        return -np.expm1(np.minimum(logsumexp(self._rows(tokens), axis=-1), 0))
+
+    def _rows(self, tokens: Any) -> Float[np.ndarray, "*batch time+1 vocab"]:
+        from . import _forward
+
+        tokens = as_tokens(as_batch(tokens), self.vocab_size)
+        if namespace(tokens) is not np:
+            raise TypeError("A pretrained model runs in torch, so call it outside jit and vmap.")
+        tokens = np.asarray(tokens)
+        *batch, time = tokens.shape
+        ids = np.array(self._ids)
+        texts = [tuple(ids[tokens[i][tokens[i] != PAD]].tolist()) for i in np.ndindex(*batch)]
+        if (longest := max(map(len, texts), default=0)) > self.max_length:
+            raise TooLong(
+                f"A text has {longest:,} tokens, and the model's context has room for "
+                f"{self.max_length:,} after the prefix."
+            )
+        distinct = list(dict.fromkeys(texts))
+        rows = _forward.next_log_probs(self._network, self._context, distinct, self._ids)
+        found = dict(zip(distinct, rows, strict=True))
+        padded = [found[text][np.minimum(np.arange(time + 1), len(text))] for text in texts]
+        return np.array(padded).reshape(*batch, time + 1, self.vocab_size)
+
+
+def _one_token_each(speller: Speller, texts: tuple[str, ...]) -> tuple[int, ...]:
+    ids: dict[int, str] = {}
+    for text in texts:
+        own = speller.within(text)
+        if len(own) != 1:
+            others = ", ".join(map(quote, _would_do(speller, text, texts)))
+            raise ValueError(
+                f"{quote(text)} is {len(own)} tokens of {quote(speller.name)}, and each text must "
+                f"be one. These would do: {others or 'none that is like it'}."
+            )
+        if own[0] in ids:
+            raise ValueError(f"{quote(ids[own[0]])} and {quote(text)} are the same token.")
+        ids[own[0]] = text
+    return tuple(ids)
+
+
+def _would_do(speller: Speller, text: str, taken: tuple[str, ...]) -> list[str]:
+    """Free texts of one token: other forms of this one, then its beginnings, then letters."""
+    word = text.strip()[:32]
+    stems = [word, word.lower(), word.title(), *(word[:n] for n in range(len(word) - 1, 0, -1))]
+    forms = dict.fromkeys(x for stem in (*stems, *string.ascii_letters) for x in (" " + stem, stem))
+    free = (x for x in forms if x.strip() and x not in taken)
+    return [x for x in free if len(speller.exactly(x) or ()) == 1][:5]
