@@ -123,7 +123,7 @@ def test_a_predictor_serves_the_evaluations(tmp_path):
     near(lt.kl(language, predictor, tokens).nats[:, -1], expected)
     assert lt.few_shot_curves(language, prompts, predictor)["kl"].min() > 0
     assert lt.exact_error(language, predictor, 3).sup > 0.1
-    assert lt.theory.check_icl(language, lt.Prompt([("0", "1")], "0"), 1, predictor).lhs > 0
+    assert lt.theory.check_icl(language, lt.Prompt([("0", "1")], "0"), 1, predictor).error > 0.01
     for call, message in [
         (lambda: model.as_predictor([" a", "walked"]), r"'walked' is 3 tokens.*' walk', 'walk'"),
         (lambda: model.as_predictor([" a", " a"]), "same token"),

@@ -62,10 +62,8 @@ class PathTasks(AbstractTasks):
         sizes = tuple(count(length, "A length") for length in lengths)
         if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_STEPS:
             raise ValueError(f"The lengths must fit the paths, and sum to at most {MAX_STEPS:,}.")
-        if roles.by_path and (roles.query_step, len(roles.log_query_probs)) != (
-            LISTED_PATHS,
-            len(paths),
-        ):  # pyright: ignore[reportArgumentType]
+        laws: Any = roles.log_query_probs
+        if roles.by_path and (roles.query_step, len(laws)) != (LISTED_PATHS, len(paths)):  # pyright: ignore[reportArgumentType]
             raise ValueError("The queries need one law for each path.")
         if count(delimiter, "delimiter") >= roles.vocab_size:
             raise ValueError(f"delimiter is {delimiter}, which is not a token.")

@@ -169,9 +169,8 @@ class Model:
         self, headers: Sequence[str], texts: Sequence[Pieces], chat: bool, answers: bool
     ) -> dict[tuple[str, Pieces], Layout]:
         speller = self._speller
-        context, opening, within = map(
-            functools.cache, (speller.header, speller.opening, speller.within)
-        )
+        context = functools.cache(speller.header)
+        opening, within = functools.cache(speller.opening), functools.cache(speller.within)
 
         def lay_out(header: str, text: Pieces) -> Layout:
             if chat:

@@ -9,12 +9,14 @@ def context(config: Any) -> int | None:
     config = config.get_text_config()
     limits = (getattr(config, x, None) for x in ("max_position_embeddings", "max_seq_len"))
     stated = next((x for x in limits if x is not None and x > 0), None)
+    if stated is None:
+        return None
     # Users switch YaRN on by adding its factor, and leave the stated limit as it was.
     stretched = [
         int((rope.get("factor") or 1) * (rope.get("original_max_position_embeddings") or stated))
         for rope in _ropes(config, "yarn")
     ]
-    return stated and max(stated, min(stretched, default=0))
+    return max(stated, min(stretched, default=0))
 
 
 def switch(config: Any) -> float:

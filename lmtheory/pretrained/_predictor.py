@@ -6,7 +6,6 @@ from typing import Any, final
 
 import numpy as np
 from jaxtyping import Array, Float, Int
-from scipy.special import logsumexp
 
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import namespace, on_device
@@ -55,14 +54,16 @@ class ModelPredictor:
     ) -> Float[Array, "*batch time+1 vocab"]:
         """Row t is the log-law of the token after the first t, among the language's tokens."""
         rows = self._rows(tokens)
-        return on_device((rows - logsumexp(rows, axis=-1, keepdims=True)).astype(float_dtype()))
+        return on_device(
+            (rows - np.logaddexp.reduce(rows, -1, keepdims=True)).astype(float_dtype())
+        )
 
     def outside(self, tokens: Int[Array, "*batch time"], /) -> Float[np.ndarray, "*batch time+1"]:
         """The probability that the model gave to all other tokens, which `next_log_probs` drops.
 
         Where it is large, the model has not yet taken up the language's alphabet.
         """
-        return -np.expm1(np.minimum(logsumexp(self._rows(tokens), axis=-1), 0))
+        return -np.expm1(np.minimum(np.logaddexp.reduce(self._rows(tokens), -1), 0))
 
     def _rows(self, tokens: Any) -> Float[np.ndarray, "*batch time+1 vocab"]:
         from . import _forward

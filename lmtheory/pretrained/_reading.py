@@ -336,7 +336,7 @@ def _gap(apart: list[Scores], together: Scores, live: Bool[np.ndarray, " task"])
         return [pair for x in scores for pair in zip(x.ids[task], x.log_probs[task], strict=True)]
 
     gaps = [0.0]
-    for task in np.flatnonzero(live):
+    for task in np.flatnonzero(live).tolist():
         for (ids, one), (others, other) in zip(
             pieces(apart, task), pieces([together], task), strict=True
         ):
