@@ -122,6 +122,50 @@ def delimited(inner, **options):
     )
 
 
+def dirichlet(rng, orders=(0, 1, 2), **options):
+    return Case(
+        lambda alphas: lt.DirichletTasks(VOCAB, orders, alphas, **options),
+        (rng.uniform(0.2, 2, len(orders)),),
+        lambda alphas: oracles.dirichlet(orders, alphas, VOCAB),
+    )
+
+
+def context_tree(rng, zeros):
+    return Case(
+        lambda a, s: lt.ContextTreeTasks(VOCAB, 2, max_length=12, alpha=a, split=s),
+        (rng.uniform(0.2, 2, TASKS), rng.uniform(0.2, 0.8, TASKS)),
+        lambda *tables: oracles.context_tree(VOCAB, 2, *tables),
+    )
+
+
+def union(rng, zeros):
+    (*one,), other = hmm(rng, 2, zeros).tables, dirichlet(rng, (1,), max_length=12)
+    return Case(
+        lambda *x: lt.UnionTasks(lt.HMMTasks(*x[:3]), other.build(x[3])),
+        (*(table[:2] for table in one), *other.tables),
+        lambda *x: oracles.union((oracles.hmm(*x[:3]), 2), (other.oracle(x[3]), 1)),
+    )
+
+
+def changing(family, oracle, inner, chances, prior):
+    return Case(
+        lambda prior, *tables: family(inner.build(*tables), chances, prior),
+        (prior, *inner.tables),
+        lambda prior, *tables: oracle(inner.oracle(*tables), chances, prior),
+    )
+
+
+def switching(rng, inner):
+    prior = laws(rng, TASKS, zeros=0)
+    return changing(lt.SwitchingTasks, oracles.switching, inner, [0.0, 0.3, 1.0], prior)
+
+
+def change_points(rng, inner):
+    hazards = rng.choice([0.0, 0.2, 0.5, 0.7, 1.0], (TASKS, 11), p=[0.1, 0.3, 0.3, 0.2, 0.1])
+    prior = laws(rng, TASKS, zeros=0)
+    return changing(lt.ChangePointTasks, oracles.change_points, inner, hazards, prior)
+
+
 FAMILIES = {
     "unigram": lambda rng, zeros: ngram(rng, 0, zeros),
     "trigram": lambda rng, zeros: ngram(rng, 2, zeros),
@@ -138,6 +182,11 @@ FAMILIES = {
     "rate": lambda rng, zeros: delimited(edge_hmm(rng, zeros), rate=0.3),
     "rate-carry": lambda rng, zeros: delimited(ngram(rng, 2, zeros), rate=0.2, carry=0.6),
     "rate-kinds": lambda rng, zeros: delimited(hmm(rng, 2, zeros), rate=0.4, kinds=[0.3, 0.7]),
+    "dirichlet": lambda rng, zeros: dirichlet(rng),
+    "context-tree": context_tree,
+    "union": union,
+    "switching": lambda rng, zeros: switching(rng, ngram(rng, 1, zeros)),
+    "change-point": lambda rng, zeros: change_points(rng, ngram(rng, 1, zeros)),
 }
 
 

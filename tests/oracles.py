@@ -106,6 +106,93 @@ def delimited(inner, size, every=None, rate=None, carry=0.0, token=None, kinds=(
     return law
 
 
+def dirichlet(orders, alphas, size):
+    def law(task, history):
+        order, counts = orders[task], np.full(size, alphas[task])
+        for t in range(order, len(history)):
+            counts[history[t]] += history[t - order : t] == history[len(history) - order :]
+        return counts / counts.sum()
+
+    return law
+
+
+def context_tree(size, depth, alphas, splits):
+    """The probability of a text is a sum over the trees, with gamma functions at their leaves."""
+
+    @functools.cache
+    def weighted(task, text, context=()):
+        past, alpha = (0,) * depth + text, alphas[task]
+        after = [
+            x for t, x in enumerate(text) if past[: t + depth][::-1][: len(context)] == context
+        ]
+        leaf = math.gamma(size * alpha) / math.gamma(size * alpha + len(after))
+        leaf *= math.prod(
+            math.gamma(alpha + after.count(x)) / math.gamma(alpha) for x in range(size)
+        )
+        if len(context) == depth or not after:
+            return leaf
+        children = math.prod(weighted(task, text, (*context, x)) for x in range(size))
+        return (1 - splits[task]) * leaf + splits[task] * children
+
+    return lambda task, text: (
+        np.array([weighted(task, (*text, x)) for x in range(size)]) / weighted(task, text)
+    )
+
+
+def union(*parts):
+    """Each part is a law and its number of tasks."""
+    tasks = [(law, task) for law, size in parts for task in range(size)]
+    return lambda task, history: tasks[task][0](tasks[task][1], history)
+
+
+class Changing:
+    """A list of every way to give each token an inner task and the place where that task began.
+
+    `moves(task, path)` gives the options for the next token, with their probabilities.
+    """
+
+    def __init__(self, inner, moves):
+        self.inner, self.moves, self.paths = (
+            functools.cache(inner),
+            moves,
+            functools.cache(self._paths),
+        )
+
+    def ahead(self, task, history):
+        for path, weight in self.paths(task, history).items():
+            for (which, since), p in self.moves(task, path).items():
+                yield (*path, (which, since)), weight * p, self.inner(which, history[since:])
+
+    def _paths(self, task, history):
+        if not history:
+            return {(): 1.0}
+        ahead = list(self.ahead(task, history[:-1]))
+        seen = {path: w * law[history[-1]] for path, w, law in ahead if w * law[history[-1]] > 0}
+        return seen or {path: w for path, w, _ in ahead if w > 0}  # An impossible token is skipped.
+
+    def __call__(self, task, history):
+        total = sum(self.paths(task, history).values())
+        return sum(w * law for _, w, law in self.ahead(task, history)) / total
+
+
+def switching(inner, rates, prior):
+    def moves(task, path):
+        rate = rates[task] if path else 1
+        same = [bool(path) and path[-1][0] == k for k in range(len(prior))]
+        return {(k, 0): rate * p + (1 - rate) * same[k] for k, p in enumerate(prior)}
+
+    return Changing(inner, moves)
+
+
+def change_points(inner, hazards, prior):
+    def moves(task, path):
+        hazard = hazards[task][len(path) - path[-1][1] - 1] if path else 1
+        new = {(k, len(path)): hazard * p for k, p in enumerate(prior)}
+        return new | ({path[-1]: 1 - hazard} if path else {})
+
+    return Changing(inner, moves)
+
+
 def likelihood(law, task, tokens, start=0):
     """The probability of `tokens[start:]` after `tokens[:start]`."""
     tokens = tuple(int(t) for t in tokens if t >= 0)

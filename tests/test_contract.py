@@ -192,4 +192,5 @@ def test_a_ruled_out_task_keeps_a_valid_state(name):
 
     result = totals(tasks, np.array(oracles.all_sequences(tasks.vocab_size, 4)))
     assert_close(result, np.ones(result.shape))
-    chex.assert_tree_shape_prefix(tasks.initial_state(), (TASKS,))
+    if tasks.subfamily(np.arange(1)) is not None:
+        chex.assert_tree_shape_prefix(tasks.initial_state(), (TASKS,))

@@ -14,9 +14,13 @@ from .._text.names import quote, suggest
 _BUILT_IN = {
     "arithmetic": zoo.arithmetic,
     "einstein": zoo.einstein,
+    "even": zoo.even,
     "ginc": zoo.ginc,
+    "golden_mean": zoo.golden_mean,
     "markov_pool": zoo.markov_pool,
     "mess3": zoo.mess3,
+    "rrxor": zoo.rrxor,
+    "zero_one_random": zoo.zero_one_random,
 }
 
 

@@ -43,7 +43,7 @@ def flat(function: Callable[..., T], cursor: Cursor, *others: Array) -> T:
     return jax.tree.map(lambda x: x.reshape(shape + x.shape[1:]), function(*inputs))
 
 
-@operation(lambda cursor: jnp.isnan(cursor.progress.log_joint.total))
+@operation(lambda cursor: jnp.isnan(cursor.progress.log_joint.total), streams=True)
 def condition(reader: Reader, tokens: Int[Array, "batch time"]) -> Cursor:
     clean, spoilt = reader.screen(tokens)
     log_likelihoods, state = scores(reader, clean, states=True)
@@ -52,7 +52,7 @@ def condition(reader: Reader, tokens: Int[Array, "batch time"]) -> Cursor:
     return Cursor(progress, lengths(clean), jnp.any(reader.is_eos(clean), axis=1))
 
 
-@operation(lambda result: jnp.isnan(result[0].progress.log_joint.total))
+@operation(lambda result: jnp.isnan(result[0].progress.log_joint.total), streams=True)
 def extend(
     reader: Reader, cursor: Cursor, tokens: Int[Array, "*batch time"]
 ) -> tuple[Cursor, Float[Array, " *batch"]]:

@@ -18,24 +18,26 @@ from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
 from .._numerics.module import Module, replaced
 from .._numerics.precision import warn_of_evidence
+from .._numerics.rows import trimmed
 from .._numerics.tables import (
     TableLike,
     is_traced,
     log_table,
 )
 from .._storage.saving import saved_as
-from .._tasks.base import AbstractTasks
+from .._tasks.base import AbstractTasks, require_length
 from .._tasks.contract import check_tasks
 from .._text.batch import Batch, per_sequence, warn_of_length
 from .._text.labelled import by_name
 from .._text.names import find
-from .._text.tokens import Ragged, Tokens, concatenate, padded
+from .._text.tokens import Ragged, Tokens, concatenate, longest, padded
 from .._text.vocabulary import Text, Vocabulary
-from . import cursor, naming, reader, responses, sampling
+from . import cursor, hindsight, naming, reader, responses, sampling
 from .errors import raise_if_impossible
+from .hindsight import Decoding
 from .posterior import Posterior
 from .reader import Reader
-from .sampling import Sample
+from .sampling import Sample, StateSample
 from .stream import Stream
 
 T = TypeVar("T")
@@ -185,11 +187,52 @@ class Language(Module):
     def beliefs(
         self, tokens: Text, *, throw: bool = True
     ) -> Float[Array, "*batch time+1 task state"]:
-        """For HMMs, q(task, the state that emitted token t | the first t tokens) for every t.
+        """What the reader believes of the task and its hidden state, after each token.
 
-        Row 0 is the start law, and so is each task's part of the row after a delimiter.
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives NaN.
+
+        Returns:
+            Row t is q(task, the state behind token t | the first t tokens), counting from 1. Row 0
+            is the start law, and so is each task's part of the row after a delimiter.
         """
         return self._per_position(reader.beliefs, tokens, reader.count_beliefs(self._tasks), throw)
+
+    def smoothed_beliefs(
+        self, tokens: Text, *, throw: bool = True
+    ) -> Float[Array, "*batch time+1 task state"]:
+        """The same beliefs in hindsight: where was the process, now that the whole text is known?
+
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives NaN.
+
+        Returns:
+            The rows of `beliefs`, each given the whole text.
+        """
+        width = reader.count_beliefs(self._tasks)
+        return self._per_position(hindsight.smoothed, tokens, width, throw)
+
+    def most_likely_states(self, tokens: Text, *, throw: bool = True) -> Decoding:
+        """The one task and sequence of hidden states that best explain a text (Viterbi).
+
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives -1.
+
+        Returns:
+            The task, a state for each token, and their joint log-probability with the text.
+        """
+        ids = self.encode(tokens)
+        check_size((*ids.shape, self.num_tasks), "Each task's best states", "Pass fewer sequences.")
+        warn_of_length(ids)
+        batch = Batch(ids)
+        task, states, log_prob = hindsight.decoded(self._reader, batch.tokens)
+        task, log_prob = batch.per_sequence((task, log_prob))
+        if throw and not is_traced(task):
+            self._require_possible(np.asarray(task) >= 0, ids)
+        return Decoding(task, trimmed(states, batch.shape, (batch.length,)), log_prob)
 
     def condition(
         self, tokens: Text = (), *, task: str | int | None = None, throw: bool = True
@@ -240,12 +283,27 @@ class Language(Module):
 
         `tasks` fixes the task of all or of each, by name or id; by default they follow the prior.
         """
-        num, length = count(num, "num"), count(length, "length")
-        check_size((num, length), "The sample", "Draw it in parts, each with its own key.")
-        ids: Any = None
-        if tasks is not None:
-            ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
-        return sampling.sample(self._reader, as_key(key), num, length, ids)
+        return self._sample(key, num, length, tasks, False)
+
+    def sample_states(
+        self,
+        key: PRNGKeyArray,
+        num: int,
+        length: int,
+        tasks: Int[ArrayLike, " #num"] | str | Sequence[int | str] | None = None,
+    ) -> StateSample:
+        """Draw the documents of `sample`, and keep the hidden states that wrote them.
+
+        Args:
+            key: A JAX random key. It gives the same tokens as in `sample`.
+            num: The number of documents.
+            length: The tokens in each.
+            tasks: As in `sample`.
+
+        Returns:
+            The tokens, the tasks, and the true state behind each token.
+        """
+        return self._sample(key, num, length, tasks, True)
 
     def with_prior(self, prior: TableLike | Mapping[str, Any]) -> "Language":
         """The same language under another prior over its tasks.
@@ -279,6 +337,14 @@ class Language(Module):
         execution = Execution(budget, parallel_in_time, self._execution.placement)
         return replaced(self, _execution=execution)
 
+    def _sample(self, key: Any, num: int, length: int, tasks: Any, with_states: bool) -> Any:
+        num, length = count(num, "num"), count(length, "length")
+        check_size((num, length), "The sample", "Draw it in parts, each with its own key.")
+        ids: Any = None
+        if tasks is not None:
+            ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
+        return sampling.sample(self._reader, as_key(key), num, length, ids, with_states)
+
     def _sharded(self, mesh: Mesh) -> "Language":
         tasks, placement = split(self.tasks, mesh)
         execution, log_prior = self._execution._replace(placement=placement), self.log_prior
@@ -294,10 +360,13 @@ class Language(Module):
         return by_name(values, self._task_names, self.num_tasks, "task", name)
 
     def _read(self, text: Text) -> Tokens | Ragged:
-        text = text.tokens if isinstance(text, Sample) else text
-        return self.vocabulary.read(
+        text = text.tokens if isinstance(text, Sample | StateSample) else text
+        texts = self.vocabulary.read(
             text, lambda prompt: naming.join(prompt, self._tasks, self.vocabulary, self.delimiter)
         )
+        if self._tasks._how_to_lengthen() and not is_traced(texts):
+            require_length(self._tasks, longest(texts))
+        return texts
 
     def _per_sequence(
         self,

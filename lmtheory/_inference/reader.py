@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial, wraps
-from typing import Any, NamedTuple, TypeAlias, TypeVar, final
+from typing import Any, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -14,10 +14,11 @@ from .._execution import cores, tiling
 from .._execution.options import Execution
 from .._execution.tile import Tile
 from .._kernels.base import Kernel, State
+from .._kernels.merging import Prediction, merged_predictions
 from .._numerics.compiling import compiled
 from .._numerics.logspace import float_dtype, logaddexp, logsumexp
 from .._numerics.module import replaced
-from .._numerics.sums import RunningSum, add_up
+from .._numerics.sums import RunningSum
 from .._numerics.tables import is_traced
 from .._tasks.base import AbstractTasks, footprint, kernel_of
 from .._text.tokens import PAD, screen
@@ -40,9 +41,16 @@ class Reader(eqx.Module):
     def tile(self, clean: Int[Array, "batch time"], state: State = None) -> Tile:
         return Tile(self.tasks, self.log_weights, clean, state)
 
-    def per_task(self, work: Work[tuple[T, Any]], tile: Tile, axis: int) -> tuple[T, Any]:
+    def sized(self, length: int) -> "Reader":
+        """For texts of at most so many tokens, where no state outlives the call."""
+        tasks = self.tasks._sized(length)
+        return self if tasks is self.tasks else replaced(self, tasks=tasks)
+
+    def per_task(
+        self, work: Work[tuple[T, Any]], tile: Tile, axis: int, *, back: bool = False
+    ) -> tuple[T, Any]:
         """`tiling.per_task`, for work that is given each tile's kernel. Its rows are tokens."""
-        cost = footprint(self.tasks, self.execution, tile.rows.shape[1], False)
+        cost = footprint(self.tasks, self.execution, tile.rows.shape[1], False, back)
         return tiling.per_task(self._on_tile(work), tile, cost, self.execution, axis)
 
     def merged(
@@ -80,12 +88,14 @@ def operation(
     width: Callable[[AbstractTasks], int] = lambda _: 0,
     *,
     predicting: bool = False,
+    streams: bool = False,
 ) -> Callable[[Callable[..., T]], Callable[..., T]]:
     """`compiled`, for a function of a reader and of arrays whose rows end with the tokens'.
 
     For known input, it leaves out the kernels' slow routes until a text needs one, and shares a
     large batch among the cores. `doubted` finds the NaN that marks such a text in the result,
-    and `width` is about how many numbers the result has for each token.
+    and `width` is about how many numbers the result has for each token. With `streams`, states
+    come in or go out, so they must keep their full size.
     """
 
     def decorate(function: Callable[..., T]) -> Callable[..., T]:
@@ -100,6 +110,7 @@ def operation(
         @wraps(function)
         def call(reader: Reader, *rows: Any) -> T:
             run, tokens = reader.execution, rows[-1]
+            reader = reader if streams else reader.sized(tokens.shape[-1])
             if run.placement or is_traced((reader, rows, jax.device_put(0))):
                 return general(reader, *rows)
             size = tokens.size * width(reader.tasks)
@@ -199,6 +210,7 @@ def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Arra
     def work(kernel: Kernel, tile: Tile) -> Array:
         return kernel.rows(tile.log_weights, tile.rows, lambda now: now.possible)
 
+    reader = reader.sized(tokens.shape[1])
     clean, spoilt = reader.screen(tokens)
     return reader.merged(work, lambda x, y, _: x | y, reader.tile(clean)) & ~spoilt
 
@@ -207,14 +219,13 @@ def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Arra
 def next_log_probs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
-    def work(kernel: Kernel, tile: Tile) -> _Prediction:
-        log_mass = logsumexp(tile.log_weights)
-        log_probs, possible = kernel.predict(tile.log_weights, tile.rows)
-        masses = jnp.full(len(possible), log_mass)
-        return _Prediction(masses, log_probs, possible & (log_mass > -jnp.inf))
+    def work(kernel: Kernel, tile: Tile) -> Prediction:
+        return Prediction.of(kernel, tile.log_weights, tile.rows)
 
     clean, spoilt = reader.screen(tokens)
-    _, log_probs, possible = reader.merged(work, _mixed, reader.tile(clean), predicting=True)
+    _, log_probs, possible = reader.merged(
+        work, merged_predictions, reader.tile(clean), predicting=True
+    )
     if reader.eos is not None:
         ended = jnp.pad(jnp.cumsum(reader.is_eos(clean), axis=1), ((0, 0), (1, 0))) > 0
         log_probs = jnp.where(ended[..., None], -jnp.inf, log_probs)
@@ -223,6 +234,7 @@ def next_log_probs(
 
 
 def count_beliefs(tasks: AbstractTasks) -> int:
+    tasks = tasks._sized(1)
     return jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state())).size
 
 
@@ -248,39 +260,3 @@ def _rows(
         return method(kernel)(tile.log_weights, tile.rows), None
 
     return reader.per_task(work, reader.tile(clean), axis=2)[0]
-
-
-class _Prediction(NamedTuple):
-    """What a reader predicts who knows that the task is in some set."""
-
-    log_mass: Float[Array, " batch"]
-    """The set's prior."""
-    log_probs: Float[Array, "batch time+1 vocab"]
-    possible: Bool[Array, "batch time+1"]
-
-
-def _mixed(
-    first: _Prediction, second: _Prediction, tokens: Int[Array, "batch time"]
-) -> _Prediction:
-    """The reader of two sets together. Their own predictions say how the odds between them move."""
-    both, sides = first.possible & second.possible, (first, second)
-    taken = [
-        jnp.take_along_axis(x.log_probs[:, :-1], jnp.maximum(tokens, 0)[..., None], axis=2)[..., 0]
-        for x in sides
-    ]
-    counted = both & jnp.pad(tokens != PAD, ((0, 0), (1, 0)), constant_values=True)
-    steps = [
-        jnp.where(counted, jnp.column_stack([x.log_mass, moves]), 0.0)
-        for x, moves in zip(sides, taken, strict=True)
-    ]
-    log_odds = add_up(lambda x: jnp.cumsum(x, axis=1), steps[0] - steps[1], both.shape[1]).value
-    weighted = [
-        jnp.where(
-            x.possible[..., None],
-            jnp.where(both, jax.nn.log_sigmoid(odds), 0.0)[..., None] + x.log_probs,
-            -jnp.inf,
-        )
-        for x, odds in zip(sides, (log_odds, -log_odds), strict=True)
-    ]
-    log_mass = logaddexp(first.log_mass, second.log_mass)
-    return _Prediction(log_mass, logaddexp(*weighted), first.possible | second.possible)

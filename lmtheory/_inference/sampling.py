@@ -23,18 +23,34 @@ class Sample(NamedTuple):
     tasks: Int[Array, " num"]
 
 
+class StateSample(NamedTuple):
+    """Sampled documents, the task of each, and the hidden state behind each token."""
+
+    tokens: Int[Array, "num length"]
+    tasks: Int[Array, " num"]
+    states: Int[Array, "num length"]
+    """As in row t + 1 of `beliefs`. Padding and delimiters have -1."""
+
+
 @compiled
 def sample(
-    reader: Reader, key: PRNGKeyArray, num: int, length: int, tasks: Int[Array, " #num"] | None
-) -> Sample:
-    family = reader.tasks
+    reader: Reader,
+    key: PRNGKeyArray,
+    num: int,
+    length: int,
+    tasks: Int[Array, " #num"] | None,
+    with_states: bool = False,
+) -> Any:
+    family = reader.tasks._sized(length)
 
-    def document(key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, " length"]:
-        def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, Array]:
+    def document(key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array | None]:
+        def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, tuple]:
             state, ended = carry
             token, state = family.sampler_step(random.fold_in(token_key, position), task, state)
-            token = jnp.where(ended, PAD, token)
-            return (state, (token == PAD) | reader.is_eos(token)), token
+            token, hidden = jnp.where(ended, PAD, token), None
+            if with_states:
+                hidden = jnp.where(token == PAD, PAD, family.sampler_hidden(task, state))
+            return (state, (token == PAD) | reader.is_eos(token)), (token, hidden)
 
         start_key, token_key = random.split(key)
         unknown = (task < 0) | (task >= len(reader.log_prior))  # A bad traced id: no tokens.
@@ -47,8 +63,9 @@ def sample(
     tasks = jnp.broadcast_to(chosen, (num,))
     keys = random.split(text_key, num)
     width = max(1, reader.execution.room // _numbers_held(family, key))
-    tokens = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)
-    return place(Sample(tokens, tasks), reader.execution.mesh)
+    tokens, states = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)
+    result = Sample(tokens, tasks) if states is None else StateSample(tokens, tasks, states)
+    return place(result, reader.execution.mesh)
 
 
 def _numbers_held(family: AbstractTasks, key: PRNGKeyArray) -> int:

@@ -1,6 +1,8 @@
 """Languages written by hand in TOML or JSON. `docs/files.md` describes the keys."""
 
-from collections.abc import Callable
+import functools
+import itertools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,16 @@ import numpy as np
 from .._inference.language import Language
 from .._numerics.limits import check_power, check_size
 from .._tasks.base import AbstractTasks
+from .._tasks.change_point import ChangePointTasks
+from .._tasks.context_tree import ContextTreeTasks
 from .._tasks.delimited import Delimited
+from .._tasks.dirichlet import DirichletTasks
 from .._tasks.edge_hmm import EdgeHMMTasks
 from .._tasks.hmm import HMMTasks
 from .._tasks.ngram import NGramTasks
+from .._tasks.switching import SwitchingTasks
 from .._tasks.table import TableTasks
+from .._tasks.union import UnionTasks
 from .._text.documents import check_keys, number, read_document, whole_number
 from .._text.names import as_names, canonical, find
 from .named_tables import MAX_ENTRIES, Axes, read_table
@@ -23,7 +30,15 @@ _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
     "table": ([], ["tables"], []),
     "hmm": (["states"], ["initial", "transitions", "emissions"], []),
     "edge-hmm": (["states"], ["initial", "edges"], []),
+    "dirichlet": ([], ["order", "alpha"], []),
+    "context-tree": (["depth", "max_length"], [], ["alpha", "split"]),
+    "switching": (["inner"], ["rate"], []),
+    "change-point": (["inner"], ["hazards"], []),
+    "union": (["parts"], [], []),
 }
+_OPTIONAL_KEYS = {"dirichlet": ["max_length"], "change-point": ["max_length"]}
+_OWN_KEYS = ["tasks", "order", "states", "depth", "max_length", "inner", "parts"]
+_MOST_FAMILIES = 64
 _REMEDY = "Build it in Python and use lt.save."
 
 
@@ -32,34 +47,85 @@ def read_language(path: Path) -> Language:
 
 
 def _language(spec: Any) -> Language:
-    common = ["family", "vocabulary", "tasks", "delimiter", "eos", "delimited"]
-    check_keys(spec, "", [*common, "order", "states"], required=common[:3])
-    families = list(_FAMILY_KEYS)
-    family = families[find(str(spec["family"]).strip().lower(), families, "family")]
-    own, required, optional = _FAMILY_KEYS[family]
-    for key in sorted(set(spec) - {*common, *own}):
-        raise ValueError(f"The key {key!r} does not belong to the family {family!r}.")
-    check_keys(spec, "", common + own, required=own)
+    common = ["vocabulary", "delimiter", "eos", "delimited"]
+    check_keys(spec, "", ["family", *common, *_OWN_KEYS], required=["family", "vocabulary"])
     for key in ("delimiter", "eos"):
         if not isinstance(spec.get(key, ""), str):
             raise ValueError(f"{key} must be the name of a token, in quotes.")
-    if not isinstance(spec["tasks"], dict) or not spec["tasks"]:
-        raise ValueError("tasks must be a table with one entry for each task: [tasks.NAME].")
-    for name, task in spec["tasks"].items():
-        check_keys(task, f"tasks.{name}", [*required, *optional, "prior"], required)
-
-    words = _names(spec, "vocabulary")
-    tasks, delimiter = _family(family, spec, words), spec.get("delimiter")
+    words, delimiter = _names(spec, "vocabulary"), spec.get("delimiter")
+    own = {key: value for key, value in spec.items() if key not in common}
+    tasks, named = _nested(own, words, spec.get("eos"), itertools.count(1))
     if "delimited" in spec:
         tasks, words, delimiter = _delimited(tasks, spec["delimited"], words, delimiter)
     return Language(
         tasks,
-        _prior(spec["tasks"]),
+        _prior(named),
         vocabulary=words,
-        task_names=list(spec["tasks"]),
+        task_names=list(named),
         delimiter=delimiter,
         eos=spec.get("eos"),
     )
+
+
+def _nested(
+    spec: Any, words: tuple[str, ...], eos: str | None, seen: Iterator[int]
+) -> tuple[AbstractTasks, dict[str, Any]]:
+    """A family, which may hold others, and the entry of each of its tasks by name."""
+
+    def inside(node: Any, key: str) -> tuple[AbstractTasks, dict[str, Any]]:
+        if next(seen) >= _MOST_FAMILIES:
+            raise ValueError(f"A file may hold {_MOST_FAMILIES} families. {_REMEDY}")
+        check_keys(node, key, ["family", *_OWN_KEYS], required=["family"])
+        try:
+            return _nested(node, words, eos, seen)
+        except ValueError as error:
+            raise ValueError(f"In {key}: {error}") from None
+
+    families = list(_FAMILY_KEYS)
+    family = families[find(str(spec["family"]).strip().lower(), families, "family")]
+    own, required, optional = _FAMILY_KEYS[family]
+    own = own if family == "union" else ["tasks", *own]
+    for key in sorted(set(spec) - {"family", *own, *_OPTIONAL_KEYS.get(family, [])}):
+        raise ValueError(f"The key {key!r} does not belong to the family {family!r}.")
+    check_keys(spec, "", spec, required=own)
+    if family == "union":
+        if not isinstance(spec["parts"], list) or not spec["parts"]:
+            raise ValueError("parts must be a list of families, each under its own [[parts]].")
+        parts = [inside(part, f"parts[{i}]") for i, part in enumerate(spec["parts"])]
+        as_names([name for _, named in parts for name in named], "The parts' tasks", spaces=True)
+        return UnionTasks(*(x for x, _ in parts)), {k: x for _, y in parts for k, x in y.items()}
+    if not isinstance(named := spec["tasks"], dict) or not named:
+        raise ValueError("tasks must be a table with one entry for each task: [tasks.NAME].")
+    for name, task in named.items():
+        check_keys(task, f"tasks.{name}", [*required, *optional, "prior"], required)
+
+    def each(key: str, read: Callable = number, default: Any = None) -> list[Any]:
+        return [read(task.get(key, default), f"tasks.{name}.{key}") for name, task in named.items()]
+
+    longest: Any = whole_number(spec["max_length"], "max_length") if "max_length" in spec else None
+    if family == "dirichlet":
+        orders = each("order", whole_number)
+        return DirichletTasks(len(words), orders, each("alpha"), max_length=longest), named
+    if family == "context-tree":
+        depth, alpha = whole_number(spec["depth"], "depth"), each("alpha", default=0.5)
+        options = {"max_length": longest, "alpha": alpha, "split": each("split", default=0.5)}
+        return ContextTreeTasks(len(words), depth, **options), named
+    if "inner" not in spec:
+        return _family(family, spec, words, eos), named
+    inner, entries = inside(spec["inner"], "inner")
+    if family == "switching":
+        return SwitchingTasks(inner, each("rate"), _prior(entries)), named
+    check_size((len(named), longest or 0), "The hazards", _REMEDY, MAX_ENTRIES)
+    hazards = each("hazards", functools.partial(_hazards, longest))
+    return ChangePointTasks(inner, hazards, _prior(entries)), named
+
+
+def _hazards(longest: int | None, node: Any, key: str) -> list[float]:
+    if isinstance(node, list) != (longest is None):
+        raise ValueError(f"{key} must be a list, or else one number beside a max_length.")
+    if longest is not None:
+        return [number(node, key)] * (longest - 1)
+    return [number(x, f"{key}[{i}]") for i, x in enumerate(node)]
 
 
 def _delimited(
@@ -91,9 +157,11 @@ def _names(spec: dict[str, Any], key: str) -> tuple[str, ...]:
     return as_names(spec[key], key, spaces=False)
 
 
-def _family(family: str, spec: dict[str, Any], words: tuple[str, ...]) -> AbstractTasks:
+def _family(
+    family: str, spec: dict[str, Any], words: tuple[str, ...], eos: str | None
+) -> AbstractTasks:
     tasks = spec["tasks"]
-    end = canonical(spec["eos"]) if "eos" in spec and family in ("ngram", "table") else None
+    end = canonical(eos) if eos is not None and family in ("ngram", "table") else None
 
     def stack(
         key: str, axes: Axes, outcome_axes: int = 1, get: Callable | None = None

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._execution.options import Execution
 from .._numerics.arrays import select, size_of
-from .._numerics.logspace import float_dtype, log_normalize, logsumexp
+from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.loops import long_scan, redone
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
@@ -19,13 +19,25 @@ from .._text.tokens import PAD
 T = TypeVar("T")
 
 State: TypeAlias = Any
-"""A pytree of fixed shape, with a leading task axis."""
+"""A pytree of fixed shape. In a family that gives `subfamily`, it has a leading task axis."""
 
 Texts: TypeAlias = Int[Array, "batch time"]
 """Tokens that are in range, and padded on the right."""
 
 Predictions: TypeAlias = tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]
 """The next token's law after each prefix, and whether that prefix is possible."""
+
+PlainLaws: TypeAlias = Callable[[State], tuple[Float[Array, "task vocab"], Float[Array, ""]]]
+"""From a state to the next token's laws, and a floor under the logs of their entries above 0."""
+
+Restarts: TypeAlias = Bool[Array, "batch time"] | None
+"""Places whose token is not read, and after which every task starts afresh."""
+
+Smoothed: TypeAlias = tuple[RunningSum, Float[Array, "batch time+1 task hidden"]]
+"""log q(text | task), and each task's law of its hidden states given the whole text."""
+
+Decoded: TypeAlias = tuple[RunningSum, Int[Array, "batch task time"]]
+"""For each task, the greatest log q(states, text | task), and those states."""
 
 
 @runtime_checkable
@@ -106,6 +118,21 @@ class Kernel:
 
         return self.rows(log_prior, tokens, observe)
 
+    def smoothed(self, tokens: Texts, restarts: Restarts = None) -> Smoothed:
+        raise self._no_way_back()
+
+    def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
+        raise self._no_way_back()
+
+    def plain_laws(self) -> PlainLaws:
+        """For a loop in linear space. What can be prepared before the loop is prepared here."""
+
+        def laws(state: State) -> tuple[Array, Array]:
+            log_laws = self.tasks.next_log_probs(state).astype(float_dtype())
+            return jnp.exp(log_laws), least_finite(log_laws)
+
+        return laws
+
     def restarting(self) -> "Kernel":
         """This kernel with one more token, which has weight 1 and starts every task afresh."""
         return Kernel(_Restarting(self.tasks), self.run)
@@ -130,9 +157,20 @@ class Kernel:
         """About how many numbers this holds at once for each pair of a text and a task."""
         return self._state_lane() + 3 * self.tasks.vocab_size
 
+    def past(self, time: int) -> int:
+        """About how many more it holds to look back over a text."""
+        beliefs = jax.eval_shape(lambda: self.tasks.log_beliefs(self.tasks.initial_state()))
+        return 4 * (time + 1) * beliefs.shape[1]
+
     def effort(self, predicting: bool) -> int:
         """About how many operations a token takes, in a loop that XLA would keep to one core."""
         return 8 * self.tasks.num_tasks * self.tasks.vocab_size
+
+    def _no_way_back(self) -> TypeError:
+        return TypeError(
+            f"{type(self.tasks).__name__} does not say how its hidden states follow one another, "
+            "so only beliefs, which look at the past alone, are known. Write it as lt.HMMTasks."
+        )
 
     def _guarded(
         self, safe: Array, fast: T, exact: Callable[[Any], T], texts: Any, least: int = 0

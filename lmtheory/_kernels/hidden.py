@@ -20,8 +20,8 @@ from .._numerics.logspace import (
 from .._numerics.sums import RunningSum
 from .._numerics.tables import Table, is_traced
 from .._text.tokens import PAD
-from . import filtering
-from .base import Kernel, Predictions, Progress, State, Texts
+from . import filtering, hindsight
+from .base import Decoded, Kernel, Predictions, Progress, Restarts, Smoothed, State, Texts
 from .forms import EdgesEmit, Form, StatesEmit
 from .forward import MAX_UNROLLED_STATES, Space
 from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords, Recursion
@@ -87,6 +87,19 @@ class Hidden(Kernel):
             return generic(tokens)
         log_joint, beliefs, safe = filtering.trajectories(self._rows(tokens), log_prior, True)
         return self._guarded(safe, (log_joint, beliefs), generic, tokens)
+
+    def smoothed(self, tokens: Texts, restarts: Restarts = None) -> Smoothed:
+        def exact(some: Texts) -> Smoothed:
+            return hindsight.smooth(hindsight.trellis(self._form, some), some, restarts)
+
+        form = self._form
+        if restarts is not None or isinstance(form, EdgesEmit):
+            return exact(tokens)
+        fast, safe = hindsight.smooth_plainly(form, tokens)
+        return self._guarded(safe, fast, exact, tokens)
+
+    def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
+        return hindsight.decode(hindsight.trellis(self._form, tokens), tokens, restarts)
 
     def restarting(self) -> Kernel:
         run = self.run._replace(parallel_in_time=False)

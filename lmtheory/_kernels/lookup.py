@@ -28,7 +28,7 @@ from .._numerics.logspace import (
 from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum, add_up
 from .._text.tokens import PAD, lengths, repeat_last_row
-from .base import Kernel, Predictions, State, Texts
+from .base import Kernel, PlainLaws, Predictions, State, Texts
 
 _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
@@ -61,6 +61,11 @@ class Lookup(Kernel):
         return self._guarded(
             safe, (log_probs, possible), lambda some: generic(log_prior, some), tokens
         )
+
+    def plain_laws(self) -> PlainLaws:
+        log_rows = self.log_rows.astype(float_dtype())
+        laws, log_least = jnp.exp(log_rows.swapaxes(0, 1)), least_finite(log_rows)
+        return lambda state: (take(laws, state[0]), log_least)
 
     def restarting(self) -> Kernel:
         def next_row(row: Array, token: Array) -> Array:

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import in_blocks
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum, add_up
-from .._text.tokens import PAD, lengths
-from .base import Kernel, Predictions, State, Texts
+from .._text.tokens import PAD, lengths, repeat_last_row
+from .base import Decoded, Kernel, Predictions, Restarts, Smoothed, State, Texts
 
 
 class DelimitedState(NamedTuple):
@@ -45,13 +46,7 @@ class Segments(Kernel):
             inner, terms = self._translate(tokens)
             return self.inner.restarting().sums(inner).plus(_total(terms))
         segments, misplaced = self._cut(tokens)
-        scores = self.inner.sums(segments.reshape(-1, segments.shape[-1]))
-
-        def by_text(each: Float[Array, "segment task"]) -> Float[Array, "batch task"]:
-            return jnp.sum(each.reshape(*segments.shape[:2], -1), axis=1)
-
-        total = add_up(by_text, scores.total, tokens.shape[1]).add(by_text(scores.error))
-        return total.only_if(~misplaced[:, None])
+        return _by_text(self.inner.sums(lax.collapse(segments, 0, 2)), misplaced, tokens)
 
     def read(self, tokens: Texts, start: State = None) -> tuple[RunningSum, State]:
         if self.every is None or start is not None:
@@ -93,6 +88,37 @@ class Segments(Kernel):
         inner, terms = self._translate(tokens)
         log_joint, beliefs = self.inner.restarting().beliefs(log_prior, inner)
         return log_joint.plus(_so_far(terms)), beliefs
+
+    def smoothed(self, tokens: Texts, restarts: Restarts = None) -> Smoothed:
+        sums, laws = self._look_back(self.inner.smoothed, tokens, restarts)
+        if self.every is not None:  # Each example's start law is the row after a delimiter.
+            laws = repeat_last_row(laws.reshape(len(tokens), -1, *laws.shape[2:]), tokens)
+        return sums, laws
+
+    def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
+        sums, states = self._look_back(self.inner.decoded, tokens, restarts)
+        if self.every is not None:
+            states = jnp.pad(states, ((0, 0), (0, 0), (0, 1)), constant_values=PAD)
+            states = states.reshape(len(tokens), -1, *states.shape[1:]).swapaxes(1, 2)
+            states = lax.collapse(states, 2, 4)[..., : tokens.shape[1]]
+        return sums, states
+
+    def past(self, time: int) -> int:
+        length = min(self.every or time, time)
+        return (time // (length + 1) + 2) * self.inner.past(length)
+
+    def _look_back(
+        self, method: Any, tokens: Texts, restarts: Restarts
+    ) -> tuple[RunningSum, Array]:
+        if restarts is not None:
+            raise TypeError("lmtheory cannot look back over a Delimited inside a Delimited(rate=).")
+        if self.every is None:
+            found = tokens == self.delimiter
+            sums, results = method(jnp.where(found, 0, tokens), found)
+            return sums.plus(_total(self._translate(tokens)[1])), results
+        segments, misplaced = self._cut(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
+        sums, results = method(lax.collapse(segments, 0, 2))
+        return _by_text(sums, misplaced, tokens), results
 
     def effort(self, predicting: bool) -> int:
         return self.inner.effort(predicting)
@@ -159,6 +185,16 @@ class Kinds(Kernel):
         log_joint, beliefs = self.inner.beliefs(log_prior, merged)
         return log_joint.plus(_so_far(terms)), beliefs
 
+    def smoothed(self, tokens: Texts, restarts: Restarts = None) -> Smoothed:
+        merged, terms = self._merge(tokens)
+        sums, laws = self.inner.smoothed(merged, restarts)
+        return sums.plus(_total(terms)), laws
+
+    def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
+        merged, terms = self._merge(tokens)
+        sums, states = self.inner.decoded(merged, restarts)
+        return sums.plus(_total(terms)), states
+
     def effort(self, predicting: bool) -> int:
         return self.inner.effort(predicting)
 
@@ -169,6 +205,16 @@ class Kinds(Kernel):
         first = self.inner.delimiter
         terms = jnp.where(tokens >= first, self.log_kinds[jnp.maximum(tokens - first, 0)], 0.0)
         return jnp.minimum(tokens, first), terms.astype(float_dtype())
+
+
+def _by_text(scores: RunningSum, misplaced: Bool[Array, " batch"], tokens: Texts) -> RunningSum:
+    """From the scores of the examples, `[batch * example, task]`."""
+
+    def by_text(each: Float[Array, "segment task"]) -> Float[Array, "batch task"]:
+        return jnp.sum(each.reshape(len(tokens), -1, each.shape[1]), axis=1)
+
+    total = add_up(by_text, scores.total, tokens.shape[1]).add(by_text(scores.error))
+    return total.only_if(~misplaced[:, None])
 
 
 def _places(tokens: Texts, more: int) -> Int[Array, "1 _"]:

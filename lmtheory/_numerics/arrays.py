@@ -25,6 +25,11 @@ def select(condition: Bool[Array, ""], if_true: T, if_false: T) -> T:
     )
 
 
+def in_dtypes_of(old: T, new: T) -> T:
+    """A new state that a loop can carry in place of the old one."""
+    return jax.tree.map(lambda x, y: jnp.asarray(y, jnp.result_type(x)), old, new)
+
+
 def in_blocks(
     x: Shaped[Array, " time *rest"], size: int, fill: int | float
 ) -> Shaped[Array, "..."]:

@@ -204,3 +204,27 @@ def _check_laws(
                 "the transpose, np.swapaxes(table, -1, -2)."
             )
         raise ValueError(message)
+
+
+def one_each(**values: Any) -> list[Table]:
+    """Numbers or lists of them, broadcast to one entry for each task."""
+    tables = {name: as_table(value, name) for name, value in values.items()}
+    sizes = {name: table.size for name, table in tables.items()}
+    if any(table.ndim > 1 for table in tables.values()) or len({1, *sizes.values()}) > 2:
+        shapes = " and ".join(f"{name} has shape {x.shape}" for name, x in tables.items())
+        raise ValueError(f"Give one number, or a list with one for each task, but {shapes}.")
+    return [namespace(x).broadcast_to(x, (max(sizes.values()),)) for x in tables.values()]
+
+
+def log_coins(heads: Table, name: str) -> Array:
+    """`log_coin` for an array of probabilities, which are checked if they are known."""
+    if isinstance(heads, np.ndarray) and not (inside := (heads >= 0) & (heads <= 1)).all():
+        raise ValueError(f"{name} must lie between 0 and 1, but holds {heads[~inside][0]}.")
+    return to_log(normalized(namespace(heads).stack([1 - heads, heads], axis=-1), name))
+
+
+def log_positives(values: Table, name: str) -> Array:
+    """The logs of finite numbers above 0, which are checked if they are known."""
+    if isinstance(values, np.ndarray) and not (fine := (values > 0) & (values < np.inf)).all():
+        raise ValueError(f"{name} must be finite and above 0, but holds {values[~fine][0]}.")
+    return to_log(values)

@@ -5,6 +5,7 @@ A description holds a `kind`, its settings and its parts. Tensors are named by t
 goes through the constructors, so a file is checked like any other input.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -90,6 +91,10 @@ def describe(thing: Any, prefix: str = "") -> Saved:
     tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
     for part in own.parts:
         name = part.lstrip("_")
+        if isinstance(getattr(thing, part), functools.partial):
+            raise TypeError(
+                f"A {type(thing).__name__} cannot be saved, because files hold no code."
+            )
         description[name], more = describe(getattr(thing, part), f"{prefix}{name}.")
         tensors |= more
     return description, tensors

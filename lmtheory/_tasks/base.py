@@ -92,6 +92,10 @@ class AbstractTasks(Module):
         token = categorical(key, self.next_log_probs(carry)[task])
         return token, select(token != PAD, self.advance(carry, jnp.maximum(token, 0)), carry)
 
+    def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:
+        """The true hidden state behind the last token that `sampler_step` drew, from its carry."""
+        raise TypeError(f"{type(self).__name__} draws no hidden states: it has no sampler_hidden.")
+
     def _as_kernel(self, run: Execution) -> Kernel:
         """The kernel that knows this form of law. It picks its own algorithms."""
         return Kernel(self, run)
@@ -99,6 +103,30 @@ class AbstractTasks(Module):
     def _built(self) -> "AbstractTasks":
         """The family with its tables at hand, for one that makes them when they are needed."""
         return self
+
+    def _sized(self, length: int) -> "AbstractTasks":
+        """The same law on texts of at most `length` tokens, perhaps with a smaller state."""
+        return self
+
+    def _how_to_lengthen(self) -> str | None:
+        """If a text past `max_length` is a mistake, and not merely impossible, the way round."""
+        return None
+
+
+def has_hidden_states(tasks: AbstractTasks) -> bool:
+    tasks = tasks._sized(1)
+    try:
+        jax.eval_shape(lambda: tasks.log_beliefs(tasks.initial_state()))
+    except TypeError:
+        return False
+    return True
+
+
+def require_length(tasks: AbstractTasks, length: int) -> None:
+    if (remedy := tasks._how_to_lengthen()) is None:
+        return
+    if length > (most := tasks.text_structure().max_length or length):
+        raise ValueError(f"A text has {length:,} tokens, and these tasks allow {most:,}. {remedy}")
 
 
 def kernel_of(tasks: AbstractTasks, run: Execution) -> Kernel:
@@ -117,21 +145,28 @@ class _OwnScores(Kernel):
         return RunningSum.of(self.score(tokens).astype(float_dtype()))
 
 
-def footprint(tasks: AbstractTasks, run: Execution, time: int, predicting: bool) -> Footprint:
-    """What the kernel holds for texts of this length. `predicting` needs whole next-token laws."""
+def footprint(
+    tasks: AbstractTasks, run: Execution, time: int, predicting: bool, back: bool = False
+) -> Footprint:
+    """What the kernel holds for texts of this length.
+
+    `predicting` needs whole next-token laws, and looking `back` needs the past.
+    """
     found = []
+
+    def lane(family: AbstractTasks) -> int:
+        kernel = kernel_of(family, run)
+        return kernel.past(time) if back else kernel.lane(time, predicting)
 
     def measure(ids: Int[Array, " 2"]) -> None:
         parts = [tasks.subfamily(ids[:size]) for size in (1, 2)]
         if parts[0] is None or parts[1] is None:
-            found.append(Footprint(None, kernel_of(tasks, run).lane(time, predicting)))
+            found.append(Footprint(None, lane(tasks)))
             return
         one, two = parts[0]._built(), parts[1]._built()
         # Arrays that the tasks share cancel. Making a table takes as much room again.
         table, stored = size_of(two) - size_of(one), size_of(parts[1]) - size_of(parts[0])
-        found.append(
-            Footprint(6 * (table + abs(table - stored)), kernel_of(one, run).lane(time, predicting))
-        )
+        found.append(Footprint(6 * (table + abs(table - stored)), lane(one)))
 
     jax.eval_shape(measure, np.zeros(2, np.int32))
     return found[0]

@@ -25,6 +25,7 @@ from .._numerics.tables import (
     probability,
 )
 from .._storage.saving import saved_as
+from .._text.tokens import PAD
 from .base import AbstractTasks, kernel_of
 from .contract import check_tasks
 from .structure import TextStructure
@@ -205,6 +206,18 @@ class Delimited(AbstractTasks):
         if self.log_kinds is not None:
             delimiter += categorical(random.fold_in(reset_key, 1), self.log_kinds)
         return jnp.where(reset, delimiter, token), (inner, jnp.where(reset, 0, position + 1))
+
+    def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:
+        if self.log_carry is not None:
+            raise TypeError("With carry > 0 no single hidden state emits a token.")
+        inner, position = carry
+        return jnp.where(position == 0, PAD, self.tasks.sampler_hidden(task, inner))
+
+    def _sized(self, length: int) -> AbstractTasks:
+        resets = self.every is not None and self.log_carry is None
+        return replaced(
+            self, tasks=self.tasks._sized(min(length, self.every or 0) if resets else length)
+        )
 
     def _as_kernel(self, run: Execution) -> Kernel:
         inner = kernel_of(self.tasks, run)

@@ -100,5 +100,8 @@ class EdgeHMMTasks(AbstractTasks):
         edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())
         return jnp.divmod(edge, self.log_initial.shape[1])
 
+    def sampler_hidden(self, task: Int[Array, ""], carry: Int[Array, ""]) -> Int[Array, ""]:
+        return carry
+
     def _as_kernel(self, run: Execution) -> Kernel:
         return Hidden(self, run, EdgesEmit(self.log_initial, self.log_edges))

@@ -12,11 +12,13 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._storage.saving import saved_as
 from .base import AbstractTasks
 from .contract import check_tasks
 from .structure import TextStructure
 
 
+@saved_as("generated", arrays=["indices"], parts=["make"])
 @final
 class GeneratedTasks(AbstractTasks):
     """`make(indices)` gives the family of the tasks with these indices.
@@ -57,6 +59,14 @@ class GeneratedTasks(AbstractTasks):
         self.make = make if is_pytree else jax.tree_util.Partial(make)
         self.indices = jax.device_put(np.arange(num_tasks, dtype=np.int32))
 
+    @classmethod
+    def _restore(cls, make: Any, indices: np.ndarray) -> "GeneratedTasks":
+        """Only a built-in maker, which is tables and no code, can have been saved."""
+        whole = cls(make, make.num_tasks)
+        if indices.ndim != 1 or not np.isin(indices, np.arange(whole.num_tasks)).all():
+            raise ValueError("indices must be a list of the tasks' ids.")
+        return eqx.tree_at(lambda x: x.indices, whole, jax.device_put(indices.astype(np.int32)))
+
     @property
     def num_tasks(self) -> int:
         return self.indices.shape[0]
@@ -91,6 +101,10 @@ class GeneratedTasks(AbstractTasks):
         family = eqx.combine(arrays, self._shape())
         token, inner = family.sampler_step(key, jnp.zeros((), jnp.int32), inner)
         return token, (arrays, inner)
+
+    def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:
+        family = eqx.combine(carry[0], self._shape())
+        return family.sampler_hidden(jnp.zeros((), jnp.int32), carry[1])
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])

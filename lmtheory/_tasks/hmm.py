@@ -99,15 +99,20 @@ class HMMTasks(AbstractTasks):
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return jax.tree.map(lambda table: table[indices], self)
 
-    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
-        return categorical(key, take(self.log_initial, task))
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array]:
+        """The state that emitted the last token, and the one that will emit the next."""
+        state = categorical(key, take(self.log_initial, task))
+        return state, state
 
     def sampler_step(
-        self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
-    ) -> tuple[Int[Array, ""], Int[Array, ""]]:
-        emit_key, move_key = random.split(key)
-        token = categorical(emit_key, take(self.log_emissions, task, carry))
-        return token, categorical(move_key, take(self.log_transitions, task, carry))
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: tuple[Array, Array]
+    ) -> tuple[Int[Array, ""], tuple[Array, Array]]:
+        (emit_key, move_key), state = random.split(key), carry[1]
+        token = categorical(emit_key, take(self.log_emissions, task, state))
+        return token, (state, categorical(move_key, take(self.log_transitions, task, state)))
+
+    def sampler_hidden(self, task: Int[Array, ""], carry: tuple[Array, Array]) -> Int[Array, ""]:
+        return carry[0]
 
     def _as_kernel(self, run: Execution) -> Kernel:
         tables = self.log_initial, self.log_transitions, self.log_emissions

@@ -80,6 +80,15 @@ class AbstractWrappedTasks(AbstractTasks):
     ) -> tuple[Int[Array, ""], Any]:
         return self._delegate.sampler_step(key, task, carry)
 
+    def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:
+        return self._delegate.sampler_hidden(task, carry)
+
+    def _sized(self, length: int) -> AbstractTasks:
+        return replaced(self, tasks=self.tasks._sized(length)) if self._only_forwards else self
+
+    def _how_to_lengthen(self) -> str | None:
+        return self.tasks._how_to_lengthen()
+
     def _as_kernel(self, run: Execution) -> Kernel:
         return kernel_of(self.tasks, run) if self._only_forwards else Kernel(self, run)
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from .._inference.language import Language
 from .._inference.posterior import Posterior
-from .._numerics.limits import require
+from .._numerics.tables import TableLike, as_known_table
 from .._text.tokens import PAD
 from .._text.vocabulary import Text
 from ._style import DASHES, STYLES, axes, finish
@@ -18,35 +18,27 @@ _NAMED_TOKENS = 40
 
 
 def trajectory(
-    posterior: Posterior,
+    posterior: Posterior | TableLike,
     *,
     language: Language | None = None,
     tokens: Text | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Draw the `posterior_trajectory` of one sequence. Of many tasks, the six that rise highest.
+    """Draw how one sequence's posterior or beliefs move. Of many lines, the six that rise highest.
 
     Args:
-        posterior: Over `[time + 1, task]`.
+        posterior: A `posterior_trajectory`, or the `beliefs` or `smoothed_beliefs` of one sequence.
         language: Gives the names of the tasks and the tokens.
         tokens: The sequence. With `language`, up to 40 tokens are written along the axis.
         ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
     """
-    require(posterior, Posterior, "posterior")
-    probs = np.asarray(posterior.probs)
-    if probs.ndim != 2:
-        raise ValueError(
-            f"posterior must be one sequence's trajectory, [time + 1, task], not {probs.shape}."
-        )
-    if abs(posterior.log_evidence[0]) > 1e-3:
-        raise ValueError(
-            "The first row of posterior has seen tokens, so this is not a trajectory. Pass the "
-            "result of posterior_trajectory, not that of posterior."
-        )
-    if language is not None and language.num_tasks != probs.shape[1]:
-        raise ValueError(
-            f"posterior has {probs.shape[1]} tasks, and language {language.num_tasks}."
-        )
+    probs, states = _lines_of(posterior)
+    tasks = probs.shape[1] // (states or 1)
+    if language is not None and language.num_tasks != tasks:
+        raise ValueError(f"posterior has {tasks} tasks, and language {language.num_tasks}.")
     words = None
     if tokens is not None:
         if language is None:
@@ -71,6 +63,38 @@ def trajectory(
     else:
         ax.locator_params(axis="x", integer=True)
     ax.set_ylim(-0.04, 1.04)
-    names = [f"task {task}" if language is None else language.task_names[task] for task in shown]
+
+    def name(line: int) -> str:
+        task, state = divmod(line, states or 1)
+        parts = [
+            f"task {task}" if language is None else language.task_names[task],
+            f"state {state}",
+        ]
+        return ", ".join(parts[:1] if states is None else parts[tasks == 1 :])
+
     beside = {"loc": "center left", "bbox_to_anchor": (1, 0.5)}
-    return finish(ax, "tokens read", "posterior", lines, names, **beside)
+    label = "posterior" if states is None else "belief"
+    return finish(ax, "tokens read", label, lines, list(map(name, shown)), **beside)
+
+
+def _lines_of(result: Posterior | TableLike) -> tuple[np.ndarray, int | None]:
+    """`[time + 1, line]`, and for beliefs the number of states."""
+    if not isinstance(result, Posterior):
+        if np.ndim(result) != 3:  # pyright: ignore[reportArgumentType]
+            raise TypeError(
+                "posterior must be of type Posterior, or one sequence's beliefs, "
+                "[time + 1, task, state]."
+            )
+        beliefs = as_known_table(result, "The beliefs")
+        return beliefs.reshape(len(beliefs), -1), beliefs.shape[2]
+    probs = np.asarray(result.probs)
+    if probs.ndim != 2:
+        raise ValueError(
+            f"posterior must be one sequence's trajectory, [time + 1, task], not {probs.shape}."
+        )
+    if abs(result.log_evidence[0]) > 1e-3:
+        raise ValueError(
+            "The first row of posterior has seen tokens, so this is not a trajectory. Pass the "
+            "result of posterior_trajectory, not that of posterior."
+        )
+    return probs, None

@@ -43,6 +43,8 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
         ValueError: If a method returns the wrong shape, as `Language` would say.
     """
     language, length = Language(tasks), count(length, "length", 1)
+    if tasks._how_to_lengthen():
+        length = min(length, tasks.text_structure().max_length or length)
     shape = _TEXTS, length + 1, tasks.num_tasks, tasks.vocab_size
     check_size(shape, "The laws", "Test a smaller instance of the family.", _MOST_NUMBERS)
     rng = np.random.default_rng(count(seed, "seed"))

@@ -5,13 +5,18 @@ from ._einstein import einstein
 from ._ginc import ginc, ginc_prompts
 from ._markov_pool import markov_pool
 from ._mess3 import mess3
+from ._processes import even, golden_mean, rrxor, zero_one_random
 
 __all__ = [
     "arithmetic",
     "arithmetic_world",
     "einstein",
+    "even",
     "ginc",
     "ginc_prompts",
+    "golden_mean",
     "markov_pool",
     "mess3",
+    "rrxor",
+    "zero_one_random",
 ]

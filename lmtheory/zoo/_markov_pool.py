@@ -1,25 +1,53 @@
 """A finite pool of random Markov chains."""
 
+from typing import Literal
+
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from .._inference.language import Language
-from .._numerics.limits import MAX_ELEMENTS, check_power, check_size, count, positive
+from .._numerics.limits import MAX_ELEMENTS, check_power, check_size, choice, count, positive
+from .._numerics.tables import Logs, TableLike
 from .._tasks.ngram import NGramTasks
+from ._stationary import log_stationary
 
 
 def markov_pool(
-    num_tasks: int = 64, vocab_size: int = 10, order: int = 1, alpha: float = 1.0, *, seed: int = 0
+    num_tasks: int = 64,
+    vocab_size: int = 10,
+    order: int = 1,
+    alpha: float = 1.0,
+    *,
+    seed: int = 0,
+    start: Literal["uniform", "stationary"] = "uniform",
+    prior: TableLike | None = None,
 ) -> Language:
-    """Chains with Dirichlet(alpha) rows and uniform first tokens.
+    """A fixed pool of Markov chains with Dirichlet(alpha) rows, as in Park et al. (2025).
 
-    The setting of Park et al. (2025) and Edelman et al. (2024). This language's Bayes reader has
-    memorised the pool; `DirichletPredictor(vocab_size, order, alpha)` is the reader that
-    generalises. For one seed, a smaller pool is the start of a larger one, and another seed gives
-    fresh chains. No transition is impossible, however small `alpha` is.
+    This language's Bayes reader has memorised the pool; `DirichletPredictor(vocab_size, order,
+    alpha)` is the reader that generalises. No transition is impossible, however small `alpha` is.
+
+    Args:
+        num_tasks: The number of chains. For one seed, a smaller pool is the start of a larger one.
+        vocab_size: The number of tokens.
+        order: The tokens of context.
+        alpha: The concentration of each row. A small one makes the chains nearly deterministic.
+        seed: Fixes the chains.
+        start: The law of the first `order` tokens. Park et al. use each chain's stationary law.
+        prior: The probability of each chain, uniform by default.
+
+    Returns:
+        A language of `NGramTasks`.
+
+    Example:
+        ```python
+        print(lt.zoo.markov_pool(8, 3, start="stationary").tasks.transitions.shape)
+        # (8, 3, 3)
+        ```
     """
+    choice(start, "start", "uniform", "stationary")
     num_tasks, vocab_size = count(num_tasks, "num_tasks", 1), count(vocab_size, "vocab_size", 2)
     order = count(order, "order")
     alpha = positive(alpha, "alpha")
@@ -33,7 +61,11 @@ def markov_pool(
         logs, log_rows = _without_zeros(rows, alpha, rng), np.array(tasks.log_rows)
         log_rows[np.isneginf(log_rows)] = logs[rows == 0]
         tasks = eqx.tree_at(lambda tasks: tasks.log_rows, tasks, jax.device_put(log_rows))
-    return Language(tasks)
+    if start == "stationary" and order:
+        log_rows = np.asarray(tasks.log_rows, np.float64)[:, -(vocab_size**order) :]
+        log_initial = log_stationary(log_rows).reshape(rows.shape[:-1])
+        tasks = NGramTasks(Logs(log_rows.reshape(rows.shape)), Logs(log_initial), order=order)
+    return Language(tasks, prior)
 
 
 def _without_zeros(

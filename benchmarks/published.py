@@ -1,0 +1,100 @@
+"""Agreement with other groups' published code and figures.
+
+    python benchmarks/published.py FOLDER
+
+The folder holds inputs and the outputs that their code gave, as .npz files. They are not part of
+this project: docs/coming-from.md names the code.
+"""
+
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from harness import print_row
+
+import lmtheory as lt
+
+jax.config.update("jax_enable_x64", True)
+KEY = jax.random.key(0)
+
+
+def gap(name, ours, theirs):
+    print_row(name, f"{np.abs(np.asarray(ours) - theirs).max():.0e}")
+
+
+def figure(name, ours, theirs):
+    print_row(name, ours, theirs)
+
+
+def context_trees(data):
+    for key in (x for x in data if x.endswith("_tokens")):
+        name, tokens = key.removesuffix("_tokens"), data[key]
+        alphabet, depth = name.split("_")[-2:]
+        size = {"binary": 2, "ternary": 3, "v16": 16}[alphabet]
+        language = lt.Language(
+            lt.ContextTreeTasks(size, int(depth[1:]), max_length=tokens.shape[1])
+        )
+        gap(
+            f"Context trees, {name}, evidence",
+            language.log_prob(tokens),
+            data[f"{name}_exact_log_marginal"],
+        )
+        if f"{name}_peer_log_probs" in data:
+            rows = language.next_log_probs(tokens)[:, :-1]
+            gap(f"Context trees, {name}, predictions", rows, data[f"{name}_peer_log_probs"])
+
+
+def change_points(data):
+    hazards = 0.5 / np.arange(1, 300)
+    language = lt.Language(lt.ChangePointTasks(lt.DirichletTasks(2, 0, 0.5), hazards))
+    rows = language.next_log_probs(data["tokens"])[:, :-1]
+    gap("Change points, probabilities", np.exp(rows), np.exp(data["peer_log_probs"]))
+    after = np.exp(language.next_log_probs([1] * 256)[-1, 0])
+    figure("Change points, a 0 after 256 ones", f"{after:.4f}", 0.0039)
+
+
+def tree_regret(num=4000, depth=24, length=256):
+    """Against the source that wrote each text, whose nodes are drawn as they are first reached."""
+    rng, tokens, told = np.random.default_rng(0), np.zeros((num, length), int), np.zeros(num)
+    for i in range(num):
+        nodes, past = {}, (0,) * depth
+        for t in range(length):
+            for size in range(depth + 1):
+                if past[:size] not in nodes:
+                    splits = size < depth and rng.random() < 0.5
+                    nodes[past[:size]] = None if splits else rng.beta(0.5, 0.5)
+                if (p := nodes[past[:size]]) is not None:
+                    break
+            tokens[i, t] = bit = int(rng.random() < p)
+            told[i] += np.log(p if bit else 1 - p)
+            past = (bit, *past[:-1])
+    regret = told - lt.Language(lt.ContextTreeTasks(2, depth, max_length=length)).log_prob(tokens)
+    figure(
+        "Context trees, regret",
+        f"{regret.mean():.2f} +- {regret.std() / num**0.5:.2f}",
+        "5.8 +- 0.2",
+    )
+
+
+def processes():
+    for name, tenth in (("mess3", 0.79346), ("rrxor", 0.51582), ("even", 0.47109)):
+        figure(
+            f"{name}, tenth token", f"{lt.bayes_loss(getattr(lt.zoo, name)(), 10)[9]:.5f}", tenth
+        )
+    for name, thirds in (("rrxor", 2), ("zero_one_random", 1), ("golden_mean", 2)):
+        rate = lt.bayes_loss(getattr(lt.zoo, name)(), 1000)[-1]
+        figure(f"{name}, rate", f"{rate:.5f}", f"{thirds / 3 * np.log(2):.5f}")
+    figure("rrxor, beliefs", len(lt.belief_tree(lt.zoo.rrxor(), 100).beliefs), 36)
+    chains = lt.zoo.markov_pool(400_000, 2, start="stationary")
+    repeats = np.exp(chains.log_prob([[0, 0], [1, 1]])).sum()
+    figure("A stationary chain repeats its first token", f"{repeats:.4f}", 0.5909)
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    print_row("What", "Ours, or the largest difference", "Theirs")
+    context_trees(np.load(folder / "context_tree.npz"))
+    change_points(np.load(folder / "change_points.npz"))
+    tree_regret()
+    processes()

@@ -1,0 +1,221 @@
+"""Context tree weighting (Willems, Shtarkov and Tjalkens, 1995).
+
+Only the nodes on the path of the present context matter to a prediction, one for each depth. Each
+position keeps a copy of the nodes on its own path, and a node is found again through a link from
+its parent context one token earlier. So a token costs O(depth * V), with no hash table.
+"""
+
+from typing import Any, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._execution.options import Execution
+from .._kernels.base import Kernel, Texts
+from .._kernels.bulk import Bulk, Laws, sweep
+from .._numerics.arrays import take
+from .._numerics.draws import categorical
+from .._numerics.fast_log import fast_log
+from .._numerics.limits import check_size, count
+from .._numerics.logspace import float_dtype
+from .._numerics.module import replaced
+from .._numerics.tables import (
+    SavedLogs,
+    as_parameter,
+    log_coins,
+    log_positives,
+    log_table,
+    one_each,
+)
+from .._storage.saving import saved_as
+from .base import AbstractTasks
+from .structure import TextStructure
+
+_ALPHAS = 1e-20, 1e20
+"""Within these, no probability in the tree can leave float32's range."""
+_MOST_NUMBERS = 2**28
+_UNSEEN, _PAST, _FIRST = range(3)
+"""Rows of the nodes: those that are new, those before the text, and those of position 0."""
+
+
+class _Tree(NamedTuple):
+    nodes: Float[Array, "*task row depth+1 2*vocab+1"]
+    """After each position, for the nodes on its path: the counts; for each token, the row of the
+    latest position that this context and that token led to; and the log-odds that the text has
+    added for a leaf against a split. One array, so that one gather reads all three."""
+    path: Float[Array, "*task depth+1 2*vocab+1"]
+    """The nodes of the present context."""
+    length: Int[Array, "*task"]
+
+
+@saved_as(
+    "context-tree",
+    settings=["vocab_size", "depth", "max_length"],
+    logs=["log_alpha", "log_split"],
+)
+@final
+class ContextTreeTasks(AbstractTasks):
+    """Each text comes from a new Markov source whose contexts have different lengths.
+
+    The source is a random tree. A node splits with probability `split`, down to `depth`, and each
+    leaf draws its law from Dirichlet(alpha). The past before the text is token 0. The reader
+    averages over all such trees exactly.
+
+    Args:
+        vocab_size: The number of tokens.
+        depth: The longest context.
+        max_length: The most tokens in a text.
+        alpha: The leaves' pseudo-count: one number, or one for each task.
+        split: The probability that a node splits: one number, or one for each task.
+
+    Example:
+        ```python
+        language = lt.Language(lt.ContextTreeTasks(2, depth=4, max_length=64))
+        print(language.next_log_probs([0, 1, 1] * 8)[-1].argmax())
+        # 0
+        ```
+    """
+
+    log_alpha: Float[Array, " task"]
+    log_split: Float[Array, "task 2"]
+    """log(1 - split) and log(split)."""
+    vocab_size: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    max_length: int = eqx.field(static=True)
+    _room: int = eqx.field(static=True, repr=False)
+
+    def __init__(
+        self,
+        vocab_size: int,
+        depth: int,
+        *,
+        max_length: int,
+        alpha: ArrayLike | Any = 0.5,
+        split: ArrayLike | Any = 0.5,
+    ) -> None:
+        self.vocab_size, self.depth = count(vocab_size, "vocab_size", 1), count(depth, "depth")
+        self.max_length = self._room = count(max_length, "max_length", 1)
+        alphas, splits = one_each(alpha=alpha, split=split)
+        self.log_alpha, self.log_split = log_positives(alphas, "alpha"), log_coins(splits, "split")
+        if isinstance(alphas, np.ndarray) and not np.allclose(
+            alphas, alphas.clip(*_ALPHAS), atol=0
+        ):
+            raise ValueError("alpha must lie between {:g} and {:g}.".format(*_ALPHAS))
+        if self.max_length >= 2**24 - _FIRST:  # Rows are kept as floats.
+            raise ValueError(f"max_length is {self.max_length:,}, and must be below 2^24.")
+        remedy = "Lower max_length or the depth."
+        check_size((len(alphas), *self._shape), "The state of one text", remedy, _MOST_NUMBERS)
+
+    @classmethod
+    def _restore(cls, alpha: SavedLogs, split: SavedLogs, **sizes: Any) -> "ContextTreeTasks":
+        with np.errstate(over="ignore"):
+            tasks = cls(alpha=np.exp(alpha.values, dtype=np.float64), **sizes)
+        log_split = log_table(split, "split", task_=tasks.num_tasks, side=2)
+        log_alpha = as_parameter(alpha.values.reshape(tasks.num_tasks))
+        return replaced(tasks, log_alpha=log_alpha, log_split=log_split)
+
+    @property
+    def num_tasks(self) -> int:
+        return self.log_alpha.shape[0]
+
+    @property
+    def alpha(self) -> Float[Array, " task"]:
+        return jnp.exp(self.log_alpha)
+
+    @property
+    def split(self) -> Float[Array, " task"]:
+        return jnp.exp(self.log_split[:, 1])
+
+    def initial_state(self) -> _Tree:
+        return jax.tree.map(
+            lambda x: jnp.broadcast_to(x, (self.num_tasks, *x.shape)), self._start()
+        )
+
+    def next_log_probs(self, state: _Tree) -> Float[Array, "task vocab"]:
+        probs = jax.vmap(self._step, (0, 0, 0, None))(*self._parameters, state, jnp.int32(0))[1]
+        return fast_log(probs)
+
+    def advance(self, state: _Tree, token: Int[Array, ""]) -> _Tree:
+        return jax.vmap(self._step, (0, 0, 0, None))(*self._parameters, state, token)[0]
+
+    def text_structure(self) -> TextStructure:
+        return TextStructure(max_length=self.max_length)
+
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
+        return jax.tree.map(lambda table: table[indices], self)
+
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> _Tree:
+        return self._start()
+
+    def sampler_step(
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: _Tree
+    ) -> tuple[Int[Array, ""], _Tree]:
+        alpha, log_odds = (x[task] for x in self._parameters)
+        token = categorical(key, fast_log(self._step(alpha, log_odds, carry, jnp.int32(0))[1]))
+        return token, self._step(alpha, log_odds, carry, jnp.maximum(token, 0))[0]
+
+    def _sized(self, length: int) -> AbstractTasks:
+        return replaced(self, _room=max(min(length, self._room), 1))
+
+    def _how_to_lengthen(self) -> str:
+        return "Raise max_length in ContextTreeTasks."
+
+    def _as_kernel(self, run: Execution) -> Kernel:
+        def log_laws(tokens: Texts) -> Laws:
+            def one(alpha: Array, log_odds: Array) -> Array:
+                return sweep(lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens)
+
+            return fast_log(jax.vmap(one, out_axes=2)(*self._parameters))
+
+        _, *node = self._shape
+        return Bulk(self, run, log_laws, lambda time: (time + _FIRST) * node[0] * node[1])
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        return self._room + _FIRST + 1, self.depth + 1, 2 * self.vocab_size + 1
+
+    @property
+    def _parameters(self) -> tuple[Float[Array, " task"], Float[Array, " task"]]:
+        """alpha, and the prior log-odds of a leaf against a split."""
+        log_split = self.log_split.astype(float_dtype())
+        return jnp.exp(self.log_alpha.astype(float_dtype())), log_split[:, 0] - log_split[:, 1]
+
+    def _start(self) -> _Tree:
+        # Before the text, every context is all zeros, and token 0 led from it to position 0.
+        nodes = jnp.zeros(self._shape, float_dtype()).at[_PAST, :, self.vocab_size].set(_FIRST)
+        return _Tree(nodes, nodes[_PAST], jnp.zeros((), jnp.int32))
+
+    def _step(
+        self, alpha: Array, log_odds: Array, tree: _Tree, token: Int[Array, ""]
+    ) -> tuple[_Tree, Float[Array, " vocab"]]:
+        """For one task: the tree after the token, and the law before it."""
+        counts, links, gained = jnp.split(tree.path, [self.vocab_size, 2 * self.vocab_size], axis=1)
+        own = (counts + alpha) / (counts.sum(axis=1, keepdims=True) + self.vocab_size * alpha)
+        leaf, split = jax.nn.sigmoid(log_odds + gained), jax.nn.sigmoid(-log_odds - gained)
+
+        def shallower(deeper: Array, node: tuple[Array, Array]) -> tuple[Array, Array]:
+            return node[0] + node[1] * deeper, deeper
+
+        # The deepest node mixes its law with itself, so it acts as the leaf that it is.
+        law, deeper = lax.scan(shallower, own[-1], (leaf * own, split), reverse=True)
+        is_token = (jnp.arange(self.vocab_size, dtype=jnp.int32) == jnp.int32(token))[None]
+
+        def at_token(x: Array) -> Array:
+            return jnp.sum(jnp.where(is_token, x, 0.0), axis=1, keepdims=True)
+
+        row = tree.length + _FIRST
+        after = [
+            counts + is_token.astype(counts.dtype),
+            jnp.where(is_token, (row + 1).astype(links.dtype), links),
+            gained + fast_log(at_token(own) / at_token(deeper)),
+        ]
+        nodes = lax.dynamic_update_index_in_dim(tree.nodes, jnp.hstack(after), row, 0)
+        rows = jnp.append(row, at_token(links)[:-1, 0].astype(jnp.int32))
+        path = take(nodes, jnp.minimum(rows, len(nodes) - 1), jnp.arange(self.depth + 1))
+        return _Tree(nodes, path, tree.length + 1), jnp.where(
+            tree.length < self.max_length, law, 0.0
+        )
