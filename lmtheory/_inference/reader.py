@@ -14,7 +14,7 @@ from .._execution import cores, tiling
 from .._execution.options import Execution
 from .._execution.tile import Tile
 from .._kernels.base import Kernel, State
-from .._kernels.merging import Prediction, merged_predictions
+from .._kernels.merging import SetPrediction, merged_predictions
 from .._numerics.compiling import compiled
 from .._numerics.logspace import float_dtype, logaddexp, logsumexp
 from .._numerics.module import replaced
@@ -219,8 +219,8 @@ def possible_rows(reader: Reader, tokens: Int[Array, "batch time"]) -> Bool[Arra
 def next_log_probs(
     reader: Reader, tokens: Int[Array, "batch time"]
 ) -> tuple[Float[Array, "batch time+1 vocab"], Bool[Array, "batch time+1"]]:
-    def work(kernel: Kernel, tile: Tile) -> Prediction:
-        return Prediction.of(kernel, tile.log_weights, tile.rows)
+    def work(kernel: Kernel, tile: Tile) -> SetPrediction:
+        return SetPrediction.of(kernel, tile.log_weights, tile.rows)
 
     clean, spoilt = reader.screen(tokens)
     _, log_probs, possible = reader.merged(

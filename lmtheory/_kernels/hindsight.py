@@ -25,7 +25,7 @@ from .._numerics.logspace import (
 )
 from .._numerics.sums import RunningSum, add_up
 from .._numerics.ties import first_maximum
-from .._text.tokens import PAD, repeat_last_row
+from .._text.tokens import PAD
 from .base import Decoded, Restarts, Smoothed, Texts
 from .forms import EdgesEmit, Form, StatesEmit
 
@@ -102,38 +102,45 @@ def smooth(chain: Trellis, tokens: Texts, restarts: Restarts) -> Smoothed:
 
 def smooth_plainly(form: StatesEmit, tokens: Texts) -> tuple[Smoothed, Bool[Array, " batch"]]:
     """The same by matmuls in linear space, and the texts in which nothing can have underflowed."""
-    moves, emissions = (
-        jnp.exp(form.log_transitions),
-        jnp.exp(jnp.moveaxis(form.log_emissions, 2, 0)),
-    )
-    back, real, ids = moves.mT, (tokens != PAD).T[..., None, None], jnp.maximum(tokens, 0).T
+    moves, emissions = jnp.exp(form.log_transitions), jnp.exp(form.log_emissions)
+    emissions = jnp.pad(jnp.moveaxis(emissions, 2, 0), ((1, 0), (0, 0), (0, 0)), constant_values=1)
+    back, ids = moves.mT, jnp.pad(tokens.T + 1, ((0, 1), (0, 0)))  # Padding is now token 0.
     log_floor = least_safe_log(moves.dtype) - least_finite(form.log_emissions)
     log_floor = log_floor - least_finite(form.log_transitions)
 
     def through(x: Weights, table: Array) -> Weights:
         return jnp.einsum("bki,kij->bkj", x, table, precision=HIGHEST)
 
-    def forward(ahead: Weights, here: tuple[Array, Array]) -> tuple[Weights, tuple]:
-        joint = ahead * jnp.where(here[1], take(emissions, here[0]), 1.0)
-        total = jnp.sum(joint, axis=2, keepdims=True)
-        filtered = joint * (1 / jnp.where(total > 0, total, 1.0))
-        return through(filtered, moves), (filtered, total)
+    def forward(carry: tuple[Weights, Weights], token: Array) -> tuple[tuple, tuple]:
+        (filtered, ahead), real = carry, token[:, None, None] > 0
+        joint = ahead * take(emissions, token)
+        total = jnp.where(real, jnp.sum(joint, axis=2, keepdims=True), 1.0)
+        after = jnp.where(real, joint * (1 / jnp.where(total > 0, total, 1.0)), filtered)
+        return (after, through(after, moves)), (filtered, total)
 
     start = jnp.broadcast_to(jnp.exp(form.log_initial), (len(tokens), *form.log_initial.shape))
-    _, (filtered, totals) = lax.scan(forward, start, (ids, real))
+    _, (filtered, totals) = lax.scan(forward, (start, start), ids)
 
     def backward(later: Weights, here: tuple) -> tuple[Weights, Weights]:
-        token, real, filtered, total = here
+        token, filtered, total, first = here
+        later = later * take(emissions, token) * (1 / jnp.where(total > 0, total, 1.0))
+        later = jnp.where(first, later, through(later, back))
+        later = jnp.where(token[:, None, None] > 0, later, 1.0)
         later = jnp.where(filtered > 0, later, 0.0)  # An unreached state's could overflow.
-        factors = jnp.where(real, take(emissions, token), 1.0) / jnp.where(total > 0, total, 1.0)
-        return through(later * factors, back), filtered * later
+        return later, filtered * later
 
-    laws = lax.scan(backward, jnp.ones_like(start), (ids, real, filtered, totals), reverse=True)[1]
-    laws = jnp.concatenate([laws[:1], laws]).swapaxes(0, 1)
-    floor = jnp.exp(jnp.minimum(log_floor, 1.0))
-    safe = ~jnp.any((filtered > 0) & (filtered < floor), axis=(0, 2, 3))
+    inputs = ids, filtered, totals, jnp.arange(len(ids)) == 0
+    laws = lax.scan(backward, jnp.ones_like(start), inputs, reverse=True)[1]
+
+    def checked() -> Array:
+        return ~jnp.any((filtered > 0) & (filtered < jnp.exp(log_floor)), axis=(0, 2, 3))
+
+    # Where every state leads to every state, no filtered weight is below one move and one token.
+    log_least = jnp.minimum(form.log_transitions.min(), least_finite(form.log_initial))
+    dense = log_least + least_finite(form.log_emissions) > log_floor
+    safe = lax.cond(dense, lambda: jnp.ones(len(tokens), bool), checked)
     safe &= least_finite(form.log_initial) > log_floor
-    return (_added(fast_log(totals[..., 0])), repeat_last_row(laws, tokens)), safe
+    return (_added(fast_log(totals[..., 0])), laws.swapaxes(0, 1)), safe
 
 
 def decode(chain: Trellis, tokens: Texts, restarts: Restarts) -> Decoded:

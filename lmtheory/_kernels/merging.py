@@ -12,7 +12,7 @@ from .._text.tokens import PAD
 from .base import Kernel, Texts
 
 
-class Prediction(NamedTuple):
+class SetPrediction(NamedTuple):
     """What a reader predicts who knows that the task is in some set."""
 
     log_mass: Float[Array, " batch"]
@@ -21,15 +21,17 @@ class Prediction(NamedTuple):
     possible: Bool[Array, "batch time+1"]
 
     @classmethod
-    def of(cls, kernel: Kernel, log_weights: Float[Array, " task"], tokens: Texts) -> "Prediction":
+    def of(
+        cls, kernel: Kernel, log_weights: Float[Array, " task"], tokens: Texts
+    ) -> "SetPrediction":
         log_mass = logsumexp(log_weights)
         log_probs, possible = kernel.predict(log_weights, tokens)
         return cls(jnp.full(len(possible), log_mass), log_probs, possible & (log_mass > -jnp.inf))
 
 
 def merged_predictions(
-    first: Prediction, second: Prediction, tokens: Int[Array, "batch time"]
-) -> Prediction:
+    first: SetPrediction, second: SetPrediction, tokens: Int[Array, "batch time"]
+) -> SetPrediction:
     """The reader of two sets together. Their own predictions say how the odds between them move."""
     both, sides = first.possible & second.possible, (first, second)
     taken = [
@@ -51,4 +53,4 @@ def merged_predictions(
         for x, odds in zip(sides, (log_odds, -log_odds), strict=True)
     ]
     log_mass = logaddexp(first.log_mass, second.log_mass)
-    return Prediction(log_mass, logaddexp(*weighted), first.possible | second.possible)
+    return SetPrediction(log_mass, logaddexp(*weighted), first.possible | second.possible)

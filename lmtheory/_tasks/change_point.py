@@ -20,7 +20,7 @@ from .._numerics.arrays import select, size_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
 from .._numerics.limits import check_size
-from .._numerics.logspace import HIGHEST, float_dtype, least_finite, log_normalize, logsumexp
+from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
 from .._storage.saving import saved_as
@@ -192,12 +192,13 @@ class ChangePointTasks(AbstractTasks):
         start = self._inner.initial_state()
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (self._room, *jnp.shape(x))), start)
 
-    def _shifted(self, inner: State, token: Int[Array, ""]) -> State:
+    def _shifted(self, inner: State, token: Int[Array, ""], axis: int = 0) -> State:
         def join(old: Array, first: Any, later: Array) -> Array:
-            return jnp.concatenate([jnp.asarray(first, old.dtype)[None], later.astype(old.dtype)])
+            first = jnp.expand_dims(jnp.asarray(first, old.dtype), axis)
+            return jnp.concatenate([first, later.astype(old.dtype)], axis)
 
-        older = jax.tree.map(lambda x: x[:-1], inner)
-        later = jax.vmap(self._inner.advance, (0, None))(older, token)
+        older = jax.tree.map(lambda x: lax.slice_in_dim(x, 0, -1, axis=axis % x.ndim), inner)
+        later = jax.vmap(self._inner.advance, (axis, None), axis)(older, token)
         return jax.tree.map(join, inner, self._inner.initial_state(), later)
 
     def _emitted(self, inner: State, token: Int[Array, ""]) -> Float[Array, "held inner"]:
@@ -210,26 +211,31 @@ class _Changes(Kernel):
 
     def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
         tasks, log_inner = self.tasks, self.tasks.log_prior.astype(float_dtype())
-        plain_laws = jax.vmap(kernel_of(tasks._inner, self.run).plain_laws())
-        hazards, prior = jnp.exp(tasks._log_hazards), jnp.exp(log_inner)[None, None]
+        # The long axis goes last here, where a CPU's vector units want it.
+        plain_laws = jax.vmap(kernel_of(tasks._inner, self.run).plain_laws(), -1, -1)
+        stays, ends = jnp.exp(jnp.moveaxis(tasks._log_hazards, 2, 0))[:, :, None]
+        prior = jnp.exp(log_inner)[None, :, None]
         log_moves = least_finite(tasks._log_hazards) + least_finite(log_inner)
 
         def step(now: tuple[State, Faint], token: Array) -> tuple[tuple, tuple[Array, Array]]:
             (inner, weights), (laws, log_least) = now, plain_laws(now[0])
-            masses = jnp.einsum("rnk,nkv->rv", weights.values, laws, precision=HIGHEST)
+            terms = weights.values[:, :, None] * laws[None]
+            masses = jnp.sum(jnp.sum(terms, axis=3), axis=1)
             mass = take(masses, slice(None), token)[:, None, None]
-            taken = weights.values * take(laws, slice(None), slice(None), token)[None]
-            taken = taken * (1 / jnp.where(mass > 0, mass, 1.0))
-            ended = jnp.sum(taken * hazards[..., 1:], axis=(1, 2), keepdims=True)
-            values = jnp.concatenate([ended * prior, (taken * hazards[..., :1])[:, :-1]], axis=1)
-            marked = jnp.pad(weights.marked[:, :-1], ((0, 0), (1, 0), (0, 0)))
+            taken = take(terms, slice(None), slice(None), token) * (
+                1 / jnp.where(mass > 0, mass, 1.0)
+            )
+            ended = jnp.sum(taken * ends, axis=(1, 2), keepdims=True)
+            values = jnp.concatenate([ended * prior, (taken * stays)[..., :-1]], axis=2)
+            marked = jnp.pad(weights.marked[..., :-1], ((0, 0), (0, 0), (1, 0)))
             # New segments are not marked, so what they come from must be sound too.
             safe = weights.harmless(jnp.hstack([masses, (ended * mass)[:, 0]]))
-            after = tasks._shifted(inner, token), Faint(values, marked).lifted()
+            after = tasks._shifted(inner, token, -1), Faint(values, marked).lifted()
             return after, (masses, safe & gentle(log_least.min() + log_moves))
 
         start = tasks.initial_state()
-        masses, safe = sweep(step, (start.inner, Faint.of(jnp.exp(start.log_next))), tokens)
+        inner = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), start.inner)
+        masses, safe = sweep(step, (inner, Faint.of(jnp.exp(start.log_next.mT))), tokens)
         ended = jnp.arange(masses.shape[1])[None, :, None, None] >= tasks.max_length
         log_laws = jnp.where(ended, -jnp.inf, fast_log(masses))
         return guarded_mixture(self, log_prior, log_laws, jnp.all(safe, axis=1), tokens)

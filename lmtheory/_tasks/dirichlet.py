@@ -136,13 +136,19 @@ class DirichletTasks(AbstractTasks):
             longer = jnp.where(tokens == token, state.matched + 1, 0)
             return _History(tokens, jnp.pad(longer[:, :-1], ((0, 0), (1, 0))), length)
         added = (state.length >= self._order).astype(jnp.int32)
-        if state.counts.size <= 64:  # A scatter costs more than a pass over so small a table.
+        if not self._orders[-1]:
+            table = (
+                state.counts + jax.nn.one_hot(token, self.vocab_size, dtype=jnp.int32)[None, None]
+            )
+        elif state.counts.size <= 64:  # A scatter costs more than a pass over so small a table.
             cells = jnp.arange(self._cells, dtype=jnp.int32).reshape(1, -1, self.vocab_size)
             hit = cells == (state.context * self.vocab_size + token)[:, None, None]
             table = state.counts + jnp.where(hit, added[:, None, None], 0)
         else:
             table = state.counts.at[jnp.arange(self.num_tasks), state.context, token].add(added)
-        context = (state.context * self.vocab_size + token) % self.vocab_size**self._order
+        context = state.context
+        if self._orders[-1]:
+            context = (context * self.vocab_size + token) % self.vocab_size**self._order
         return _Table(
             table, context, length if self.max_length else jnp.minimum(length, self._order)
         )
@@ -208,7 +214,9 @@ class _Counting(Bulk):
 
         def laws(state: _Table | _History) -> tuple[Array, Array]:
             weights = tasks._counts(state).astype(alpha.dtype) + alpha
-            weights = weights / weights.sum(axis=1, keepdims=True)
+            # A short reduction would end a fused loop.
+            columns = jnp.split(weights, tasks.vocab_size, axis=1) if tasks.vocab_size <= 4 else []
+            weights = weights / (sum(columns) if columns else weights.sum(axis=1, keepdims=True))
             return jnp.where(tasks._ended(state.length)[:, None], 0.0, weights), log_least
 
         return laws

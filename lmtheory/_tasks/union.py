@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
 from .._kernels.base import Decoded, Kernel, Predictions, Restarts, Smoothed, State, Texts
-from .._kernels.merging import Prediction, merged_predictions
+from .._kernels.merging import SetPrediction, merged_predictions
 from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
 from .._numerics.sums import RunningSum
@@ -191,7 +191,7 @@ class _SideBySide(Kernel):
         # A part's NaN could be lost in the merge, so none may leave its slow route out.
         run = self.run._replace(hopeful=False)
         parts = zip(self.tasks.families, self._with(log_prior), strict=True)
-        each = [Prediction.of(kernel_of(x, run), own, tokens) for x, (_, own) in parts]
+        each = [SetPrediction.of(kernel_of(x, run), own, tokens) for x, (_, own) in parts]
         _, log_probs, possible = functools.reduce(lambda *x: merged_predictions(*x, tokens), each)
         log_probs = jnp.where(self.tasks._ended(_read(tokens))[..., None], -jnp.inf, log_probs)
         return log_probs, possible & ~self.tasks._ended(_read(tokens) - 1)

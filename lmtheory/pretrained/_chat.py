@@ -7,13 +7,13 @@ import jinja2
 
 from .._storage.text import one_line
 from .._text.names import quote
-from ._tokens import Layout, Pieces, Speller
+from ._tokens import Pieces, Speller, Spelling
 
 _MARK = "\ue000{}\ue001"
 """Stands for a turn, to find out what the template writes around it."""
 
 
-def lay_out(speller: Speller, header: str, turns: Pieces, *, ends: bool) -> Layout:
+def lay_out(speller: Speller, header: str, turns: Pieces, *, ends: bool) -> Spelling:
     """The header as the system message, then turns of the user and the assistant by turns.
 
     A turn's span is its text and the token that ends it. What else the template writes is the
@@ -35,7 +35,7 @@ def lay_out(speller: Speller, header: str, turns: Pieces, *, ends: bool) -> Layo
         first, after = bisect.bisect_right(stops, start), bisect.bisect_left(starts, stop)
         closed = after < len(ids) and (ends or index < len(turns) - 1)
         spans.append(slice(first, after + closed if stop > start else first))
-    return Layout(ids[: spans[-1].stop], spans)
+    return Spelling(ids[: spans[-1].stop], spans)
 
 
 def _places(text: str, around: list[str], turns: Pieces) -> list[tuple[int, int]] | None:

@@ -21,8 +21,8 @@ _PADDING = 24
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
-_Keep = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""From log-laws `[row, vocab]`, and the tokens that came next `[row]`, to the columns to keep."""
+_Keep = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+"""From log-laws, the rows to read and the token that came after each, to the columns to keep."""
 
 
 class _Job(NamedTuple):
@@ -36,7 +36,7 @@ def token_log_probs(
 ) -> list[Float[np.ndarray, " token"]]:
     """log q(token | context, the text so far) for each token of each text. None may be empty."""
     jobs = [_Job(text, len(text)) for text in texts]
-    found = _run(network, context, jobs, lambda laws, after: laws.gather(-1, after[:, None]))
+    found = _run(network, context, jobs, lambda laws, rows, after: laws[rows, after, None])
     return [rows[:, 0] for rows in found]
 
 
@@ -45,7 +45,7 @@ def next_log_probs(
 ) -> list[Float[np.ndarray, "time+1 among"]]:
     """The log-probabilities of the tokens `among` after every prefix of each text."""
     jobs = [_Job(text, len(text) + 1) for text in texts]
-    return _run(network, context, jobs, lambda laws, _: laws[:, list(among)])
+    return _run(network, context, jobs, lambda laws, rows, _: laws[:, list(among)][rows])
 
 
 @torch.inference_mode()
@@ -70,7 +70,7 @@ def _run(network: Any, context: Ids, jobs: Sequence[_Job], keep: _Keep) -> list[
             longer = [i for i in short if jobs[i].rows > 1]
             later = _in_batches(network, context, jobs, longer, keep, options)
             for i in short:
-                row = _host(keep(first, _tensor(network, [jobs[i].text[:1] or (0,)])[0]))
+                row = _host(keep(first, *_tensor(network, [(0,), jobs[i].text[:1] or (0,)])))
                 results[i] = np.concatenate([row, later[i]]) if i in later else row
     results |= _in_batches(network, context, jobs, whole, keep, None)
     if any(np.isnan(rows).any() for rows in results.values()):
@@ -110,14 +110,38 @@ def _in_batches(
         for each in options.values():
             each.reorder_cache(ids.new_zeros(len(batch)))
         fed = int(stops.max()) if cache else ids.shape[1]  # A last token need not be read.
-        _, laws = _pass(network, ids[:, :fed], wanted[:, :fed], use_cache=bool(cache), **options)
-        parts, targets = [], after[wanted]
+        # Texts that open alike have the same laws there, and the output layer is costly.
+        sources, owners = _first_with_prefix(rows, wanted.tolist())
+        distinct = wanted & _tensor(network, owners).bool()
+        _, laws = _pass(network, ids[:, :fed], distinct[:, :fed], use_cache=bool(cache), **options)
+        sources, targets, found = _tensor(network, [sources])[0], after[wanted], {}
         for part in laws:
-            parts.append(_host(keep(part, targets[: len(part)])))
-            targets = targets[len(part) :]
+            here = ((sources >= 0) & (sources < len(part))).nonzero()[:, 0]
+            found |= dict(
+                zip(here.tolist(), _host(keep(part, sources[here], targets[here])), strict=True)
+            )
+            sources = sources - len(part)
         cuts = wanted.sum(1).cumsum(0)[:-1].tolist()
-        results |= dict(zip(batch, np.split(np.concatenate(parts), cuts), strict=True))
+        results |= dict(
+            zip(batch, np.split(np.array([found[i] for i in sorted(found)]), cuts), strict=True)
+        )
     return results
+
+
+def _first_with_prefix(rows: list[Ids], wanted: list[list[bool]]) -> tuple[Ids, list[Ids]]:
+    """For each wanted place, the number of its prefix; and the places where a prefix is new."""
+    nodes: dict[tuple[int, int], int] = {}
+    numbers: dict[int, int] = {}
+    sources, owners = [], []
+    for row, marks in zip(rows, wanted, strict=True):
+        node, new = -1, []
+        for token, mark in zip(row, marks, strict=True):
+            node = nodes.setdefault((node, token), len(nodes))
+            new.append(int(node not in numbers))
+            if mark:
+                sources.append(numbers.setdefault(node, len(numbers)))
+        owners.append(tuple(new))
+    return tuple(sources), owners
 
 
 def _pass(

@@ -13,7 +13,7 @@ from .._numerics.limits import choice
 from .._text.names import quote
 from . import _chat, _loading, _positions
 from ._predictor import ModelPredictor
-from ._tokens import Ids, Layout, Pieces, Speller, TooLong
+from ._tokens import Ids, Pieces, Speller, Spelling, TooLong
 
 DEFAULT = "HuggingFaceTB/SmolLM2-360M"
 
@@ -167,12 +167,12 @@ class Model:
 
     def _layouts(
         self, headers: Sequence[str], texts: Sequence[Pieces], chat: bool, answers: bool
-    ) -> dict[tuple[str, Pieces], Layout]:
+    ) -> dict[tuple[str, Pieces], Spelling]:
         speller = self._speller
         context = functools.cache(speller.header)
         opening, within = functools.cache(speller.opening), functools.cache(speller.within)
 
-        def lay_out(header: str, text: Pieces) -> Layout:
+        def lay_out(header: str, text: Pieces) -> Spelling:
             if chat:
                 return _chat.lay_out(speller, header, text, ends=not answers)
             (ids, opens), spans = context(header), []
@@ -180,11 +180,11 @@ class Model:
                 own = opening(piece) if opens else within(piece)
                 spans.append(slice(len(ids), len(ids) + len(own)))
                 ids, opens = ids + own, opens and not piece
-            return Layout(ids, spans)
+            return Spelling(ids, spans)
 
         layouts = {(header, text): lay_out(header, text) for header in headers for text in texts}
         return {
-            key: Layout(x.ids, x.spans[-1:] if answers else x.spans) for key, x in layouts.items()
+            key: Spelling(x.ids, x.spans[-1:] if answers else x.spans) for key, x in layouts.items()
         }
 
     def _require_room(self, length: int, text: Pieces) -> None:

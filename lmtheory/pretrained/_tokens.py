@@ -25,7 +25,7 @@ class TooLong(ValueError):
     """A header and a text do not fit in the model's context."""
 
 
-class Layout(NamedTuple):
+class Spelling(NamedTuple):
     """All that a model reads for one header and one text, and where each piece lies in it."""
 
     ids: Ids
