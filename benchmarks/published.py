@@ -91,10 +91,46 @@ def processes():
     figure("A stationary chain repeats its first token", f"{repeats:.4f}", 0.5909)
 
 
+def markov_readers(data):
+    pool = lt.Language(lt.NGramTasks(data["transitions"], data["stationary"]), data["prior"])
+    for name, reader in lt.zoo.markov_readers(pool).items():
+        if (key := name.replace(" ", "_")) in data:
+            gap(
+                f"Markov readers, {name}",
+                np.exp(reader.next_log_probs(data["tokens"])[:, -1]),
+                data[key],
+            )
+
+
+RIDGE_RISKS = [1000, 881, 763, 646, 533, 425, 333, 247, 181, 135, 102, 77, 62, 52, 44, 38]
+
+
+def regression(data):
+    ridge, pool = lt.regression.Gaussian(8, 0.5), lt.regression.Pool(data["pool"], 0.5)
+    for tasks in ("pool", "fresh"):
+        for name, prior in (("ridge", ridge), ("dmmse", pool)):
+            means = prior.predict(data[f"{tasks}_x"], data[f"{tasks}_y"]).mean
+            gap(f"Regression, {name} on {tasks} tasks", means, data[f"{tasks}_peer_{name}"])
+
+    def risks(prior, num, points):
+        sample = prior.sample(KEY, num, points)
+        return lt.regression.error_curves(prior, {"": prior}, sample, against="noiseless")["error"]
+
+    found = risks(ridge, 200_000, 16)
+    gap("Ridge, each of 16 risks", found, np.array(RIDGE_RISKS) / 1000)
+    figure("Ridge, mean risk", f"{found.mean():.4f}", "0.3448 +- 0.0004")
+    found = risks(lt.regression.Gaussian(20, 0), 20_000, 41)
+    gap("No noise, each of 41 risks", found, np.maximum(1 - np.arange(41) / 20, 0))
+    found = risks(lt.regression.Sparse(20, 3, 0), 40_000, 6)[1:].round(2)
+    figure("Sparse, risks after 1 to 5 pairs", found, "0.94, 0.85, 0.72, 0, 0")
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     print_row("What", "Ours, or the largest difference", "Theirs")
     context_trees(np.load(folder / "context_tree.npz"))
     change_points(np.load(folder / "change_points.npz"))
+    markov_readers(np.load(folder / "markov_readers.npz"))
+    regression(np.load(folder / "regression.npz"))
     tree_regret()
     processes()

@@ -19,6 +19,7 @@ NAMESPACES = (
     "zoo",
     "paths",
     "nn",
+    "regression",
     "markov",
     "theory",
     "pretrained",

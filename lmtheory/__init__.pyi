@@ -4,6 +4,7 @@ from . import nn as nn
 from . import paths as paths
 from . import plot as plot
 from . import pretrained as pretrained
+from . import regression as regression
 from . import testing as testing
 from . import theory as theory
 from . import zoo as zoo
@@ -20,6 +21,10 @@ from ._evaluation.histories import exact_error as exact_error
 from ._evaluation.predictor import Divergence as Divergence
 from ._evaluation.predictor import Predictor as Predictor
 from ._evaluation.predictor import kl as kl
+from ._evaluation.seeds import across_seeds as across_seeds
+from ._evaluation.strategies import StrategyWeights as StrategyWeights
+from ._evaluation.strategies import kl_curves as kl_curves
+from ._evaluation.strategies import strategy_weights as strategy_weights
 from ._execution.programs import cache_programs as cache_programs
 from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
 from ._inference.hindsight import Decoding as Decoding

@@ -16,7 +16,7 @@ LAYERS = [
     ["_inference"],
     ["_evaluation", "testing"],
     ["paths", "markov", "nn"],
-    ["zoo", "pretrained"],
+    ["zoo", "pretrained", "regression"],
     ["theory"],
     ["_io", "plot"],
     ["experiments"],
@@ -72,4 +72,5 @@ def test_a_name_means_one_class():
     classes = collections.Counter(
         node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
     )
-    assert [name for name, times in classes.items() if times > 1 and name[0] != "_"] == []
+    twice = {name for name, times in classes.items() if times > 1 and name[0] != "_"}
+    assert twice == {"Mixture", "Transformer"}  # `lt.regression` has its own of each.

@@ -15,15 +15,15 @@ def shard(language: T, mesh: Devices = None) -> T:
     `jax.distributed`, every process must make the same calls with the same arguments.
 
     Args:
-        language: A `Language`. Or a `paths.Enumerated` prior, or a `paths.World` with one, whose
-            enumeration is then split.
+        language: A `Language` or a regression prior. Or a `paths.Enumerated` prior, or a
+            `paths.World` with one, whose enumeration is then split.
         mesh: A mesh, of which all axes are used, or a list of devices. By default all devices.
     """
     split: Any = getattr(language, "_sharded", None)
     if split is None:
         raise TypeError(
-            f"shard takes a Language, or an Enumerated prior or its World, not a "
-            f"{type(language).__name__}. To split training, pass mesh= to train."
+            f"shard takes a Language, a regression prior, or an Enumerated prior or its World, "
+            f"not a {type(language).__name__}. To split training, pass mesh= to train."
         )
     if is_traced(language):
         raise TypeError("Call shard outside jit and grad, and pass its result in.")

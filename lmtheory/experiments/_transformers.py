@@ -1,7 +1,6 @@
 """Small transformers, trained and then held against the exact answer."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,6 +21,7 @@ from .._tasks.table import TableTasks
 from .._text.columns import Columns, combine
 from .._text.tokens import pad_to
 from ._chain_of_thought import composed_paths
+from ._training import trained
 
 
 def pretraining_error(
@@ -47,7 +47,7 @@ def pretraining_error(
         texts = np.asarray(language.sample(key, max(documents), length + 1).tokens)
         for size in documents:
             counted = CountPredictor(texts[:size], 3)
-            model = _trained(
+            model = trained(
                 _as_language(counted, length), length, steps, key, depth=1, batch_size=128
             )
             for name, predictor in zip(errors, (counted, model), strict=True):
@@ -73,7 +73,7 @@ def trained_few_shot(
     language, shown = zoo.einstein(), counts(demonstrations, "demonstrations")
     model_key, prompt_key = random.split(random.key(seed))
     prompts = sample_prompts(language, prompt_key, num, max(shown))
-    model = _trained(language, prompts.tokens().shape[1], steps, model_key)
+    model = trained(language, prompts.tokens().shape[1], steps, model_key)
     return combine(
         "predictor",
         {
@@ -115,7 +115,7 @@ def trained_chain_of_thought(
     tables = {}
     for leak in leaks:
         language = zoo.arithmetic(leak=leak)
-        model = _trained(language, length, steps, model_key, width=48)
+        model = trained(language, length, steps, model_key, width=48)
         curves = {}
         for name, predictor in ("Bayes reader", language), ("transformer", model):
             hits = [_last_step(predictor, x, width - 2, length) == answers for x in prompts]
@@ -147,7 +147,7 @@ def task_diversity(
     for pool in pools:
         # A prior with zeros, so that every pool runs the same compiled programs.
         language = Language(chains, (np.arange(chains.num_tasks) < pool) / pool)
-        model = _trained(language, length, steps, model_key)
+        model = trained(language, length, steps, model_key)
         texts = {"seen": language.sample(text_key, num, length).tokens, "fresh": fresh}
         readers = {"pool": language, "Dirichlet": DirichletPredictor(vocab_size, 1, 1.0)}
         parts = {}
@@ -171,7 +171,7 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
     tokens = language.sample(text_key, num, length).tokens
     beliefs, tables = language.beliefs(tokens), {}
     for name, taken in ("untrained", 0), ("trained", steps):
-        model = _trained(language, length, taken, model_key)
+        model = trained(language, length, taken, model_key)
         fit = nn.probe(model.activations(tokens)[:, -1], beliefs, seed=seed)
         columns = {f"exact_{i}": fit.actual[:, i] for i in range(3)}
         columns |= {f"read_{i}": fit.predicted[:, i] for i in range(3)}
@@ -186,26 +186,9 @@ def loss_split(*, length: int = 32, num: int = 1000, steps: int = 300, seed: int
     `prior_entropy` is the most that `information` can reach.
     """
     language = zoo.markov_pool(8, 4)
-    model = _trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))
+    model = trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))
     table = theory.split_loss(language, length, model, num=num, seed=seed)
     return dict(table) | {"prior_entropy": np.full(length, float(language.posterior([]).entropy))}
-
-
-def _trained(
-    language: Language,
-    length: int,
-    steps: int,
-    key: Any,
-    width: int = 32,
-    depth: int = 2,
-    **options: Any,
-) -> nn.Transformer:
-    model_key, data_key = random.split(key)
-    model = nn.Transformer(
-        language.vocab_size, length, width=width, depth=depth, heads=4, key=model_key
-    )
-    options = {"targets": "exact", "batch_size": 32, "records": 1, "progress": False} | options
-    return nn.train(model, language, steps=steps, key=data_key, **options).model if steps else model
 
 
 def _as_language(predictor: CountPredictor, length: int) -> Language:

@@ -2,6 +2,9 @@
 
 from ._boltzmann import boltzmann
 from ._contextual import ContextualMapping
+from ._editing import Edited, Steering, edited, patch, steer
+from ._export import to_transformers
+from ._inspecting import HeadScores, head_contributions, head_scores, logit_lens
 from ._interpolate import interpolate
 from ._layers import Attention, Block, FeedForward
 from ._memorize import MemorizationError, memorize
@@ -17,21 +20,31 @@ __all__ = [
     "Block",
     "ContextualMapping",
     "Direction",
+    "Edited",
     "FeedForward",
+    "HeadScores",
     "MemorizationError",
     "PaperMapping",
     "Probe",
     "Separation",
+    "Steering",
     "Tokenwise",
     "Training",
     "TrainingDiverged",
     "Transformer",
     "boltzmann",
+    "edited",
+    "head_contributions",
+    "head_scores",
     "interpolate",
+    "logit_lens",
     "memorize",
     "paper_mapping",
+    "patch",
     "probe",
     "separating_direction",
     "separation",
+    "steer",
+    "to_transformers",
     "train",
 ]

@@ -1,9 +1,11 @@
 """What a model is trained on, and what it is measured on as it goes."""
 
 import math
-from typing import Any, NamedTuple, final
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
@@ -15,9 +17,30 @@ from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
 from .._text.tokens import PAD, as_corpus, pad_to
+from ._layers import Matmul
+from ._transformer import Transformer
 
+_SPLIT = 2**16
+"""The size of the residual stream from which halving a batch is worth its longer compilation."""
 _DOCUMENTS = 512
 """Drawn at once, for training and for the records alike, so that both run one program."""
+
+
+class Examples(Protocol):
+    """Batches of any kind, as a pytree of arrays with the same leading axes."""
+
+    @property
+    def targets(self) -> Array:
+        """`[*batch, row, ...]`, with one row for each term of the loss."""
+        ...
+
+    def totals(self, model: Any, matmul: Matmul | None) -> tuple[Array, Array]:
+        """One batch's summed loss, and how many rows count. `matmul` is a CPU's faster one."""
+        ...
+
+    def stream_size(self, model: Any) -> int:
+        """The numbers in one batch's residual stream, or 0 if the model is not ours."""
+        ...
 
 
 class Batches(NamedTuple):
@@ -26,6 +49,36 @@ class Batches(NamedTuple):
     tokens: Int[Array, "*batch length"]
     targets: Int[Array, "*batch length+1"] | Float[Array, "*batch length+1 vocab"]
     """The next token or its whole law. A row that does not count is padding, or all zeros."""
+
+    def totals(self, model: Any, matmul: Matmul | None) -> tuple[Array, Array]:
+        if isinstance(model, Transformer):
+            last = in_halves(
+                lambda x, op: model._last(x, matmul=op),
+                self.tokens,
+                self.stream_size(model),
+                matmul,
+            )
+            log_probs = model._read_out(last)
+        else:  # The tokens are valid, and padded rows have no weight, so any can stand for padding.
+            log_probs = model.next_log_probs(jnp.maximum(self.tokens, 0))
+        if self.targets.ndim == log_probs.ndim:
+            laws = self.targets.astype(log_probs.dtype)
+        else:
+            laws = jax.nn.one_hot(self.targets, log_probs.shape[-1], dtype=log_probs.dtype)
+        return -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs)), laws.sum()
+
+    def stream_size(self, model: Any) -> int:
+        return self.tokens.size * model.width if isinstance(model, Transformer) else 0
+
+
+def in_halves(
+    forward: Callable[[Any, Matmul], Array], inputs: Array, size: int, matmul: Matmul | None
+) -> Array:
+    """On a CPU, XLA runs two halves side by side, which fills the waits between small kernels."""
+    if matmul is None:
+        return forward(inputs, jnp.matmul)
+    halves = jnp.array_split(inputs, 2 if size >= _SPLIT else 1)
+    return jnp.concatenate([forward(half, matmul) for half in halves if len(half)])
 
 
 @final
@@ -37,11 +90,13 @@ class Data(eqx.Module):
     batch_size: int = eqx.field(static=True)
     exact: bool = eqx.field(static=True)
     documents: int = eqx.field(static=True)
+    vocab_size: int = eqx.field(static=True)
 
     def __init__(
         self, source: Any, vocab_size: int, length: int, batch_size: int, targets: str
     ) -> None:
         self.length, self.batch_size = length, count(batch_size, "batch_size", 1)
+        self.vocab_size = vocab_size
         self.exact = choice(targets, "targets", "sampled", "exact") == "exact"
         check_size(
             (self.batch_size, length + 1, vocab_size),
@@ -67,6 +122,9 @@ class Data(eqx.Module):
     def block_size(self) -> int:
         """How many batches are drawn at once. Sampling is a loop, and cheaper in bulk."""
         return max(self.documents // self.batch_size, 1)
+
+    def evaluation(self, reference: Any) -> "Evaluation":
+        return Evaluation(self, reference, self.vocab_size)
 
     def block(self, key: PRNGKeyArray, number: int) -> Batches:
         """The batches of `block_size` steps, on the device."""

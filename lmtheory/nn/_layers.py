@@ -15,8 +15,18 @@ from .._numerics.module import Module
 Matmul: TypeAlias = Callable[[Array, Array], Array]
 """`jnp.matmul`, or in training one with a faster gradient."""
 
-_ROTARY_BASE = 100.0
+Hook: TypeAlias = Callable[[str, Array], Array]
+"""Is shown the activation at each named site, and gives the one to go on with."""
+
+ROTARY_BASE = 100.0
 """The slowest rotation has a period of several hundred tokens, which suits short documents."""
+
+
+NORM_EPSILON = 1e-6
+
+
+def unhooked(_: str, activation: Array) -> Array:
+    return activation
 
 
 class Cache(NamedTuple):
@@ -48,9 +58,9 @@ class Attention(Module):
         cache: Cache | None = None,
         start: Int[Array, ""] | int = 0,
         matmul: Matmul = jnp.matmul,
-    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
-        """The update, the attention pattern and the cache, for `x` from position `start` on."""
-        return self._mix(self._project(x, matmul), cache, start, matmul)
+    ) -> tuple[Float[Array, "*batch time width"], Cache]:
+        """The update and the cache, for `x` from position `start` on."""
+        return self._mix(self._project(x, matmul), cache, start, matmul, unhooked)
 
     def _project(
         self, x: Float[Array, "*batch width"], matmul: Matmul
@@ -63,9 +73,13 @@ class Attention(Module):
         cache: Cache | None,
         start: Int[Array, ""] | int,
         matmul: Matmul,
-    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
+        hook: Hook,
+    ) -> tuple[Float[Array, "*batch time width"], Cache]:
         positions = start + jnp.arange(projected.shape[-2], dtype=jnp.int32)
-        queries, keys, values = map(self._by_head, jnp.split(projected, 3, axis=-1))
+        queries, keys, values = (
+            hook(name, x.reshape(*x.shape[:-1], self.heads, -1)).swapaxes(-2, -3)
+            for name, x in zip("qkv", jnp.split(projected, 3, axis=-1), strict=True)
+        )
         if self.rotary:
             queries, keys = _rotate(queries, positions), _rotate(keys, positions)
         if self.scaled:
@@ -76,19 +90,21 @@ class Attention(Module):
         # jax.nn.dot_product_attention would run its softmax in float32.
         scores = matmul(queries, keys.mT)
         earlier = jnp.arange(keys.shape[-2], dtype=jnp.int32)[None] <= positions[:, None]
-        pattern = jax.nn.softmax(jnp.where(spread(earlier, scores), scores, -jnp.inf))
-        mixed = matmul(pattern, values).swapaxes(-2, -3).reshape(*projected.shape[:-1], -1)
-        return matmul(mixed, self.output), pattern, Cache(keys, values)
+
+        def causal(name: str, x: Array, fill: float) -> Array:
+            """No edit lets a position see a later one, or the padding would change the answer."""
+            edited = hook(name, x)
+            return x if edited is x else jnp.where(spread(earlier, x), edited, fill)
+
+        scores = causal("scores", jnp.where(spread(earlier, scores), scores, -jnp.inf), -jnp.inf)
+        pattern = causal("pattern", jax.nn.softmax(scores), 0.0)
+        mixed = hook("z", matmul(pattern, values).swapaxes(-2, -3))
+        return matmul(mixed.reshape(*projected.shape[:-1], -1), self.output), Cache(keys, values)
 
     def _empty_cache(self, batch: int, positions: int) -> Cache:
         size = self.key.shape[-1] // self.heads
         zeros = jnp.zeros((batch, self.heads, positions, size), self.key.dtype)
         return Cache(zeros, zeros)
-
-    def _by_head(
-        self, x: Float[Array, "*batch time inner"]
-    ) -> Float[Array, "*batch head time size"]:
-        return x.reshape(*x.shape[:-1], self.heads, -1).swapaxes(-2, -3)
 
 
 @final
@@ -103,8 +119,10 @@ class FeedForward(Module):
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch out"]:
         return self._apply(x, jnp.matmul)
 
-    def _apply(self, x: Float[Array, "*batch width"], matmul: Matmul) -> Float[Array, "*batch out"]:
-        hidden = jax.nn.relu(matmul(x, self.first) + spread(self.first_bias, x))
+    def _apply(
+        self, x: Float[Array, "*batch width"], matmul: Matmul, hook: Hook = unhooked
+    ) -> Float[Array, "*batch out"]:
+        hidden = hook("mlp_post", jax.nn.relu(matmul(x, self.first) + spread(self.first_bias, x)))
         return matmul(hidden, self.second) + spread(self.second_bias, x)
 
     def absorb_residual(self) -> "FeedForward":
@@ -137,7 +155,8 @@ class Block(Module):
     """
 
     attention: Attention
-    feed_forward: FeedForward
+    feed_forward: FeedForward | None
+    """None in an attention-only model."""
     attention_gain: Float[Array, " width"] | None = None
     feed_forward_gain: Float[Array, " width"] | None = None
 
@@ -147,23 +166,27 @@ class Block(Module):
         cache: Cache | None = None,
         start: Int[Array, ""] | int = 0,
         matmul: Matmul = jnp.matmul,
-    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"], Cache]:
-        read = normalize(x, self.attention_gain)
-        update, pattern, cache = self.attention._apply(read, cache, start, matmul)
-        return x + update, pattern, cache
+        hook: Hook = unhooked,
+        projected: Float[Array, "*batch time qkv"] | None = None,
+    ) -> tuple[Float[Array, "*batch time width"], Cache]:
+        """`projected` is `_project(x)`, from a caller that has a cheaper way to find it."""
+        x = hook("resid_pre", x)
+        projected = self._project(x, matmul) if projected is None else projected
+        update, cache = self.attention._mix(projected, cache, start, matmul, hook)
+        return hook("resid_mid", x + hook("attn_out", update)), cache
 
-    def _attend_to_rows(
-        self, table: Float[Array, "row width"], rows: Int[Array, "*batch time"], matmul: Matmul
-    ) -> tuple[Float[Array, "*batch time width"], Float[Array, "*batch head time position"]]:
-        """`_attend(table[rows])`, which projects each row once however often it occurs."""
-        projected = self.attention._project(normalize(table, self.attention_gain), matmul)
-        update, pattern, _ = self.attention._mix(projected[rows], None, 0, matmul)
-        return table[rows] + update, pattern
+    def _project(
+        self, x: Float[Array, "*batch width"], matmul: Matmul
+    ) -> Float[Array, "*batch qkv"]:
+        return self.attention._project(normalize(x, self.attention_gain), matmul)
 
     def _feed(
-        self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul
+        self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul, hook: Hook = unhooked
     ) -> Float[Array, "*batch width"]:
-        return x + self.feed_forward._apply(normalize(x, self.feed_forward_gain), matmul)
+        if self.feed_forward is not None:
+            read = normalize(x, self.feed_forward_gain)
+            x = x + hook("mlp_out", self.feed_forward._apply(read, matmul, hook))
+        return hook("resid_post", x)
 
 
 def normalize(
@@ -171,7 +194,11 @@ def normalize(
 ) -> Float[Array, "*batch width"]:
     if gain is None:
         return x
-    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6) * spread(gain, x)
+    return x * inverse_size(x) * spread(gain, x)
+
+
+def inverse_size(x: Float[Array, "*batch width"]) -> Float[Array, "*batch 1"]:
+    return lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + NORM_EPSILON)
 
 
 def spread(array: Array, like: Array) -> Array:
@@ -184,7 +211,7 @@ def _rotate(
 ) -> Float[Array, "*batch time size"]:
     """Rotary positions (Su et al., 2021), which pair coordinate i with i + size / 2."""
     half = x.shape[-1] // 2
-    speeds = _ROTARY_BASE ** (-jnp.arange(half, dtype=x.dtype) / half)
+    speeds = ROTARY_BASE ** (-jnp.arange(half, dtype=x.dtype) / half)
     angles = positions.astype(x.dtype)[:, None] * speeds[None]
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     # Without the barrier, XLA takes the sines again for every sequence and head.

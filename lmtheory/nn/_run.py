@@ -16,7 +16,7 @@ from .._numerics.devices import place
 from .._numerics.optimize import State, initial_moments
 from .._numerics.tables import on_device
 from .._storage import trees
-from ._data import Batches, Data
+from ._data import Data, Examples
 from ._step import advance, spot_check
 from ._training import Training
 
@@ -38,7 +38,7 @@ class Run:
         self._losses = np.zeros((*key.shape, start.settings["steps"]), np.float32)
         self._losses[..., : start.step] = start.losses
         self._history = {name: column.tolist() for name, column in start.history.items()}
-        self._block: tuple[int, Batches] | None = None
+        self._block: tuple[int, Examples] | None = None
 
         models = start.model if self._several else (start.model,)
         weights, self._rest = eqx.partition(models[0], eqx.is_inexact_array)
@@ -77,7 +77,7 @@ class Run:
     def latest(self) -> str:
         """The last record in words, averaged over the runs."""
         runs = len(self._key) if self._several else 1
-        names = {"loss": "loss", "kl": "KL"}
+        names = {"loss": "loss", "kl": "KL", "distance": "distance"}
         return ", ".join(
             f"{label} {np.mean(self._history[name][-runs:]):.4g}"
             for name, label in names.items()
@@ -115,7 +115,13 @@ class Run:
         first, last = self.step - base, min(stop - base, size)
         bounds = on_device(np.array(first, np.int32)), on_device(np.array(last, np.int32))
         state, losses = advance(
-            self._state, self._rest, self._optimizer, self._block[1], *bounds, self._mesh
+            self._state,
+            self._rest,
+            self._optimizer,
+            self._block[1],
+            *bounds,
+            self._mesh,
+            self._several,
         )
         losses = np.asarray(losses)[..., first:last]
         for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:
@@ -123,13 +129,15 @@ class Run:
             return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
         if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(state.weights)):
             return f"A weight was no longer finite after step {base + last}."
-        if not np.isfinite(spot_check(state.weights, self._rest, self._block[1])).all():
+        if not np.isfinite(
+            spot_check(state.weights, self._rest, self._block[1], self._several)
+        ).all():
             return f"The loss was no longer finite after step {base + last}."
         self._losses[..., self.step : base + last] = losses
         self._state, self.step = state, base + last
         return None
 
-    def _draw(self, number: int) -> Batches:
+    def _draw(self, number: int) -> Examples:
         if not self._several:
             return self._data.block(self._key, number)
         blocks = [self._data.block(key, number) for key in self._key]

@@ -25,6 +25,9 @@ class Decoder(Protocol):
     @property
     def vocab_size(self) -> int: ...
     def _embed(self, ids: Array, start: Any, /) -> Array: ...
+    def _forward(
+        self, x: Array, *, caches: list[Cache], start: Any
+    ) -> tuple[Array, list[Cache]]: ...
     def _read_out(self, x: Array, /) -> Array: ...
 
 
@@ -109,10 +112,6 @@ def _read(
     caches: list[Cache],
     start: Int[Array, ""] | int,
 ) -> tuple[Float[Array, "num vocab"], list[Cache]]:
-    x, kept = model._embed(ids, start), []
     with jax.default_matmul_precision("highest"):
-        for block, cache in zip(model.blocks, caches, strict=True):
-            x, _, cache = block._attend(x, cache, start)
-            x = block._feed(x)
-            kept.append(cache)
-        return model._read_out(x[:, -1]), kept
+        x, caches = model._forward(model._embed(ids, start), caches=caches, start=start)
+        return model._read_out(x[:, -1]), caches

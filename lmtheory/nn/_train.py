@@ -1,5 +1,6 @@
 """`train`."""
 
+import functools
 import os
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -21,7 +22,7 @@ from .._numerics.tables import is_traced
 from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus
 from ._checkpoint import Checkpoint, signature
-from ._data import Data, Evaluation, bare
+from ._data import Data, bare
 from ._optimizer import default_optimizer, trial_updates
 from ._progress import progress_display
 from ._run import Run
@@ -33,7 +34,7 @@ _TRIAL_STEPS = 10_000
 
 
 def train(
-    model: Predictor | Sequence[Predictor],
+    model: Predictor | Sequence[Predictor] | Any,
     language: Language | Any,
     *,
     length: int | None = None,
@@ -43,21 +44,26 @@ def train(
     batch_size: int = 64,
     learning_rate: float | None = None,
     optimizer: optax.GradientTransformation | None = None,
-    reference: Language | None = None,
+    reference: Language | Any = None,
     records: int = 10,
-    snapshots: int = 0,
+    snapshots: int | Sequence[int] = 0,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 200,
     progress: bool = True,
     mesh: Devices = None,
 ) -> Training:
-    """Minimise the cross-entropy of rows 0 to `length`: Equation 3 of Jiao et al. (2026).
+    """Train a model to predict the next token, or on a regression prior the next y.
+
+    For text the loss is the cross-entropy of rows 0 to `length`, Equation 3 of Jiao et al. (2026).
+    For regression it is the squared error, `length` counts points, and the exact target is the
+    posterior mean.
 
     Args:
         model: A `Transformer`, or any Equinox module that is a `Predictor`. A list of models of
             one shape is trained side by side under `vmap`.
         language: A `Language`, from which every batch is drawn afresh on the device. Or a corpus:
-            documents `[document, time]` padded on the right, or a ragged list of them.
+            documents `[document, time]` padded on the right, or a ragged list of them. Or a prior
+            of `lt.regression`.
         length: The most tokens that the model reads, so documents are cut after one more. By
             default, a corpus is read whole and a language up to the model's `max_length`.
         steps: The number of updates.
@@ -70,15 +76,27 @@ def train(
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
             By default, the one that is trained on.
         records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
-        snapshots: At how many log-spaced steps, at most, to keep the model. The last is one.
+        snapshots: The steps after which to keep the model, of which 0 may be one. A number asks for
+            at most so many log-spaced steps, ending with the last.
         checkpoint: A file for the run's state. If it exists, the run resumes from it and ends as
             if it had never stopped. The file of a different run is refused.
         checkpoint_every: The steps between writes. It is also written whenever the run ends.
         progress: Whether to show progress on standard error.
         mesh: Devices that share each batch. By default, those of a sharded language.
 
+    Returns:
+        The run, with the trained `.model` and its `.history`.
+
     Raises:
         TrainingDiverged: If the loss or a weight stops being finite.
+
+    Example:
+        ```python
+        model = lt.nn.Transformer(3, 8, width=16, depth=1, heads=2, key=jax.random.key(0))
+        run = lt.nn.train(model, lt.zoo.mess3(), steps=100, key=jax.random.key(1), targets="exact")
+        print(run.history["kl"][-1] < 0.05)
+        # True
+        ```
     """
     if is_traced((model, language, key)):
         raise TypeError(
@@ -89,32 +107,26 @@ def train(
         raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}.")
     several = type(model) in (list, tuple)
     models = _alike(model) if several else (model,)
-    vocab_size = _vocab_size(models[0])
-    if isinstance(language, Predictor) and not isinstance(language, Language):
-        raise TypeError(
-            f"train draws its text from a Language or a corpus, and a {type(language).__name__} is "
-            "a predictor, which cannot be sampled. Pass the language that it reads, or its texts."
-        )
-    require_same_tokens(language, reference, "the language", "the reference")
-    for source in (language, reference):
-        require_same_tokens(source, models[0], "the language", "the model")
-    length = _length(models[0], language, length, vocab_size)
-    data = Data(language, vocab_size, length, batch_size, targets)
+    # A regression prior, from a later layer, brings its own batches and records.
+    own: Any = getattr(language, "_training_data", None)
+    data = (own or functools.partial(_text_data, language))(
+        models[0], reference, length, batch_size, targets
+    )
     optimizer, learning_rate = _optimizer(optimizer, learning_rate, steps)
     key = _keys(key, len(models) if several else None)
-    kept = _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
+    kept = _snapshots(snapshots, steps)
     measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
     trials = jnp.int32(min(steps, _TRIAL_STEPS))
     settings = {
         "runs": len(models) if several else None,
         "steps": steps,
-        "length": length,
+        "length": data.length,
         "batch_size": data.batch_size,
         "targets": targets,
         "learning_rate": learning_rate,
         "records": int(records),
-        "snapshots": len(kept),
+        "snapshots": sorted(kept) if np.ndim(snapshots) else len(kept),
         "model": signature(models),
         "data": signature(data.identity),
         "reference": signature(bare(reference)),
@@ -132,7 +144,7 @@ def train(
         start = Training(template, 0, {}, no_losses, {}, {}, settings)
     run, evaluate = (
         Run(start, data, optimizer, key, devices),
-        Evaluation(data, reference, vocab_size),
+        data.evaluation(reference),
     )
     failure, written = None, start.step
     try:
@@ -160,6 +172,21 @@ def train(
         left = f" {where} the run at step {run.step}." if run.step else ""
         raise TrainingDiverged(f"{failure} Try a lower learning rate.{left}", result)
     return result
+
+
+def _text_data(
+    source: Any, model: Any, reference: Any, length: int | None, batch_size: int, targets: str
+) -> Data:
+    vocab_size = _vocab_size(model)
+    if isinstance(source, Predictor) and not isinstance(source, Language):
+        raise TypeError(
+            f"train draws its text from a Language or a corpus, and a {type(source).__name__} is "
+            "a predictor, which cannot be sampled. Pass the language that it reads, or its texts."
+        )
+    require_same_tokens(source, reference, "the language", "the reference")
+    for each in (source, reference):
+        require_same_tokens(each, model, "the language", "the model")
+    return Data(source, vocab_size, _length(model, source, length, vocab_size), batch_size, targets)
 
 
 def _alike(models: Any) -> tuple[Any, ...]:
@@ -219,6 +246,15 @@ def _keys(key: Any, runs: int | None) -> PRNGKeyArray:
     if key.shape not in ((), (runs,)):
         raise ValueError(f"key must be one key, or one for each model, but has shape {key.shape}.")
     return key if runs is None or key.ndim else random.split(key, runs)
+
+
+def _snapshots(snapshots: Any, steps: int) -> set[int]:
+    if not np.ndim(snapshots):
+        return _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
+    kept = {count(step, "Each of snapshots") for step in snapshots}
+    if max(kept, default=0) > steps:
+        raise ValueError(f"snapshots holds step {max(kept)}, but there are {steps} steps.")
+    return kept
 
 
 def _spaced(space: Any, steps: int, number: int) -> set[int]:

@@ -9,8 +9,7 @@ from jaxtyping import Float
 from .._numerics.limits import count, require
 from .._storage import trees
 from .._storage.container import Tensors
-from .._storage.saving import Saved, saved_as
-from ._transformer import Transformer
+from .._storage.saving import FORMATS, Saved, saved_as
 
 
 @saved_as("training")
@@ -27,11 +26,12 @@ class Training:
     """The number of steps taken."""
     history: dict[str, np.ndarray] = field(repr=False)
     """A table, measured on fixed documents: `step`, `loss` and, given a reference, `kl`, both in
-    nats for each token. With several models, `run` says which."""
+    nats for each token. For regression it has `loss` and `distance`, the mean squared error from y
+    and from the posterior mean, over the dimension. With several models, `run` says which."""
     losses: Float[np.ndarray, "*run step"] = field(repr=False)
     """The cross-entropy of each step's batch, before that step."""
     snapshots: dict[int, Any] = field(repr=False)
-    """The model after each of the log-spaced steps."""
+    """The model after each step that `snapshots` asked for."""
     optimizer_state: dict[str, np.ndarray] = field(repr=False)
     """optax's arrays, by their path."""
     settings: dict[str, Any] = field(repr=False)
@@ -39,9 +39,14 @@ class Training:
 
     def _describe(self) -> Saved:
         first = self.model[0] if type(self.model) is tuple else self.model
+        ours = (
+            x.kind for x in FORMATS.values() if type(first) is x.cls and hasattr(first, "_shell")
+        )
+        kind = next(ours, None)
         description = {
             "settings": self.settings,
-            "model": first._settings() if isinstance(first, Transformer) else None,
+            "model": first._settings() if kind else None,
+            **({"model_kind": kind} if kind not in (None, "transformer") else {}),
             "step": self.step,
             "snapshots": list(self.snapshots),
             "history": list(self.history),
@@ -60,7 +65,8 @@ class Training:
                 )
             runs = saved["settings"]["runs"]
             copies = 1 if runs is None else count(runs, "runs", 1)
-            template = Transformer._shell(saved["model"], len(tensors) // copies)
+            shell = FORMATS[saved.get("model_kind", "transformer")].cls._shell
+            template = shell(saved["model"], len(tensors) // copies)
             template = template if runs is None else (template,) * copies
         require(saved["settings"], dict, "settings")
         steps = dict.fromkeys(count(step, "A snapshot's step") for step in saved["snapshots"])

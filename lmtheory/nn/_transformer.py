@@ -34,10 +34,11 @@ from .._storage.container import Tensors
 from .._storage.saving import Saved, saved_as
 from .._text.batch import Batch, bucket
 from .._text.tokens import PAD, Tokens, as_tokens, lengths, pad_to, repeat_last_row, screen
-from . import _sampling
-from ._layers import Attention, Block, FeedForward, Matmul, normalize, spread
+from . import _sampling, _sites
+from ._layers import Attention, Block, Cache, FeedForward, Hook, Matmul, normalize, spread, unhooked
+from ._sites import Edits, Recorder
 
-_TENSORS_IN_A_BLOCK = 8
+_TENSORS_IN_A_BLOCK = 4
 
 Rows = Callable[["Transformer", Int[Array, " time"]], Array]
 
@@ -59,13 +60,21 @@ class Transformer(Module):
         key: A JAX random key for the weights.
         variant: "standard" has RMS pre-norm and scaled attention, and trains well. "paper" is
             Definitions 1 to 3 of Jiao et al. (2026), which have neither.
-        positions: "rotary", "learned", or "paper" for Equation 4, which adds 2 k `token_radius`
-            to every coordinate at position k = 1, 2, ... and is not trained. The default is
-            "paper" for that variant, and otherwise "rotary".
+        positions: "rotary", "learned", "none", or "paper" for Equation 4, which adds 2 k
+            `token_radius` to every coordinate at position k = 1, 2, ... and is not trained. The
+            default is "paper" for that variant, and otherwise "rotary".
         head_size: The size s of each head, by default `width // heads`.
-        hidden: The number r of ReLU units in each block, by default `4 * width`.
+        hidden: The number r of ReLU units in each block, by default `4 * width`. With 0 the
+            model is attention-only.
         token_radius: Equation 4's alpha. The paper variant's embeddings start with this norm.
         dtype: The type of the weights, float32 or float64, whatever `jax_enable_x64` says.
+
+    Example:
+        ```python
+        model = lt.nn.Transformer(3, 16, width=32, depth=2, heads=4, key=jax.random.key(0))
+        print(model.next_log_probs([0, 2, 1]).shape)
+        # (4, 3)
+        ```
     """
 
     embedding: Float[Array, "vocab+1 width"]
@@ -87,7 +96,7 @@ class Transformer(Module):
         heads: int,
         key: PRNGKeyArray,
         variant: Literal["standard", "paper"] = "standard",
-        positions: Literal["rotary", "learned", "paper"] | None = None,
+        positions: Literal["rotary", "learned", "paper", "none"] | None = None,
         head_size: int | None = None,
         hidden: int | None = None,
         token_radius: float = 1.0,
@@ -104,10 +113,12 @@ class Transformer(Module):
         )
         standard = choice(variant, "variant", "standard", "paper") == "standard"
         default = "rotary" if standard else "paper"
-        self.positions = choice(positions or default, "positions", "rotary", "learned", "paper")
+        self.positions = choice(
+            positions or default, "positions", "rotary", "learned", "paper", "none"
+        )
         self.token_radius = positive(token_radius, "token_radius")
         inner = heads * _head_size(width, heads, head_size, self.positions)
-        hidden = count(4 * width if hidden is None else hidden, "hidden", 1)
+        hidden = count(4 * width if hidden is None else hidden, "hidden")
         learned = self.positions == "learned"
         rows = (
             2 * vocab_size + 1 + learned * (self.max_length + 1) + depth * (4 * inner + 2 * hidden)
@@ -139,6 +150,8 @@ class Transformer(Module):
                 scaled=standard,
                 rotary=self.positions == "rotary",
             )
+            if not hidden:
+                return Block(attention, None, gain())
             feed_forward = FeedForward(
                 draw(width, hidden, reading),
                 jnp.zeros(hidden, dtype),
@@ -170,6 +183,50 @@ class Transformer(Module):
     @property
     def heads(self) -> int:
         return self.blocks[0].attention.heads
+
+    @property
+    def hidden(self) -> int:
+        layer = self.blocks[0].feed_forward
+        return 0 if layer is None else layer.first_bias.shape[-1]
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The names of the activations that `run` can read and edit, in the order of the pass."""
+        return _sites.sites(self.blocks)
+
+    def run(
+        self, tokens: TableLike, edits: Edits | None = None
+    ) -> tuple[Float[Array, "*batch time+1 vocab"], dict[str, Array]]:
+        """Run the model once, keep every activation, and change any of them on the way.
+
+        It works under `jit`, `vmap` and `grad`. With edits and no `jit`, it runs an operation at a
+        time, so an edit may print or keep what it sees.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+            edits: From some of the `sites` to a function of the activation there, which returns
+                one of the same shape. It sees the whole batch.
+
+        Returns:
+            What `next_log_probs` gives, and a dict of each site's activation after its edit.
+            `q`, `k`, `v` and `z` are `[..., time + 1, head, size]`, `scores` and `pattern` are
+            `[..., head, time + 1, time + 1]`, and the others are `[..., time + 1, width]` or
+            `[..., time + 1, hidden]`. The last real row repeats over padding.
+
+        Example:
+            ```python
+            model = lt.nn.Transformer(3, 16, width=32, depth=2, heads=4, key=jax.random.key(0))
+            _, cache = model.run([0, 2, 1], {"blocks.0.z": lambda z: z.at[..., 1, :].set(0)})
+            print(cache["blocks.0.z"].shape, abs(cache["blocks.0.z"][:, 1]).max())
+            # (4, 4, 8) 0.0
+            ```
+        """
+        ids, edits = self._checked(tokens), _sites.checked(edits, self.sites)
+        rows = ids.shape[-1] + 1
+        row = self.depth * (9 * self.width + self.hidden + 2 * self.heads * rows)
+        check_size((*ids.shape[:-1], rows, row), "The cache", "Pass fewer sequences.")
+        log_probs, cache = (_run if edits else _run_compiled)(self, on_device(ids), edits)
+        return log_probs, {site: cache[site] for site in self.sites}
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
         """The log-law of the token after each prefix."""
@@ -216,32 +273,59 @@ class Transformer(Module):
         self, ids: Int[Array, "*batch time"], start: Int[Array, ""] | int = 0
     ) -> Float[Array, "*batch time width"]:
         """The input map. -1 reads the start token, also as padding, which no real row sees."""
-        x = self.embedding[ids]
-        places = start + jnp.arange(ids.shape[-1], dtype=jnp.int32)
+        return self._placed(self.embedding[ids], start)
+
+    def _placed(
+        self, x: Float[Array, "*batch time width"], start: Int[Array, ""] | int = 0
+    ) -> Float[Array, "*batch time width"]:
+        places = start + jnp.arange(x.shape[-2], dtype=jnp.int32)
         if self.position_embedding is not None:
             return x + spread(self.position_embedding[places], x)
         if self.positions == "paper":
             return x + spread(2 * self.token_radius * (places[:, None] + 1).astype(x.dtype), x)
         return x
 
-    def _stream(
-        self, tokens: Int[Array, "*batch time"], matmul: Matmul = jnp.matmul
-    ) -> tuple[list[Array], list[Array]]:
-        """The residual stream at each depth, and each block's attention pattern."""
+    def _forward(
+        self,
+        x: Float[Array, "*batch time width"],
+        hook: Hook = unhooked,
+        matmul: Matmul = jnp.matmul,
+        caches: list[Cache] | None = None,
+        start: Int[Array, ""] | int = 0,
+        projected: Array | None = None,
+    ) -> tuple[Float[Array, "*batch time width"], list[Cache]]:
+        """The one pass through the blocks, which scoring, editing, sampling and training share."""
+        x, kept = hook("embed", x), []
+        for i, block in enumerate(self.blocks):
+
+            def here(name: str, activation: Array, i: int = i) -> Array:
+                return hook(f"blocks.{i}.{name}", activation)
+
+            x, cache = block._attend(
+                x, caches[i] if caches else None, start, matmul, here, projected
+            )
+            x, projected = block._feed(x, matmul, here), None
+            kept.append(cache)
+        return x, kept
+
+    def _last(
+        self, tokens: Int[Array, "*batch time"], hook: Hook = unhooked, matmul: Matmul = jnp.matmul
+    ) -> Float[Array, "*batch time+1 width"]:
+        """The residual stream after the last block."""
         widths = [(0, 0)] * (tokens.ndim - 1) + [(1, 0)]
-        ids = jnp.pad(tokens, widths, constant_values=PAD)
-        streams, patterns = [self._embed(ids)], []
-        for block in self.blocks:
-            if not patterns and self.positions == "rotary" and len(self.embedding) < ids.size:
-                x, pattern = block._attend_to_rows(self.embedding, ids, matmul)
-            else:
-                x, pattern, _ = block._attend(streams[-1], matmul=matmul)
-            streams.append(block._feed(x, matmul))
-            patterns.append(pattern)
-        return streams, patterns
+        ids, projected = jnp.pad(tokens, widths, constant_values=PAD), None
+        # The first block can project each token once, however often it occurs. It would then miss
+        # an edit to the stream, so no hooked pass does this.
+        unplaced = self.positions in ("rotary", "none")
+        if hook is unhooked and unplaced and len(self.embedding) < ids.size:
+            projected = self.blocks[0]._project(self.embedding, matmul)[ids]
+        return self._forward(self._embed(ids), hook, matmul, projected=projected)[0]
+
+    def _logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
+        return normalize(x, self.output_gain) @ self.unembedding
 
     def _read_out(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return jax.nn.log_softmax(normalize(x, self.output_gain) @ self.unembedding)
+        return jax.nn.log_softmax(self._logits(x))
 
     def _checked(self, tokens: TableLike) -> Tokens:
         if self.embedding.ndim != 2:
@@ -282,7 +366,7 @@ class Transformer(Module):
             "variant": "standard" if block.attention.scaled else "paper",
             "positions": self.positions,
             "head_size": block.attention.key.shape[1] // self.heads,
-            "hidden": len(block.feed_forward.first_bias),
+            "hidden": self.hidden,
             "token_radius": self.token_radius,
             "dtype": self.embedding.dtype.name,
         }
@@ -304,15 +388,46 @@ class Transformer(Module):
 
 
 def _log_probs(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    return model._read_out(model._stream(tokens)[0][-1])
+    return model._read_out(model._last(tokens))
 
 
 def _activations(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    return jnp.stack(model._stream(tokens)[0], axis=1)
+    model._last(tokens, seen := Recorder())
+    return jnp.stack([seen.cache[site] for site in streams(model)], axis=1)
 
 
 def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    return jnp.moveaxis(jnp.stack(model._stream(tokens)[1]), 2, 0)
+    model._last(tokens, seen := Recorder())
+    return jnp.moveaxis(jnp.stack([x for site, x in seen.cache.items() if "pattern" in site]), 2, 0)
+
+
+def streams(model: Any) -> list[str]:
+    """The sites of the residual stream before the first block and after each."""
+    return [site for site in model.sites if site.endswith(("embed", "resid_post"))]
+
+
+def _run(model: Transformer, tokens: Array, edits: Edits) -> tuple[Array, dict[str, Array]]:
+    batch, time = tokens.shape[:-1], tokens.shape[-1]
+    clean, spoilt = screen(tokens.reshape(math.prod(batch), time), model.vocab_size)
+    with jax.default_matmul_precision("highest"):
+        last = model._last(clean.reshape(tokens.shape), seen := Recorder(edits))
+        return _tidied((model._read_out(last), seen.cache), clean, spoilt, batch)
+
+
+_run_compiled = compiled(_run)
+
+
+@compiled
+def _tidied(results: tuple, clean: Array, spoilt: Array, batch: tuple[int, ...]) -> Any:
+    """The last real row over the padding, and NaN after an invalid token."""
+
+    def tidy(x: Array, axis: int) -> Array:
+        flat = jnp.moveaxis(x.reshape(len(clean), *x.shape[len(batch) :]), axis, 1)
+        bad = jnp.expand_dims(spoilt, range(2, flat.ndim))
+        flat = jnp.where(bad, jnp.nan, repeat_last_row(flat, clean))
+        return jnp.moveaxis(flat, 1, axis).reshape(x.shape)
+
+    return tidy(results[0], -2), {k: tidy(x, _sites.axes(k)[1]) for k, x in results[1].items()}
 
 
 @compiled
@@ -320,7 +435,7 @@ def _over_batch(model: Transformer, kernel: Rows, tokens: Int[Array, "batch time
     """A few sequences at a time, since a memoriser has a ReLU unit for every history."""
     clean, spoilt = screen(tokens, model.vocab_size)
     rows = tokens.shape[1] + 1
-    widest = max(len(model.blocks[0].feed_forward.first_bias), model.heads * rows, model.width)
+    widest = max(model.hidden, model.heads * rows, model.width)
     size = max(1, WORKING_ELEMENTS // (rows * widest))
     with jax.default_matmul_precision("highest"):
         results = lax.map(lambda tokens: kernel(model, tokens), clean, batch_size=size)

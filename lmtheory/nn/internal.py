@@ -1,6 +1,21 @@
 """What the layers above may use beside the public names. None of it is promised to users."""
 
 from ._contextual import all_sequences
+from ._data import in_halves
+from ._layers import Hook, Matmul, unhooked
 from ._separation import greatest_norm, least_gap
+from ._sites import Edits, Recorder
+from ._sites import checked as checked_edits
 
-__all__ = ["all_sequences", "greatest_norm", "least_gap"]
+__all__ = [
+    "Edits",
+    "Hook",
+    "Matmul",
+    "Recorder",
+    "all_sequences",
+    "checked_edits",
+    "greatest_norm",
+    "in_halves",
+    "least_gap",
+    "unhooked",
+]

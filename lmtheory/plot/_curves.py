@@ -12,6 +12,7 @@ from ._style import DASHES, STYLES, axes, finish
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_MOST_MARKERS = 16
 _AXIS_CHARACTERS = 48
 """About how many fit along the axis of a small figure. Beyond it, some ticks go unlabelled."""
 
@@ -24,6 +25,7 @@ def curves(
     by: str | None = None,
     log_y: bool = False,
     ax: "Axes | None" = None,
+    log_x: bool = False,
 ) -> "Axes":
     """Draw columns of a table, such as that of `few_shot_curves`, with their intervals.
 
@@ -34,6 +36,17 @@ def curves(
         by: A column whose values each get their own line.
         log_y: Whether the vertical axis is logarithmic.
         ax: Where to draw; a new figure by default.
+        log_x: Whether the horizontal axis is logarithmic. A 0, such as step 0, is still drawn.
+
+    Returns:
+        The axes.
+
+    Example:
+        ```python
+        table = {"step": [1, 10, 100], "kl": [0.5, 0.2, 0.01]}
+        print(lt.plot.curves(table, "kl", x="step", log_x=True).get_xscale())
+        # log
+        ```
     """
     if not isinstance(y, Iterable):
         raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
@@ -53,6 +66,7 @@ def curves(
         rows, plain = rows_of[group], crossed and second > 0
         at = columns[x][rows]
         style: dict = {"color": colour, "marker": "" if plain else marker, "linestyle": dashes}
+        style["markevery"] = -(-len(rows) // _MOST_MARKERS)
         (line,) = ax.plot(at, columns[name][rows], fillstyle="none", **style)
         if f"{name}_low" in columns and f"{name}_high" in columns:
             low, high = columns[f"{name}_low"][rows], columns[f"{name}_high"][rows]
@@ -69,7 +83,7 @@ def curves(
         lines += [Line2D([], [], color="0.35", linestyle=dashes) for _, dashes in styles]
         labels += names
 
-    _tick(ax, np.unique(columns[x]))
+    (_log_x if log_x else _tick)(ax, np.unique(columns[x]))
     if log_y:
         _log_scale(ax)
     return finish(ax, x, ", ".join(names), lines, labels)
@@ -102,6 +116,14 @@ def _line(columns: Columns, x: str, names: list[str], chosen: np.ndarray) -> np.
                 "Name the column that tells them apart with by=, or pass fewer rows."
             )
     return rows
+
+
+def _log_x(ax: "Axes", values: np.ndarray) -> None:
+    if values[0] > 0:
+        ax.set_xscale("log")
+    else:
+        least = min(np.abs(values[values != 0]), default=1)
+        ax.set_xscale("symlog", linthresh=10 ** np.floor(np.log10(least)), linscale=0.4)
 
 
 def _log_scale(ax: "Axes") -> None:

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any, Literal, ParamSpec
 
 import numpy as np
 
+from .._evaluation.seeds import across_seeds
 from .._numerics.limits import choice
-from .._text.columns import Columns, MissingColumn, numbers_of, rows_where
+from .._text.columns import Columns, MissingColumn, distinct, numbers_of, rows_where
 from ._curves import curves
+from ._maps import patching, phases
 from ._simplex import simplex
 
 if TYPE_CHECKING:
@@ -179,6 +181,60 @@ def loss_split(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     """The loss that no reader can avoid, the entropy that it equals, and the model's own."""
     names = "information", "entropy_drop", "own"
     return _lines(table, names, "excess loss so far (nats)", x="tokens", ax=ax)
+
+
+@_figure
+def order_and_switch(
+    table: Columns,
+    *,
+    measure: Literal["order", "order loss", "switch", "switch loss"] = "order",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One of the four measures, token by token."""
+    labels = {"order": "posterior of the true order", "switch": "belief in the second chain"}
+    ax = curves(rows_where(table, measure=measure), "value", x="tokens", by="curve", ax=ax)
+    ax.set(xlabel="tokens read", ylabel=labels.get(measure, "loss on the next token (nats)"))
+    return ax
+
+
+@_figure
+def induction_circuit(
+    table: Columns,
+    y: Literal["previous", "duplicate", "induction", "ablated_kl"] = "ablated_kl",
+    *,
+    run: int = 0,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """A score of each head of one run, or the KL from the Bayes reader without that head."""
+    rows = rows_where(table, run=run)
+    values = numbers_of(rows, y).reshape(len(distinct(rows, "block")), -1)
+    label = "KL without the head (nats)" if y == "ablated_kl" else f"{y} score"
+    return patching(values, label=label, ax=ax)
+
+
+@_figure
+def strategy_phases(table: Columns, *, pool: int | None = None, ax: "Axes | None" = None) -> "Axes":
+    """The strategies' weights over steps and pools, or for one `pool` with the runs' range."""
+    mean = across_seeds(table)
+    if pool is None:
+        ax = phases(mean, ax=ax)
+        ax.set(xlabel="training step", ylabel=_X_LABELS["pool"])
+        return ax
+    ax = curves(rows_where(mean, pool=pool), "weight", x="step", by="strategy", log_x=True, ax=ax)
+    ax.set(xlabel="training step", ylabel=f"weight, pool of {pool}")
+    return ax
+
+
+@_figure
+def regression_diversity(
+    table: Columns, *, tasks: Literal["seen", "fresh"] = "fresh", ax: "Axes | None" = None
+) -> "Axes":
+    """The distance from each reader to the model, on the pool's tasks or on fresh ones."""
+    ax = curves(
+        rows_where(table, tasks=tasks), "distance", x="pool", by="reader", log_y=True, ax=ax
+    )
+    ax.set(xlabel="tasks in the pool", ylabel=f"squared distance on {tasks} tasks")
+    return ax
 
 
 def _lines(table: Columns, y: Any, label: str, x: str = "demonstrations", **options: Any) -> "Axes":

@@ -35,8 +35,25 @@ def finish(
     ax.grid(alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)
     if len(lines) > 1:
+        legend = legend or _below(ax, labels)
         # Labels are set afterwards, as Matplotlib hides those that start with an underscore.
         box = ax.legend(lines, ["-"] * len(lines), frameon=False, handlelength=2.6, **legend)
         for text, label in zip(box.get_texts(), labels, strict=True):
             text.set(text=label, parse_math=False)
     return ax
+
+
+def _below(ax: "Axes", labels: Sequence[str]) -> dict[str, Any]:
+    """A place for the legend under the axis's label, where it can cover no data and no title."""
+    from matplotlib.transforms import ScaledTranslation
+
+    figure: Any = ax.figure
+    columns = max(1, int(15 * ax.bbox.width / figure.dpi) // (max(map(len, labels)) + 7))
+    return {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "bbox_transform": ax.transAxes + ScaledTranslation(0, -0.42, figure.dpi_scale_trans),
+        "ncols": -(-len(labels) // -(-len(labels) // columns)),
+        "fontsize": "small",
+        "columnspacing": 1.2,
+    }

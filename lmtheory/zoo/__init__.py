@@ -4,6 +4,7 @@ from ._arithmetic import arithmetic, arithmetic_world
 from ._einstein import einstein
 from ._ginc import ginc, ginc_prompts
 from ._markov_pool import markov_pool
+from ._markov_readers import markov_readers
 from ._mess3 import mess3
 from ._processes import even, golden_mean, rrxor, zero_one_random
 
@@ -16,6 +17,7 @@ __all__ = [
     "ginc_prompts",
     "golden_mean",
     "markov_pool",
+    "markov_readers",
     "mess3",
     "rrxor",
     "zero_one_random",

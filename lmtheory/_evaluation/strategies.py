@@ -1,0 +1,143 @@
+"""Which of several algorithms a model follows."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._inference.language import Language
+from .._numerics.tables import is_traced
+from .._text.columns import Columns, combine
+from .._text.labelled import require_same_tokens
+from .._text.tokens import PAD, as_batch, as_tokens
+from .._text.vocabulary import Text
+from . import simplex
+from .intervals import with_intervals
+from .predictor import Predictor, kl, predictions
+
+
+class StrategyWeights(NamedTuple):
+    """The mixture of strategies that is nearest to a model."""
+
+    weights: dict[str, float]
+    """They sum to 1."""
+    kl: float
+    """The mean KL(model || mixture) that is left, in nats. If it is large, no strategy fits."""
+    low: dict[str, float]
+    """With `high`, a 95% interval for each weight, over the texts."""
+    high: dict[str, float]
+
+
+def kl_curves(
+    reference: Predictor,
+    predictors: Mapping[str, Predictor],
+    tokens: Text,
+    *,
+    confidence: float = 0.95,
+) -> Columns:
+    """How far each predictor is from a reference as the context grows. Call it outside `jit`.
+
+    Args:
+        reference: Usually a language, which stands for its Bayes reader.
+        predictors: Each by a name.
+        tokens: Texts to average over, which may differ in length.
+        confidence: The level of the intervals.
+
+    Returns:
+        A table with the columns `predictor`, `position` (the tokens read), `kl` in nats, `kl_low`
+        and `kl_high`. `lt.plot.curves(table, "kl", x="position", by="predictor")` draws it.
+
+    Example:
+        ```python
+        pool = lt.zoo.markov_pool(4, 3)
+        tokens = pool.sample(jax.random.key(0), 64, 32).tokens
+        table = lt.kl_curves(pool, {"counting": lt.DirichletPredictor(3, 1, 1.0)}, tokens)
+        print(list(table))
+        # ['predictor', 'position', 'kl', 'kl_low', 'kl_high']
+        ```
+    """
+    ids, tables = _texts(reference, named(predictors), tokens), {}
+    for name, predictor in predictors.items():
+        nats, mask = (np.asarray(x).T for x in kl(reference, predictor, ids))
+        kept = mask.any(axis=1)
+        tables[name] = {"position": np.flatnonzero(kept)}
+        tables[name] |= with_intervals("kl", nats[kept], confidence, mask[kept])
+    return combine("predictor", tables)
+
+
+def strategy_weights(
+    model: Predictor, predictors: Mapping[str, Predictor], tokens: Text
+) -> StrategyWeights:
+    """Explain a model's predictions as a mixture of known strategies (Park et al., 2025).
+
+    The weights minimise the mean of KL(model || sum of weight * predictor) over every position of
+    the texts. There is a warning if two strategies agree so well that their weights could be
+    swapped. Call it outside `jit`.
+
+    Args:
+        model: The predictor to explain.
+        predictors: The strategies, each by a name, such as `zoo.markov_readers(pool)`.
+        tokens: Texts, which may differ in length.
+
+    Returns:
+        The weights with their intervals, and the divergence that they leave unexplained.
+
+    Example:
+        ```python
+        pool = lt.zoo.markov_pool(4, 3)
+        tokens = pool.sample(jax.random.key(0), 64, 32).tokens
+        fit = lt.strategy_weights(pool, lt.zoo.markov_readers(pool), tokens)
+        print(round(fit.weights["bigram retrieval"], 3))
+        # 1.0
+        ```
+    """
+    ids = _texts(model, named(predictors), tokens)
+    log_p = np.asarray(predictions(model, ids, None, throw=True), np.float64)
+    real = np.pad(ids != PAD, ((0, 0), (1, 0)), constant_values=True)
+    cells = real[..., None] & (np.exp(log_p) > 0)
+    if np.isnan(log_p[real]).any() or not cells.any():
+        raise ValueError("The model's predictions hold NaN, or give no token any probability.")
+    each = []
+    for name, predictor in predictors.items():
+        require_same_tokens(model, predictor, "the model", repr(name))
+        log_q = np.asarray(predictions(predictor, ids, log_p.shape[-1]), np.float64)[cells]
+        if np.isnan(log_q).any() and not isinstance(predictor, Language):
+            raise ValueError(f"The predictions of {name!r} hold NaN.")
+        each.append(np.where(np.isnan(log_q), -np.inf, log_q))  # It had ruled the text out.
+    top = np.max(each, axis=0)
+    if np.isneginf(top).any():
+        raise ValueError(
+            "Every strategy rules out a token that the model allows, so each mixture is infinitely "
+            "far from it. Add one that allows all tokens, such as a DirichletPredictor."
+        )
+    q, texts = np.exp(each - top), np.nonzero(cells)[0]
+    p, log_ratio = np.exp(log_p[cells]) / cells.any(axis=2).sum(), log_p[cells] - top
+
+    def loss(weights: np.ndarray) -> float:
+        with np.errstate(divide="ignore"):
+            return float(p @ (log_ratio - np.log(weights @ q)))
+
+    def local(weights: np.ndarray) -> simplex.Local:
+        ratios = q / (weights @ q)
+        slopes = [-np.bincount(texts, p * (row - 1), len(ids)) for row in ratios]
+        return simplex.Local(np.transpose(slopes), (ratios * p) @ ratios.T)
+
+    weights, value, low, high = simplex.fit(list(predictors), loss, local)
+    return StrategyWeights(weights, max(value, 0.0), low, high)
+
+
+def named(predictors: Any) -> list[Any]:
+    if not isinstance(predictors, Mapping) or not predictors:
+        raise TypeError('predictors must be a dict with at least one entry: {"name": predictor}.')
+    return list(predictors.values())
+
+
+def _texts(first: Any, others: list[Any], tokens: Text) -> np.ndarray:
+    language = next((x for x in (first, *others) if isinstance(x, Language)), None)
+    ids = as_tokens(as_batch(tokens), 2**31 - 1) if language is None else language.encode(tokens)
+    if is_traced((ids, first, others)):
+        raise TypeError("This returns numbers on the host. Call it outside jit, or use lt.kl.")
+    ids = np.asarray(ids).reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
+    if not len(ids):
+        raise ValueError("There are no texts to average over.")
+    return ids

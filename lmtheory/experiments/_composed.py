@@ -1,0 +1,77 @@
+"""Readers of composed languages, with a trained transformer beside each."""
+
+import numpy as np
+from jax import random
+
+from .. import zoo
+from .._evaluation.intervals import with_intervals
+from .._inference.language import Language
+from .._numerics.limits import count
+from .._tasks.dirichlet import DirichletTasks
+from .._tasks.switching import SwitchingTasks
+from .._text.columns import Columns, combine
+from ._training import trained
+
+
+def order_and_switch(
+    *, length: int = 32, num: int = 512, steps: int = 400, seed: int = 0
+) -> Columns:
+    """How the Bayes reader finds the order of a chain, and the place of a switch.
+
+    The first language draws a new chain of order 0, 1 or 2 for each text. The second switches
+    between two chains, and its texts are written by the first chain up to the middle, and then by
+    the second.
+
+    Args:
+        length: The tokens in a text.
+        num: The texts that each point is a mean over.
+        steps: The training steps of each transformer.
+        seed: Fixes the texts and the training.
+
+    Returns:
+        A table of `value` by `tokens`, for each `curve` of four kinds of `measure`: "order", the
+        posterior of the true order; "switch", the belief in the second chain; and the loss of the
+        reader and the transformer on each language.
+    """
+    model_key, text_key = random.split(random.key(seed))
+    half, places = count(length, "length", 2) // 2, np.arange(length + 1)
+
+    def curves(values: dict[str, np.ndarray]) -> Columns:
+        each = {
+            k: {"tokens": places[: x.shape[1]]} | with_intervals("value", x.T)
+            for k, x in values.items()
+        }
+        return combine("curve", each)
+
+    def losses(language: Language, tokens: np.ndarray) -> Columns:
+        both = {
+            "Bayes reader": language,
+            "transformer": trained(language, length, steps, model_key),
+        }
+        rows = {k: np.asarray(x.next_log_probs(tokens))[:, :-1] for k, x in both.items()}
+        return curves(
+            {k: -np.take_along_axis(x, tokens[..., None], 2)[..., 0] for k, x in rows.items()}
+        )
+
+    orders = Language(DirichletTasks(4, [0, 1, 2], 0.3))
+    truth = np.arange(count(num, "num", 3)) % 3
+    texts = np.asarray(orders.sample(text_key, num, length, truth).tokens)
+    probs = np.asarray(orders.posterior_trajectory(texts).probs)
+
+    chains = zoo.markov_pool(2, 4, alpha=0.5)
+    switching, rng = Language(SwitchingTasks(chains.tasks, 0.05)), np.random.default_rng(seed)
+    edges, switched = (
+        np.exp(np.asarray(chains.tasks.log_rows)).cumsum(axis=2),
+        np.full((num, length), -1),
+    )  # pyright: ignore[reportAttributeAccessIssue]
+    for t in range(length):  # Row 0 is the first token's law, and the column before it holds -1.
+        rows = edges[int(t >= half), switched[:, t - 1] + 1, :-1]
+        switched[:, t] = (rng.random((num, 1)) > rows).sum(axis=1)
+    beliefs = {"so far": switching.beliefs, "in hindsight": switching.smoothed_beliefs}
+    measures = {
+        "order": curves({f"order {k}": probs[truth == k, :, k] for k in range(3)}),
+        "order loss": losses(orders, texts),
+        "switch": curves({k: np.asarray(x(switched))[:, :, 0, 1] for k, x in beliefs.items()}),
+        "switch loss": losses(switching, switched),
+    }
+    return combine("measure", measures)

@@ -1,0 +1,71 @@
+"""The threshold of task diversity in linear regression."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from jax import random
+
+from .. import nn, regression
+from .._evaluation.intervals import with_intervals
+from .._numerics.limits import choice, counts
+from .._text.columns import Columns, combine
+from ._training import DEFAULTS
+
+_SETTINGS = {  # The dimension and the points, the model, and the batch.
+    "small": (3, 8, {"width": 32, "depth": 2, "heads": 4}, 64),
+    "published": (8, 16, {"width": 128, "depth": 8, "heads": 2}, 256),
+}
+_OWN = {"small": ((2, 8, 32, 128), 600), "published": (tuple(2**n for n in range(21)), 500_000)}
+
+
+def regression_diversity(
+    *,
+    setting: str = "small",
+    pools: Sequence[int] | None = None,
+    steps: int | None = None,
+    num: int = 1024,
+    seed: int = 0,
+) -> Columns:
+    """Does a model trained on a pool of tasks follow the pool, or ridge? (Raventós et al., 2023)
+
+    The noise has a deviation of 0.5. The pool's Bayes reader is the best on the training data,
+    and ridge is the best on fresh tasks.
+
+    Args:
+        setting: "small" has 3 dimensions, 8 points and a model of 2 blocks, for a CPU. "published"
+            has their 8 dimensions, 16 points, 8 blocks, batches of 256, 500,000 steps on sampled y
+            and pools of 1 to 2^20, and needs an accelerator.
+        pools: The numbers of tasks, in place of the setting's.
+        steps: The training steps, in place of the setting's.
+        num: The prompts that are measured.
+        seed: Fixes the tasks, the prompts and the training.
+
+    Returns:
+        The mean squared `distance`, over the dimension, from each `reader` to the model, for each
+        `pool`, on prompts from `tasks` that are "seen" or "fresh".
+    """
+    dimension, points, shape, batch = _SETTINGS[choice(setting, "setting", *_SETTINGS)]
+    pools = counts(_OWN[setting][0] if pools is None else pools, "pools", 1)
+    task_key, model_key, data_key, test_key = random.split(random.key(seed), 4)
+    ridge, small = regression.Gaussian(dimension, 0.5), setting == "small"
+    weights, fresh = (
+        ridge.sample(task_key, max(pools), 0).weights,
+        ridge.sample(test_key, num, points),
+    )
+    options = DEFAULTS | {"batch_size": batch, "targets": "exact" if small else "sampled"}
+    options |= {"steps": _OWN[setting][1] if steps is None else steps, "key": data_key}
+    options |= {} if small else {"learning_rate": 1e-3}
+    untrained, tables = regression.Transformer(dimension, points, key=model_key, **shape), {}
+    for size in pools:
+        # Zeros in the prior let small pools share their compiled programs.
+        listed = np.arange(len(weights) if len(weights) <= 1024 else size)
+        pool = regression.Pool(np.asarray(weights)[listed], 0.5, (listed < size) / size)
+        model, parts = nn.train(untrained, pool, **options).model, {}
+        for name, (x, y, _) in {"seen": pool.sample(test_key, num, points), "fresh": fresh}.items():
+            own, *others = (np.asarray(each.predict(x, y).mean) for each in (model, pool, ridge))
+            errors = np.mean((np.array(others) - own) ** 2, axis=-1) / dimension
+            parts[name] = {"reader": np.array(["pool", "ridge"])} | with_intervals(
+                "distance", errors
+            )
+        tables[size] = combine("tasks", parts)
+    return combine("pool", tables)

@@ -1,0 +1,155 @@
+"""The usual rules that a model is compared with. Each predicts every y from the pairs before it."""
+
+import abc
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._numerics.compiling import compiled
+from .._numerics.limits import count, positive
+from .._numerics.module import Module
+from .._numerics.tables import TableLike
+from .._storage.saving import saved_as
+from ._points import PointEstimate, Points, as_points, each_prompt
+from ._priors import Gaussian
+
+
+class _AbstractRule(Module):
+    def predict(self, x: TableLike, y: TableLike, mask: Any = None) -> PointEstimate:
+        """Guess each y from the pairs before it. With none, the guess is 0.
+
+        Args:
+            x: `[..., points, dimension]`.
+            y: `[..., points]`.
+            mask: False at the points to leave out.
+
+        Returns:
+            The guesses, as `.mean`.
+        """
+        points = as_points(x, y, mask)
+        return PointEstimate(
+            each_prompt(lambda flat: _means(self, flat), points, points.x.shape[-1] ** 3)
+        )
+
+    @abc.abstractmethod
+    def _one(self, points: Points) -> Array:
+        """The guesses for one prompt."""
+
+
+@compiled
+def _means(rule: _AbstractRule, points: Points) -> Array:
+    with jax.default_matmul_precision("highest"):
+        return jax.vmap(rule._one)(points) if points.y.size else points.y
+
+
+@saved_as("least-squares")
+@final
+class LeastSquares(_AbstractRule):
+    """The weights of least squared error and, among those, of least norm."""
+
+    def _one(self, points: Points) -> Array:
+        size = points.x.shape[1]
+
+        def step(triangle: Array, point: Points) -> tuple[Array, Array]:
+            # The R of a QR decomposition holds all the pairs so far, and does not square them.
+            weights = jnp.linalg.lstsq(triangle[:, :-1], triangle[:, -1])[0]
+            row = jnp.where(point.mask, jnp.append(point.x, point.y), 0.0)
+            return jnp.linalg.qr(jnp.vstack([triangle, row]), mode="r"), point.x @ weights
+
+        return lax.scan(step, jnp.zeros((size + 1, size + 1), points.x.dtype), points)[1]
+
+
+@saved_as("ridge", settings=["penalty"])
+@final
+class Ridge(_AbstractRule):
+    """The weights of least summed squared error plus `penalty` times their squared norm.
+
+    Args:
+        penalty: At least 0. For standard normal weights, the best is the variance of the noise.
+    """
+
+    penalty: float = eqx.field(static=True)
+
+    def __init__(self, penalty: float) -> None:
+        self.penalty = positive(penalty, "penalty", or_zero=True)
+
+    def _one(self, points: Points) -> Array:
+        if not self.penalty:
+            return LeastSquares()._one(points)
+        return Gaussian(points.x.shape[1], self.penalty**0.5).predict(*points).mean
+
+
+@saved_as("averaging")
+@final
+class Averaging(_AbstractRule):
+    """The weights are the mean of y x, which is right on average for standard normal x."""
+
+    def _one(self, points: Points) -> Array:
+        return GradientDescent(1, 1.0)._one(points)
+
+
+@saved_as("gradient-descent", settings=["steps", "rate"])
+@final
+class GradientDescent(_AbstractRule):
+    """So many steps from weights of 0, on half the mean squared error of the pairs so far.
+
+    Args:
+        steps: The number of steps. One linear attention layer can take one.
+        rate: The size of each.
+    """
+
+    steps: int = eqx.field(static=True)
+    rate: float = eqx.field(static=True)
+
+    def __init__(self, steps: int, rate: float = 0.1) -> None:
+        self.steps, self.rate = count(steps, "steps"), positive(rate, "rate")
+
+    def _one(self, points: Points) -> Array:
+        def step(sums: tuple[Array, Array, Array], point: Points) -> tuple[tuple, Array]:
+            (squares, products, seen), x = sums, jnp.where(point.mask, point.x, 0.0)
+            rate = self.rate / jnp.maximum(seen, 1)
+            weights = lax.fori_loop(
+                0, self.steps, lambda _, w: w + rate * (products - squares @ w), jnp.zeros_like(x)
+            )
+            after = (
+                squares + jnp.outer(x, x),
+                products + point.y * x,
+                jnp.where(point.mask, seen + 1, seen),
+            )
+            return after, point.x @ weights
+
+        zeros = jnp.zeros_like(points.x[0])
+        return lax.scan(step, (jnp.outer(zeros, zeros), zeros, zeros[0]), points)[1]
+
+
+@saved_as("nearest-neighbours", settings=["neighbours"])
+@final
+class NearestNeighbours(_AbstractRule):
+    """The mean y of the earlier points whose x is nearest, or of all while there are too few.
+
+    Args:
+        neighbours: How many. Garg et al. (2022) use 3.
+    """
+
+    neighbours: int = eqx.field(static=True)
+
+    def __init__(self, neighbours: int = 3) -> None:
+        self.neighbours = count(neighbours, "neighbours", 1)
+
+    def _one(self, points: Points) -> Array:
+        places = jnp.arange(len(points.y))
+
+        def guess(place: Array) -> Array:
+            usable = points.mask & (places < place)
+            nearness = -jnp.sum((points.x - points.x[place][None]) ** 2, axis=1)
+            _, nearest = lax.top_k(
+                jnp.where(usable, nearness, -jnp.inf), min(self.neighbours, len(places))
+            )
+            used = usable[nearest].astype(points.y.dtype)
+            return used @ points.y[nearest] / jnp.maximum(used.sum(), 1)
+
+        return lax.map(guess, places)

@@ -1,0 +1,141 @@
+"""Errors by the number of examples, and which rule a model follows."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .._evaluation import simplex
+from .._evaluation.intervals import with_intervals
+from .._evaluation.strategies import named
+from .._numerics.limits import choice, require
+from .._numerics.tables import as_known_table, is_traced
+from .._text.columns import Columns, combine
+from ._points import Points, Prompts, as_points
+from ._prior import AbstractRegressionPrior
+from ._training import means_of
+
+
+class ErrorWeights(NamedTuple):
+    """The average of rules whose guesses are nearest to a model's."""
+
+    weights: dict[str, float]
+    """They sum to 1."""
+    error: float
+    """The mean squared distance that is left, over the dimension."""
+    low: dict[str, float]
+    """With `high`, a 95% interval for each weight, over the prompts."""
+    high: dict[str, float]
+
+
+def error_curves(
+    prior: AbstractRegressionPrior,
+    predictors: Mapping[str, Any],
+    sample: Prompts,
+    *,
+    against: Literal["y", "noiseless"] = "y",
+    mask: Any = None,
+    confidence: float = 0.95,
+) -> Columns:
+    """How each predictor does as the examples add up. Call it outside `jit`.
+
+    Errors are squared, and divided by the dimension, or under `Sparse` by `nonzero`.
+
+    Args:
+        prior: The reference. The sample may come from another.
+        predictors: Each by a name. A prior is a predictor too.
+        sample: The prompts, as `prior.sample` gives them.
+        against: Whether the error is from the observed y, or from the true w . x.
+        mask: False at the points to leave out.
+        confidence: The level of the intervals.
+
+    Returns:
+        A table with the columns `predictor`, `examples`, `error`, and `distance`, which is the same
+        from the prior's posterior mean. The last two come with `_low` and `_high`. The distance is
+        NaN where the prior cannot explain the sample.
+
+    Example:
+        ```python
+        prior = lt.regression.Gaussian(2, noise=0.5)
+        sample = prior.sample(jax.random.key(0), 1000, 8)
+        table = lt.regression.error_curves(prior, {"ridge": lt.regression.Ridge(0.25)}, sample)
+        print(table["error"][0] > 4 * table["error"][-1], table["distance"].max() < 1e-9)
+        # True True
+        ```
+    """
+    require(prior, AbstractRegressionPrior, "prior")
+    named(predictors)
+    points = _flat(sample, mask)
+    targets = points.y
+    if choice(against, "against", "y", "noiseless") == "noiseless":
+        require(sample, Prompts, "sample")
+        weights = as_known_table(sample.weights, "sample.weights").reshape(len(targets), 1, -1)
+        targets = np.sum(points.x * weights, axis=-1)
+    bayes, kept = np.asarray(prior.predict(*points, throw=False).mean), points.mask.any(axis=0)
+    tables = {}
+    for name, predictor in predictors.items():
+        means, tables[name] = _guesses(predictor, points), {"examples": np.flatnonzero(kept)}
+        for column, wanted in (("error", targets), ("distance", bayes)):
+            errors = ((means - wanted) ** 2).T[kept] / prior._scale
+            tables[name] |= with_intervals(column, errors, confidence, points.mask.T[kept])
+    return combine("predictor", tables)
+
+
+def strategy_weights(
+    model: Any, predictors: Mapping[str, Any], sample: Prompts, *, mask: Any = None
+) -> ErrorWeights:
+    """Explain a model's guesses as an average of known rules, by least squares.
+
+    There is a warning if two rules agree so well that their weights could be swapped. Call it
+    outside `jit`.
+
+    Args:
+        model: The predictor to explain.
+        predictors: The rules, each by a name.
+        sample: The prompts.
+        mask: False at the points to leave out.
+
+    Returns:
+        The weights with their intervals, and the error that they leave unexplained.
+    """
+    points, rules = _flat(sample, mask), named(predictors)
+    own, *others = (np.where(points.mask, _guesses(x, points), 0) for x in (model, *rules))
+    for name, means in zip(["the model", *map(repr, predictors)], [own, *others], strict=True):
+        if not np.isfinite(means).all():
+            raise ValueError(f"The guesses of {name} are not all finite.")
+    count = points.mask.sum() * points.x.shape[-1]
+    gaps = np.stack(others, axis=-1) - own[..., None]
+    each = np.einsum("bpi,bpj->bij", gaps, gaps) / count
+    total = each.sum(axis=0)
+    return ErrorWeights(
+        *simplex.fit(
+            list(predictors),
+            lambda weights: max(float(weights @ total @ weights), 0.0),
+            lambda weights: simplex.Local(2 * each @ weights, 2 * total),
+            unit=float(np.mean(points.y**2, where=points.mask)) / points.x.shape[-1] or 1.0,
+        )
+    )
+
+
+def _flat(sample: Any, mask: Any) -> Points:
+    if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
+        raise TypeError("sample must be what prior.sample returns, or a pair (x, y).")
+    if is_traced((sample, mask)):
+        raise TypeError("This returns numbers on the host. Call it outside jit.")
+    points = as_points(sample[0], sample[1], mask)
+    if not points.mask.any():
+        raise ValueError("There are no points to average over.")
+    # Each keeps its own precision, by which a noiseless prior judges what is exact.
+    kinds = [np.result_type(np.asarray(x).dtype, np.float32) for x in sample[:2]] + [bool]
+    rank = points.y.ndim - 1
+    return Points(
+        *(x.reshape(-1, *x.shape[rank:]).astype(k) for x, k in zip(points, kinds, strict=True))
+    )
+
+
+def _guesses(predictor: Any, points: Points) -> np.ndarray:
+    """A mask that only pads the ends changes no guess that counts, so a user's own needs none."""
+    holes = np.any(~points.mask[:, :-1] & points.mask[:, 1:])
+    ours = type(predictor).__module__.startswith("lmtheory.")
+    mask = points.mask if holes or ours else None
+    return np.asarray(means_of(predictor, points.x, points.y, mask), np.float64)

@@ -1,0 +1,177 @@
+"""The transformer of `lt.nn`, with real numbers going in and out."""
+
+from typing import Any, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from .. import nn
+from .._numerics.compiling import compiled
+from .._numerics.draws import as_key
+from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._numerics.module import Module
+from .._numerics.tables import TableLike, is_traced
+from .._storage import trees
+from .._storage.container import Tensors
+from .._storage.saving import Saved, saved_as
+from ..nn.internal import Edits, Hook, Matmul, Recorder, checked_edits, unhooked
+from ._points import PointEstimate, Points, as_points, each_prompt
+
+
+@saved_as("regression-transformer")
+@final
+class Transformer(Module):
+    """A causal transformer that reads x1, y1, x2, y2, ... and guesses each y at the place of its x.
+
+    So point k has the positions 2k and 2k + 1, as in Garg et al. (2022). There is no start token.
+
+    Args:
+        dimension: The size of x.
+        max_points: The most pairs in a prompt.
+        width: The size of the residual stream.
+        depth: The number of blocks.
+        heads: The number of attention heads in each.
+        key: A JAX random key for the weights.
+        **options: The other options of `lt.nn.Transformer`, such as `hidden` and `positions`.
+
+    Example:
+        ```python
+        model = lt.regression.Transformer(2, 8, width=16, depth=2, heads=2, key=jax.random.key(0))
+        x, y, _ = lt.regression.Gaussian(2, 0.5).sample(jax.random.key(1), 4, 8)
+        print(model.predict(x, y).mean.shape)
+        # (4, 8)
+        ```
+    """
+
+    input_embedding: Float[Array, "dimension+1 width"]
+    """A row for each coordinate of x, and one for y."""
+    body: nn.Transformer
+    """The blocks. Its two embeddings mark an x and a y, and its one logit is the guess."""
+
+    def __init__(
+        self,
+        dimension: int,
+        max_points: int,
+        *,
+        width: int,
+        depth: int,
+        heads: int,
+        key: PRNGKeyArray,
+        **options: Any,
+    ) -> None:
+        size, last = count(dimension, "dimension", 1), 2 * count(max_points, "max_points", 1) - 1
+        body_key, input_key = random.split(as_key(key))
+        self.body = nn.Transformer(
+            1, last, width=width, depth=depth, heads=heads, key=body_key, **options
+        )
+        check_size((size + 1, width), "The weights", "Choose a smaller model.")
+        noise = random.normal(input_key, (size + 1, width), jnp.float32) / size**0.5
+        self.input_embedding = noise.astype(self.body.embedding.dtype)
+
+    @property
+    def dimension(self) -> int:
+        return self.input_embedding.shape[-2] - 1
+
+    @property
+    def max_points(self) -> int:
+        return (self.body.max_length + 1) // 2
+
+    @property
+    def sites(self) -> tuple[str, ...]:
+        """The names of the activations that `run` can read and edit."""
+        return self.body.sites
+
+    def predict(self, x: TableLike, y: TableLike, mask: Any = None) -> PointEstimate:
+        """Guess each y from the pairs before it, and its own x.
+
+        Args:
+            x: `[..., points, dimension]`.
+            y: `[..., points]`.
+            mask: False at the padding after a short prompt.
+
+        Returns:
+            The guesses, as `.mean`.
+        """
+        points = self._checked(x, y, mask)
+        return PointEstimate(each_prompt(lambda flat: _means(self, flat), points, 0, alone=True))
+
+    def run(
+        self, x: TableLike, y: TableLike, edits: Edits | None = None, *, mask: Any = None
+    ) -> tuple[PointEstimate, dict[str, Array]]:
+        """Run the model once, keep every activation, and change any of them on the way.
+
+        Args:
+            x: `[..., points, dimension]`.
+            y: `[..., points]`.
+            edits: As in `lt.nn.Transformer.run`.
+            mask: As in `predict`.
+
+        Returns:
+            What `predict` gives, and each site's activation, with two positions for each point.
+        """
+        points, seen = self._checked(x, y, mask), Recorder(checked_edits(edits, self.sites))
+        with jax.default_matmul_precision("highest"):
+            return PointEstimate(self._guesses(pairs(points), seen)), seen.cache
+
+    def _guesses(
+        self,
+        pairs: Float[Array, "*batch points dimension+1"],
+        hook: Hook = unhooked,
+        matmul: Matmul = jnp.matmul,
+    ) -> Float[Array, "*batch points"]:
+        pairs, body = pairs.astype(self.input_embedding.dtype), self.body
+        both = (
+            pairs[..., :-1] @ self.input_embedding[:-1],
+            pairs[..., -1:] @ self.input_embedding[-1:],
+        )
+        x = jnp.stack(both, axis=-2)
+        x = lax.collapse(x + lax.broadcast_to_rank(body.embedding, x.ndim), x.ndim - 3, x.ndim - 1)
+        return body._logits(body._forward(body._placed(x), hook, matmul)[0][..., ::2, :])[..., 0]
+
+    def _checked(self, x: Any, y: Any, mask: Any = None) -> Points:
+        points = as_points(x, y, mask, self.dimension)
+        if points.y.shape[-1] > self.max_points:
+            raise ValueError(
+                f"A prompt has {points.y.shape[-1]} points, and this model's max_points is "
+                f"{self.max_points}. Shorten it, or build a model with a larger max_points."
+            )
+        if not is_traced(points.mask) and np.any(~points.mask[..., :-1] & points.mask[..., 1:]):
+            raise ValueError("A transformer reads every position, so mask only a prompt's end.")
+        return points
+
+    def _describe(self) -> Saved:
+        return {"settings": self._settings()}, trees.named(self)
+
+    @classmethod
+    def _rebuild(cls, description: dict[str, Any], tensors: Tensors) -> "Transformer":
+        return trees.fill_weights(cls._shell(description["settings"], len(tensors)), tensors)
+
+    def _settings(self) -> dict[str, Any]:
+        return {"dimension": self.dimension, "body": self.body._settings()}
+
+    @classmethod
+    def _shell(cls, settings: dict[str, Any], num_tensors: int | None = None) -> "Transformer":
+        body = nn.Transformer._shell(settings["body"], num_tensors)  # It checks the sizes.
+        options = {
+            k: x for k, x in settings["body"].items() if k not in ("vocab_size", "max_length")
+        }
+        sizes = settings["dimension"], (body.max_length + 1) // 2
+        return eqx.filter_eval_shape(cls, *sizes, **options, key=random.key(0))
+
+
+def pairs(points: Points) -> Float[Array, "*batch points dimension+1"]:
+    return jnp.concatenate([points.x, points.y[..., None]], axis=-1)
+
+
+@compiled
+def _means(model: Transformer, points: Points) -> Array:
+    rows, body = 2 * points.y.shape[1], model.body
+    if not rows:
+        return points.y
+    size = max(1, WORKING_ELEMENTS // (rows * max(body.hidden, body.heads * rows, body.width)))
+    with jax.default_matmul_precision("highest"):
+        return lax.map(model._guesses, pairs(points), batch_size=size)
