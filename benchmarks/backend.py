@@ -18,6 +18,7 @@ import plain
 from harness import describe_machine, print_row, race, random_hmms, seconds
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 
 HIGHEST = jax.lax.Precision.HIGHEST
 
@@ -131,9 +132,9 @@ def accuracy(options):
 
     columns = []
     for length in (128, 4096):
-        with jax.enable_x64(True):
+        with with_x64(True):
             texts, double = zip(*jax.device_get(list(results(length))), strict=True)
-        with jax.enable_x64(False):
+        with with_x64(False):
             single = [found for _, found in jax.device_get(list(results(iter(texts))))]
         gaps = jax.tree.map(lambda x, y: np.abs(x - y).max(), list(double), single)
         columns.append({name: max(each[name] for each in gaps) for name in gaps[0]})
@@ -161,11 +162,11 @@ def drift(options):
     warnings.filterwarnings("ignore", "A text has more than")
     print_row("Tokens", "Largest error of posterior", "Of Stream.extend")
     for length in (2**8, 2**11, 2**14, 2**17, 2**20):
-        with jax.enable_x64(True):
+        with with_x64(True):
             double = list(languages(length))
             texts = [np.asarray(x.sample(jax.random.key(0), 4, length).tokens) for x in double]
             exact = np.array([x.posterior(t).probs for x, t in zip(double, texts, strict=True)])
-        with jax.enable_x64(False):
+        with with_x64(False):
             found = [
                 [x.posterior(text).probs, x.condition().extend(text).posterior.probs]
                 for x, text in zip(languages(length), texts, strict=True)

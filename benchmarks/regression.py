@@ -44,7 +44,9 @@ def pool_by_running_sum(weights, x, y):
 def ridge_by_prefix(x, y):
     def mean(k):
         seen = x[:, :k].mT
-        weights = jnp.linalg.solve(seen @ seen.mT + 0.25 * jnp.eye(8), seen @ y[:, :k, None])
+        weights = jnp.linalg.solve(
+            seen @ seen.mT + 0.25 * jnp.eye(x.shape[2]), seen @ y[:, :k, None]
+        )
         return (weights[..., 0] * x[:, k]).sum(axis=1)
 
     return jnp.stack([mean(k) for k in range(x.shape[1])], axis=1)
@@ -68,6 +70,13 @@ def speed():
     compare("A pool of 4,096", lambda: pool.predict(x, y).mean, peers)
     compare(
         "Ridge", lambda: RIDGE.predict(x, y).mean, {"each prefix": lambda: ridge_by_prefix(x, y)}
+    )
+    wide = lt.regression.Gaussian(20, 0.5)
+    pairs = wide.sample(KEY, 256, 41)[:2]
+    compare(
+        "Ridge, D = 20, 41 points",
+        lambda: wide.predict(*pairs).mean,
+        {"each prefix": lambda: ridge_by_prefix(*pairs)},
     )
     for size, points in ((16_384, 16), (4096, 64)):
         pool, x, y = setting(size, points)

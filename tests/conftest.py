@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 
+from lmtheory._numerics.logspace import with_x64
+
 from . import compiler
 
 compiler.share_programs()
@@ -31,13 +33,13 @@ settings.load_profile("seeded")
 
 @pytest.fixture(params=[np.float64, np.float32], ids=["float64", "float32"])
 def dtype(request):
-    with jax.enable_x64(request.param is np.float64):
+    with with_x64(request.param is np.float64):
         yield request.param
 
 
 @pytest.fixture
 def float32():
-    with jax.enable_x64(False):
+    with with_x64(False):
         yield
 
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from scipy.spatial.distance import pdist
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 from lmtheory.nn._paper_scales import log10_gap
 
 from .families import assert_close
@@ -191,5 +192,5 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
-    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+    with with_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
         lt.nn.memorize(coin, 1)

@@ -22,6 +22,7 @@ from hypothesis import strategies as st
 
 import lmtheory as lt
 from lmtheory._io import sequences
+from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container, saving
 from lmtheory._text import documents
 
@@ -55,7 +56,7 @@ def test_other_things_can_be_saved(tmp_path):
 
 def test_a_file_opens_in_the_other_precision(tmp_path):
     lt.save(lt.Language(lt.NGramTasks([[1, 1e-60]])), tmp_path / "wide")
-    with jax.enable_x64(False):
+    with with_x64(False):
         narrow = lt.load(tmp_path / "wide")
         assert narrow.log_prob([1]) == pytest.approx(np.log(1e-60))
         lt.save(narrow, tmp_path / "narrow")

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import lmtheory as lt
 from lmtheory._inference import responses
+from lmtheory._numerics.logspace import with_x64
 
 from . import oracles
 from .families import Urn, assert_close, coins, draw, log
@@ -221,7 +222,7 @@ def test_samples_take_named_tasks_and_do_not_depend_on_the_precision():
     assert words().sample(key, 2, 3, "b c").tasks.tolist() == [1, 1]
     assert words().sample(key, 2, 3, ["b c", 0]).tasks.tolist() == [1, 0]
     wide = lt.zoo.mess3(a=[0.6, 0.9]).sample(key, 20, 20)
-    with jax.enable_x64(False):
+    with with_x64(False):
         narrow = lt.zoo.mess3(a=[0.6, 0.9]).sample(key, 20, 20)
     jax.tree.map(np.testing.assert_array_equal, wide, narrow)
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 from lmtheory.markov import NotConverged, Source
 from lmtheory.markov._sampling import threefry
 
@@ -223,7 +224,7 @@ def test_texts_and_the_language_follow_the_source_from_any_start(size, order):
 def test_a_key_gives_one_text_in_both_precisions_and_under_jit():
     source = Source(oracle.random_table(0, 3, 2))
     traced = jax.jit(lambda key: source.sample(key, 4, 100))(KEY)
-    with jax.enable_x64(False):
+    with with_x64(False):
         single = source.sample(KEY, 4, 100)
     np.testing.assert_array_equal(traced, single)
     np.testing.assert_array_equal(traced, source.sample(KEY, 4, 100))

@@ -11,6 +11,7 @@ from scipy import linalg, stats
 from scipy.special import expit, softmax
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 
 from .families import assert_close, everyday, laws
 
@@ -58,7 +59,7 @@ def test_the_warning_follows_the_text_and_not_its_padding_or_its_pieces(float32,
     language, text = lt.Language(coins_as("ngram")), between_the_coins(2**17)[0]
     language.posterior(np.pad(text, (0, 100), constant_values=lt.PAD))
     stream = language.condition(text)
-    with jax.enable_x64(True):
+    with with_x64(True):
         lt.Language(coins_as("ngram")).posterior(np.tile(text, 2))
     assert not recwarn
     with pytest.warns(**TOO_LONG) as caught:
@@ -92,7 +93,7 @@ def test_float32_paths_of_many_steps_keep_their_digits():
     table = np.where(np.eye(3)[rng.integers(3, size=steps)], 0.0, -12.0)
     table[::5000] = 0
     exact = lt.paths.Markov(initial, moves, steps).posterior(table)
-    with jax.enable_x64(False):
+    with with_x64(False):
         found = lt.paths.Markov(initial, moves, steps).posterior(table)
     np.testing.assert_allclose(found.marginals, exact.marginals, atol=2e-5)
     np.testing.assert_allclose(found.ambiguity, exact.ambiguity, atol=2e-4)
@@ -117,7 +118,7 @@ def test_a_pool_with_a_small_alpha_has_no_zero(alpha, dtype, tmp_path):
     larger = lt.zoo.markov_pool(12, 10, alpha=alpha)
     np.testing.assert_array_equal(larger.tasks.log_rows[:8], pool.tasks.log_rows)
     lt.save(pool, tmp_path / "pool")
-    with jax.enable_x64(dtype is np.float32):
+    with with_x64(dtype is np.float32):
         assert_close(lt.load(tmp_path / "pool").tasks.log_rows, pool.tasks.log_rows, np.float32)
 
 

@@ -14,6 +14,7 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory import regression as rg
+from lmtheory._numerics.logspace import with_x64
 
 from .families import assert_close, everyday, same
 
@@ -143,7 +144,7 @@ def test_ten_thousand_points_in_float32():
 
     x, y, _ = (np.asarray(each, np.float32) for each in rg.Gaussian(3, 0.5).sample(KEY, 2, 10_000))
     double = jax.device_get((build().predict(x, y), build().posterior(x, y).probs))
-    with jax.enable_x64(False):
+    with with_x64(False):
         single = jax.device_get((build().predict(x, y), build().posterior(x, y).probs))
     jax.tree.map(lambda *x: np.testing.assert_allclose(*x, atol=2e-3), single, double)
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import lmtheory as lt
 from lmtheory._execution import tiling
 from lmtheory._inference import reader
+from lmtheory._numerics.logspace import with_x64
 from lmtheory._tasks.base import footprint
 
 from . import oracles
@@ -252,7 +253,7 @@ def test_every_operation_in_float32(name):
     language, law, prior = make(name, 2)
     tokens = some_sequences(law, prior, language.vocab_size)
     single = jax.device_get(everything(language, tokens))
-    with jax.enable_x64(True):
+    with with_x64(True):
         double = jax.device_get(everything(make(name, 2)[0], tokens))
     assert {x.dtype.name for x in jax.tree.leaves(single)} == {"float32", "int32", "bool"}
     same(single, double, np.float32)

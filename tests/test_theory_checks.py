@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import lmtheory as lt
 from lmtheory._evaluation import reachable
+from lmtheory._numerics.logspace import with_x64
 
 from . import families, oracles
 from .families import TASKS, VOCAB, assert_close, laws
@@ -510,7 +511,7 @@ def test_mistakes_are_explained():
     ]:
         with pytest.raises(error, match=message):
             call()
-    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+    with with_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
         theory.check_icl(language, prompt, 1)
 
 

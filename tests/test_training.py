@@ -17,6 +17,7 @@ import optax
 import pytest
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container
 from lmtheory.nn import _checkpoint, _optimizer, _run
 
@@ -190,7 +191,7 @@ def test_many_zeros_do_not_hide_a_changed_probability():
 
 @pytest.mark.slow
 def test_a_run_saved_without_x64_opens_with_it(tmp_path):
-    with jax.enable_x64(False):
+    with with_x64(False):
         first = train(optimizer=None, steps=4, checkpoint=tmp_path / "run", model=(model := tiny()))
     again = train(model, optimizer=None, steps=4, checkpoint=tmp_path / "run")
     np.testing.assert_array_equal(again.model.embedding, first.model.embedding)
@@ -246,7 +247,7 @@ def test_models_save_and_load_bit_for_bit(tmp_path):
     for options in {}, {"positions": "learned"}, {"variant": "paper", "dtype": jnp.float64}:
         lt.save(tiny(**options), path)
         assert_same(lt.load(path), tiny(**options))
-    with jax.enable_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
+    with with_x64(False), pytest.raises(ValueError, match="jax_enable_x64"):
         lt.load(path)
     description, tensors = container.read(path)
     container.write(path, description, tensors | {"embedding": tensors["embedding"].T})

@@ -10,6 +10,7 @@ from scipy import stats
 from scipy.special import softmax
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 
 from .families import assert_close
 
@@ -127,7 +128,7 @@ def test_one_key_gives_the_same_float32_weights_in_both_modes():
     def weights():
         return jax.tree.leaves(lt.nn.Transformer(3, 4, width=4, depth=1, heads=1, key=KEY))
 
-    with jax.enable_x64(False):
+    with with_x64(False):
         single = weights()
         with pytest.raises(ValueError, match="jax_enable_x64"):
             build()

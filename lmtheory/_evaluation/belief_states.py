@@ -191,7 +191,7 @@ def _progress(state: State, log_posterior: Array) -> Progress:
 
 @compiled
 def _log_law(tasks: AbstractTasks, _: Any, nodes: tuple) -> Float[Array, "node vocab"]:
-    log_laws = jax.vmap(lambda *x: _progress(*x).next_log_probs(tasks))(*nodes[:2])
+    log_laws = jax.vmap(lambda x, y: _progress(x, y).next_log_probs(tasks))(nodes[0], nodes[1])
     return jnp.where(nodes[2][:, None], -jnp.inf, log_laws)
 
 
@@ -207,4 +207,4 @@ def _children(tasks: AbstractTasks, eos: int | None, nodes: tuple) -> tuple:
         return after.state, after.log_posterior, token == (-1 if eos is None else eos)
 
     tokens = jnp.arange(tasks.vocab_size, dtype=jnp.int32)
-    return jax.vmap(jax.vmap(child, (None, None, 0)), (0, 0, None))(*nodes[:2], tokens)
+    return jax.vmap(jax.vmap(child, (None, None, 0)), (0, 0, None))(nodes[0], nodes[1], tokens)

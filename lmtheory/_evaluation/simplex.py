@@ -63,7 +63,7 @@ def _newton(weights: Weights, slope: Weights, curvature: np.ndarray) -> Weights:
     matrix = curvature / scale + 1 + 1e-9 * np.diag(1 + np.diag(curvature) / scale)
     root = linalg.cholesky(matrix)
     target = root @ weights - linalg.solve_triangular(
-        root, (slope - slope @ weights) / scale, trans="T"
+        root, (slope - slope @ weights) / scale, trans=1
     )
     corners = np.vstack([root - target[:, None], np.ones(size)])
     found = optimize.nnls(corners, np.eye(size + 1)[-1], maxiter=100 * size)[0]

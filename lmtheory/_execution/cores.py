@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from .._numerics.logspace import float_dtype, with_x64
+
 T = TypeVar("T")
 
 _LEAST_EFFORT = 2**23
@@ -51,11 +53,11 @@ def in_parts(function: Callable[[Any], T], rows: Any, parts: int, pieces: int) -
     """
     if parts == 1:
         return function(rows)
-    rows, x64 = jax.device_get(rows), jax.config.read("jax_enable_x64")
+    rows, x64 = jax.device_get(rows), float_dtype() == np.float64
     size, whole, lock = len(jax.tree.leaves(rows)[0]) // pieces, [], threading.Lock()
 
     def run(start: int) -> None:
-        with jax.enable_x64(x64):  # A new thread is outside the caller's `with`.
+        with with_x64(x64):  # A new thread is outside the caller's `with`.
             result = function(jax.tree.map(lambda x: x[start : start + size], rows))
         with lock:
             if not whole:

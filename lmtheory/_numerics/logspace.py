@@ -1,9 +1,11 @@
 """Arithmetic on log-probabilities. Zero is `-inf`, and gradients stay finite around it."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 from equinox.internal import unvmap_all
@@ -20,6 +22,12 @@ T = TypeVar("T")
 def float_dtype() -> np.dtype:
     """float64 under `jax_enable_x64`, float32 otherwise."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def with_x64(on: bool) -> AbstractContextManager[Any]:
+    """`jax.enable_x64`, which before JAX 0.8 was experimental."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    return home.enable_x64(on)
 
 
 def safe_log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:

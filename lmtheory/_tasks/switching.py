@@ -83,7 +83,7 @@ class SwitchingTasks(AbstractTasks):
         self, tasks: AbstractTasks, rate: ArrayLike | Any, prior: TableLike | None = None
     ) -> None:
         self.tasks, self.log_prior = tasks, log_inner_prior(tasks, prior)
-        self.log_rate = log_coins(*one_each(rate=rate), "rate")
+        self.log_rate = log_coins(one_each(rate=rate)[0], "rate")
 
     @classmethod
     def _restore(cls, tasks: Any, rate: SavedLogs, prior: SavedLogs) -> "SwitchingTasks":

@@ -146,7 +146,8 @@ class UnionTasks(AbstractTasks):
 
     @property
     def _hidden(self) -> list[bool]:
-        if not any(found := list(map(has_hidden_states, self.families))):
+        found = [has_hidden_states(family) for family in self.families]
+        if not any(found):
             raise TypeError("No family of this union has hidden states, so it has no beliefs.")
         return found
 
@@ -192,7 +193,9 @@ class _SideBySide(Kernel):
         run = self.run._replace(hopeful=False)
         parts = zip(self.tasks.families, self._with(log_prior), strict=True)
         each = [SetPrediction.of(kernel_of(x, run), own, tokens) for x, (_, own) in parts]
-        _, log_probs, possible = functools.reduce(lambda *x: merged_predictions(*x, tokens), each)
+        _, log_probs, possible = functools.reduce(
+            lambda x, y: merged_predictions(x, y, tokens), each
+        )
         log_probs = jnp.where(self.tasks._ended(_read(tokens))[..., None], -jnp.inf, log_probs)
         return log_probs, possible & ~self.tasks._ended(_read(tokens) - 1)
 

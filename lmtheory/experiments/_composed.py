@@ -1,5 +1,7 @@
 """Readers of composed languages, with a trained transformer beside each."""
 
+from typing import Any
+
 import numpy as np
 from jax import random
 
@@ -58,12 +60,12 @@ def order_and_switch(
     texts = np.asarray(orders.sample(text_key, num, length, truth).tokens)
     probs = np.asarray(orders.posterior_trajectory(texts).probs)
 
-    chains = zoo.markov_pool(2, 4, alpha=0.5)
+    chains: Any = zoo.markov_pool(2, 4, alpha=0.5)
     switching, rng = Language(SwitchingTasks(chains.tasks, 0.05)), np.random.default_rng(seed)
     edges, switched = (
         np.exp(np.asarray(chains.tasks.log_rows)).cumsum(axis=2),
         np.full((num, length), -1),
-    )  # pyright: ignore[reportAttributeAccessIssue]
+    )
     for t in range(length):  # Row 0 is the first token's law, and the column before it holds -1.
         rows = edges[int(t >= half), switched[:, t - 1] + 1, :-1]
         switched[:, t] = (rng.random((num, 1)) > rows).sum(axis=1)

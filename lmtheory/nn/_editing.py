@@ -16,6 +16,7 @@ from .._numerics.limits import choice, count, require
 from .._numerics.module import Module
 from .._numerics.tables import TableLike, is_traced, on_device
 from .._text.tokens import PAD, as_batch, lengths
+from .._text.vocabulary import Text
 from . import _sites
 from ._data import same_vocabulary
 from ._probe import Probe
@@ -139,7 +140,9 @@ def patch(
     by_head = head is not None if by is None else choice(by, "by", "head", "position") == "head"
     if by_head and head is None:
         raise ValueError(f"{site} has no heads. Patch it by position, or patch z by head.")
-    encode = as_batch if language is None else same_vocabulary(language, model.vocab_size).encode
+    encode: Any = (
+        as_batch if language is None else same_vocabulary(language, model.vocab_size).encode
+    )
     first, second = (model._checked(encode(x)) for x in (clean, corrupted))
     if first.shape != second.shape:
         raise ValueError(f"clean has shape {first.shape} and corrupted {second.shape}: unequal.")
@@ -152,8 +155,8 @@ def patch(
 @compiled
 def _sweep(
     model: Transformer,
-    clean: Array,
-    corrupted: Array,
+    clean: Any,
+    corrupted: Any,
     name: str,
     axis: Any,
     metric: Any,
@@ -223,7 +226,7 @@ def steer(
     model: Transformer,
     language: Language,
     probe: Probe,
-    tokens: TableLike,
+    tokens: Text,
     *,
     depth: int = -1,
     move: Literal["shortest", "likeliest"] = "likeliest",

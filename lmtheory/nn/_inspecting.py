@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size
 from .._numerics.tables import TableLike
-from .._text.tokens import PAD, as_batch
+from .._text.tokens import PAD, Tokens, as_batch
 from ._editing import Edited, unedited
 from ._layers import inverse_size, spread
 from ._transformer import Transformer, streams
@@ -55,7 +55,7 @@ def head_scores(model: Transformer | Edited, tokens: TableLike) -> HeadScores:
 
 
 @compiled
-def _head_scores(patterns: list[Array], tokens: Array) -> HeadScores:
+def _head_scores(patterns: list[Array], tokens: Tokens) -> HeadScores:
     size = tokens.shape[-1] + 1
     ids = jnp.pad(
         jnp.atleast_2d(tokens), [(0, 0)] * max(tokens.ndim - 1, 1) + [(1, 0)], constant_values=PAD

@@ -91,7 +91,8 @@ class AbstractRegressionPrior(Module):
         Returns:
             The posterior over `num_tasks` tasks, with the dominant one and the ambiguity.
         """
-        check_size((*np.shape(y)[:-1], self.num_tasks), "The result", "Pass fewer prompts.")  # pyright: ignore[reportArgumentType]
+        batch = as_table(y, "y", may_be_empty=True).shape[:-1]
+        check_size((*batch, self.num_tasks), "The result", "Pass fewer prompts.")
         result = self._each(_posterior, x, y, mask)
         if throw and not is_traced((self, result)) and not np.asarray(result.possible).all():
             self.predict(x, y, mask)  # It names the point.

@@ -117,6 +117,7 @@ class Normal(eqx.Module):
         noise, counts = self.noise.astype(x.dtype), counts[:, None]
         centre, spread = _total(x * mean), _total(x[:, None] * root)
         residual, doubt, slack = y[:, None] - centre, _total(spread**2), None
+        size = heard = x  # Only a noiseless filter reads these.
         if echoes is not None and travel is not None:
             size = jnp.sqrt(_total(_total(jnp.abs(x[:, None] * self.root[..., None, None])) ** 2))
             size, heard = lax.stop_gradient((size, _total(x[:, None] * echoes)))
@@ -140,7 +141,7 @@ class Normal(eqx.Module):
             fresh = (pivot & learns[None])[None]
             echoes = jnp.where(
                 fresh, (gain * size[None])[:, None], echoes - gain[:, None] * heard[None]
-            )  # pyright: ignore[reportPossiblyUnboundVariable]
+            )
             echoes, travel = lax.stop_gradient(
                 (echoes, travel + jnp.where(learns, residual**2 / total, 0.0))
             )
@@ -159,8 +160,8 @@ def _guess(mean: Array, variance: Array, residual: Array, slack: Array | None) -
 
 
 def _total(terms: Array) -> Array:
-    """The sum over the first axis. A few terms are added one by one, which XLA fuses."""
-    return sum(terms[1:], terms[0]) if len(terms) <= 8 else jnp.sum(terms, axis=0)
+    """The sum over the first axis. As a product it is kept, where XLA would redo a fused sum."""
+    return jnp.tensordot(jnp.ones(len(terms), terms.dtype), terms, 1, precision=HIGHEST)
 
 
 def _largest(values: Array) -> Array:

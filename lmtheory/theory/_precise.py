@@ -13,7 +13,7 @@ from typing import Any, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Literal, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from ._precise_rules import ANY_TYPE, RULES, each, is_real
 
@@ -179,5 +179,6 @@ def _is_call(eqn: Any) -> bool:
 def _equations(jaxpr: Any) -> Iterator[Any]:
     for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
         yield eqn
-        for inner in jaxprs_in_params(eqn.params):
-            yield from _equations(inner)
+        for inner in jax.tree.leaves(list(eqn.params.values())):
+            if isinstance(inner, Jaxpr | ClosedJaxpr):
+                yield from _equations(inner)
