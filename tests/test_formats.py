@@ -57,6 +57,63 @@ def test_a_file_answers_as_what_it_was_saved_from(name):
     assert_close(ask(lt.load(DATA / f"{name}-v1.safetensors")), ask(make()))
 
 
+def composed():
+    chains = lt.NGramTasks([P, Q])
+    return lt.Language(
+        lt.UnionTasks(
+            lt.DirichletTasks(2, [0, 1], [0.5, 2.0]),
+            lt.ContextTreeTasks(2, 2, max_length=8, split=0.25),
+            lt.SwitchingTasks(chains, 0.1, P[1]),
+            lt.ChangePointTasks(chains, [0.1, 0.2, 0.3, 0.4], P[0]),
+        )
+    )
+
+
+def priors():
+    rg = lt.regression
+    parts = [
+        rg.Gaussian(2, 0.5, mean=P[0], covariance=P[1]),
+        rg.Pool(P, 1.0, P[1]),
+        rg.Sparse(2, 1, 0.25),
+    ]
+    return rg.Mixture(parts, [0.5, 0.25, 0.25])
+
+
+def guesses(predictor):
+    return predictor.predict(P + Q, P[0] + P[1]).mean
+
+
+ADDED = {
+    "composed": (composed, reads(0, 1, 1)),
+    "generated": (lambda: lt.zoo.ginc(concepts=2, entities=2, properties=3), reads()),
+    "priors": (priors, guesses),
+    "least-squares": (lambda: lt.regression.LeastSquares(), guesses),
+    "ridge": (lambda: lt.regression.Ridge(0.5), guesses),
+    "averaging": (lambda: lt.regression.Averaging(), guesses),
+    "descent": (lambda: lt.regression.GradientDescent(2, 0.25), guesses),
+    "neighbours": (lambda: lt.regression.NearestNeighbours(2), guesses),
+}
+"""The kinds that 0.2.0 added, in the same format."""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ADDED)
+def test_a_newer_kind_of_file_answers_as_what_it_was_saved_from(name):
+    make, ask = ADDED[name]
+    assert_close(ask(lt.load(DATA / f"{name}-0.2.0.safetensors")), ask(make()))
+
+
+@pytest.mark.slow
+def test_a_regression_model_gives_the_numbers_that_it_gave():
+    for model in (
+        lt.load(DATA / "regressor-0.2.0.safetensors"),
+        lt.load(DATA / "regression-run-0.2.0.safetensors").model,
+    ):
+        np.testing.assert_allclose(
+            guesses(model), [0.419827, 0.68435, 0.581876, 0.735993], atol=1e-5
+        )
+
+
 def test_a_language_keeps_its_names():
     language = lt.load(DATA / "weather-v1.safetensors")
     assert language.task_names == ("settled", "fickle")

@@ -2,10 +2,13 @@
 
 import ast
 import importlib.machinery
+import importlib.metadata
 import importlib.util
 import json
 import subprocess
+import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -64,7 +67,7 @@ def install(monkeypatch, tmp_path):
     """Run a first cell in an empty folder with a stand-in for pip, and give what it asked for."""
     monkeypatch.chdir(tmp_path)
 
-    def run(name="ambiguity", source="", missing="lmtheory", status=0):
+    def run(name="ambiguity", source="", missing="lmtheory", status=0, jax=None):
         asked = []
 
         def find_spec(module):
@@ -72,11 +75,13 @@ def install(monkeypatch, tmp_path):
             return None if module == missing else found
 
         def pip(command, **_):
-            asked.append(command[-1])
+            asked.extend(command[5:])
             return subprocess.CompletedProcess(command, status, "", "no room")
 
         with monkeypatch.context() as patch:
             patch.setattr(importlib.util, "find_spec", find_spec)
+            have = [SimpleNamespace(name=x, version=jax) for x in ("jax", "jaxlib") if jax]
+            patch.setattr(importlib.metadata, "distributions", lambda: have)
             patch.setattr(subprocess, "run", pip)
             exec(first_cell(name).replace('SOURCE = ""', f"SOURCE = {source!r}"), {})
         return asked
@@ -112,3 +117,13 @@ def test_a_bare_name_or_an_absent_wheel_is_refused(install, source):
 def test_a_failure_shows_what_pip_said(install):
     with pytest.raises(RuntimeError, match="no room"):
         install(source="git+file:///clone", status=1)
+
+
+def test_an_installed_jax_is_kept_or_said_to_be_too_old(install):
+    project = tomllib.loads((NOTEBOOKS[0].parents[1] / "pyproject.toml").read_text())["project"]
+    least = next(x[5:] for x in project["dependencies"] if x.startswith("jax>="))
+    for version in (least, "0.10.2"):
+        asked = install(source="git+file:///clone", jax=version)
+        assert asked[:2] == [f"jax=={version}", f"jaxlib=={version}"]
+    with pytest.raises(RuntimeError, match=f"needs JAX {least} or later, and this is 0.7.1"):
+        install(source="git+file:///clone", jax="0.7.1")

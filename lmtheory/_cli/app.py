@@ -26,8 +26,8 @@ _Language = Annotated[
     str, typer.Argument(help="A built-in language, such as einstein or ginc, or a file.")
 ]
 _SECTIONS = (
-    "einstein, ginc, steps, separation, pretraining, trained, diversity, beliefs, markov, "
-    "counterexample, information, theorems"
+    "einstein, ginc, steps, separation, pretraining, trained, diversity, beliefs, composed, "
+    "circuit, phases, regression, markov, counterexample, information, theorems"
 )
 _Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all random draws.")]
 

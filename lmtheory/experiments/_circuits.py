@@ -18,7 +18,7 @@ from ._training import DEFAULTS
 
 
 def induction_circuit(
-    *, length: int = 32, num: int = 256, steps: int = 600, runs: int = 1, seed: int = 0
+    *, length: int = 32, num: int = 256, steps: int = 400, runs: int = 1, seed: int = 0
 ) -> Columns:
     """Find the heads with which an attention-only model counts pairs, and remove each in turn.
 
@@ -59,8 +59,8 @@ def induction_circuit(
 
 def strategy_phases(
     *,
-    pools: Sequence[int] = (2, 16, 128),
-    snapshots: Sequence[int] = (0, 10, 30, 100, 200, 500),
+    pools: Sequence[int] = (2, 128),
+    snapshots: Sequence[int] = (0, 10, 30, 100, 300),
     length: int = 32,
     num: int = 128,
     runs: int = 1,

@@ -16,7 +16,7 @@ from ._training import trained
 
 
 def order_and_switch(
-    *, length: int = 32, num: int = 512, steps: int = 400, seed: int = 0
+    *, length: int = 32, num: int = 512, steps: int = 200, seed: int = 0
 ) -> Columns:
     """How the Bayes reader finds the order of a chain, and the place of a switch.
 

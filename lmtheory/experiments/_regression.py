@@ -15,7 +15,7 @@ _SETTINGS = {  # The dimension and the points, the model, and the batch.
     "small": (3, 8, {"width": 32, "depth": 2, "heads": 4}, 64),
     "published": (8, 16, {"width": 128, "depth": 8, "heads": 2}, 256),
 }
-_OWN = {"small": ((2, 8, 32, 128), 600), "published": (tuple(2**n for n in range(21)), 500_000)}
+_OWN = {"small": ((2, 16, 128), 400), "published": (tuple(2**n for n in range(21)), 500_000)}
 
 
 def regression_diversity(

@@ -20,16 +20,14 @@ def markov(copying: Result, english: Result) -> Section:
         return cell(tables[name], column, curve=curve, tokens=longest)
 
     def looseness(curve: str) -> str:
-        factors = (at_longest(name, "corrected bound") / at_longest(name, curve) for name in tables)
-        return "{:.1f}, {:.1f} and {:.1f}".format(*factors)
+        factors = [at_longest(name, "corrected bound") / at_longest(name, curve) for name in tables]
+        return f"{min(factors):.1f} to {max(factors):.1f}"
 
     return Section(
         "Learning from one long text",
         "By the corrected Theorem 4 of Snoeck (2025), on windows that are a mixing time apart, the "
         "empirical risk of every hypothesis at once stays within a bound of its true risk.",
-        f"At {longest:,} tokens from a fast, a slow and an English source, that bound is "
-        f"{looseness('block subsample')} times the deviation of those windows, and "
-        f"{looseness('all windows')} times that of all windows.",
+        f"On three sources, that bound is {looseness('block subsample')} times the real deviation.",
         f"A measured curve is the deviation that {1 - copying.settings['delta']:.0%} of texts stay "
         f"within, from {copying.settings['num']:,} texts, and {english.settings['num']:,} of "
         "English. The first two sources copy the bit two back, sometimes flipped, and their class "
@@ -51,6 +49,7 @@ def markov(copying: Result, english: Result) -> Section:
                 for name in tables
             ),
         ],
+        figures={"The bound over the deviation of all windows": looseness("all windows")},
     )
 
 
@@ -66,12 +65,15 @@ def counterexample(result: Result) -> Section:
         f"(2025) says that after {table['tokens'][0]:,} tokens of this source, a share of at most "
         f"{delta} of texts deviate by more than {accuracy}. Read with the worst start, it asks for "
         "far more tokens, and this source does not break it.",
-        f"A share of {rate('any subsample')} ({rate('any subsample', 'rate_low')} to "
-        f"{rate('any subsample', 'rate_high')}) are constant, so that any choice of windows "
-        "deviates by 1. The subsample in the theorem's proof fails on a share of "
-        f"{rate(table['estimate'][0])}.",
+        f"Under that reading it fails on a share of {rate('any subsample')} of the texts, whichever "
+        f"windows are used, where it allows {delta}.",
         f"The source copies the bit {result.settings['order']} back, which is further than a "
         "window sees, so that mixing time is far too short. The proof's subsample keeps to "
         f"one place in that cycle. There are {result.settings['num']:,} texts.",
         [Chart(result, "How often the deviation is above each value.")],
+        figures={
+            "Constant texts, on which any choice of windows deviates by 1": rate("any subsample"),
+            "Its 95% interval": f"{rate('any subsample', 'rate_low')} to {rate('any subsample', 'rate_high')}",
+            "Texts on which the proof's subsample fails": rate(table["estimate"][0]),
+        },
     )

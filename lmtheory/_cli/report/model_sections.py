@@ -22,9 +22,8 @@ def pretraining(result: Result) -> Section:
         "Pretraining error against the number of documents",
         "By Theorem 10, the largest error of a model pretrained on N documents falls at least as "
         "fast as N to the power -1/4, while plain counting is known to reach -1/2.",
-        f"From {sizes[0]:,} to {sizes[-1]:,} documents, the exponent is {slope(names[0], 'sup')} "
-        f"for the count estimator and {slope(names[1], 'sup')} for a transformer, and their "
-        f"errors end at {sup(names[0])} and {sup(names[1])}.",
+        f"A transformer's error falls as N to the power {slope(names[1], 'sup')}, and that of "
+        f"counting as N to the power {slope(names[0], 'sup')}.",
         "The language is 3 chains on 3 tokens, a document has 4 tokens, and the bands are over "
         f"{settings['repeats']} corpora. A transformer of one block takes {settings['steps']:,} "
         "steps on the corpus's own next-token laws, which brings it near the minimiser that the "
@@ -38,6 +37,7 @@ def pretraining(result: Result) -> Section:
             *([name, slope(name, "sup"), slope(name, "tv")] for name in names),
             ["Theorem 10", "-0.25", ""],
         ],
+        figures={f"Largest error at {sizes[-1]:,} documents, {name}": sup(name) for name in names},
     )
 
 
@@ -53,10 +53,8 @@ def trained(few: Result, chain: Result) -> Section:
         "A trained transformer beside the Bayes reader",
         "The theorems treat a pretrained model as the Bayes reader plus a pretraining error, so it "
         "should succeed and fail where the reader does.",
-        f"On the Einstein prompts with {most} demonstrations, the mean error is {errors[0]:.3f} "
-        f"for the reader and {errors[1]:.3f} for the transformer. On chains of thought with "
-        f"{longest}, the two are right {accuracy(1)} of the time if pretraining has compositions, "
-        f"and {accuracy(0)} if it has none, where chance is {1 / 7:.0%}.",
+        f"On chains of thought, the reader and the transformer are right {accuracy(1)} of the time "
+        f"if pretraining has compositions, and {accuracy(0)} if it has none.",
         "Transformers of two blocks are trained on the reader's own laws, with "
         f"{few.settings['steps']:,} updates for the {few.settings['num']:,} few-shot prompts and "
         f"{chain.settings['steps']:,} for the {chain.settings['num']:,} chains, whose steps each "
@@ -69,6 +67,10 @@ def trained(few: Result, chain: Result) -> Section:
             Chart(chain, "Chain of thought, with compositions in pretraining.", {"leak": 1}),
             Chart(chain, "Chain of thought, without compositions in pretraining.", {"leak": 0}),
         ],
+        figures={
+            f"Mean error after {most} Einstein demonstrations, {name}": f"{error:.3f}"
+            for name, error in zip(_BOTH, errors, strict=True)
+        },
     )
 
 
@@ -94,10 +96,8 @@ def diversity(result: Result) -> Section:
         "A model trained on a pool of Markov chains should become that pool's Bayes reader, but "
         "Park et al. (2025) find that a large pool makes it act like the Dirichlet reader, which "
         "counts transitions and knows no pool.",
-        f"On seen chains, the KL from the pool's reader and from the Dirichlet reader is "
-        f"{pair(pools[0])} nats for a pool of {pools[0]}, and {pair(pools[-1])} for a pool of "
-        f"{pools[-1]}. The model is nearer the Dirichlet reader for {counting('seen')} on seen "
-        f"chains, and for {counting('fresh')} on fresh ones.",
+        f"On chains that it has seen, the model is nearer to counting than to the pool's reader for "
+        f"{counting('seen')}; on fresh ones, for {counting('fresh')}.",
         f"The chains have {settings['vocab_size']} tokens, and each point is a mean over "
         f"{settings['num']:,} texts of {settings['length']}. Every model has the same size and "
         f"{settings['steps']:,} steps, so the crossing also depends on that budget. {_ONE_SEED}",
@@ -105,6 +105,9 @@ def diversity(result: Result) -> Section:
             Chart(result, f"KL from each reader to the model, on {x} chains.", {"chains": x})
             for x in ("seen", "fresh")
         ],
+        figures={
+            f"KL from the pool's and the Dirichlet reader, {x} seen chains": pair(x) for x in pools
+        },
     )
 
 
@@ -114,9 +117,8 @@ def beliefs(result: Result) -> Section:
         "Beliefs in the residual stream",
         "The exact beliefs of the Mess3 process form a fractal, which Shai et al. (2024) expect to "
         "be an affine function of a trained transformer's activations.",
-        f"An affine map explains {after['r2'][0]:.2%} of their variance, and "
-        f"{after['shuffled_r2'][0]:.2%} once they are shuffled. Before any training it explains "
-        f"{before['r2'][0]:.2%}, which is the fairer baseline.",
+        f"An affine map reads {after['r2'][0]:.1%} of the beliefs' variance off the trained model, "
+        f"but {before['r2'][0]:.1%} off an untrained one, which is the fair baseline.",
         f"The model takes {result.settings['steps']:,} steps. The map reads its last residual "
         f"stream, and is scored on a held-out quarter of {result.settings['num']:,} sequences. "
         "Each point is a position, coloured by its exact belief. The next-token law of Mess3 "
@@ -126,4 +128,9 @@ def beliefs(result: Result) -> Section:
             Chart(result, "Read from the trained model.", {"model": "trained"}),
             Chart(result, "Read from the model before training.", {"model": "untrained"}),
         ],
+        figures={
+            "Variance explained, trained": f"{after['r2'][0]:.2%}",
+            "Untrained": f"{before['r2'][0]:.2%}",
+            "Trained, with the beliefs shuffled": f"{after['shuffled_r2'][0]:.2%}",
+        },
     )

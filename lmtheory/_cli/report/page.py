@@ -33,7 +33,7 @@ class Chart:
         draw: Callable = getattr(plot, self.result.experiment)
         out, same_bytes = io.BytesIO(), {"svg.hashsalt": self.caption}
         with matplotlib.style.context(["default", same_bytes]):  # Not the user's matplotlibrc.
-            figure = Figure(figsize=(4.6, 3.4), layout="constrained")
+            figure = Figure(figsize=(4.6, 3.7), layout="constrained")
             draw(self.result.table, ax=figure.add_subplot(), **self.options)
             figure.savefig(out, format="svg", dpi=200, metadata=dict.fromkeys(["Date", "Creator"]))
         return out.getvalue()
@@ -45,11 +45,13 @@ class Section:
     predicted: str
     """What the theory says, in a sentence."""
     measured: str
-    """What the run found, in one or two."""
+    """What the run found, as a conclusion short enough for the table of findings."""
     setup: str
     charts: Sequence[Chart]
     rows: Sequence[Sequence[str]] = ()
     """A small table of figures, its headings first."""
+    figures: Mapping[str, str] = field(default_factory=dict)
+    """Single measurements, each by what it is."""
 
 
 def check_folder(folder: Path, experiments: Iterable[str]) -> None:

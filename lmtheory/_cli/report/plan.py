@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ... import experiments
-from . import markov_sections, model_sections, reader_sections, theory_sections
+from . import algorithm_sections, markov_sections, model_sections, reader_sections, theory_sections
 from .page import Section
 
 
@@ -24,6 +24,10 @@ SECTIONS = {
     "trained": Recipe(model_sections.trained, ("trained_few_shot", "trained_chain_of_thought")),
     "diversity": Recipe(model_sections.diversity, ("task_diversity",)),
     "beliefs": Recipe(model_sections.beliefs, ("belief_probe",)),
+    "composed": Recipe(algorithm_sections.composed, ("order_and_switch",)),
+    "circuit": Recipe(algorithm_sections.circuit, ("induction_circuit",)),
+    "phases": Recipe(algorithm_sections.phases, ("strategy_phases",)),
+    "regression": Recipe(algorithm_sections.regression, ("regression_diversity",)),
     "markov": Recipe(markov_sections.markov, ("copying_deviations", "english_deviations")),
     "counterexample": Recipe(markov_sections.counterexample, ("printed_bound_failures",)),
     "information": Recipe(theory_sections.information, ("steps_and_answers", "loss_split")),
@@ -35,6 +39,15 @@ _LENGTHS = tuple(4**power for power in range(4, 11))
 FULL: dict[str, dict[str, Any]] = {
     "verdicts": {},
     "trained_chain_of_thought": {"num": 10_000, "steps": 4000},
+    "strategy_phases": {
+        "pools": (2, 8, 32, 128),
+        "snapshots": (0, 10, 30, 100, 300, 1000),
+        "num": 512,
+        "runs": 3,
+    },
+    "regression_diversity": {"pools": (2, 4, 8, 16, 32, 64, 128, 256), "steps": 2000, "num": 4096},
+    "order_and_switch": {"num": 4096, "steps": 2000},
+    "induction_circuit": {"num": 2048, "steps": 2000, "runs": 4},
     "ginc_accuracy": {"lengths": (3, 5, 8, 10), "num": 10_000},
     "task_diversity": {"pools": (2, 4, 8, 16, 32, 64, 128, 256), "num": 4096, "steps": 3000},
     "pretraining_error": {"documents": _LENGTHS[:6], "repeats": 8, "steps": 1000},

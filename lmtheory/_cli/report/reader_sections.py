@@ -18,10 +18,8 @@ def einstein(result: Result) -> Section:
         "Demonstrations remove ambiguity",
         "By Theorem 17, the error of a few-shot prediction falls geometrically with the number of "
         "demonstrations, down to a floor set by the history that is carried past each delimiter.",
-        f"With nothing carried, {most} demonstrations take the mean ambiguity from "
-        f"{at('ambiguity', 0, 0)} to {at('ambiguity', 0, most)}, and the mean error from "
-        f"{at('error', 0, 0)} to {at('error', 0, most)}. With a carry of {carry}, the ambiguity "
-        f"ends at {at('ambiguity', carry, most)} and the error at {at('error', carry, most)}.",
+        f"{most} demonstrations take the mean error from {at('error', 0, 0)} to "
+        f"{at('error', 0, most)}, but only to {at('error', carry, most)} if some history is carried.",
         "“Einstein was” may ask for a profession, a nationality or a trait. Each point is a mean "
         f"over the same {result.settings['num']:,} queries.",
         [
@@ -32,6 +30,11 @@ def einstein(result: Result) -> Section:
                 {"y": "error"},
             ),
         ],
+        figures={
+            f"Mean {column}, {shown} demonstrations, carry {each:g}": at(column, each, shown)
+            for column in ("ambiguity", "error")
+            for each, shown in ((0, 0), (0, most), (carry, most))
+        },
     )
 
 
@@ -46,9 +49,8 @@ def ginc(result: Result) -> Section:
         "The Bayes reader on GINC",
         "Xie et al. (2022) argue that a Bayesian reader grows more accurate with both the number "
         "of examples and their length k.",
-        f"With k = {lengths[0]}, the accuracy goes from {at(lengths[0], 0)} with no example to "
-        f"{at(lengths[0], most)} with {most}. With k = {lengths[1]}, the query alone gives "
-        f"{at(lengths[1], 0)}.",
+        f"Examples of only {lengths[0]} tokens take the accuracy from {at(lengths[0], 0)} to "
+        f"{at(lengths[0], most)}. With {lengths[1]} tokens, the query alone gives {at(lengths[1], 0)}.",
         "GINC mixes five hidden Markov models. A prompt shows examples of k tokens from one of "
         "them, and the label is the query's most likely last token. The reader starts afresh at "
         "each example. It infers the concept, but is not told the start property that the label "
@@ -72,11 +74,9 @@ def steps(result: Result) -> Section:
         "What showing the steps buys",
         "By Theorem 26, demonstrations of every step identify a composition of tasks, but nothing "
         "is promised for one that the reader's prior rules out.",
-        f"If pretraining has no compositions, {shown[-1]} demonstrations of every step give the "
-        f"right answer {at(0, 'every step', shown[-1])} of the time, where chance is {1 / 7:.0%}. "
-        f"If they leak into {leaks[1]:.0%} of it, four demonstrations give "
-        f"{at(leaks[1], 'every step', 4)} with the steps and {at(leaks[1], 'answer only', 4)} with "
-        f"the answers only, against {at(leaks[1], 'zero-shot', 0)} for the query alone.",
+        f"If pretraining has a few compositions, four demonstrations give "
+        f"{at(leaks[1], 'every step', 4)} with the steps and {at(leaks[1], 'answer only', 4)} without. "
+        f"If it has none, the steps give {at(0, 'every step', 4)}, where chance is {1 / 7:.0%}.",
         f"Each of {result.settings['num']:,} prompts composes three maps modulo 7, and the reader "
         "must give the final answer. Pretraining repeats one map, except that with probability "
         "leak it composes any three.",
@@ -104,10 +104,8 @@ def separation(codebooks: Result, shells: Result) -> Section:
         "Paths that are further apart are told apart faster",
         "If paths differ in at least K steps, the error of Theorem 26 falls with the exponent mK, "
         "so the slope of the log ambiguity should grow in proportion to K.",
-        f"The slope is {slopes[0]:.2f} nats a demonstration at K = {distances[0]}, and "
-        f"{slopes[-1] / slopes[0]:.1f} times that at K = {distances[-1]}. With all paths allowed, "
-        f"{true_path['demonstrations'][-1]} demonstrations take the true path's mean posterior "
-        f"from {true_path['mass'][0]:.2g} to {true_path['mass'][-1]:.3f}.",
+        f"Paths {distances[-1] / distances[0]:g} times as far apart are told apart "
+        f"{slopes[-1] / slopes[0]:.1f} times as fast.",
         "Each of five tasks emits its own token 60% of the time, and a path has four steps. The "
         f"first figure has {codebooks.settings['num']:,} prompts under a codebook for each K, and "
         f"the slopes are fitted from m = {lines[0]['demonstrations'][1]} on. The second has "
@@ -121,4 +119,8 @@ def separation(codebooks: Result, shells: Result) -> Section:
             ["Slope", *(f"{slope:.2f}" for slope in slopes)],
             ["Slope / K", *(f"{s / k:.2f}" for s, k in zip(slopes, distances, strict=True))],
         ],
+        figures={
+            f"The true path's posterior, all paths allowed, m = {true_path['demonstrations'][i]}": f"{true_path['mass'][i]:.3g}"
+            for i in (0, -1)
+        },
     )

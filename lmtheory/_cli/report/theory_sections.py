@@ -20,19 +20,21 @@ def information(ambiguity: Result, loss: Result) -> Section:
         "What a text says about its task",
         "Hiding the steps of a demonstration can only raise the ambiguity, and the Bayes reader's "
         "excess loss on a text equals what the text tells it about the task.",
-        f"After {most} demonstrations of every step, the path's ambiguity is "
-        f"{at('measured', 'every step')}, where at most {at('upper bound', 'every step')} is "
-        f"predicted. With answers only it is {at('measured', 'answer only')}, and at least "
-        f"{at('lower bound', 'answer only')}, as different paths give the same answers. Over "
-        f"{last['tokens']} tokens, any reader loses {last['information']:.2f} nats to the unknown "
-        f"task, of the {last['prior_entropy']:.2f} that there are to learn, and a transformer "
-        f"loses {last['own']:.2f} more.",
+        f"After {most} demonstrations, the ambiguity is {at('measured', 'every step')} with every "
+        f"step shown, and {at('measured', 'answer only')} with the answers only.",
         "The first figure composes three maps modulo 7, with every path equally likely. The second "
         f"has 8 chains on 4 tokens, and a model trained for {loss.settings['steps']:,} steps.",
         [
             Chart(ambiguity, "The ambiguity of sampled prompts, and bounds that need no sample."),
             Chart(loss, "The loss beyond that of a reader who is told the task."),
         ],
+        figures={
+            "Predicted ambiguity with every step, at most": at("upper bound", "every step"),
+            "Predicted ambiguity with answers only, at least": at("lower bound", "answer only"),
+            "Nats that there are to learn about the task": f"{last['prior_entropy']:.2f}",
+            f"Nats that any reader loses over {last['tokens']} tokens": f"{last['information']:.2f}",
+            "Nats that the transformer loses beyond that": f"{last['own']:.2f}",
+        },
     )
 
 
@@ -48,14 +50,8 @@ def theorems(bounds: Result, verdicts: Result) -> Section:
         "The theorems, run",
         "Theorems 12, 17 and 26 bound the Bayes reader's error by the query's ambiguity, and then "
         "by terms that fall geometrically with the demonstrations.",
-        f"The zero-shot error is {at('error', 'zero-shot')}, and {most} demonstrations bring it to "
-        f"{at('error', 'in context')} in context and {at('error', 'chain of thought')} for a chain "
-        f"of thought, where the printed bound is {at('printed bound', 'chain of thought')} and the "
-        f"corrected one {at('corrected bound', 'chain of thought')}. Of {printed.total()} "
-        f"statements of the two papers as printed, {printed['holds']} hold, {printed['false']} are "
-        f"false, {printed['vacuous']} are vacuous and {printed['ambiguous']} can be read either "
-        f"way; of {corrected['holds'] + corrected['violated']} corrected or new forms, "
-        f"{corrected['holds']} hold.",
+        f"Of {printed.total()} statements of the two papers, {printed['holds']} hold as printed. Of "
+        f"{corrected['holds'] + corrected['violated']} corrected or new forms, {corrected['holds']} hold.",
         f"In the figure, two tasks emit their own token {bounds.settings['reliability']:.0%} of "
         "the time, and pretraining has every path, which leaves Theorem 26 with the bound of "
         f"Lemma 32. The table has {found['cases'].sum():,} cases in all. {verify.MEANING}",
@@ -70,4 +66,16 @@ def theorems(bounds: Result, verdicts: Result) -> Section:
             [*row, note]
             for row, note in zip(verify.rows(found), ["Note", *found["note"]], strict=True)
         ],
+        figures={
+            **{
+                f"Printed statements that are {x}": str(printed[x])
+                for x in ("false", "vacuous", "ambiguous")
+            },
+            "Error with no demonstration": at("error", "zero-shot"),
+            f"Error with {most}, in context": at("error", "in context"),
+            **{
+                f"Chain of thought with {most}: {x}": at(x, "chain of thought")
+                for x in ("error", "printed bound", "corrected bound")
+            },
+        },
     )
