@@ -1,50 +1,45 @@
 """The public API as a whole."""
 
+import inspect
+import re
 from importlib import metadata
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
-import typer
 
 import lmtheory as lt
-from docs import build_reference as reference
-from lmtheory._cli.app import app
 
+from . import api
 from .families import coins
-
-
-def public_things():
-    return {
-        f"{prefix}.{name}": thing
-        for prefix, module in reference.MODULES.items()
-        for name, thing in reference.exported(module).items()
-    }
-
-
-def public_api():
-    for name, thing in public_things().items():
-        yield name + (reference.arguments(thing) if callable(thing) else f" = {thing!r}")
-        for member in sorted(reference.members(thing)) if isinstance(thing, type) else []:
-            yield f"{name}.{reference.usage(thing, member)}"
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"lmtheory {name} " + " ".join(each.opts[0] for each in command.params)
 
 
 def test_the_public_names_and_signatures_are_the_listed_ones():
     """So that every change shows in a diff. `test_promises` says which changes are allowed."""
-    listed = (Path(__file__).parent / "data" / "api.txt").read_text("utf-8").splitlines()
-    assert list(public_api()) == listed
+    listed = api.LISTING.read_text("utf-8").splitlines()
+    assert list(api.public_api()) == listed
 
 
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text("utf-8") == reference.page(), "Run docs/build_reference.py."
-    assert set(lt.__all__) - set(reference.exported(lt)) == set(reference.NAMESPACES)
+def test_the_reference_has_every_name():
+    pages = Path(__file__).parents[1].glob("docs/reference/*.md")
+    listed = [
+        x for page in pages for x in re.findall(r"::: lmtheory\.(\w+)", page.read_text("utf-8"))
+    ]
+    assert sorted(listed) == sorted(lt.__all__)
+    assert set(lt.__all__) - set(api.exported(lt)) == set(api.NAMESPACES)
+
+
+def test_public_functions_give_their_arguments_and_returns():
+    for name, thing in api.public_things().items():
+        if inspect.isfunction(thing):
+            signature, doc = inspect.signature(thing), inspect.getdoc(thing)
+            assert "Args:" in doc or not signature.parameters, name
+            assert "Returns:" in doc or signature.return_annotation is None, name
 
 
 def test_every_returned_class_is_exported():
-    assert reference.unexported() == {}
+    assert api.unexported() == {}
     assert isinstance(coins().sample(jax.random.key(0), 1, 1), lt.Sample)
 
 
@@ -53,9 +48,7 @@ def test_the_version_is_that_of_the_package():
 
 
 def test_every_public_name_has_a_docstring():
-    found = [
-        x for module in reference.MODULES.values() for x in reference.exported(module).values()
-    ]
+    found = [x for module in api.MODULES.values() for x in api.exported(module).values()]
     assert [x for x in found if callable(x) and not x.__doc__] == []
 
 

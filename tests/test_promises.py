@@ -14,7 +14,7 @@ import lmtheory as lt
 from lmtheory.nn import _checkpoint, _data, _train
 
 from . import released
-from .test_api import public_api, public_things
+from .api import public_api, public_things
 
 DATA = Path(__file__).parent / "data"
 

@@ -69,11 +69,25 @@ class CountPredictor(Module):
         return self.counts.shape[-1]
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
-        """The log-law of the token after each prefix."""
+        """The log-law of the token after each prefix.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Row t follows the first t tokens.
+        """
         return self._rows(tokens)[0]
 
     def visits(self, tokens: TableLike) -> Int[Array, "*batch time+1"]:
-        """How many documents continue each prefix."""
+        """How many documents continue each prefix.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            A count for each of the `time + 1` prefixes.
+        """
         return self._rows(tokens)[1]
 
     def _rows(self, tokens: TableLike) -> tuple[Array, Array]:

@@ -20,11 +20,18 @@ from .._text.tokens import as_tokens, repeat_last_row, screen
 @saved_as("dirichlet", settings=["vocab_size", "order"], logs=["log_alpha"])
 @final
 class DirichletPredictor(Module):
-    """p(token | history) = (count + alpha) / (row total + V * alpha).
+    """Predict by counting what has followed the present context so far.
+
+    p(token | history) = (count + alpha) / (row total + V * alpha).
 
     The counts are of what followed the last `order` tokens earlier in the same sequence, so this is
     the posterior predictive of a chain with Dirichlet(alpha) rows and uniform first tokens. It
     builds no large table of contexts. `DirichletTasks` is the same law as a family of tasks.
+
+    Args:
+        vocab_size: The number V of tokens.
+        order: The tokens of context.
+        alpha: The pseudo-count of every token.
     """
 
     log_alpha: Float[Array, ""]
@@ -49,7 +56,14 @@ class DirichletPredictor(Module):
         return jnp.exp(self.log_alpha)
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
-        """The log-law of the token after each prefix."""
+        """The log-law of the token after each prefix.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Row t follows the first t tokens.
+        """
         ids = as_tokens(tokens, self.vocab_size)
         shape = (*ids.shape[:-1], ids.shape[-1] + 1, self.vocab_size)
         check_size(shape, "The result", "Pass fewer sequences at a time.")

@@ -48,7 +48,14 @@ class PromptSet(eqx.Module):
         return most_likely(self.answer_log_probs)
 
     def tokens(self, demonstrations: int | None = None) -> Tokens:
-        """`[num, time]`: each query after its first so many demonstrations, by default all."""
+        """`[num, time]`: each query after its first so many demonstrations, by default all.
+
+        Args:
+            demonstrations: How many to show.
+
+        Returns:
+            The prompts as padded ids.
+        """
         num, available, length = self.demonstrations.shape
         shown = available if demonstrations is None else count(demonstrations, "demonstrations")
         if shown > available:
@@ -102,6 +109,16 @@ def sample_prompts(
             steps that a predictor writes, and every law of the answer sums them out. They may have
             4,096 values together.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
+
+    Returns:
+        The prompts with their answers, for `few_shot_curves`.
+
+    Example:
+        ```python
+        prompts = lt.sample_prompts(lt.zoo.einstein(), jax.random.key(0), num=8, demonstrations=2)
+        print(prompts.tokens().shape)
+        # (8, 10)
+        ```
     """
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")

@@ -50,6 +50,21 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
 
     Call it outside `jit`. The limit is 2^22 histories. Where `predictor` is a `Language` that
     rules a history out, it gives every next token probability zero.
+
+    Args:
+        reference: The predictor that is taken as right, usually a `Language`.
+        predictor: The one that is measured.
+        length: The most tokens in a history.
+
+    Returns:
+        The largest and the mean errors, and the history where the largest is.
+
+    Example:
+        ```python
+        pool = lt.zoo.markov_pool(2, 2)
+        print(lt.exact_error(pool, lt.DirichletPredictor(2, 1, 1.0), 4).histories)
+        # 31
+        ```
     """
     check_length(predictor, count(length, "length"))
     require_same_tokens(reference, predictor, "the reference", "the predictor")

@@ -30,7 +30,14 @@ class Predictor(Protocol):
     def next_log_probs(
         self, tokens: Int[Array, "*batch time"], /
     ) -> Float[Array, "*batch time+1 vocab"]:
-        """Row t is the log-law of the token after the first t. Padding repeats the last row."""
+        """Row t is the log-law of the token after the first t. Padding repeats the last row.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Log-probabilities `[..., time + 1, vocab]`.
+        """
         ...
 
 
@@ -42,19 +49,44 @@ class Divergence(NamedTuple):
     """False over padding, and where the reference has no next token."""
 
     def mean(self, axis: int | tuple[int, ...] | None = None) -> Float[Array, "..."]:
-        """The average over the rows that count."""
+        """The average over the rows that count.
+
+        Args:
+            axis: The axes to average over; by default all.
+
+        Returns:
+            The mean, in nats.
+        """
         return self.nats.mean(axis=axis, where=self.mask)
 
 
 def kl(
     reference: Predictor, predictor: Predictor, tokens: Text, *, throw: bool = True
 ) -> Divergence:
-    """KL(reference || predictor) between the next-token laws after every prefix, in nats.
+    """How far a predictor is from a reference, after every prefix of some texts.
+
+    This is KL(reference || predictor) between their next-token laws, in nats.
 
     It is `inf` where the predictor rules out a token that the reference allows, and from
     there on. Tokens that a reference `Language` rules out raise `ImpossibleEvidence`; with
     `throw=False`, or under a trace, their rows are NaN and masked. If either of the two is a
     `Language`, `tokens` may be anything that it encodes.
+
+    Args:
+        reference: The predictor that is taken as right, usually a `Language`.
+        predictor: The one that is measured.
+        tokens: Texts, in any form that `Language.encode` takes.
+        throw: Whether impossible input is an error, or is marked with NaN.
+
+    Returns:
+        The divergence after each prefix, with a mask of the rows that count, and `.mean()`.
+
+    Example:
+        ```python
+        fair, bent = (lt.Language(lt.NGramTasks([p])) for p in ([0.5, 0.5], [0.9, 0.1]))
+        print(f"{lt.kl(fair, bent, [0, 1, 1]).mean():.3f}")
+        # 0.511
+        ```
     """
     languages = [model for model in (reference, predictor) if isinstance(model, Language)]
     require_same_tokens(reference, predictor, "the reference", "the predictor")

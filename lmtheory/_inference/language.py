@@ -138,27 +138,70 @@ class Language(Module):
 
         Takes ids, a string of token names with white space between them, a `Prompt`, or a
         possibly ragged list of these, which is padded. Of a `Sample`, it takes the tokens.
+
+        Args:
+            text: What to turn into ids.
+
+        Returns:
+            The ids.
         """
         return padded(self._read(text))
 
     def decode(self, tokens: Text) -> Any:
-        """The text of the tokens: a string, or nested lists of strings for a batch."""
+        """The text of the tokens: a string, or nested lists of strings for a batch.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            The names of the tokens, with spaces between them.
+        """
         return self.vocabulary.decode(self.encode(tokens))
 
     def task_log_likelihoods(self, tokens: Text) -> Float[Array, "*batch task"]:
-        """log q(x | task), which is `-inf` where the task cannot produce x."""
+        """How well each task explains a text x: log q(x | task), or `-inf` if it cannot.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            One number for each text and task.
+        """
         return self._per_sequence(reader.log_likelihoods, self._read(tokens))
 
     def log_prob(self, tokens: Text) -> Float[Array, " *batch"]:
-        """log q(x): the probability that a document starts with x."""
+        """The log-probability that a document starts with a text x, over all tasks: log q(x).
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            One number for each text.
+        """
         return self._per_sequence(reader.log_prob, self._read(tokens), 1)
 
     def posterior(
         self, tokens: Text, *, history: Text | None = None, throw: bool = True
     ) -> Posterior:
-        """q(task | x), with the dominant task and the ambiguity (Definition 5).
+        """What the Bayes reader believes about the task after a text x: q(task | x).
 
         With a `history` h it is q(task | h x) (Definition 19). Their batch axes broadcast.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            history: Text that came before.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            The probability of each task, the dominant one, and the ambiguity: the mass off that
+            one.
+
+        Example:
+            ```python
+            language = lt.zoo.einstein()
+            print(language.task_names[language.posterior("Curie was Polish ;").dominant])
+            # nationality
+            ```
         """
         texts = self._read(tokens)
         if history is not None:
@@ -170,7 +213,15 @@ class Language(Module):
         return result
 
     def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
-        """q(task | the first t tokens) for every t, over `[..., time + 1, task]`."""
+        """The posterior over tasks after every prefix of a text.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A posterior over `[..., time + 1, task]`, whose row t follows the first t tokens.
+        """
 
         def kernel(model: Reader, tokens: Any) -> tuple[Posterior, Array]:
             result = reader.trajectory(model, tokens)
@@ -181,7 +232,21 @@ class Language(Module):
     def next_log_probs(
         self, tokens: Text, *, throw: bool = True
     ) -> Float[Array, "*batch time+1 vocab"]:
-        """log q(token | the first t tokens) for every t. After `eos` the whole row is `-inf`."""
+        """What the Bayes reader predicts after every prefix of a text.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Row t is log q(token | the first t tokens). After `eos` the whole row is `-inf`.
+
+        Example:
+            ```python
+            print(lt.zoo.mess3().next_log_probs("A B B").shape)
+            # (4, 3)
+            ```
+        """
         return self._per_position(reader.next_log_probs, tokens, self.vocab_size, throw)
 
     def beliefs(
@@ -240,6 +305,21 @@ class Language(Module):
         """Read a prefix once, to go on from it at a constant cost for each token.
 
         With a `task`, by name or id, the reader is told the task and the prior plays no part.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A stream, which can be extended, branched and asked for predictions.
+
+        Example:
+            ```python
+            stream = lt.zoo.mess3().condition("A B").advance("B")
+            print(stream.length, stream.log_probs.argmax())
+            # 3 1
+            ```
         """
         language, subject = self, "No task can"
         if task is not None:
@@ -258,15 +338,34 @@ class Language(Module):
     def response_log_prob(
         self, prompt: Text, response: Text, *, task: str | int | None = None, throw: bool = True
     ) -> Float[Array, " *batch"]:
-        """log q(y | x), or log q(y | x, task). Batch axes broadcast."""
+        """How likely a response y is after a prompt x: log q(y | x). Batch axes broadcast.
+
+        Args:
+            prompt: What has been read, in any form that `Language.encode` takes.
+            response: The tokens that follow, in any form that `Language.encode` takes.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            One number for each pair of a prompt and a response.
+        """
         return self.condition(prompt, task=task, throw=throw).response_log_prob(response)
 
     def all_response_log_probs(
         self, prompt: Text, length: int, *, task: str | int | None = None, throw: bool = True
     ) -> Float[Array, "*batch_then_response"]:
-        """log q(y | x), or log q(y | x, task), for all V^length responses: `[..., V, ..., V]`.
+        """The whole law of the next few tokens after a prompt.
 
         See `Stream.all_response_log_probs` for the cost, the limit and responses that end early.
+
+        Args:
+            prompt: What has been read, in any form that `Language.encode` takes.
+            length: The tokens in a response.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Log-probabilities `[..., V, ..., V]`, with one axis for each token of the response.
         """
         tokens = self.encode(prompt)
         responses.check_responses(self.vocab_size, length, tokens.shape[:-1])
@@ -279,9 +378,22 @@ class Language(Module):
         length: int,
         tasks: Int[ArrayLike, " #num"] | str | Sequence[int | str] | None = None,
     ) -> Sample:
-        """`num` documents of `length` tokens, padded after `eos`.
+        """Draw documents: for each a task, and then its tokens. They are padded after `eos`.
 
-        `tasks` fixes the task of all or of each, by name or id; by default they follow the prior.
+        Args:
+            key: A JAX random key.
+            num: The number of documents.
+            length: The tokens in each.
+            tasks: The task of all or of each; by default they are drawn.
+
+        Returns:
+            The `tokens`, and the true `tasks`.
+
+        Example:
+            ```python
+            print(lt.zoo.mess3().sample(jax.random.key(0), 4, 16).tokens.shape)
+            # (4, 16)
+            ```
         """
         return self._sample(key, num, length, tasks, False)
 
@@ -330,6 +442,9 @@ class Language(Module):
                 512 MiB by default. The tables, the input and the result come on top.
             parallel_in_time: Whether HMMs use the associative scan. By default they do on a GPU or
                 a TPU, for a few long sequences.
+
+        Returns:
+            A language with the same tasks and names.
         """
         if parallel_in_time is not None:
             require(parallel_in_time, bool, "parallel_in_time")

@@ -18,6 +18,9 @@ def shard(language: T, mesh: Devices = None) -> T:
         language: A `Language` or a regression prior. Or a `paths.Enumerated` prior, or a
             `paths.World` with one, whose enumeration is then split.
         mesh: A mesh, of which all axes are used, or a list of devices. By default all devices.
+
+    Returns:
+        The same kind of object, split.
     """
     split: Any = getattr(language, "_sharded", None)
     if split is None:

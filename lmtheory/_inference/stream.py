@@ -69,17 +69,40 @@ class Stream(Module, Generic[L]):
         return self._each(cursor.next_log_probs)
 
     def advance(self, token: Int[ArrayLike, " *batch"] | str, *, throw: bool = True) -> "Stream":
-        """The stream after one more token for each sequence. `PAD` leaves a sequence as it is."""
+        """The stream after one more token for each sequence. `PAD` leaves a sequence as it is.
+
+        Args:
+            token: An id for each sequence, or one name.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A new stream.
+        """
         vocabulary = self.language.vocabulary
         ids = as_ids(find(token, vocabulary, "token") if isinstance(token, str) else token)
         return self._after(as_tokens(ids[..., None], len(vocabulary)), throw)
 
     def extend(self, tokens: Text, *, throw: bool = True) -> "Stream":
-        """The stream after more tokens `[..., time]`. Batch axes broadcast."""
+        """The stream after more tokens `[..., time]`. Batch axes broadcast.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A new stream.
+        """
         return self._after(self.language._read(tokens), throw)
 
     def response_log_prob(self, response: Text) -> Float[Array, " *batch"]:
-        """log q(response | the text so far). Batch axes broadcast."""
+        """How likely a response is after the text so far, as a log. Batch axes broadcast.
+
+        Args:
+            response: The tokens that follow, in any form that `Language.encode` takes.
+
+        Returns:
+            One number for each sequence.
+        """
         return self._read(self.language._read(response))[1]
 
     def all_response_log_probs(self, length: int) -> Float[Array, "*batch_then_response"]:
@@ -87,6 +110,12 @@ class Stream(Module, Generic[L]):
 
         A response that ends early is listed with `eos` in its remaining places, so that the law
         sums to 1. Costs O(V^(length - 1)) steps of every task, for at most 2^24 responses.
+
+        Args:
+            length: The tokens in a response.
+
+        Returns:
+            Log-probabilities `[..., V, ..., V]`.
         """
         length = responses.check_responses(len(self.language.vocabulary), length, self.length.shape)
         return self._each(functools.partial(responses.all_log_probs, length=length))

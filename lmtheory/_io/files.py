@@ -12,9 +12,20 @@ from . import handwritten
 
 
 def save(thing: Any, path: str | os.PathLike[str]) -> None:
-    """Save a language, family, model, training run, baseline, path prior, world or source.
+    """Save a language, family, prior, model, training run, baseline, world or source.
 
     The write is atomic: if the process dies, an earlier file at `path` is still whole.
+
+    Args:
+        thing: What to save.
+        path: The file.
+
+    Example:
+        ```python
+        lt.save(lt.zoo.mess3(), "mess3.safetensors")
+        print(lt.load("mess3.safetensors").vocab_size)
+        # 3
+        ```
     """
     if isinstance(thing, str | os.PathLike):
         raise TypeError("The path comes second: lt.save(thing, path).")
@@ -29,6 +40,12 @@ def load(path: str | os.PathLike[str]) -> Any:
 
     Tables come back in the current precision, bit for bit if they were saved in it. A model
     keeps its own.
+
+    Args:
+        path: The file.
+
+    Returns:
+        What was saved, or a `Language`.
     """
     path = Path(path).expanduser()
     if path.suffix.lower() in container.TEXT_SUFFIXES:

@@ -37,37 +37,80 @@ class AbstractTasks(Module):
 
     @abc.abstractmethod
     def initial_state(self) -> State:
-        """The state of every task before any token."""
+        """The state of every task before any token.
+
+        Returns:
+            Any pytree of arrays.
+        """
 
     @abc.abstractmethod
     def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
-        """log q(token | history, task). Probability zero is `-inf`."""
+        """log q(token | history, task). Probability zero is `-inf`.
+
+        Args:
+            state: The state of every task, from `initial_state` or `advance`.
+
+        Returns:
+            Each task's log-law of the next token.
+        """
 
     @abc.abstractmethod
     def advance(self, state: State, token: Int[Array, ""]) -> State:
         """The state after one more token, which is never padding.
 
         A task that the token rules out must keep a valid state, with no NaN in it.
+
+        Args:
+            state: The state of every task, from `initial_state` or `advance`.
+            token: One id.
+
+        Returns:
+            A state of the same structure.
         """
 
     def text_structure(self) -> TextStructure:
         """The delimiter, the length of an example and the greatest length, where there are any.
 
         By default there is no delimiter, and attributes named `every` and `max_length` are used.
+
+        Returns:
+            The layout of this family's texts.
         """
         known = "every", "max_length", "shown_steps"
         return TextStructure(**{name: getattr(self, name) for name in known if hasattr(self, name)})
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
-        """log q(token | history, task) for one token: a column of `next_log_probs`."""
+        """log q(token | history, task) for one token: a column of `next_log_probs`.
+
+        Args:
+            state: The state of every task, from `initial_state` or `advance`.
+            token: One id.
+
+        Returns:
+            One number for each task.
+        """
         return self.next_log_probs(state)[:, token]
 
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
-        """The law of each task's hidden state, in a family that has one."""
+        """The law of each task's hidden state, in a family that has one.
+
+        Args:
+            state: The state of every task, from `initial_state` or `advance`.
+
+        Returns:
+            Log-probabilities `[task, hidden state]`.
+        """
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
     def log_likelihoods(self, tokens: Int[Array, "batch time"]) -> Float[Array, "batch task"]:
-        """log q(tokens | task) for whole texts, which are in range and padded on the right."""
+        """log q(tokens | task) for whole texts, which are in range and padded on the right.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            One number for each text and task.
+        """
         return self._as_kernel(Execution()).sums(tokens).value
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractTasks | None":
@@ -75,6 +118,12 @@ class AbstractTasks(Module):
 
         If every array has a leading task axis, return `jax.tree.map(lambda x: x[indices], self)`.
         The default, None, says that the tasks cannot be taken apart, so only texts are tiled.
+
+        Args:
+            indices: Which tasks to keep.
+
+        Returns:
+            A family with one task for each index, or None.
         """
         return None
 
@@ -82,18 +131,42 @@ class AbstractTasks(Module):
         """What `sampler_step` carries, before the first token of one task's text.
 
         By default this is the state of every task, so a draw costs as much as scoring them all.
+
+        Args:
+            key: A JAX random key.
+            task: The index of the task.
+
+        Returns:
+            Any pytree of arrays.
         """
         return self.initial_state()
 
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
-        """Draw one token of one task, or `PAD` if its text has ended. Returns the new carry too."""
+        """Draw one token of one task, or `PAD` if its text has ended. Returns the new carry too.
+
+        Args:
+            key: A JAX random key.
+            task: The index of the task.
+            carry: What `sampler_start` or the last `sampler_step` returned.
+
+        Returns:
+            The token, and the new carry.
+        """
         token = categorical(key, self.next_log_probs(carry)[task])
         return token, select(token != PAD, self.advance(carry, jnp.maximum(token, 0)), carry)
 
     def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:
-        """The true hidden state behind the last token that `sampler_step` drew, from its carry."""
+        """The true hidden state behind the last token that `sampler_step` drew, from its carry.
+
+        Args:
+            task: The index of the task.
+            carry: What `sampler_start` or the last `sampler_step` returned.
+
+        Returns:
+            The index of that state.
+        """
         raise TypeError(f"{type(self).__name__} draws no hidden states: it has no sampler_hidden.")
 
     def _as_kernel(self, run: Execution) -> Kernel:

@@ -34,6 +34,13 @@ class TextStructure:
         return self.delimiter is not None and self.every is None
 
     def is_delimiter(self, tokens: Any) -> Any:
-        """Which of these ids, in a NumPy or JAX array, are delimiters."""
+        """Which of these ids, in a NumPy or JAX array, are delimiters.
+
+        Args:
+            tokens: Ids of any shape.
+
+        Returns:
+            Booleans of the same shape.
+        """
         first, kinds = (0, 0) if self.delimiter is None else (self.delimiter, self.kinds)
         return (tokens >= first) & (tokens < first + kinds)

@@ -24,6 +24,13 @@ def bounds_by_prompt(
     response has two tokens. In-context demonstrations show the first task twice (Theorem 17).
     Chains of thought show the first and then the second, to a reader whose prior is uniform over
     paths (Theorem 26 with no shift). The zero-shot prompt shows nothing (Theorem 12).
+
+    Args:
+        reliability: How often a task emits its own token.
+        demonstrations: The numbers of demonstrations to try.
+
+    Returns:
+        A table, which `lt.plot.bounds_by_prompt` draws.
     """
     coins = [[reliability, 1 - reliability], [1 - reliability, reliability]]
     language = Language(Delimited(NGramTasks(coins, order=0), every=2))
@@ -57,6 +64,12 @@ def verdicts(*, seed: int = 0) -> Columns:
     It has the `verdict`, `cases` and `ratio` of the statement as printed. `corrected` is "holds",
     "violated" or, with a `corrected_ratio` of NaN, empty where the statement needs no correction.
     `note` says which reading a witness breaks, and what a trial leaves out.
+
+    Args:
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table.
     """
     return verdict_table(theory.verify(seed=seed))
 

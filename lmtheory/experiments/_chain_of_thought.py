@@ -33,6 +33,15 @@ def arithmetic_accuracy(
 
     The true path is uniform over the non-stationary ones. The same prompts are read with no
     demonstration, with the answers only, and with every step; the query's steps are summed out.
+
+    Args:
+        leaks: The shares of pretraining in which tasks are composed.
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.arithmetic_accuracy` draws.
     """
     demonstrations = counts(demonstrations, "demonstrations")
     by_steps, by_answer = zoo.arithmetic("steps"), zoo.arithmetic("answer")
@@ -84,6 +93,15 @@ def separated_paths(
     """The mean log-ambiguity under codebooks whose paths are K apart.
 
     A rival pays for each step at which it differs, so the slope should be proportional to K.
+
+    Args:
+        distances: The values of K to try.
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.separated_paths` draws.
     """
     tables = _noisy_step_tables(random.key(seed), num, demonstrations)
     results = {}
@@ -99,7 +117,16 @@ def separated_paths(
 def hamming_shells(
     *, demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16), num: int = 2000, seed: int = 0
 ) -> Columns:
-    """The mean mass at each Hamming distance from the true path, under a uniform prior."""
+    """The mean mass at each Hamming distance from the true path, under a uniform prior.
+
+    Args:
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.hamming_shells` draws.
+    """
     tables = _noisy_step_tables(random.key(seed), num, demonstrations)
     prior = paths.Product(np.full((_STEPS, _TASKS), 1 / _TASKS))
     masses = np.exp(prior.posterior(tables).log_shells([0] * _STEPS))

@@ -22,6 +22,15 @@ def einstein_demonstrations(
 
     Theorem 17 of Jiao et al. (2026) bounds the error by a term that falls geometrically with the
     demonstrations, plus r * phi, which is zero only when nothing is carried past a delimiter.
+
+    Args:
+        carries: The shares of the history that survive a delimiter.
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.einstein_demonstrations` draws.
     """
     tables, shown = {}, counts(demonstrations, "demonstrations")
     for carry in carries:
@@ -38,7 +47,17 @@ def ginc_accuracy(
     num: int = 1000,
     seed: int = 0,
 ) -> Columns:
-    """`few_shot_curves` of the Bayes reader on GINC's prompts, for each example length k."""
+    """`few_shot_curves` of the Bayes reader on GINC's prompts, for each example length k.
+
+    Args:
+        lengths: The numbers of tokens in an example.
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.ginc_accuracy` draws.
+    """
     tables, shown = {}, counts(demonstrations, "demonstrations")
     for length in counts(lengths, "lengths", 1):
         key = random.fold_in(random.key(seed), length)

@@ -18,6 +18,14 @@ def steps_and_answers(
 
     Every path is equally likely. Each `prompt` shows every step or the answers only, and has the
     `exponent` of `theory.ambiguity_bounds`.
+
+    Args:
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.steps_and_answers` draws.
     """
     shown, tables = counts(demonstrations, "demonstrations"), {}
     for name, show in ("answer only", "answer"), ("every step", "steps"):

@@ -31,6 +31,16 @@ def copying_deviations(
     tables with a context of one token and probabilities in quarters. A measured `curve` is the
     deviation that a share 1 - delta of the texts stay within, which is what the bounds are about.
     It is NaN where a bound promises nothing, and the block subsample is the corrected bound's.
+
+    Args:
+        flips: The probabilities of flipping the copied bit.
+        lengths: The numbers of tokens to try.
+        delta: The share of texts that may deviate by more.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.copying_deviations` draws.
     """
     ones = np.array(list(itertools.product(np.linspace(0, 1, 5), repeat=2)))
     tables = np.stack([1 - ones, ones], axis=-1)
@@ -52,6 +62,16 @@ def english_deviations(
 
     The text is in lower case with single spaces, and has 32 tokens; the loss is the Brier loss.
     One more curve is for the start of the real text, which is not Markov.
+
+    Args:
+        order: The tokens of context that the source has.
+        lengths: The numbers of tokens to try.
+        delta: The share of texts that may deviate by more.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.english_deviations` draws.
     """
     from pydoc_data.topics import topics
 
@@ -84,6 +104,17 @@ def printed_bound_failures(
     theorem of Snoeck (2025) says that the rate at `accuracy` is at most delta, which is the column
     `promised`. The estimate "any subsample" counts only the constant texts, on which every choice
     of windows deviates by 1.
+
+    Args:
+        order: The tokens of context that the source has.
+        flip: The probability of flipping the copied bit.
+        accuracy: The deviation that the theorem is asked for.
+        delta: The share of texts that may deviate by more.
+        num: The prompts or texts that each point is a mean over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.printed_bound_failures` draws.
     """
     source, constants = _copying(order, flip), np.eye(2)[:, None].repeat(2, axis=1)
     printed = markov.tokens_for(source, 1, accuracy, delta, class_size=2, method="printed")

@@ -37,6 +37,15 @@ def pretraining_error(
     corpus. `sup_exponent` and `tv_exponent` are the slopes of a line through the logs, where
     Theorem 10 of Jiao et al. (2026) has -1/4. That theorem is about the minimiser of Equation 3, so
     the transformer gets exact targets from the corpus's own law: the same loss, with less noise.
+
+    Args:
+        documents: The sizes of corpus to try.
+        repeats: The corpora of each size.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.pretraining_error` draws.
     """
     if len(set(counts(documents, "documents", 1))) < 2:
         raise ValueError("documents needs at least two different sizes, to fit an exponent.")
@@ -69,7 +78,17 @@ def trained_few_shot(
     steps: int = 500,
     seed: int = 0,
 ) -> Columns:
-    """`few_shot_curves` on `zoo.einstein`, for its Bayes reader and a transformer trained on it."""
+    """`few_shot_curves` on `zoo.einstein`, for its Bayes reader and a transformer trained on it.
+
+    Args:
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.trained_few_shot` draws.
+    """
     language, shown = zoo.einstein(), counts(demonstrations, "demonstrations")
     model_key, prompt_key = random.split(random.key(seed))
     prompts = sample_prompts(language, prompt_key, num, max(shown))
@@ -95,6 +114,16 @@ def trained_chain_of_thought(
 
     With leak 0, pretraining has no such path. Each predictor writes the query's steps, taking its
     most likely token each time, and is right if the last is the true path's.
+
+    Args:
+        leaks: The shares of pretraining in which tasks are composed.
+        demonstrations: The numbers of demonstrations to try.
+        num: The prompts or texts that each point is a mean over.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.trained_chain_of_thought` draws.
     """
     model_key, path_key, text_key = random.split(random.key(seed), 3)
     listed, truth = composed_paths(path_key, num)
@@ -138,6 +167,17 @@ def task_diversity(
 
     One reader has memorised the pool, and the other is `DirichletPredictor`. Both are compared with
     the model on chains that it has seen and on fresh ones.
+
+    Args:
+        pools: The numbers of chains to try.
+        vocab_size: The number of tokens.
+        length: The tokens in a text.
+        num: The prompts or texts that each point is a mean over.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.task_diversity` draws.
     """
     model_key, text_key = random.split(random.key(seed))
     chains = zoo.markov_pool(max(counts(pools, "pools", 1)), vocab_size, seed=2 * seed).tasks
@@ -165,6 +205,15 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
     There is a row for each held-out position, for the model before and after training. It has the
     exact belief `exact_0` to `exact_2`, the one that was read `read_0` to `read_2`, and the
     probe's `r2` and `shuffled_r2`.
+
+    Args:
+        length: The tokens in a text.
+        num: The prompts or texts that each point is a mean over.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.belief_probe` draws.
     """
     language = zoo.mess3()
     model_key, text_key = random.split(random.key(seed))
@@ -184,6 +233,15 @@ def loss_split(*, length: int = 32, num: int = 1000, steps: int = 300, seed: int
     """`theory.split_loss` for a transformer that is trained on a pool of 8 chains on 4 tokens.
 
     `prior_entropy` is the most that `information` can reach.
+
+    Args:
+        length: The tokens in a text.
+        num: The prompts or texts that each point is a mean over.
+        steps: The training steps of each model.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A table, which `lt.plot.loss_split` draws.
     """
     language = zoo.markov_pool(8, 4)
     model = trained(language, count(length, "length", 2) - 1, steps, random.key(seed + 1))

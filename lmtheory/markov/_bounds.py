@@ -73,6 +73,9 @@ def tokens_for(
             Kearns and Schapire, have not been checked.
         dimension: The pseudo-dimension d of the losses, for the printed methods. By default it is
             log2(`class_size`), which bounds it.
+
+    Returns:
+        The length, with the gap and the blocks that give it.
     """
     problem = _Problem(source, n, delta, class_size, method, dimension)
     if not 1e-9 <= positive(accuracy, "accuracy") < RANGE:
@@ -105,7 +108,20 @@ def accuracy_for(
     method: Method = "corrected",
     dimension: int | None = None,
 ) -> Guarantee:
-    """The accuracy that a text of this length gives: the inverse of `tokens_for`."""
+    """The accuracy that a text of this length gives: the inverse of `tokens_for`.
+
+    Args:
+        source: The source of the text.
+        n: The tokens of context that a predictor reads.
+        tokens: The length of the text.
+        delta: The share of texts for which the guarantee may fail.
+        class_size: As in `tokens_for`.
+        method: As in `tokens_for`.
+        dimension: As in `tokens_for`.
+
+    Returns:
+        The accuracy, with the gap and the blocks that give it.
+    """
     problem = _Problem(source, n, delta, class_size, method, dimension)
     if count(tokens, "tokens", 1) > 10**18:
         raise ValueError("tokens is above the limit of 10^18.")

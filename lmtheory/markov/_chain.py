@@ -74,11 +74,19 @@ class Chain:
         return np.flatnonzero(self._classes.labels < 0)
 
     def matrix(self) -> Float[np.ndarray, "state state"]:
-        """The square matrix of transitions, for up to 11,585 states."""
+        """The square matrix of transitions, for up to 11,585 states.
+
+        Returns:
+            `[state, next state]`.
+        """
         return self._rows(np.arange(len(self._analysis.table))).toarray()
 
     def stationary_laws(self) -> Float[np.ndarray, " class *context"]:
-        """The stationary law of each recurrent class."""
+        """The stationary law of each recurrent class.
+
+        Returns:
+            One law over the contexts for each class.
+        """
         labels, _, periods = self._classes
         remedy = "Ask for one law, with stationary(start)."
         check_size((len(periods), len(labels)), "The laws of the classes", remedy, MAX_ENTRIES)
@@ -90,6 +98,13 @@ class Chain:
 
         It is the limit of the law itself unless a class is periodic. With several recurrent
         classes it depends on the start, which is then required.
+
+        Args:
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            A law over the contexts.
         """
         labels, _, periods = self._classes
         law = None if start is None else self._as_law(start)

@@ -45,6 +45,19 @@ def couple(
     Given the context before its block, a window X has some law H. Z keeps X with probability
     min(1, pi(X) / H(X)), and is otherwise drawn from what pi has beyond H. So Z has the law pi
     whatever came before, and differs from X with probability TV(H, pi). Call it outside `jit`.
+
+    Args:
+        source: The source of the text.
+        key: A JAX random key.
+        num: The number of texts.
+        blocks: The blocks in each.
+        n: The tokens of context that a predictor reads.
+        gap: The tokens skipped before each window.
+        start: The law of the first context, or one context. It is needed where the chain has
+            several recurrent classes.
+
+    Returns:
+        The text's windows, beside exactly independent ones.
     """
     require(source, Source, "source")
     source._require_one_class("The coupling")

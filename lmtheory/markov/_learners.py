@@ -23,7 +23,15 @@ Model = TypeVar("Model")
 
 
 def fit_class(windows: ArrayLike, hypotheses: TableLike) -> Int[Table, " *batch"]:
-    """The index of the best table in a stack, for each text. Ties go to the lowest."""
+    """The index of the best table in a stack, for each text. Ties go to the lowest.
+
+    Args:
+        windows: From `windows`: `[..., window, token]`.
+        hypotheses: A table `[c1, ..., cn, token]` or a model, or a stack of tables.
+
+    Returns:
+        One index for each text.
+    """
     risks = empirical_risk(windows, hypotheses)
     if risks.ndim != as_windows(windows).ndim - 1:
         raise ValueError("hypotheses must be a stack of tables, [hypothesis, c1, ..., cn, token].")
@@ -31,7 +39,15 @@ def fit_class(windows: ArrayLike, hypotheses: TableLike) -> Int[Table, " *batch"
 
 
 def fit_table(windows: ArrayLike, vocab_size: int) -> Float[Table, "*batch_then_context token"]:
-    """The best of all tables, for each text: its frequencies, and uniform after unseen contexts."""
+    """The best of all tables, for each text: its frequencies, and uniform after unseen contexts.
+
+    Args:
+        windows: From `windows`: `[..., window, token]`.
+        vocab_size: The number of tokens.
+
+    Returns:
+        A table `[..., c1, ..., cn, token]`.
+    """
     tokens, size = as_windows(windows), count(vocab_size, "vocab_size", 1)
     tables = conditional(frequencies(tokens, size))
     return tables.reshape(tokens.shape[:-2] + (size,) * tokens.shape[-1])
@@ -50,6 +66,9 @@ def fit_model(
         model: A `Predictor`, such as a `Transformer`, or a module that maps n ids to logits.
         steps: The number of updates.
         optimizer: Any optax optimiser; by default Adam, with a rate that falls from 0.02.
+
+    Returns:
+        The fitted model.
     """
     tokens, steps = as_windows(windows), count(steps, "steps", 1)
     if is_traced(tokens):

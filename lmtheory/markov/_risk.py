@@ -48,6 +48,9 @@ def risk(
         loss: "brier", "shifted" or "distance". With two tokens, the last two compare only the
             probability of token 1, as the paper does.
         start: As for `Source.stationary`.
+
+    Returns:
+        One number for each hypothesis.
     """
     require(source, Source, "source")
     require_same_tokens(source, hypotheses, "the source", "the model")
@@ -75,6 +78,16 @@ def empirical_risk(
 
     A hypothesis reads the last n tokens of a window's context, by default all. The loss "distance"
     needs the `source`, and windows that hold its whole context.
+
+    Args:
+        windows: From `windows`: `[..., window, token]`.
+        hypotheses: A table `[c1, ..., cn, token]` or a model, or a stack of tables.
+        n: The tokens of context that a predictor reads.
+        loss: "brier", "distance" or "shifted".
+        source: The source of the text.
+
+    Returns:
+        One number for each text and hypothesis.
     """
     tokens = as_windows(windows)
     require_same_tokens(source, hypotheses, "the source", "the model")
@@ -100,9 +113,22 @@ def largest_deviation(
     loss: Literal["brier", "shifted"] = "brier",
     start: Start = None,
 ) -> Float[Table, " *batch"]:
-    """sup |empirical risk - risk| for each text: what uniform convergence bounds.
+    """The most that any hypothesis's loss on a text differs from its true risk.
+
+    This is what uniform convergence bounds.
 
     The supremum is over a stack of tables, or by default, exactly, over all tables.
+
+    Args:
+        source: The source of the text.
+        windows: From `windows`: `[..., window, token]`.
+        hypotheses: A table `[c1, ..., cn, token]` or a model, or a stack of tables.
+        loss: "brier", "distance" or "shifted".
+        start: The law of the first context, or one context. It is needed where the chain has
+            several recurrent classes.
+
+    Returns:
+        One number for each text.
     """
     require(source, Source, "source")
     tokens, size = as_windows(windows), source.vocab_size

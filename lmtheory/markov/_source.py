@@ -100,6 +100,13 @@ class Source:
 
         Where it has no law after a context, which is impossible or has ended, it reads the longest
         suffix that has one.
+
+        Args:
+            predictor: Any predictor, such as a language.
+            order: The tokens of context that the source has.
+
+        Returns:
+            The source.
         """
         if isinstance(predictor, Language):
             options = {"vocabulary": tuple(predictor.vocabulary)} | options
@@ -128,6 +135,9 @@ class Source:
                 less. A context that the text lacks takes that law, also with no smoothing.
             max_vocab: The most tokens to keep. The last, "<unk>", then stands for all rare ones.
             max_steps: As for `Source`.
+
+        Returns:
+            The source.
         """
         order = count(order, "order")
         smoothing = positive(smoothing, "smoothing", or_zero=True)
@@ -143,7 +153,15 @@ class Source:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str], order: int, **options: Any) -> "Source":
-        """`from_text` on a file of up to 64 MiB, in UTF-8, UTF-16 or UTF-32."""
+        """`from_text` on a file of up to 64 MiB, in UTF-8, UTF-16 or UTF-32.
+
+        Args:
+            path: The file.
+            order: The tokens of context that the source has.
+
+        Returns:
+            The source.
+        """
         with Path(path).expanduser().open("rb") as file:
             text = read_text(file, str(path), MAX_BYTES)
         return cls.from_text(text, order, **options)
@@ -176,24 +194,56 @@ class Source:
         return Chain(self._analysis, stride, self.transitions.shape[:-1], self._start_law)
 
     def encode(self, text: str) -> Int[np.ndarray, " time"]:
-        """The ids of a text's words or characters, as `unit` says."""
+        """The ids of a text's words or characters, as `unit` says.
+
+        Args:
+            text: A string.
+
+        Returns:
+            The ids.
+        """
         return self.vocabulary.look_up(_fitting.split(text, self.unit), _fitting.UNKNOWN)
 
     def decode(self, tokens: ArrayLike) -> Any:
-        """A string for one sequence, and nested lists of strings for a batch."""
+        """A string for one sequence, and nested lists of strings for a batch.
+
+        Args:
+            tokens: Ids `[..., time]`.
+
+        Returns:
+            The text.
+        """
         ids = np.asarray(as_tokens(tokens, self.vocab_size))
         return self.vocabulary.decode(ids, " " if self.unit == "words" else "")
 
     def sample(
         self, key: PRNGKeyArray, num: int, length: int, start: Start = None
     ) -> Int[Array, "num length"]:
-        """Texts that follow a context drawn from `start`, by default the stationary law."""
+        """Texts that follow a context drawn from `start`, by default the stationary law.
+
+        Args:
+            key: A JAX random key.
+            num: The number of texts.
+            length: The tokens in each.
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            Ids `[num, length]`.
+        """
         return self._sample(key, num, length, start)[1]
 
     def as_language(self, start: Start = None) -> Language:
         """A language of one task whose documents are the texts of `sample`.
 
         White space and control characters in a token's name are written as in `<U+0020>`.
+
+        Args:
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            The language.
         """
         law = self._start_law(start)
         for _ in range(self.order):
@@ -206,24 +256,64 @@ class Source:
         """The long-run law of a context. `start` is needed if there are several recurrent classes.
 
         Up to 4,096 contexts, a nearly reducible chain keeps the relative accuracy of every entry.
+
+        Args:
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            A law with one axis for each token of the context.
         """
         return self.chain.stationary(start)
 
     def window_law(self, length: int, start: Start = None) -> Float[np.ndarray, " *window"]:
-        """The long-run law of `length` tokens in a row: the paper's pi^(length)."""
+        """The long-run law of `length` tokens in a row: the paper's pi^(length).
+
+        Args:
+            length: The tokens in a window.
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            A law with one axis for each token.
+        """
         length = count(length, "length")
         check_power(self.vocab_size, length, "windows", "Lower the length.", MAX_ENTRIES)
         law = extend(self._analysis.table, self.stationary(start).ravel(), length - self.order)
         return law.reshape(-1, self.vocab_size**length).sum(0).reshape((self.vocab_size,) * length)
 
     def best_predictor(self, n: int, start: Start = None) -> Float[np.ndarray, "*context token"]:
-        """The table of least risk with a context of n tokens. Uniform after an impossible one."""
+        """The table of least risk with a context of n tokens. Uniform after an impossible one.
+
+        Args:
+            n: The tokens of context that a predictor reads.
+            start: The law of the first context, or one context. It is needed where the chain has
+                several recurrent classes.
+
+        Returns:
+            A table `[c1, ..., cn, token]`.
+        """
         return np.asarray(conditional(self.window_law(count(n, "n") + 1, start)))
 
     def mixing_time(self, n: int, xi: float) -> int | float:
-        """tau: the least t with `mixing_curve(n, t) <= xi`, for xi from 1e-12 to 1.
+        """After how many tokens the source has forgotten its start.
+
+        This is tau: the least t with `mixing_curve(n, t) <= xi`, for xi from 1e-12 to 1.
 
         It is `inf` unless the chain has one recurrent class, which is aperiodic.
+
+        Args:
+            n: The tokens of context that a predictor reads.
+            xi: The total variation distance that counts as mixed.
+
+        Returns:
+            A number of tokens.
+
+        Example:
+            ```python
+            print(lt.markov.Source([[0.9, 0.1], [0.3, 0.7]]).mixing_time(n=1, xi=0.01))
+            # 8
+            ```
         """
         n, xi = count(n, "n"), _checked_xi(xi)
         return self._mixing(n).time(xi) if self._analysis.mixes else math.inf
@@ -233,6 +323,13 @@ class Source:
 
         That is the largest total variation distance over all starting contexts, to within about
         1e-15. A step costs V^(m+1) * V^min(n+1, m); up to 4,096 contexts, long times are squared.
+
+        Args:
+            n: The tokens of context that a predictor reads.
+            times: The numbers of tokens.
+
+        Returns:
+            One distance for each time.
         """
         if np.size(times) and np.asarray(times).dtype.kind == "f":
             raise TypeError("times must be integers. Round them, as with .astype(int).")
@@ -249,6 +346,13 @@ class Source:
         It counts from the start of one window to the start of the next, and conditions on n + 1
         tokens only. If m > n + 1, the text is taken as stationary, and T can be far too short: use
         `mixing_time` for guarantees.
+
+        Args:
+            n: The tokens of context that a predictor reads.
+            xi: The total variation distance that counts as mixed.
+
+        Returns:
+            A number of tokens.
         """
         n, xi = count(n, "n"), _checked_xi(xi)
         if not self._analysis.mixes:
@@ -258,10 +362,13 @@ class Source:
         return self._mixings["printed", n].time(xi)
 
     def spectral_gap(self) -> float:
-        """1 minus the second largest modulus of an eigenvalue of Q.
+        """1 minus the second largest modulus of an eigenvalue of the one-token chain.
 
         A gap that rounding would hide raises `NotConverged`: one below about 1e-12, or that of a
         chain so far from reversible that two runs differ in the first four digits.
+
+        Returns:
+            The gap. The smaller it is, the slower the source mixes.
         """
         return spectral_gap(self._analysis)
 

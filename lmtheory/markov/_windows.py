@@ -24,6 +24,9 @@ def windows(
         gap: By default every window is taken, as a view that costs no memory. With a gap, such as
             `source.mixing_time(n, xi)`, this is the block subsample that the bounds are about: the
             last n + 1 tokens of each block of gap + n + 1.
+
+    Returns:
+        Ids `[..., window, n + 1]`.
     """
     tokens, size = as_ids(texts, "texts"), count(n, "n") + 1
     if gap == math.inf:

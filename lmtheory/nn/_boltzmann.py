@@ -16,6 +16,14 @@ def boltzmann(
 
     Entries of `-inf`, and those where `where` is false, are left out, as a causal mask leaves them
     out. If none remains, the result is NaN. No finite input overflows.
+
+    Args:
+        a: The scores.
+        where: Which entries count.
+        axis: The axis to reduce.
+
+    Returns:
+        A smooth maximum of the entries.
     """
     values = a if isinstance(a, Array) and a.dtype.kind == "f" else jnp.asarray(as_table(a, "a"))
     if values.ndim == 0:

@@ -82,7 +82,14 @@ class ContextualMapping(Module):
         self.radius, self.least_gap = greatest_norm(ids), least_gap(ids)
 
     def __call__(self, tokens: TableLike) -> Float[Array, "*batch time width"]:
-        """The id of each non-empty prefix. Padding repeats the last."""
+        """The id of each non-empty prefix. Padding repeats the last.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            A vector for each prefix.
+        """
         length, size, _ = self.inputs.shape
         ids = as_tokens(tokens, size)
         if not 0 < ids.shape[-1] <= length:

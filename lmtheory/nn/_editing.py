@@ -40,15 +40,35 @@ class Edited(Module):
         raise AttributeError(f"An edited model has no {name}. Its .model is the unedited one.")
 
     def run(self, *inputs: Any, **options: Any) -> tuple[Any, dict[str, Array]]:
-        """The model's `run`, with these edits."""
+        """The model's `run`, with these edits.
+
+        Returns:
+            The output, and each site's activation.
+        """
         return self.model.run(*inputs, edits=self.edits, **options)
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
-        """The log-law of the token after each prefix."""
+        """The log-law of the token after each prefix.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Row t follows the first t tokens.
+        """
         return _output(self, self.model._checked(tokens))
 
     def predict(self, x: Any, y: Any, mask: Any = None) -> Any:
-        """For a regression model, its estimate of each y."""
+        """For a regression model, its estimate of each y.
+
+        Args:
+            x: `[..., points, dimension]`.
+            y: `[..., points]`.
+            mask: False at the padding.
+
+        Returns:
+            The guesses, as `.mean`.
+        """
         x, y, mask = self.model._checked(x, y, mask)
         return _output(self, x, y, mask=mask)
 

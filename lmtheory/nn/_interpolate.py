@@ -18,6 +18,15 @@ def interpolate(
     The points `[point, width]` are projected on the best of `tries` random lines, along which the
     values `[point, out]` are joined by straight pieces. Its rounding error is about 1e-16 times
     the line's length over its least gap. It needs float64.
+
+    Args:
+        points: `[point, width]`, all distinct.
+        values: `[point, out]`.
+        tries: How many random directions to try.
+        seed: Fixes everything that is random.
+
+    Returns:
+        The layer.
     """
     require_float64("interpolate")
     inputs, outputs = as_points(points, "points"), as_known_table(values, "values")

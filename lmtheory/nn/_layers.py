@@ -126,11 +126,19 @@ class FeedForward(Module):
         return matmul(hidden, self.second) + spread(self.second_bias, x)
 
     def absorb_residual(self) -> "FeedForward":
-        """The layer g with g(x) = x + self(x), which has 2 * width more units (Lemma 37)."""
+        """The layer g with g(x) = x + self(x), which has 2 * width more units (Lemma 37).
+
+        Returns:
+            The layer g.
+        """
         return self._plus_identity(1)
 
     def cancel_residual(self) -> "FeedForward":
-        """The layer g with x + g(x) = self(x): Lemma 37's converse, which Theorem 42 needs."""
+        """The layer g with x + g(x) = self(x): Lemma 37's converse, which Theorem 42 needs.
+
+        Returns:
+            The layer g.
+        """
         return self._plus_identity(-1)
 
     def _plus_identity(self, sign: int) -> "FeedForward":

@@ -57,6 +57,14 @@ def memorize(predictor: Predictor, length: int, tolerance: float = 1e-6) -> Tran
     Every history is run through the result, at a cost of O(histories^2 * vocab). The limit is 2^19
     histories.
 
+    Args:
+        predictor: What to copy, such as a language.
+        length: The most tokens in a history.
+        tolerance: The largest error in a probability that is accepted.
+
+    Returns:
+        The model, which needed no training.
+
     Raises:
         MemorizationError: If some probability is off by more than half of `tolerance`. The other
             half is left for rounding, which differs between batch shapes and devices.

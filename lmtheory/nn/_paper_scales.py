@@ -48,6 +48,9 @@ def paper_mapping(
         constants: "printed" takes r_min, r_max and eta from Section F.2.1. "corrected" takes
             `separation`'s, and counts each token at each position in Lemma 35's vocabulary.
         seed: The seed of the search for Lemma 35's direction.
+
+    Returns:
+        How many pairs of contexts those scales tell apart, in each precision.
     """
     tokens, length = as_points(embeddings, "embeddings"), count(length, "length", 2)
     size, width = tokens.shape

@@ -52,6 +52,13 @@ def separation(embeddings: TableLike, length: int) -> Separation:
     """The separation constants of `embeddings` `[token, width]` at `length` positions.
 
     In one dimension, Equation 4 can make two tokens collide, so positions are 2 alpha + beta apart.
+
+    Args:
+        embeddings: `[token, width]`.
+        length: The number of positions.
+
+    Returns:
+        The greatest norms and the least gaps: measured, printed and corrected.
     """
     tokens, length = as_points(embeddings, "embeddings"), count(length, "length", 1)
     radius, gap, root = greatest_norm(tokens), least_gap(tokens), math.sqrt(tokens.shape[1])
@@ -68,7 +75,16 @@ def separation(embeddings: TableLike, length: int) -> Separation:
 
 
 def separating_direction(points: TableLike, *, tries: int = 256, seed: int = 0) -> Direction:
-    """The best of `tries` random directions for Lemma 35. It costs O(tries * points^2 * width)."""
+    """The best of `tries` random directions for Lemma 35. It costs O(tries * points^2 * width).
+
+    Args:
+        points: `[point, width]`.
+        tries: How many random directions to try.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A direction along which the points stay apart.
+    """
     cloud = as_points(points, "points")
     size, width = cloud.shape
     remedy = "Pass fewer points."

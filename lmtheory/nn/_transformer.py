@@ -229,18 +229,39 @@ class Transformer(Module):
         return log_probs, {site: cache[site] for site in self.sites}
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:
-        """The log-law of the token after each prefix."""
+        """The log-law of the token after each prefix.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Row t follows the first t tokens.
+        """
         return self._rows(_log_probs, self._checked(tokens), self.vocab_size)
 
     def activations(self, tokens: TableLike) -> Float[Array, "*batch depth+1 time+1 width"]:
-        """The residual stream before the first block and after each, in rows like `beliefs`."""
+        """The residual stream before the first block and after each, in rows like `beliefs`.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            `[..., depth + 1, time + 1, width]`.
+        """
         rows = self._rows(_activations, self._checked(tokens), (self.depth + 1) * self.width)
         return jnp.moveaxis(rows, -3, -2)
 
     def attention_patterns(
         self, tokens: TableLike
     ) -> Float[Array, "*batch depth head time+1 time+1"]:
-        """The weight that each row gives to each position. Position 0 is the start token."""
+        """The weight that each row gives to each position. Position 0 is the start token.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            `[..., depth, head, time + 1, time + 1]`.
+        """
         ids = self._checked(tokens)
         size = ids.shape[-1] + 1
         rows = self._rows(_patterns, ids, self.depth * self.heads * size)[..., :size]
@@ -266,6 +287,9 @@ class Transformer(Module):
             prompt: One sequence for all, or `[num, time]` with one for each. It is not returned.
             temperature: What the logits are divided by; 0 takes the most likely token.
             eos: A token after which there is only padding.
+
+        Returns:
+            The new tokens.
         """
         return _sampling.sample(self, key, num, length, self._checked(prompt), temperature, eos)
 

@@ -32,6 +32,9 @@ def separated_codebook(
         distance: K of Assumption 24.
         size: The number of paths; by default, as many as are found.
         seed: Draws the greedy search's candidates, where there are too many to try all.
+
+    Returns:
+        A prior over those paths.
     """
     num_tasks, steps = count(num_tasks, "num_tasks", 1), count(steps, "steps", 1)
     distance = count(distance, "distance", 1)

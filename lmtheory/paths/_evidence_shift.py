@@ -18,10 +18,20 @@ from ._world import World
 def evidence_shift(
     pretraining: World | Language, inference: World | Language, length: int
 ) -> float:
-    """The largest TV between the two worlds' next-token laws (Assumption 27).
+    """How much two worlds' tasks differ: the largest total variation between their next-token laws.
+
+    This is the constant of Assumption 27.
 
     The maximum is over every task, every role and every history of at most `length` tokens.
     Histories that lead to equal states are followed once, so n-grams allow any length.
+
+    Args:
+        pretraining: The world that the reader has learned.
+        inference: The world that wrote the prompt.
+        length: The most tokens in a history.
+
+    Returns:
+        That distance, from 0 to 1.
     """
     length = count(length, "length")
     found = shifts(pretraining, inference, length, sample=False)

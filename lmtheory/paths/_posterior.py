@@ -66,7 +66,14 @@ class PathPosterior(Module):
     def log_shells(
         self, reference: Int[ArrayLike, "*batch steps"] | Any = None
     ) -> Float[Array, "*batch steps+1"]:
-        """The log-mass at each Hamming distance from a path, by default the dominant one."""
+        """The log-mass at each Hamming distance from a path, by default the dominant one.
+
+        Args:
+            reference: The path to measure from.
+
+        Returns:
+            One number for each distance from 0 to `steps`.
+        """
         if reference is None and self._shells is not None:
             return self._shells
         if reference is None:
@@ -74,7 +81,14 @@ class PathPosterior(Module):
         return self._each(_log_shells, (), self._as_paths(reference, "reference"))
 
     def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
-        """log q(path | prompt). Batch axes broadcast."""
+        """The log of the posterior probability of each path. Batch axes broadcast.
+
+        Args:
+            paths: Task ids `[..., steps]`.
+
+        Returns:
+            One number for each path.
+        """
         checked = self._as_paths(paths, "paths")
         if self._mapped.ndim:
             return self._each(_log_prob, (), checked)
@@ -85,13 +99,28 @@ class PathPosterior(Module):
         return on_rows(lambda some: _log_prob(*fixed, some), checked, checked.shape[:-1])
 
     def top(self, k: int) -> TopPaths:
-        """The k most probable paths."""
+        """The k most probable paths.
+
+        Args:
+            k: How many.
+
+        Returns:
+            The paths and their log-probabilities, the best first.
+        """
         k = count(k, "k", 1)
         check_size((*self._tables.shape, k), f"The search for {k:,} paths", "Ask for fewer.", 2**26)
         return self._each(_top, (k,), self.dominant)
 
     def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "*batch num steps"]:
-        """Independent draws from the posterior."""
+        """Independent draws from the posterior.
+
+        Args:
+            key: A JAX random key.
+            num: How many to draw.
+
+        Returns:
+            Task ids `[..., num, steps]`.
+        """
         key, num = as_key(key), count(num, "num")
         check_size((*self.dominant.shape, num), "The sample", "Draw it in parts.")
         keys = random.key_data(random.split(key, self.possible.shape))

@@ -22,10 +22,25 @@ class AbstractPrior(AbstractPathWeights):
     """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`."""
 
     def posterior(self, step_log_likelihoods: TableLike, *, throw: bool = True) -> PathPosterior:
-        """q(path | prompt) from the prompt's step table `[..., steps, task]`.
+        """Which chain of tasks wrote a prompt: q(path | prompt), from its step table.
 
         If no path of the prior explains the table this raises `ImpossibleEvidence`, or, with
         `throw=False` or under a trace, marks it.
+
+        Args:
+            step_log_likelihoods: The step table `[steps, task]`: how well each task explains each
+                step of the prompt.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            The dominant path, the ambiguity and each step's marginal law.
+
+        Example:
+            ```python
+            prior = lt.paths.Product([[0.5, 0.5]] * 2)
+            print(prior.posterior([[0.0, -2.0], [-3.0, 0.0]]).dominant)
+            # [0 1]
+            ```
         """
         tables = self._as_tables(step_log_likelihoods)
         result = _posterior.infer(self, tables)
@@ -34,12 +49,27 @@ class AbstractPrior(AbstractPathWeights):
         return result
 
     def log_prob(self, paths: Int[ArrayLike, "*batch steps"] | Any) -> Float[Array, " *batch"]:
-        """log q(path)."""
+        """The log of the prior probability of each path.
+
+        Args:
+            paths: Task ids `[..., steps]`.
+
+        Returns:
+            One number for each path.
+        """
         checked = as_paths(paths, "paths", self.steps, self._most_tasks)
         return on_rows(lambda some: _log_probs(self, some), checked, checked.shape[:-1])
 
     def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
-        """Paths drawn from the prior."""
+        """Paths drawn from the prior.
+
+        Args:
+            key: A JAX random key.
+            num: How many to draw.
+
+        Returns:
+            Task ids `[num, steps]`.
+        """
         return self.posterior(np.zeros((self.steps, self.num_tasks))).sample(key, num)
 
     @abc.abstractmethod

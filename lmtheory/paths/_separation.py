@@ -17,7 +17,15 @@ from ._prior import AbstractPrior, Allowed
 
 
 def hamming(first: Any, second: Any) -> Int[Array, " *batch"]:
-    """The number of steps at which two paths differ. Batch axes broadcast."""
+    """The number of steps at which two paths differ. Batch axes broadcast.
+
+    Args:
+        first: Task ids `[..., steps]`.
+        second: The same.
+
+    Returns:
+        A count for each pair.
+    """
     first = as_paths(first, "first")
     second = as_paths(second, "second", steps=first.shape[-1])
     broadcast_batches(first.shape[:-1], second.shape[:-1])
@@ -28,6 +36,12 @@ def min_distance(paths: Any) -> int:
     """The least Hamming distance between two rows of `[path, steps]`, or of a `Codebook`.
 
     A single path has no rival and meets Assumption 24 for every K, so its distance is `steps`.
+
+    Args:
+        paths: Task ids `[..., steps]`.
+
+    Returns:
+        That distance.
     """
     paths = as_paths(paths.paths if isinstance(paths, AbstractListedPrior) else paths, "paths")
     _require_values(paths)
@@ -43,6 +57,14 @@ def feasible(
 
     The paper's set S(P) asks for the likelihood alone. From a step table that is one path, or it
     has K = 1; only the prior's support can separate paths further.
+
+    Args:
+        prior: A prior over paths.
+        step_log_likelihoods: The step table `[steps, task]`: how well each task explains each step
+            of the prompt.
+
+    Returns:
+        Task ids `[path, steps]`.
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
     with jax.ensure_compile_time_eval():
@@ -53,6 +75,14 @@ def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = No
     """K: the least distance between two `feasible` paths, or `steps` if there is no pair.
 
     Structured priors find it without listing their paths.
+
+    Args:
+        prior: A prior over paths.
+        step_log_likelihoods: The step table `[steps, task]`: how well each task explains each step
+            of the prompt.
+
+    Returns:
+        That distance.
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
     with jax.ensure_compile_time_eval():

@@ -36,7 +36,18 @@ class CompositionalShift(NamedTuple):
 def compositional_shift(
     pretraining: World, inference: World, prompt: Prompt, *, step_lengths: int | Sequence[int] = 1
 ) -> CompositionalShift:
-    """Compare the Bayes readers of two worlds on a prompt that shows every step."""
+    """Compare the Bayes readers of two worlds on a prompt that shows every step.
+
+    Args:
+        pretraining: The world that the reader has learned.
+        inference: The world that wrote the prompt.
+        prompt: A `Prompt` whose demonstrations have steps.
+        step_lengths: The tokens in each step of the response, and in each hidden step: one number,
+            or one for each step.
+
+    Returns:
+        How far their laws of the response are apart, beside the printed bound of Lemma 31.
+    """
     require(pretraining, World, "pretraining")
     require(inference, World, "inference")
     check_comparable(pretraining.language, inference.language)
@@ -70,9 +81,21 @@ def mismatch_on(world: World, other: AbstractPrior, prompt: Prompt) -> float:
 def prior_mismatch(
     first: AbstractPrior, second: AbstractPrior, step_log_likelihoods: TableLike | None = None
 ) -> float:
-    """Delta: the sum of |first - second| over the paths with positive likelihood (Definition 18).
+    """How much two priors differ on the paths that could have written a prompt.
+
+    This is Delta of Definition 18: the sum of |first - second| over the paths with positive
+    likelihood.
 
     The parts of the priors must be small enough to list, as `Stationary` is, all but one.
+
+    Args:
+        first: A prior over paths.
+        second: Another.
+        step_log_likelihoods: The step table `[steps, task]`: how well each task explains each step
+            of the prompt.
+
+    Returns:
+        Delta, from 0 to 2.
     """
     require(first, AbstractPrior, "first")
     require(second, AbstractPrior, "second")

@@ -59,6 +59,9 @@ def step_log_likelihoods(
             are then used. If that one shows every step, `prompt` may also be tokens.
         prompt: A `Prompt` with no hidden step, or a list of them.
         steps: Needed only if there is no demonstration.
+
+    Returns:
+        The step table, for a prior's `posterior`.
     """
     require(language, Language, "language")
     prompts, tasks = _as_list(prompt), bare(language.tasks)
@@ -147,16 +150,32 @@ class World(Module):
         self._query_step = None if query_step is None else int(query_step)
 
     def step_log_likelihoods(self, prompt: Prompts) -> Float[Array, "*prompt steps task"]:
-        """The step table with the queries added, so that a path sums to log q(prompt | path)."""
+        """The step table with the queries added, so that a path sums to log q(prompt | path).
+
+        Args:
+            prompt: A `Prompt` whose demonstrations have steps.
+
+        Returns:
+            The step table, `[..., steps, task]`.
+        """
         return step_tables(self.language, self._roles, prompt, with_queries=True)
 
     def posterior(
         self, prompt: Prompts, *, step_lengths: Lengths = 1, throw: bool = True
     ) -> PathPosterior:
-        """q(path | prompt), whose `log_evidence` is log q(prompt).
+        """Which chain of tasks wrote a prompt: q(path | prompt), with its evidence.
 
         Hidden steps, and queries that depend on the whole path, tie the steps together. Each path
         is then scored in turn, which takes one prompt at a time and a prior of at most 2^20 paths.
+
+        Args:
+            prompt: A `Prompt` whose demonstrations have steps.
+            step_lengths: The tokens in each step of the response, and in each hidden step: one
+                number, or one for each step.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            The dominant path, the ambiguity and each step's marginal law.
         """
         hides = isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
         if isinstance(prompt, Prompt) and (hides or self._roles.by_path):
@@ -182,16 +201,34 @@ class World(Module):
         """The paths of the prior that can produce the prompt, its queries included.
 
         Their `min_distance` is the separation K of Assumption 24. This runs outside `jit`.
+
+        Args:
+            prompt: A `Prompt` whose demonstrations have steps.
+            step_lengths: The tokens in each step of the response, and in each hidden step: one
+                number, or one for each step.
+
+        Returns:
+            Task ids `[path, steps]`.
         """
         return feasible(self._reweighted(self._pieces(prompt, step_lengths)))
 
     def all_response_log_probs(
         self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
     ) -> Float[Array, " *response"]:
-        """log q(y1 ... yL | prompt) for every response, one axis for each token.
+        """The whole law of the steps y1 ... yL that answer a prompt's query.
 
         With a `path`, the reader is told it. Costs one evaluation of the evidence for each of the
         V^r responses, of which there may be 2^24.
+
+        Args:
+            prompt: A `Prompt` whose demonstrations have steps.
+            step_lengths: The tokens in each step of the response, and in each hidden step: one
+                number, or one for each step.
+            path: The path to tell the reader.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Log-probabilities, with one axis for each token.
         """
         world = self if path is None else self._told(path)
         lengths = _layout.step_lengths(step_lengths, self.prior.steps)
@@ -214,7 +251,18 @@ class World(Module):
     def answer_log_probs(
         self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
     ) -> Float[Array, " *answer"]:
-        """log q(yL | prompt): the law of the last step, with the earlier ones summed out."""
+        """The law of the last step of the response, with the earlier ones summed out.
+
+        Args:
+            prompt: A `Prompt` whose demonstrations have steps.
+            step_lengths: The tokens in each step of the response, and in each hidden step: one
+                number, or one for each step.
+            path: The path to tell the reader.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Log-probabilities, with one axis for each token of the answer.
+        """
         law = self.all_response_log_probs(prompt, step_lengths=step_lengths, path=path, throw=throw)
         shape = law.shape[-_layout.step_lengths(step_lengths, self.prior.steps)[-1] :]
         return logsumexp(law.reshape(-1, *shape), axis=0)
@@ -235,6 +283,9 @@ class World(Module):
             show: Every step, the last alone, or the steps with these indices. The others are summed
                 out into a table, which needs tasks that reset at the delimiter.
             paths: The paths to list, by default the prior's support. They are `.tasks.paths`.
+
+        Returns:
+            The language.
         """
         language, steps = self.language, self.prior.steps
         if language.delimiter is None:

@@ -48,14 +48,31 @@ def _figure(draw: Callable[P, "Axes"]) -> Callable[P, "Axes"]:
 def einstein_demonstrations(
     table: Columns, y: Literal["ambiguity", "error"] = "ambiguity", *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The mean ambiguity, or the error, with a line for each carry."""
+    """The mean ambiguity, or the error, with a line for each carry.
+
+    Args:
+        table: From `lt.experiments.einstein_demonstrations`.
+        y: Which measure to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     label = _ERROR if choice(y, "y", "ambiguity", "error") == "error" else "mean ambiguity"
     return _lines(table, y, label, by="carry", log_y=True, ax=ax)
 
 
 @_figure
 def ginc_accuracy(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The accuracy, with a line for each length of example."""
+    """The accuracy, with a line for each length of example.
+
+    Args:
+        table: From `lt.experiments.ginc_accuracy`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _lines(table, "accuracy", "accuracy", by="k", ax=ax)
 
 
@@ -63,19 +80,44 @@ def ginc_accuracy(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
 def arithmetic_accuracy(
     table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The accuracy of each kind of prompt at one leak, by default the table's last."""
+    """The accuracy of each kind of prompt at one leak, by default the table's last.
+
+    Args:
+        table: From `lt.experiments.arithmetic_accuracy`.
+        leak: Which leak to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _accuracy(table, leak, "prompt", ax)
 
 
 @_figure
 def separated_paths(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The log-ambiguity, with a line for each distance K."""
+    """The log-ambiguity, with a line for each distance K.
+
+    Args:
+        table: From `lt.experiments.separated_paths`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _lines(table, "log_ambiguity", "mean log ambiguity (nats)", by="K", ax=ax)
 
 
 @_figure
 def hamming_shells(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The posterior mass, with a line for each distance from the true path."""
+    """The posterior mass, with a line for each distance from the true path.
+
+    Args:
+        table: From `lt.experiments.hamming_shells`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _lines(table, "mass", "mean posterior mass", by="distance", ax=ax)
 
 
@@ -83,7 +125,16 @@ def hamming_shells(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
 def pretraining_error(
     table: Columns, y: Literal["sup", "tv"] = "sup", *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The largest error, or the mean total variation, with a line for each predictor."""
+    """The largest error, or the mean total variation, with a line for each predictor.
+
+    Args:
+        table: From `lt.experiments.pretraining_error`.
+        y: Which measure to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     label = "largest error" if choice(y, "y", "sup", "tv") == "sup" else "mean total variation"
     return _lines(table, y, label, x="documents", by="predictor", log_y=True, ax=ax)
 
@@ -92,7 +143,16 @@ def pretraining_error(
 def trained_few_shot(
     table: Columns, y: Literal["error", "kl"] = "error", *, ax: "Axes | None" = None
 ) -> "Axes":
-    """The error of both predictors, or the KL from the Bayes reader to the transformer."""
+    """The error of both predictors, or the KL from the Bayes reader to the transformer.
+
+    Args:
+        table: From `lt.experiments.trained_few_shot`.
+        y: Which measure to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     if choice(y, "y", "error", "kl") == "error":
         return _lines(table, y, _ERROR, by="predictor", log_y=True, ax=ax)
     ax = _lines(rows_where(table, predictor="transformer"), y, "mean KL (nats)", ax=ax)
@@ -104,7 +164,16 @@ def trained_few_shot(
 def trained_chain_of_thought(
     table: Columns, *, leak: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The accuracy of both predictors at one leak, by default the table's last."""
+    """The accuracy of both predictors at one leak, by default the table's last.
+
+    Args:
+        table: From `lt.experiments.trained_chain_of_thought`.
+        leak: Which leak to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _accuracy(table, leak, "predictor", ax)
 
 
@@ -112,7 +181,16 @@ def trained_chain_of_thought(
 def task_diversity(
     table: Columns, *, chains: Literal["seen", "fresh"] = "seen", ax: "Axes | None" = None
 ) -> "Axes":
-    """The KL from each reader to the model, on the pool's chains or on fresh ones."""
+    """The KL from each reader to the model, on the pool's chains or on fresh ones.
+
+    Args:
+        table: From `lt.experiments.task_diversity`.
+        chains: Which texts to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     rows, label = rows_where(table, chains=chains), f"mean KL on {chains} chains (nats)"
     return _lines(rows, "kl", label, x="pool", by="reader", log_y=True, ax=ax)
 
@@ -124,7 +202,16 @@ def belief_probe(
     model: Literal["trained", "untrained"] | None = "trained",
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The beliefs read from a model, coloured by the exact ones. With None, the exact ones."""
+    """The beliefs read from a model, coloured by the exact ones. With None, the exact ones.
+
+    Args:
+        table: From `lt.experiments.belief_probe`.
+        model: Whose beliefs to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     rows = rows_where(table, model=model or "trained")
     read, exact = (
         np.column_stack([numbers_of(rows, f"{source}_{state}") for state in range(3)])
@@ -137,20 +224,45 @@ def belief_probe(
 def copying_deviations(
     table: Columns, *, flip: float | None = None, ax: "Axes | None" = None
 ) -> "Axes":
-    """The measured and the promised deviations at one flip, by default the table's last."""
+    """The measured and the promised deviations at one flip, by default the table's last.
+
+    Args:
+        table: From `lt.experiments.copying_deviations`.
+        flip: Which source to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     flip = numbers_of(table, "flip")[-1] if flip is None else flip
     return _deviations(rows_where(table, flip=flip), f"largest deviation, flip {flip:g}", ax)
 
 
 @_figure
 def english_deviations(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The measured and the promised deviations, and that of the real text."""
+    """The measured and the promised deviations, and that of the real text.
+
+    Args:
+        table: From `lt.experiments.english_deviations`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     return _deviations(table, "largest deviation", ax)
 
 
 @_figure
 def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The share of texts that exceed each deviation, with a line for each choice of windows."""
+    """The share of texts that exceed each deviation, with a line for each choice of windows.
+
+    Args:
+        table: From `lt.experiments.printed_bound_failures`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     ax = _lines(table, "rate", "share of texts", x="threshold", by="estimate", ax=ax)
     at, promised = numbers_of(table, "threshold"), numbers_of(table, "promised")
     left, right, most = at[promised < 1].min(), at.max(), promised.min()
@@ -164,21 +276,45 @@ def printed_bound_failures(table: Columns, *, ax: "Axes | None" = None) -> "Axes
 
 @_figure
 def bounds_by_prompt(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The exact error and both of its bounds, with a colour for each kind of prompt."""
+    """The exact error and both of its bounds, with a colour for each kind of prompt.
+
+    Args:
+        table: From `lt.experiments.bounds_by_prompt`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     names = "error", "printed bound", "corrected bound"
     return _lines(table, names, "error in probability", by="prompt", log_y=True, ax=ax)
 
 
 @_figure
 def steps_and_answers(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The measured ambiguity and both of its bounds, with a colour for each kind of prompt."""
+    """The measured ambiguity and both of its bounds, with a colour for each kind of prompt.
+
+    Args:
+        table: From `lt.experiments.steps_and_answers`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     names = "measured", "upper bound", "lower bound"
     return _lines(table, names, "mean ambiguity of the path", by="prompt", log_y=True, ax=ax)
 
 
 @_figure
 def loss_split(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
-    """The loss that no reader can avoid, the entropy that it equals, and the model's own."""
+    """The loss that no reader can avoid, the entropy that it equals, and the model's own.
+
+    Args:
+        table: From `lt.experiments.loss_split`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     names = "information", "entropy_drop", "own"
     return _lines(table, names, "excess loss so far (nats)", x="tokens", ax=ax)
 
@@ -190,7 +326,16 @@ def order_and_switch(
     measure: Literal["order", "order loss", "switch", "switch loss"] = "order",
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """One of the four measures, token by token."""
+    """One of the four measures, token by token.
+
+    Args:
+        table: From `lt.experiments.order_and_switch`.
+        measure: Which measure to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     labels = {"order": "posterior of the true order", "switch": "belief in the second chain"}
     ax = curves(rows_where(table, measure=measure), "value", x="tokens", by="curve", ax=ax)
     ax.set(xlabel="tokens read", ylabel=labels.get(measure, "loss on the next token (nats)"))
@@ -205,7 +350,17 @@ def induction_circuit(
     run: int = 0,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A score of each head of one run, or the KL from the Bayes reader without that head."""
+    """A score of each head of one run, or the KL from the Bayes reader without that head.
+
+    Args:
+        table: From `lt.experiments.induction_circuit`.
+        y: Which measure to draw.
+        run: Which training run to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     rows = rows_where(table, run=run)
     values = numbers_of(rows, y).reshape(len(distinct(rows, "block")), -1)
     label = "KL without the head (nats)" if y == "ablated_kl" else f"{y} score"
@@ -214,7 +369,16 @@ def induction_circuit(
 
 @_figure
 def strategy_phases(table: Columns, *, pool: int | None = None, ax: "Axes | None" = None) -> "Axes":
-    """The strategies' weights over steps and pools, or for one `pool` with the runs' range."""
+    """The strategies' weights over steps and pools, or for one `pool` with the runs' range.
+
+    Args:
+        table: From `lt.experiments.strategy_phases`.
+        pool: The one pool to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     mean = across_seeds(table)
     if pool is None:
         ax = phases(mean, ax=ax)
@@ -229,7 +393,16 @@ def strategy_phases(table: Columns, *, pool: int | None = None, ax: "Axes | None
 def regression_diversity(
     table: Columns, *, tasks: Literal["seen", "fresh"] = "fresh", ax: "Axes | None" = None
 ) -> "Axes":
-    """The distance from each reader to the model, on the pool's tasks or on fresh ones."""
+    """The distance from each reader to the model, on the pool's tasks or on fresh ones.
+
+    Args:
+        table: From `lt.experiments.regression_diversity`.
+        tasks: Which prompts to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
     ax = curves(
         rows_where(table, tasks=tasks), "distance", x="pool", by="reader", log_y=True, ax=ax
     )

@@ -29,6 +29,9 @@ def simplex(
         colors: The laws that mix the three corners' colours; by default the points themselves.
         labels: The names of the corners.
         ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
     """
     laws = _laws(points, "points", None)
     shades = laws if colors is None else _laws(colors, "colors", len(laws))

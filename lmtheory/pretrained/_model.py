@@ -98,6 +98,13 @@ class Model:
         """log q(text | header) for every pair. An empty text has log-probability 0.
 
         Each header is run once, and the texts follow its cache in batches.
+
+        Args:
+            headers: What the model reads first.
+            texts: What is scored after each.
+
+        Returns:
+            `[text, header]`.
         """
         for name, strings in (("headers", headers), ("texts", texts)):
             if isinstance(strings, str) or not all(isinstance(x, str) for x in strings):

@@ -52,7 +52,14 @@ class ModelPredictor:
     def next_log_probs(
         self, tokens: Int[Array, "*batch time"], /
     ) -> Float[Array, "*batch time+1 vocab"]:
-        """Row t is the log-law of the token after the first t, among the language's tokens."""
+        """Row t is the log-law of the token after the first t, among the language's tokens.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Log-probabilities `[..., time + 1, vocab]`.
+        """
         rows = self._rows(tokens)
         return on_device(
             (rows - np.logaddexp.reduce(rows, -1, keepdims=True)).astype(float_dtype())
@@ -62,6 +69,12 @@ class ModelPredictor:
         """The probability that the model gave to all other tokens, which `next_log_probs` drops.
 
         Where it is large, the model has not yet taken up the language's alphabet.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            One number for each prefix.
         """
         return -np.expm1(np.minimum(np.logaddexp.reduce(self._rows(tokens), -1), 0))
 

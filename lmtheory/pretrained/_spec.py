@@ -89,6 +89,12 @@ class Spec:
 
         In the file, `demonstrations` and `pool` may each be a table of a `file`, beside this one,
         and the `input` and `output` of `load_demonstrations`.
+
+        Args:
+            path: The file.
+
+        Returns:
+            The spec.
         """
         path = (
             EXAMPLES.get(path, path) if isinstance(path, str) and not Path(path).is_file() else path

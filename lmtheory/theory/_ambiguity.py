@@ -53,6 +53,12 @@ class AmbiguityBounds:
         """How many demonstrations bring the mean ambiguity to `target`: at least, and at most.
 
         Either is `inf` if 2^40 demonstrations do not bring its bound there.
+
+        Args:
+            target: The mean ambiguity to reach.
+
+        Returns:
+            The two numbers.
         """
         log_target = log_of_target(target)
 

@@ -32,7 +32,10 @@ def check_cot(
     step_lengths: Lengths = 1,
     reading: Interpretation = "stepwise",
 ) -> Check:
-    """|p(y | prompt) - q~(y | x, path)| over all responses y: Theorem 26.
+    """Check Theorem 26: demonstrations of every step make the reader answer as if told the path.
+
+    The error is the largest |p(y | prompt) - q~(y | x, path)| over the responses y, for the query x
+    and the law q~ of `world`.
 
     Its terms are those of `check_compositional_shift`, `check_path_inference` and the history.
     If the two worlds differ in their tasks, Section 7.1's term takes the place of the first.
@@ -49,6 +52,9 @@ def check_cot(
         step_lengths: The number of tokens in each step of the response.
         reading: How the printed bound reads c1, c2 and eps. "stepwise" starts each step from the
             prior and takes c2 as the proof needs it. "literal" follows the definitions' letter.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     choice(reading, "reading", "stepwise", "literal")
     both = Comparison(world, prompt, pretraining, step_lengths)
@@ -69,11 +75,24 @@ def check_path_inference(
     step_lengths: Lengths = 1,
     reading: Interpretation = "stepwise",
 ) -> Check:
-    """|p(y | prompt) - q~(y | prompt, path)| over all responses y: Lemma 32.
+    """Check Lemma 32: the reader finds the path at a rate that grows with the paths' separation.
+
+    The error is the largest |p(y | prompt) - q~(y | prompt, path)| over the responses y.
 
     The printed bound is C (e^(2 n phi) c1 eps)^(m K). The corrected one is B / (1 + B), with
     B = R G e^(2 phi T) (e_K + ... + e_L)(o_1, ..., o_L). The arguments are those of `check_cot`,
     but p is by default the Bayes reader of `world` itself.
+
+    Args:
+        world: The world that wrote the prompt.
+        prompt: The prompt.
+        predictor: What to check in place of the Bayes reader, such as a trained model.
+        path: As in `check_cot`.
+        step_lengths: The tokens in each step of the response.
+        reading: As in `check_cot`.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     choice(reading, "reading", "stepwise", "literal")
     both = Comparison(world, prompt, world, step_lengths)
@@ -91,10 +110,23 @@ def check_compositional_shift(
     pretraining: Pretraining = None,
     step_lengths: Lengths = 1,
 ) -> Check:
-    """|p(y | prompt) - q~(y | prompt)| for worlds that differ in their priors alone: Lemma 31.
+    """Check Lemma 31: how much it costs a reader to have the wrong prior over paths.
+
+    The error is |p(y | prompt) - q~(y | prompt)|, for the pretraining world's reader p and the
+    reader q~ of `world`.
 
     The printed bound is M Delta. The corrected one, which is never larger, is the sum over paths of
     |q - q~| q(prompt | path), over max(q(prompt), q~(prompt)). The arguments are `check_cot`'s.
+
+    Args:
+        world: The world that wrote the prompt.
+        prompt: The prompt.
+        predictor: What to check in place of the Bayes reader, such as a trained model.
+        pretraining: The world that the reader has learned, or its prior over paths.
+        step_lengths: The tokens in each step of the response.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     both = Comparison(world, prompt, pretraining, step_lengths)
     title = "Compositional shift (Lemma 31)"
@@ -110,12 +142,26 @@ def check_evidence_shift(
     step_lengths: Lengths = 1,
     printed: Literal["lemma 52", "section 7.1"] = "lemma 52",
 ) -> Check:
-    """|p(y | prompt) - q~(y | prompt)| for worlds whose next-token laws differ by v in TV.
+    """Check Lemma 52: how much it costs a reader to have learned slightly wrong tasks.
+
+    The error is |p(y | prompt) - q~(y | prompt)|, for worlds whose next-token laws differ by v in
+    total variation.
 
     Lemma 52 prints 2 r phi + 3 m M L Delta, and Section 7.1 prints 2 n phi + 3 m M (v + Delta);
     `printed` picks one. The corrected bound is 1 - (1 - v)^r + (Delta + 1 - (1 - v)^N) /
     max(q(prompt), q~(prompt)), for N tokens of the prompt besides its delimiters. The other
     arguments are those of `check_cot`.
+
+    Args:
+        world: The world that wrote the prompt.
+        prompt: The prompt.
+        predictor: What to check in place of the Bayes reader, such as a trained model.
+        pretraining: The world that the reader has learned, or its prior over paths.
+        step_lengths: The tokens in each step of the response.
+        printed: Which of the paper's two bounds to report.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     choice(printed, "printed", "lemma 52", "section 7.1")
     both = Comparison(world, prompt, pretraining, step_lengths)

@@ -58,6 +58,9 @@ def dudley_bound(
             be `inf`.
         samples: The number n' of samples.
         magnitude: B, the largest absolute value of a function in the class.
+
+    Returns:
+        The bound, and the u that gives it.
     """
     from scipy.integrate import quad
 
@@ -99,6 +102,9 @@ def covering_bound(
         samples: The number n' of samples.
         dimension: The pseudo-dimension D of the class.
         magnitude: B, for a class with values from 0 to B. For values from -B to B, pass 2 B.
+
+    Returns:
+        The logs of the sum and of its closed form.
     """
     require_float64("lt.theory")
     scale, magnitude = positive(scale, "scale"), positive(magnitude, "magnitude")
@@ -124,6 +130,13 @@ def vc_bound(parameters: int, operations: int) -> int:
     """4 d (t + 2), for d parameters and t arithmetic operations and comparisons: Lemma 50.
 
     An exponential is not among those operations, so a softmax is not covered.
+
+    Args:
+        parameters: d.
+        operations: t.
+
+    Returns:
+        A bound on the VC dimension.
     """
     require_float64("lt.theory")
     return 4 * count(parameters, "parameters", 1) * (count(operations, "operations", 1) + 2)
@@ -152,6 +165,9 @@ def transformer_capacity(
         histories: The number M of histories to memorise, by default V^n.
         constant: The factor that the bound on the Rademacher complexity leaves unstated.
         dimension_constant: The one that the pseudo-dimension leaves unstated.
+
+    Returns:
+        The logs of the dimension, the complexity and the widths.
     """
     require_float64("lt.theory")
     vocab_size, length = count(vocab_size, "vocab_size", 1), count(length, "length", 1)

@@ -31,7 +31,14 @@ class Draw:
         self._ranges: list[tuple[int, int]] = []
 
     def normal(self, shape: Shape = ()) -> Float[Array, "..."]:
-        """Standard normal numbers, cut off at 4 on each side."""
+        """Standard normal numbers, cut off at 4 on each side.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            The numbers.
+        """
         sizes, first = _sizes(shape), self._reals
         self._reals += int(np.prod(sizes, dtype=int))
         if self._noise is None:
@@ -39,22 +46,54 @@ class Draw:
         return self._noise[0][first : self._reals].reshape(sizes)
 
     def uniform(self, low: ArrayLike = 0.0, high: ArrayLike = 1.0, shape: Shape = ()) -> Array:
-        """Numbers between `low` and `high`."""
+        """Numbers between `low` and `high`.
+
+        Args:
+            low: The least value.
+            high: The greatest.
+            shape: The shape of the result.
+
+        Returns:
+            The numbers.
+        """
         share = (1 + jax.lax.erf(self.normal(shape) / np.sqrt(2))) / 2
         return share * (jnp.asarray(high) - low) + low
 
     def log_law(self, shape: Shape) -> Float[Array, "..."]:
-        """The logs of `law`."""
+        """The logs of `law`.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            Log-probabilities.
+        """
         if not _sizes(shape):
             raise ValueError("A law needs at least one axis, for its outcomes.")
         return jax.nn.log_softmax(jnp.exp(0.7 * self.normal()) * self.normal(shape))
 
     def law(self, shape: Shape) -> Float[Array, "..."]:
-        """Laws on the last axis, from nearly uniform in some cases to nearly certain in others."""
+        """Laws on the last axis, from nearly uniform in some cases to nearly certain in others.
+
+        Args:
+            shape: The shape of the result.
+
+        Returns:
+            Probabilities.
+        """
         return jnp.exp(self.log_law(shape))
 
     def integers(self, low: int, high: int, shape: Shape = ()) -> Int[Array, "..."]:
-        """Uniform int32 from `low` to `high - 1`. A search does not move them."""
+        """Uniform int32 from `low` to `high - 1`. A search does not move them.
+
+        Args:
+            low: The least value.
+            high: One more than the greatest.
+            shape: The shape of the result.
+
+        Returns:
+            The numbers.
+        """
         low = count(low, "low", -(2**31))
         if (high := count(high, "high", low + 1)) > 2**31:
             raise ValueError(f"high is {high:,}, and the limit for int32 is 2^31.")

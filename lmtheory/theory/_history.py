@@ -33,13 +33,23 @@ class Measured(NamedTuple):
 
 
 def history_leak(language: Language | World, length: int) -> Measured:
-    """phi: the largest |log q(t | h ; s, task) - log q(t | s, task)|, where `;` is the delimiter.
+    """How much the examples before a delimiter still change a task's law after it.
+
+    This is phi of Assumption 15: the largest |log q(t | h ; s, task) - log q(t | s, task)|, where
+    `;` is the delimiter.
 
     The maximum is over all texts `h ; s t` of at most `length` tokens, and s may hold delimiters
     too. In a `Language`, `h ; s` must be possible under the task, and the task under the prior. In
     a `World` a task also reads what other tasks wrote, so every text counts.
 
     Histories that lead to equal states are followed once, so n-grams allow any length.
+
+    Args:
+        language: A language or a world with a delimiter.
+        length: The most tokens in a text.
+
+    Returns:
+        phi, and whether it is exact or only a lower bound.
     """
     require_float64("lt.theory")
     longest = max(count(length, "length") - 1, 0)

@@ -31,13 +31,18 @@ _NO_EVIDENCE = 1e-9
 def check_zero_shot(
     language: Language, prompt: Text, response_length: int, predictor: Predictor | None = None
 ) -> Check:
-    """|p(y | x) - q(y | x, the dominant task)| <= A(x), over all responses y: Theorem 12.
+    """Check Theorem 12: with no demonstration, the reader errs by at most the query's ambiguity.
+
+    That is, |p(y | x) - q(y | x, the dominant task)| <= A(x) for all responses y to the query x.
 
     Args:
         language: The tasks and their prior.
         prompt: The text x, in any form that the language encodes.
         response_length: The number r of tokens in a response.
         predictor: p, by default the Bayes reader. Both bounds add its distance from that reader.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     require_float64("lt.theory")
     require(language, Language, "language")
@@ -68,8 +73,9 @@ def check_icl(
     *,
     task: str | int | None = None,
 ) -> Check:
-    """|p(y | prompt) - q(y | x, task)| over all responses y: Theorem 17.
+    """Check Theorem 17: demonstrations make the reader answer as if it were told the task.
 
+    The error is the largest |p(y | prompt) - q(y | x, task)| over the responses y.
     The printed bound is r phi + (e^(2 n phi) c eps)^m A(x), where n is the prompt's length plus r.
     The corrected one is tanh(r phi / 2) + B / (1 + B), where B is e^(2 phi T) c^m times the odds
     against the task after the query alone and after each demonstration alone. Only the printed
@@ -85,6 +91,14 @@ def check_icl(
 
     Returns:
         The error, both bounds and whether they apply, and a `certificate` that always does.
+
+    Example:
+        ```python
+        prompt = lt.Prompt([("Curie was", "chemist")], query="Einstein was")
+        check = lt.theory.check_icl(lt.zoo.einstein(), prompt, 1)
+        print(check.applies, check.error <= check.bound)
+        # True True
+        ```
     """
     require_float64("lt.theory")
     parts = Parts.of(language, prompt)

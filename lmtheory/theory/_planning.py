@@ -47,6 +47,16 @@ def demonstrations_needed(
     The prompt's demonstrations are shown in order, and from the first again when they run out, up
     to `max_demonstrations`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's
     length plus 1. `task` is as there: by default the query's, with a tie broken by the prompt.
+
+    Args:
+        language: The language.
+        prompt: The prompt.
+        target: The mass that may stay off the task.
+        max_demonstrations: Where to give up.
+        task: The task to teach.
+
+    Returns:
+        The exact number, and those that each bound asks for.
     """
     require_float64("lt.theory")
     parts, log_target = Parts.of(language, prompt), log_of_target(target)
@@ -104,6 +114,9 @@ def choose_demonstrations(
         task: The intended task, by name or id.
         size: How many to choose. Give this or `target`.
         target: Choose the fewest that bring the mass off the task to this or less.
+
+    Returns:
+        Their indices in the pool, and the mass that they leave off the task.
     """
     require_float64("lt.theory")
     parts = Parts.of(language, pool)

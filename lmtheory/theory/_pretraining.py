@@ -43,7 +43,9 @@ def check_pretraining(
     constant: float = 1.0,
     embeddings: TableLike | None = None,
 ) -> Check:
-    """|p(t | h) - q(t | h)| over all tokens and possible histories: Theorem 10.
+    """Check Theorem 10: a model that fits enough documents is near the language everywhere.
+
+    The error is the largest |p(t | h) - q(t | h)| over the tokens t and possible histories h.
 
     With probability 1 - delta over N documents of n tokens, the printed bound is `constant` times
     V^(n+2) / (N n)^(1/4) + sqrt(ln(1 / delta) / (N n)). The corrected one is that of the count
@@ -63,6 +65,9 @@ def check_pretraining(
         constant: The factor that the theorem's O(.) hides.
         embeddings: `[token, width]`, for Assumption 9. By default a `Transformer`'s own, or else
             unit vectors.
+
+    Returns:
+        The error, both bounds, and whether each applies.
     """
     require_float64("lt.theory")
     require(language, Language, "language")

@@ -22,9 +22,19 @@ class Estimate(NamedTuple):
 
 
 def rademacher(vectors: TableLike, *, draws: int = 1000, seed: int = 0) -> Estimate:
-    """E max over a of (1 / n') sum_i sign_i a_i, for the vectors `[vector, sample]`.
+    """How well a finite class can match random signs: its Rademacher complexity.
+
+    This is E max over a of (1 / n') sum_i sign_i a_i, for vectors a of n' samples.
 
     It costs O(draws * vectors * n').
+
+    Args:
+        vectors: The values of each function on the samples.
+        draws: How many sets of random signs to average over.
+        seed: Fixes everything that is random.
+
+    Returns:
+        The mean, with its standard error.
     """
     require_float64("lt.theory")
     table = as_known_table(vectors, "vectors")
@@ -52,6 +62,9 @@ def memorizing_rademacher(corpus: Any, *, draws: int = 1000, seed: int = 0) -> E
             one of the n' samples, and its history is all that precedes it in its document.
         draws: The number of draws of the signs, at least 2.
         seed: Their seed.
+
+    Returns:
+        The mean, with its standard error.
     """
     require_float64("lt.theory")
     visits = _visits(as_corpus(corpus, np.iinfo(np.int32).max))

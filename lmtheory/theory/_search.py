@@ -70,6 +70,9 @@ def search(
         cases: How many to draw.
         steps: The steps of gradient ascent from each of 48 cases, the tightest among them.
         seed: The seed of the draws.
+
+    Returns:
+        The worst case, its two sides, and whether it is a violation.
     """
     found = search_each(generate, lambda case: {"": inequality(case)}, cases, steps, seed)
     return found[""]

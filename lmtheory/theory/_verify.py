@@ -91,7 +91,15 @@ class Verdict(NamedTuple):
 
 
 def verify(ids: Sequence[str] | str | None = None, *, seed: int = 0) -> list[Verdict]:
-    """Try the papers' statements, and this library's own, on cases. All take a minute or two."""
+    """Try the papers' statements, and this library's own, on cases. All take a minute or two.
+
+    Args:
+        ids: The statements to try; by default all.
+        seed: Fixes everything that is random.
+
+    Returns:
+        A verdict for each statement.
+    """
     return list(verdicts(chosen(ids), seed))
 
 

@@ -24,6 +24,13 @@ def arithmetic(
 
     All paths are listed, in lexicographic order, also those that `leak = 0` rules out. The other
     arguments are those of `arithmetic_world`.
+
+    Args:
+        show: "steps", or "answer" for the last step alone.
+        leak: The share of pretraining that composes different maps.
+
+    Returns:
+        The language.
     """
     world = arithmetic_world(leak=leak, **options)
     tasks, steps = world.language.num_tasks, world.prior.steps
@@ -46,6 +53,9 @@ def arithmetic_world(
         modulus: The tokens are the residues modulo this number.
         maps: The pair (a, b) of each atomic task, which applies `x -> a * x + b`.
         noise: The probability that a step emits a uniform token instead.
+
+    Returns:
+        The world.
     """
     steps, modulus = count(steps, "steps", 1), count(modulus, "modulus", 2)
     pairs = np.asarray(maps)

@@ -45,6 +45,9 @@ def einstein(
             of the time, which makes phi of Assumption 15 positive.
         noise: The probability that a word is replaced by a uniform one.
         seed: Draws how often each task gives each person's own answer, from 55% to 80%.
+
+    Returns:
+        A language of three tasks.
     """
     if not 1 <= real(prior_imbalance, "prior_imbalance") < np.inf:
         raise ValueError(f"prior_imbalance must be finite and at least 1, not {prior_imbalance}.")

@@ -16,6 +16,9 @@ def mess3(x: TableLike = 0.05, a: TableLike = 0.85) -> Language:
     Args:
         x: The probability of moving to each of the two other states, at most 1/2.
         a: The probability that a state emits its own token. The other two share the rest.
+
+    Returns:
+        A language of `HMMTasks`.
     """
     moves, own = as_table(x, "x").reshape(-1, 1, 1), as_table(a, "a").reshape(-1, 1, 1)
     if len(moves) != len(own) and 1 not in (len(moves), len(own)):

@@ -59,13 +59,15 @@ def circuit(result: Result) -> Section:
     induction, _, without_other = np.transpose([best(run, 1, "induction") for run in runs])
     return Section(
         "The induction circuit, found and broken",
-        "To count pairs, a head of the first block should copy each token to the next position, and "
-        "a head of the second should attend to what followed the present token (Edelman et al., 2024).",
+        "To count pairs, a head of the first block should copy each token to the next position, "
+        "and a head of the second should attend to what followed the present token (Edelman et "
+        "al., 2024).",
         f"One head gives {previous.mean():.0%} of its attention to the previous token. Without it, "
         f"the KL from the Bayes reader goes from {intact.mean():.3f} to {without.mean():.3f} nats.",
-        f"The model is attention-only, with two blocks of two heads, and takes {settings['steps']:,} "
-        "steps on a new chain of 4 tokens in every text. Uniform attention would have an induction "
-        f"score of about 1/4. {_runs(len(runs))} The figures show the first.",
+        "The model is attention-only, with two blocks of two heads, and takes "
+        f"{settings['steps']:,} steps on a new chain of 4 tokens in every text. Uniform attention "
+        f"would have an induction score of about 1/4. {_runs(len(runs))} The figures show the "
+        "first.",
         [
             Chart(result, "Attention to the previous token.", {"y": "previous"}),
             Chart(result, "Attention to what followed the present token.", {"y": "induction"}),

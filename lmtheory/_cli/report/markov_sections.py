@@ -65,15 +65,17 @@ def counterexample(result: Result) -> Section:
         f"(2025) says that after {table['tokens'][0]:,} tokens of this source, a share of at most "
         f"{delta} of texts deviate by more than {accuracy}. Read with the worst start, it asks for "
         "far more tokens, and this source does not break it.",
-        f"Under that reading it fails on a share of {rate('any subsample')} of the texts, whichever "
-        f"windows are used, where it allows {delta}.",
+        f"Under that reading it fails on a share of {rate('any subsample')} of the texts, "
+        f"whichever windows are used, where it allows {delta}.",
         f"The source copies the bit {result.settings['order']} back, which is further than a "
         "window sees, so that mixing time is far too short. The proof's subsample keeps to "
         f"one place in that cycle. There are {result.settings['num']:,} texts.",
         [Chart(result, "How often the deviation is above each value.")],
         figures={
             "Constant texts, on which any choice of windows deviates by 1": rate("any subsample"),
-            "Its 95% interval": f"{rate('any subsample', 'rate_low')} to {rate('any subsample', 'rate_high')}",
+            "Its 95% interval": " to ".join(
+                rate("any subsample", x) for x in ("rate_low", "rate_high")
+            ),
             "Texts on which the proof's subsample fails": rate(table["estimate"][0]),
         },
     )

@@ -19,7 +19,8 @@ def einstein(result: Result) -> Section:
         "By Theorem 17, the error of a few-shot prediction falls geometrically with the number of "
         "demonstrations, down to a floor set by the history that is carried past each delimiter.",
         f"{most} demonstrations take the mean error from {at('error', 0, 0)} to "
-        f"{at('error', 0, most)}, but only to {at('error', carry, most)} if some history is carried.",
+        f"{at('error', 0, most)}, but only to {at('error', carry, most)} if some history is "
+        "carried.",
         "“Einstein was” may ask for a profession, a nationality or a trait. Each point is a mean "
         f"over the same {result.settings['num']:,} queries.",
         [
@@ -50,7 +51,8 @@ def ginc(result: Result) -> Section:
         "Xie et al. (2022) argue that a Bayesian reader grows more accurate with both the number "
         "of examples and their length k.",
         f"Examples of only {lengths[0]} tokens take the accuracy from {at(lengths[0], 0)} to "
-        f"{at(lengths[0], most)}. With {lengths[1]} tokens, the query alone gives {at(lengths[1], 0)}.",
+        f"{at(lengths[0], most)}. With {lengths[1]} tokens, the query alone gives "
+        f"{at(lengths[1], 0)}.",
         "GINC mixes five hidden Markov models. A prompt shows examples of k tokens from one of "
         "them, and the label is the query's most likely last token. The reader starts afresh at "
         "each example. It infers the concept, but is not told the start property that the label "
@@ -75,8 +77,9 @@ def steps(result: Result) -> Section:
         "By Theorem 26, demonstrations of every step identify a composition of tasks, but nothing "
         "is promised for one that the reader's prior rules out.",
         f"If pretraining has a few compositions, four demonstrations give "
-        f"{at(leaks[1], 'every step', 4)} with the steps and {at(leaks[1], 'answer only', 4)} without. "
-        f"If it has none, the steps give {at(0, 'every step', 4)}, where chance is {1 / 7:.0%}.",
+        f"{at(leaks[1], 'every step', 4)} with the steps and {at(leaks[1], 'answer only', 4)} "
+        f"without. If it has none, the steps give {at(0, 'every step', 4)}, where chance is "
+        f"{1 / 7:.0%}.",
         f"Each of {result.settings['num']:,} prompts composes three maps modulo 7, and the reader "
         "must give the final answer. Pretraining repeats one map, except that with probability "
         "leak it composes any three.",
@@ -120,7 +123,9 @@ def separation(codebooks: Result, shells: Result) -> Section:
             ["Slope / K", *(f"{s / k:.2f}" for s, k in zip(slopes, distances, strict=True))],
         ],
         figures={
-            f"The true path's posterior, all paths allowed, m = {true_path['demonstrations'][i]}": f"{true_path['mass'][i]:.3g}"
-            for i in (0, -1)
+            f"The true path's posterior with all paths allowed, m = {m}": f"{mass:.3g}"
+            for m, mass in zip(
+                true_path["demonstrations"][1::2], true_path["mass"][1::2], strict=True
+            )
         },
     )

@@ -32,7 +32,7 @@ def information(ambiguity: Result, loss: Result) -> Section:
             "Predicted ambiguity with every step, at most": at("upper bound", "every step"),
             "Predicted ambiguity with answers only, at least": at("lower bound", "answer only"),
             "Nats that there are to learn about the task": f"{last['prior_entropy']:.2f}",
-            f"Nats that any reader loses over {last['tokens']} tokens": f"{last['information']:.2f}",
+            "Nats that any reader loses over the text": f"{last['information']:.2f}",
             "Nats that the transformer loses beyond that": f"{last['own']:.2f}",
         },
     )
@@ -50,8 +50,9 @@ def theorems(bounds: Result, verdicts: Result) -> Section:
         "The theorems, run",
         "Theorems 12, 17 and 26 bound the Bayes reader's error by the query's ambiguity, and then "
         "by terms that fall geometrically with the demonstrations.",
-        f"Of {printed.total()} statements of the two papers, {printed['holds']} hold as printed. Of "
-        f"{corrected['holds'] + corrected['violated']} corrected or new forms, {corrected['holds']} hold.",
+        f"Of {printed.total()} statements of the two papers, {printed['holds']} hold as printed. "
+        f"Of {corrected['holds'] + corrected['violated']} corrected or new forms, "
+        f"{corrected['holds']} hold.",
         f"In the figure, two tasks emit their own token {bounds.settings['reliability']:.0%} of "
         "the time, and pretraining has every path, which leaves Theorem 26 with the bound of "
         f"Lemma 32. The table has {found['cases'].sum():,} cases in all. {verify.MEANING}",

@@ -1,4 +1,4 @@
-"""Write `reference.md` from the docstrings: python docs/build_reference.py"""
+"""A listing of the public API. `python -m tests.api` rewrites `data/api.txt` with it."""
 
 import ast
 import functools
@@ -6,15 +6,16 @@ import inspect
 import itertools
 import re
 import sys
-import textwrap
-from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import lmtheory as lt
+import typer
 
-PAGE = Path(__file__).with_name("reference.md")
+import lmtheory as lt
+from lmtheory._cli.app import app
+
+LISTING = Path(__file__).parent / "data" / "api.txt"
 NAMESPACES = (
     "zoo",
     "paths",
@@ -29,12 +30,6 @@ NAMESPACES = (
 )
 MODULES = {"lt": lt} | {f"lt.{name}": getattr(lt, name) for name in NAMESPACES}
 
-_PREFACE = """# API reference
-
-Made from the docstrings by `python docs/build_reference.py`, with `import lmtheory as lt`. What is
-not listed here is private. An array is shown by its kind and axes, as in `Float[*batch task]`.
-`Columns` is a table: a dict of NumPy arrays of one length.
-"""
 _FROM_FIELDS = lt.Logs, lt.TextStructure, lt.nn.FeedForward, lt.pretrained.Spec
 """The dataclasses that users make with the generated constructor."""
 _RECEIVED = lt.nn.Attention, lt.nn.Block, lt.markov.Chain
@@ -105,69 +100,6 @@ def usage(cls: type, name: str) -> str:
     return name + arguments(getattr(cls, name)) if is_method else name
 
 
-def page() -> str:
-    links = [f"[`{name}`](#{name.replace('.', '')})" for name in MODULES]
-    parts = [_PREFACE, ", ".join(links)]
-    for prefix, module in MODULES.items():
-        parts += [f"## {prefix}", "" if module is lt else _markdown(inspect.getdoc(module))]
-        for name, thing in exported(module).items():
-            parts += _entry(f"{prefix}.{name}", thing)
-    return "\n\n".join(part.strip("\n") for part in parts if part) + "\n"
-
-
-def _entry(name: str, thing: Any) -> Iterator[str]:
-    yield f"### {name}"
-    if not callable(thing):
-        yield f"`{thing!r}`"
-        return
-    node, is_class = _definition(thing), inspect.isclass(thing)
-    if arguments(thing):
-        yield f"`{node.name}{arguments(thing)}`{'' if is_class else _gives(node)}"
-    yield _markdown(ast.get_docstring(node) or "")
-    if not is_class:
-        return
-    bases = [base for base in thing.__mro__[1:] if base in _public()]
-    inherited = {member for base in bases for member in members(base)}
-    items = [
-        f"`{usage(thing, member)}`{_gives(node)}{'. ' if doc else ''}{_markdown(doc)}"
-        for member, (_, node, doc) in members(thing).items()
-        if member not in inherited
-    ]
-    if items:
-        yield f"Members{''.join(f', beside those of `{base.__name__}`' for base in bases)}:"
-        yield "\n".join("- " + textwrap.indent(item, "  ").lstrip() for item in items)
-
-
-def _gives(node: ast.FunctionDef | ast.AnnAssign) -> str:
-    """The type of a field or of what a function returns, with a link if it is a result."""
-    text = re.sub(r"eqx\.AbstractVar\[(.*)\]", r"\1", _annotation(node))
-    text = re.sub(r"\[[\w.]+, ' ?(.*?)'\]", r"[\1]", text).replace("'", "").replace("[]", "")
-    if text in ("Any", "None", "Vocabulary") or "AbstractListed" in text:
-        return ""
-    links = [_anchors()[name] for name in re.findall(r"\w+", text) if name in _anchors()]
-    return f" → [`{text}`](#{links[0]})" if links else f" → `{text}`"
-
-
-def _markdown(doc: str) -> str:
-    """Google's sections become lists, and mathematics is not read as emphasis or as tags."""
-    doc = re.sub(r"(?m)(?<=:\n\n)(?:(?: {4}.*)?(?:\n|\Z))+", _fenced, doc)
-    pieces = re.split(r"(`[^`]*`)", doc)
-    pieces[::2] = [re.sub(r"(\*|~|<(?=\w))", r"\\\1", piece) for piece in pieces[::2]]
-
-    def section(match: re.Match) -> str:
-        title, body = match[1], textwrap.dedent(match[2])
-        if title != "Returns":
-            body = re.sub(r"^(\w+):", r"- `\1`:", body, flags=re.MULTILINE)
-        return f"{title.replace('Args', 'Arguments')}:\n\n" + body.replace("\n    ", "\n  ")
-
-    pattern = r"^(Args|Returns|Raises|Attributes):\n((?:(?: +.*)?(?:\n|\Z))+)"
-    return re.sub(pattern, section, "".join(pieces), flags=re.MULTILINE)
-
-
-def _fenced(example: re.Match) -> str:
-    return f"```py\n{textwrap.dedent(example[0]).strip()}\n```\n" if example[0].strip() else ""
-
-
 @functools.cache
 def _public() -> list[Any]:
     return [x for module in MODULES.values() for x in exported(module).values() if callable(x)]
@@ -175,16 +107,6 @@ def _public() -> list[Any]:
 
 def _is_result(thing: Any) -> bool:
     return inspect.isclass(thing) and (issubclass(thing, tuple) or thing in _RECEIVED)
-
-
-@functools.cache
-def _anchors() -> dict[str, str]:
-    return {
-        name: f"{prefix}{name}".replace(".", "").lower()
-        for prefix, module in MODULES.items()
-        for name, thing in exported(module).items()
-        if _is_result(thing)
-    }
 
 
 @functools.cache
@@ -210,5 +132,22 @@ def _is_ours(cls: type) -> bool:
     return cls.__module__.startswith("lmtheory")
 
 
+def public_things():
+    return {
+        f"{prefix}.{name}": thing
+        for prefix, module in MODULES.items()
+        for name, thing in exported(module).items()
+    }
+
+
+def public_api():
+    for name, thing in public_things().items():
+        yield name + (arguments(thing) if callable(thing) else f" = {thing!r}")
+        for member in sorted(members(thing)) if isinstance(thing, type) else []:
+            yield f"{name}.{usage(thing, member)}"
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"lmtheory {name} " + " ".join(each.opts[0] for each in command.params)
+
+
 if __name__ == "__main__":
-    PAGE.write_text(page(), "utf-8")
+    LISTING.write_text("\n".join(public_api()) + "\n", "utf-8")

@@ -1,0 +1,97 @@
+site_name: lmtheory
+site_description: Exact Bayesian inference about prompts, in JAX.
+strict: true
+exclude_docs: |
+  hooks.py
+  __pycache__
+validation:
+  anchors: warn
+  omitted_files: warn
+theme:
+  name: material
+  font: false
+  features: [content.code.copy, navigation.sections, search.highlight]
+extra_css: [site.css]
+hooks: [docs/hooks.py]
+markdown_extensions:
+  - admonition
+  - pymdownx.arithmatex: { generic: true }
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+plugins:
+  - search
+  - mkdocs-jupyter: { include: ["*.ipynb"], include_source: true, include_requirejs: false }
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            docstring_section_style: list
+            docstring_options: { returns_multiple_items: false, returns_named_value: false }
+            filters: ["!^_"]
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false
+nav:
+  - Start: index.md
+  - Concepts: concepts.md
+  - Coming from other tools: coming-from.md
+  - Lessons:
+      - Ambiguity: notebooks/ambiguity.ipynb
+      - Chain of thought: notebooks/chain_of_thought.ipynb
+      - Transformers: notebooks/transformers.ipynb
+      - Regression: notebooks/regression.ipynb
+      - Theorems: notebooks/theorems.ipynb
+      - One long text: notebooks/markov_text.ipynb
+      - Real prompts: notebooks/real_prompts.ipynb
+  - How to:
+      - how-to/own-model.md
+      - how-to/real-model.md
+      - how-to/order-and-switch.md
+      - how-to/diversity-sweep.md
+      - how-to/phases.md
+      - how-to/induction-circuit.md
+      - how-to/belief-probing.md
+      - how-to/regression-threshold.md
+      - how-to/steps-or-answers.md
+      - how-to/new-family.md
+  - Manual:
+      - languages.md
+      - inference.md
+      - few-shot.md
+      - paths.md
+      - transformers.md
+      - interventions.md
+      - regression.md
+      - pretrained.md
+      - markov.md
+      - scale.md
+      - report.md
+      - files.md
+  - Theory:
+      - theory.md
+      - bounds.md
+      - errata.md
+  - Reference:
+      - Languages: reference/languages.md
+      - Families of tasks: reference/families.md
+      - Predictors and evaluation: reference/predictors.md
+      - Files and devices: reference/files.md
+      - lt.zoo: reference/zoo.md
+      - lt.paths: reference/paths.md
+      - lt.nn: reference/nn.md
+      - lt.regression: reference/regression.md
+      - lt.markov: reference/markov.md
+      - lt.theory: reference/theory.md
+      - lt.pretrained: reference/pretrained.md
+      - lt.experiments: reference/experiments.md
+      - lt.plot: reference/plot.md
+      - lt.testing: reference/testing.md
+  - The project:
+      - performance.md
+      - architecture.md
+      - changelog.md
