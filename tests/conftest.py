@@ -66,4 +66,5 @@ def compilations():
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     yield events
-    jax.monitoring.unregister_event_duration_listener(listen)
+    # Before JAX 0.8 a listener cannot be removed by a public call. It does no harm.
+    getattr(jax.monitoring, "unregister_event_duration_listener", id)(listen)

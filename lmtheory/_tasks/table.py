@@ -15,7 +15,9 @@ from .lookup import AbstractLookupTasks, first_row, saved_levels
 @saved_as("table", settings=["max_length"], logs=["log_rows"])
 @final
 class TableTasks(AbstractLookupTasks):
-    """q(token | history, task) = tables[len(history)][task, *history, token].
+    """Tasks with a table of next-token laws for every history, so they may have any law.
+
+    That is, `q(token | history, task) = tables[len(history)][task, *history, token]`.
 
     This is the model of Section 3 of Jiao et al. (2026) in full generality. As there, a document
     has a greatest length, here `len(tables)`: sampling pads after it, and no token can follow.

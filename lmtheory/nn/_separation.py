@@ -107,6 +107,7 @@ def as_points(values: TableLike, name: str) -> Float[np.ndarray, "point width"]:
     if len(points) < 2:
         raise ValueError(f"{name} must have at least two rows.")
     _, first, group = np.unique(points, axis=0, return_index=True, return_inverse=True)
+    group = group.ravel()  # NumPy 2.0.0 gives it a second axis.
     for row in np.flatnonzero(first[group] != np.arange(len(points)))[:1]:
         raise ValueError(f"Rows {first[group[row]]} and {row} of {name} are equal.")
     return points

@@ -1,5 +1,6 @@
 """How far apart paths are: Definition 23 and Assumption 24 of Jiao et al. (2026)."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -67,7 +68,7 @@ def feasible(
         Task ids `[path, steps]`.
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
-    with jax.ensure_compile_time_eval():
+    with _at_once():
         return prior._support(allowed)
 
 
@@ -85,8 +86,13 @@ def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = No
         That distance.
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
-    with jax.ensure_compile_time_eval():
+    with _at_once():
         return prior._separation(allowed)
+
+
+def _at_once() -> AbstractContextManager[None]:
+    """Known values stay known inside a user's `jit`. Elsewhere JAX 0.7's scans fail under this."""
+    return jax.ensure_compile_time_eval() if is_traced(jax.device_put(0)) else nullcontext()
 
 
 def allowed_entries(prior: AbstractPrior, table: TableLike | None) -> Allowed:

@@ -56,7 +56,7 @@ class LeastSquares(_AbstractRule):
 
         def step(triangle: Array, point: Points) -> tuple[Array, Array]:
             # The R of a QR decomposition holds all the pairs so far, and does not square them.
-            weights = jnp.linalg.lstsq(triangle[:, :-1], triangle[:, -1])[0]
+            weights = jnp.linalg.pinv(triangle[:, :-1]) @ triangle[:, -1]
             row = jnp.where(point.mask, jnp.append(point.x, point.y), 0.0)
             return jnp.linalg.qr(jnp.vstack([triangle, row]), mode="r"), point.x @ weights
 

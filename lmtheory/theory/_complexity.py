@@ -83,6 +83,8 @@ def dudley_bound(
     for _ in range(64):
         middle = (low + high) / 2
         low, high = (middle, high) if slope(middle) > 4 else (low, middle)
+    if not high:
+        return Dudley(4 * half, half)
     area, error = quad(
         lambda x: slope(x) * math.exp(x), high, 0, epsabs=0, epsrel=1e-10, limit=500, full_output=1
     )[:2]
