@@ -69,6 +69,11 @@ def composed():
     )
 
 
+def ending():
+    atomic = lt.Language(lt.Delimited(lt.NGramTasks([P, Q]), rate=0.1, kinds=P[0]), eos=1)
+    return lt.paths.World(atomic, lt.paths.Product(P)).as_language()
+
+
 def priors():
     rg = lt.regression
     parts = [
@@ -84,6 +89,7 @@ def guesses(predictor):
 
 
 ADDED = {
+    "ending": (ending, reads(0, 0)),
     "composed": (composed, reads(0, 1, 1)),
     "generated": (lambda: lt.zoo.ginc(concepts=2, entities=2, properties=3), reads()),
     "priors": (priors, guesses),

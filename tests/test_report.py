@@ -38,7 +38,7 @@ def test_the_plan_the_help_and_the_library_agree():
     assert app._SECTIONS.split(", ") == list(plan.SECTIONS)
     used = [name for recipe in plan.SECTIONS.values() for name in recipe.experiments]
     assert sorted(used) == sorted(plan.FULL) == sorted(lt.experiments.__all__)
-    for name, sizes in plan.FULL.items():
+    for name, sizes in [*plan.FULL.items(), *plan.QUICK.items()]:
         assert set(sizes) <= set(inspect.signature(getattr(lt.experiments, name)).parameters)
         assert name == "verdicts" or name in lt.plot.__all__
 

@@ -162,7 +162,15 @@ def tokens_to_learn(
     """The length of text from which minimising the empirical risk learns the source.
 
     This is M_0 of Definition 1 of Snoeck (2025): with probability 1 - delta, the minimiser's risk
-    is within `excess` of the least in its class. The other arguments are those of `tokens_for`.
+    is within `excess` of the least in its class.
+
+    Args:
+        source: The source of the text.
+        n: The tokens of context that a hypothesis reads.
+        excess: How far above the least risk the minimiser's may be.
+        delta: The share of texts for which the guarantee may fail.
+        class_size: As in `tokens_for`.
+        method: As in `tokens_for`.
 
     Returns:
         The guarantee for an accuracy of `excess / 2`, which implies that. Its `tokens` is M_0.

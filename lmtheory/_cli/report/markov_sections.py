@@ -27,7 +27,8 @@ def markov(copying: Result, english: Result) -> Section:
         "Learning from one long text",
         "By the corrected Theorem 4 of Snoeck (2025), on windows that are a mixing time apart, the "
         "empirical risk of every hypothesis at once stays within a bound of its true risk.",
-        f"On three sources, that bound is {looseness('block subsample')} times the real deviation.",
+        f"On three sources, the corrected bound is {looseness('block subsample')} times the real "
+        "deviation.",
         f"A measured curve is the deviation that {1 - copying.settings['delta']:.0%} of texts stay "
         f"within, from {copying.settings['num']:,} texts, and {english.settings['num']:,} of "
         "English. The first two sources copy the bit two back, sometimes flipped, and their class "
@@ -65,8 +66,8 @@ def counterexample(result: Result) -> Section:
         f"(2025) says that after {table['tokens'][0]:,} tokens of this source, a share of at most "
         f"{delta} of texts deviate by more than {accuracy}. Read with the worst start, it asks for "
         "far more tokens, and this source does not break it.",
-        f"Under that reading it fails on a share of {rate('any subsample')} of the texts, "
-        f"whichever windows are used, where it allows {delta}.",
+        f"Read with a stationary start, Theorem 4 fails on a share of {rate('any subsample')} of "
+        f"the texts, whichever windows are used, where it allows {delta}.",
         f"The source copies the bit {result.settings['order']} back, which is further than a "
         "window sees, so that mixing time is far too short. The proof's subsample keeps to "
         f"one place in that cycle. There are {result.settings['num']:,} texts.",

@@ -70,8 +70,18 @@ They start in this order, about the longest first, so that the workers finish to
 """
 
 
+QUICK: dict[str, dict[str, Any]] = {
+    "ginc_accuracy": {"demonstrations": (0, 1, 2, 4, 16), "num": 512},
+    "task_diversity": {"pools": (2, 8, 128), "steps": 300},
+    "pretraining_error": {"documents": (256, 2048, 16384)},
+    "trained_few_shot": {"steps": 300},
+    "belief_probe": {"steps": 300},
+}
+"""What a report without `--full` changes, so that a first run stays within 5 minutes on 2 cores."""
+
+
 def settings(experiment: str, seed: int, full: bool) -> dict[str, Any]:
     """All of an experiment's arguments."""
     parameters = inspect.signature(getattr(experiments, experiment)).parameters
-    chosen = {"seed": seed} | (FULL[experiment] if full else {})
+    chosen = {"seed": seed} | (FULL[experiment] if full else QUICK.get(experiment, {}))
     return {name: chosen.get(name, each.default) for name, each in parameters.items()}
