@@ -71,7 +71,7 @@ def composed():
 
 def ending():
     atomic = lt.Language(lt.Delimited(lt.NGramTasks([P, Q]), rate=0.1, kinds=P[0]), eos=1)
-    return lt.paths.World(atomic, lt.paths.Product(P)).as_language()
+    return lt.paths.World(atomic, lt.paths.Product(P)).as_language(show="answer")
 
 
 def priors():

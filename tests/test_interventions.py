@@ -212,5 +212,8 @@ def test_the_exported_model_has_the_same_logits(options, tmp_path):
     model = make(dtype="float32", **options)
     lt.nn.to_transformers(model).save_pretrained(tmp_path)
     network = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    logits = network(torch.tensor([[3, *TOKENS[0]]])).logits.detach()[0, :, :-1]
+    lt.nn.to_tokenizer(["A", "B", "C"]).save_pretrained(tmp_path)
+    ids = transformers.AutoTokenizer.from_pretrained(tmp_path)("A C B A C")["input_ids"]
+    assert ids == [3, *TOKENS[0]]
+    logits = network(torch.tensor([ids])).logits.detach()[0, :, :-1]
     assert_close(logits.log_softmax(-1).numpy(), model.next_log_probs(TOKENS[0]), np.float32)

@@ -3,7 +3,7 @@
 from ._boltzmann import boltzmann
 from ._contextual import ContextualMapping
 from ._editing import Edited, Steering, edited, patch, steer
-from ._export import to_transformers
+from ._export import to_tokenizer, to_transformers
 from ._inspecting import HeadScores, head_contributions, head_scores, logit_lens
 from ._interpolate import interpolate
 from ._layers import Attention, Block, FeedForward
@@ -45,6 +45,7 @@ __all__ = [
     "separating_direction",
     "separation",
     "steer",
+    "to_tokenizer",
     "to_transformers",
     "train",
 ]

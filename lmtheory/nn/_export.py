@@ -1,12 +1,16 @@
 """The standard transformer as a stock Hugging Face model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._numerics.limits import require
+from .._text.names import as_names
 from ._layers import NORM_EPSILON, ROTARY_BASE
 from ._transformer import Transformer
+
+_START = "<start>"
 
 
 def to_transformers(model: Transformer) -> Any:
@@ -57,6 +61,27 @@ def to_transformers(model: Transformer) -> Any:
     network.load_state_dict({k: torch.tensor(np.asarray(x)) for k, x in _weights(model).items()})
     network.generation_config.suppress_tokens = [model.vocab_size]
     return network.eval()
+
+
+def to_tokenizer(vocabulary: Sequence[str]) -> Any:
+    """A Hugging Face tokenizer to save beside an exported model, as TransformerLens needs one.
+
+    Args:
+        vocabulary: The names of the tokens, such as `language.vocabulary`.
+
+    Returns:
+        A tokenizer that splits at white space, and puts the start token before every text.
+    """
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+
+    names = as_names([*vocabulary, _START], "vocabulary", spaces=False)
+    core: Any = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unknown>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    start = [(_START, len(names) - 1)]
+    core.post_processor = processors.TemplateProcessing(f"{_START} $A", special_tokens=start)
+    special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), _START)
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
 
 
 def _weights(model: Transformer) -> dict[str, Any]:

@@ -96,8 +96,8 @@ def diversity(result: Result) -> Section:
         "A model trained on a pool of Markov chains should become that pool's Bayes reader, but "
         "Park et al. (2025) find that a large pool makes it act like the Dirichlet reader, which "
         "counts transitions and knows no pool.",
-        "On chains that it has seen, the model is nearer to counting than to the pool's reader "
-        f"for {counting('seen')}; on fresh ones, for {counting('fresh')}.",
+        "On fresh chains, the model is nearer to counting than to the pool's reader for "
+        f"{counting('fresh')}.",
         f"The chains have {settings['vocab_size']} tokens, and each point is a mean over "
         f"{settings['num']:,} texts of {settings['length']}. Every model has the same size and "
         f"{settings['steps']:,} steps, so the crossing also depends on that budget. {_ONE_SEED}",
