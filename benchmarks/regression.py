@@ -43,21 +43,20 @@ def pool_by_running_sum(weights, x, y):
 @jax.jit
 def ridge_by_prefix(x, y):
     def mean(k):
-        seen = x[:, :k].mT
-        weights = jnp.linalg.solve(
-            seen @ seen.mT + 0.25 * jnp.eye(x.shape[2]), seen @ y[:, :k, None]
-        )
+        seen = jnp.where(jnp.arange(x.shape[1])[:, None] < k, x, 0).mT
+        weights = jnp.linalg.solve(seen @ seen.mT + 0.25 * jnp.eye(x.shape[2]), seen @ y[..., None])
         return (weights[..., 0] * x[:, k]).sum(axis=1)
 
-    return jnp.stack([mean(k) for k in range(x.shape[1])], axis=1)
+    # One after another: large solves side by side deadlock jaxlib 0.10's pool of two threads.
+    return jax.lax.map(mean, jnp.arange(x.shape[1])).T
 
 
 def compare(name, ours, peers):
     times = race({"ours": ours, **peers}, 3)
     first, own, result = times.pop("ours")
     ratios = ", ".join(f"{x[1] / own:.1f}x {peer}" for peer, x in times.items())
-    gap = max((np.abs(result - x[2]).max() for x in times.values()), default=np.nan)
-    print_row(name, f"{1000 * own:.1f} ms", f"{first:.1f} s", ratios, f"{gap:.0e}")
+    gaps = [f"{np.abs(result - x[2]).max():.0e}" for x in times.values()]
+    print_row(name, f"{1000 * own:.1f} ms", f"{first:.1f} s", ratios, ", ".join(gaps))
 
 
 def speed():
@@ -94,7 +93,7 @@ def targets():
     """The squared distance to ridge, over D, in 2 dimensions with 8 points and a noise of 0.5."""
     print_row("Steps", "Exact targets", "Sampled y")
     prior, keys = lt.regression.Gaussian(2, 0.5), jax.random.split(KEY, 3)
-    for steps in (250, 1000, 2000):
+    for steps in (250, 2000):
         cells = []
         for kind in ("exact", "sampled"):
             models = [

@@ -222,6 +222,15 @@ def test_baselines_equal_numpy(tmp_path):
         assert_close(lt.load(tmp_path / "file").predict(x, y, mask).mean, expected)
 
 
+@slow
+def test_least_squares_on_a_large_batch_is_the_noiseless_reader():
+    prior = rg.Gaussian(20, 0)
+    x, y, _ = prior.sample(KEY, 320, 41)
+    np.testing.assert_allclose(
+        rg.LeastSquares().predict(x, y).mean, prior.predict(x, y).mean, atol=1e-8
+    )
+
+
 def test_curves_and_weights_of_a_users_own_predictor():
     prior, rules = (
         rg.Gaussian(3, 0.5),

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .._numerics.arrays import in_pieces
 from .._numerics.compiling import compiled
-from .._numerics.limits import count, positive
+from .._numerics.limits import WORKING_ELEMENTS, count, positive
 from .._numerics.module import Module
 from .._numerics.tables import TableLike
 from .._storage.saving import saved_as
@@ -31,9 +32,7 @@ class _AbstractRule(Module):
             The guesses, as `.mean`.
         """
         points = as_points(x, y, mask)
-        return PointEstimate(
-            each_prompt(lambda flat: _means(self, flat), points, points.x.shape[-1] ** 3)
-        )
+        return PointEstimate(each_prompt(lambda flat: _means(self, flat), points, 0, alone=True))
 
     @abc.abstractmethod
     def _one(self, points: Points) -> Array:
@@ -43,7 +42,13 @@ class _AbstractRule(Module):
 @compiled
 def _means(rule: _AbstractRule, points: Points) -> Array:
     with jax.default_matmul_precision("highest"):
-        return jax.vmap(rule._one)(points) if points.y.size else points.y
+        if not points.y.size:
+            return points.y
+        num, time, size = points.x.shape
+        width = max(1, WORKING_ELEMENTS // (time * (size + 1) ** 2))
+        return in_pieces(
+            lambda ids: jax.vmap(rule._one)(Points(*(x[ids] for x in points))), num, width
+        )
 
 
 @saved_as("least-squares")
@@ -56,11 +61,14 @@ class LeastSquares(_AbstractRule):
 
         def step(triangle: Array, point: Points) -> tuple[Array, Array]:
             # The R of a QR decomposition holds all the pairs so far, and does not square them.
-            weights = jnp.linalg.pinv(triangle[:, :-1]) @ triangle[:, -1]
             row = jnp.where(point.mask, jnp.append(point.x, point.y), 0.0)
-            return jnp.linalg.qr(jnp.vstack([triangle, row]), mode="r"), point.x @ weights
+            return jnp.linalg.qr(jnp.vstack([triangle, row]), mode="r"), triangle
 
-        return lax.scan(step, jnp.zeros((size + 1, size + 1), points.x.dtype), points)[1]
+        # The solves wait for the decompositions. Two batched LAPACK calls at once can deadlock
+        # jaxlib's threads, which is also why these rules are not shared among the cores.
+        _, each = lax.scan(step, jnp.zeros((size + 1, size + 1), points.x.dtype), points)
+        weights = jnp.linalg.pinv(each[..., :-1]) @ each[..., -1:]
+        return jnp.sum(points.x * weights[..., 0], axis=1)
 
 
 @saved_as("ridge", settings=["penalty"])
