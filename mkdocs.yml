@@ -33,6 +33,10 @@ plugins:
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
+            show_attribute_values: false
+            show_if_no_docstring: true
+            show_labels: false
+            show_signature_annotations: true
             show_root_full_path: false
             show_root_heading: true
             show_source: false

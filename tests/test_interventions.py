@@ -32,6 +32,7 @@ def model():
 def test_the_cache_holds_the_pass(model):
     log_probs, cache = model.run(TOKENS)
     assert tuple(cache) == model.sites
+    assert model.run(TOKENS[:0])[0].shape == (0, 6, 3)
     assert_close(log_probs, model.next_log_probs(TOKENS))
     c = {site.removeprefix("blocks.1."): np.asarray(x)[0] for site, x in cache.items()}
     assert_close(c["pattern"], jax.nn.softmax(c["scores"]))

@@ -53,7 +53,10 @@ _FEWER = "Pass fewer sequences at a time, or use posterior or condition for the 
 )
 @final
 class Language(Module):
-    """q(x) = sum over tasks of q(task) q(x | task): Section 3 of Jiao et al. (2026).
+    """Tasks with a prior over them, and the exact Bayes reader of their texts.
+
+    A document is written by one task that is drawn from the prior. So the probability of a text x
+    is q(x) = the sum over tasks of q(task) q(x | task), as in Section 3 of Jiao et al. (2026).
 
     Methods take tokens `[..., time]` padded on the right with `PAD`, or anything that `encode`
     takes, and work under `jit`, `vmap` and `grad`. Row t of a per-position result follows the
@@ -72,6 +75,14 @@ class Language(Module):
         task_names: A name for each task; "0", "1", ... by default.
         delimiter: The token, by name or id, that joins a `Prompt`. `Delimited` tasks give theirs.
         eos: The token, by name or id, that ends a document. No token can follow it.
+
+    Example:
+        ```python
+        coins = lt.NGramTasks([[0.9, 0.1], [0.1, 0.9]], order=0)
+        language = lt.Language(coins, vocabulary=["H", "T"])
+        print(f"{language.posterior('H H T').probs[0]:.1f}")
+        # 0.9
+        ```
     """
 
     _tasks: AbstractTasks

@@ -76,8 +76,9 @@ class Attention(Module):
         hook: Hook,
     ) -> tuple[Float[Array, "*batch time width"], Cache]:
         positions = start + jnp.arange(projected.shape[-2], dtype=jnp.int32)
+        inner = self.key.shape[-1]
         queries, keys, values = (
-            hook(name, x.reshape(*x.shape[:-1], self.heads, -1)).swapaxes(-2, -3)
+            hook(name, x.reshape(*x.shape[:-1], self.heads, inner // self.heads)).swapaxes(-2, -3)
             for name, x in zip("qkv", jnp.split(projected, 3, axis=-1), strict=True)
         )
         if self.rotary:
@@ -99,7 +100,7 @@ class Attention(Module):
         scores = causal("scores", jnp.where(spread(earlier, scores), scores, -jnp.inf), -jnp.inf)
         pattern = causal("pattern", jax.nn.softmax(scores), 0.0)
         mixed = hook("z", matmul(pattern, values).swapaxes(-2, -3))
-        return matmul(mixed.reshape(*projected.shape[:-1], -1), self.output), Cache(keys, values)
+        return matmul(mixed.reshape(*projected.shape[:-1], inner), self.output), Cache(keys, values)
 
     def _empty_cache(self, batch: int, positions: int) -> Cache:
         size = self.key.shape[-1] // self.heads

@@ -177,6 +177,8 @@ def train(
 def _text_data(
     source: Any, model: Any, reference: Any, length: int | None, batch_size: int, targets: str
 ) -> Data:
+    if hasattr(model, "max_points"):
+        raise TypeError("A regression model is trained on a prior of lt.regression, not on text.")
     vocab_size = _vocab_size(model)
     if isinstance(source, Predictor) and not isinstance(source, Language):
         raise TypeError(

@@ -48,7 +48,7 @@ class Lessons:
         ):
             raise TypeError(
                 f"A regression prior trains a model with weights and a method predict, such as "
-                f"lt.regression.Transformer, and not a {type(model).__name__}."
+                f"lt.regression.Transformer. This {type(model).__name__} is not one."
             )
         length = getattr(model, "max_points", None) if length is None else length
         if length is None:
