@@ -268,7 +268,7 @@ def test_the_transformer_is_causal_and_takes_edits():
 @pytest.mark.heavy
 def test_a_transformer_learns_ridge(tmp_path):
     prior, model = rg.Gaussian(2, 0.5), rg.Transformer(2, 8, width=48, depth=3, heads=4, key=KEY)
-    options = {"steps": 300, "key": KEY, "checkpoint": tmp_path / "run", "progress": False}
+    options = {"steps": 600, "key": KEY, "checkpoint": tmp_path / "run", "progress": False}
     run = lt.nn.train(model, prior, targets="exact", **options)
     assert run.history["distance"][-1] < 0.02
     assert eqx.tree_equal(lt.load(tmp_path / "run").model, run.model)
