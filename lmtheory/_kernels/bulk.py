@@ -17,8 +17,8 @@ from .base import Kernel, Predictions, Texts
 
 T = TypeVar("T")
 
-Laws = Float[Array, "batch time+1 task vocab"]
-"""Log-laws. What they hold over padding is never read."""
+Laws = Float[Array, "batch prefix task vocab"]
+"""Log-laws after each of the `time + 1` prefixes. What they hold over padding is never read."""
 
 
 @dataclass(frozen=True)
