@@ -9,11 +9,11 @@ from jaxtyping import Array
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
 from .._inference.stream import Stream
-from .._numerics.limits import counts, real, require
+from .._numerics.limits import counts, require
 from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
 from .fewshot import PromptSet, answer_laws, most_likely
-from .intervals import with_intervals
+from .intervals import check_confidence, with_intervals
 from .predictor import Predictor, predictions, relative_entropy
 
 _TOKENS_PER_CALL = 2**18
@@ -50,8 +50,7 @@ def few_shot_curves(
     require(language, Language, "language")
     require(prompts, PromptSet, "prompts")
     require_same_tokens(language, predictor, "the language", "the predictor")
-    if not 0 < real(confidence, "confidence") < 1:
-        raise ValueError(f"confidence must lie between 0 and 1, but is {confidence}.")
+    check_confidence(confidence)
     if (prompts.answer_log_probs.shape[1], prompts.delimiter) != (
         language.vocab_size,
         language.delimiter,

@@ -10,6 +10,11 @@ from .._numerics.limits import real
 _RESAMPLES = 1000
 
 
+def check_confidence(confidence: float) -> None:
+    if not 0 < real(confidence, "confidence") < 1:
+        raise ValueError(f"confidence must lie between 0 and 1, but is {confidence}.")
+
+
 def with_intervals(
     name: str, values: np.ndarray, confidence: float = 0.95, mask: np.ndarray | None = None
 ) -> dict[str, Float[np.ndarray, " point"]]:
@@ -17,8 +22,7 @@ def with_intervals(
 
     With a `mask`, only some values count, and each point must have one that does.
     """
-    if not 0 < real(confidence, "confidence") < 1:
-        raise ValueError(f"confidence must lie between 0 and 1, but is {confidence}.")
+    check_confidence(confidence)
     mask = np.ones(values.shape, bool) if mask is None else mask
     low, high = (
         _wilson(values, confidence)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._evaluation import simplex
+from .._evaluation.foreign import is_foreign
 from .._evaluation.intervals import with_intervals
 from .._evaluation.strategies import named
 from .._numerics.limits import choice, require
@@ -136,6 +137,5 @@ def _flat(sample: Any, mask: Any) -> Points:
 def _guesses(predictor: Any, points: Points) -> np.ndarray:
     """A mask that only pads the ends changes no guess that counts, so a user's own needs none."""
     holes = np.any(~points.mask[:, :-1] & points.mask[:, 1:])
-    ours = type(predictor).__module__.startswith("lmtheory.")
-    mask = points.mask if holes or ours else None
+    mask = points.mask if holes or not is_foreign(predictor) else None
     return np.asarray(means_of(predictor, points.x, points.y, mask), np.float64)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from scipy import stats
 
 from .._inference.language import Language
+from .._numerics.arrays import in_dtypes_of
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
 from .._tasks.base import AbstractTasks
@@ -75,7 +76,7 @@ class _Walk(NamedTuple):
 @compiled
 def _read(tasks: AbstractTasks, tokens: Any) -> tuple[Array, Array]:
     def step(state: Any, token: Array) -> tuple[Any, tuple[Array, Array]]:
-        after = jax.tree.map(lambda x, y: x.astype(y.dtype), tasks.advance(state, token), state)
+        after = in_dtypes_of(state, tasks.advance(state, token))
         return after, (tasks.next_log_probs(state), tasks.token_log_probs(state, token))
 
     start = jax.tree.map(jnp.asarray, tasks.initial_state())
