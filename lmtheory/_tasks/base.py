@@ -106,7 +106,7 @@ class AbstractTasks(Module):
         """log q(tokens | task) for whole texts, which are in range and padded on the right.
 
         Args:
-            tokens: Ids `[..., time]`, padded on the right.
+            tokens: Ids `[batch, time]`.
 
         Returns:
             One number for each text and task.
@@ -144,7 +144,7 @@ class AbstractTasks(Module):
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
-        """Draw one token of one task, or `PAD` if its text has ended. Returns the new carry too.
+        """Draw one token of one task, or `PAD` if its text has ended.
 
         Args:
             key: A JAX random key.

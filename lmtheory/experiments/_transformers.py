@@ -208,8 +208,8 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
 
     Args:
         length: The tokens in a text.
-        num: The prompts or texts that each point is a mean over.
-        steps: The training steps of each model.
+        num: The texts that the probe is fitted and tested on.
+        steps: The training steps of the model.
         seed: Fixes everything that is random.
 
     Returns:
