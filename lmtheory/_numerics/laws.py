@@ -1,0 +1,129 @@
+"""Reading a module's tables as laws, whatever an optimiser or `eqx.tree_at` has put in them.
+
+A table's leaf holds log-weights, which an optimiser may move freely, and it is read through
+`lawful`. That gives a twin whose rows sum to 1, and which says so in its static structure. So code
+that is about to loop, or to enter a compiled function, calls `lawful` once, and the reads inside
+then cost nothing. A twin is never handed to the user, who could change its arrays again.
+"""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable
+from typing import Any, Self, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+from jaxtyping import Array, Float
+
+from .module import ADDED, Module, replaced
+
+T = TypeVar("T")
+
+_NOTES: dict[int, Any] = {}
+"""What is known of some arrays, by identity. JAX's arrays never change, so it stays true."""
+_SOUND = object()
+
+
+def note(array: Array, fact: Any = _SOUND) -> Array:
+    """Keep a fact for as long as the array lives. By default, that it can be read as it is."""
+    if id(array) not in _NOTES:
+        weakref.finalize(array, _NOTES.pop, id(array), None)
+    _NOTES[id(array)] = fact
+    return array
+
+
+def noted(array: Any) -> Any:
+    return _NOTES.get(id(array))
+
+
+def as_laws(logs: Float[Array, "*shape"], axes: tuple[int, ...] = (-1,)) -> Float[Array, "*shape"]:
+    """Log-weights scaled to sum to 1 over `axes`, with the gradient of that scaling.
+
+    A row that is a law up to rounding keeps every bit, so that draws and ties do not depend on how
+    a table got here. `-inf` stays, also where it fills a row. A known array is examined only once.
+    """
+    if (known := noted(logs)) is not None:
+        return logs if known is _SOUND else known
+    if isinstance(logs, Tracer):
+        return _scaled_on_device(logs, axes)[0]
+    with jax.ensure_compile_time_eval():
+        on_host = isinstance(logs, np.ndarray) or len(logs.devices()) == 1
+        laws, offset = _scaled(np.asarray(logs), axes) if on_host else _scaled_on_device(logs, axes)
+        if not np.isfinite(offset):
+            raise ValueError(
+                f"A table of logs with shape {logs.shape} holds NaN or +inf, so it gives no law. "
+                "If it was trained with weight decay, that has turned the -inf of a zero into NaN."
+            )
+        laws = note(jax.device_put(laws)) if offset else logs
+    if not isinstance(logs, np.ndarray):  # NumPy's arrays can be written to.
+        note(logs, laws if offset else _SOUND)
+    return laws
+
+
+def _scaled(logs: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
+    """The laws, and the most that any row was moved."""
+    xp, frozen = (np, np.asarray) if isinstance(logs, np.ndarray) else (jnp, lax.stop_gradient)
+    with np.errstate(invalid="ignore"):
+        top = frozen(logs).max(axis=axes, keepdims=True)
+        empty = top == -np.inf
+        top = xp.where(empty, 0, top)
+        centred = logs - top
+        log_sums = xp.log(xp.where(empty, 1, xp.exp(centred).sum(axis=axes, keepdims=True)))
+        offsets = abs(frozen(log_sums) + top)
+        # Each log is off by a rounding error of its own size, and their mean size is the entropy.
+        size = math.prod(logs.shape[axis] for axis in axes)
+        sound = offsets <= 4 * float(jnp.finfo(logs.dtype).eps) * (1 + math.log(size))
+        laws = xp.where(sound, logs - (log_sums - frozen(log_sums)), centred - log_sums)
+    return xp.where(logs == -np.inf, -np.inf, laws), xp.where(sound, 0, offsets).max()
+
+
+_scaled_on_device = jax.jit(_scaled, static_argnums=1)
+
+
+def read_with(function: Callable[[Array], Array]) -> dict[str, Any]:
+    """The metadata of a field that `lawful` passes through this function."""
+    return {"read_with": function}
+
+
+def laws_over(*axes: int) -> dict[str, Any]:
+    """The same for logs that sum to 1 over these axes, counted from the end."""
+    return read_with(functools.partial(as_laws, axes=axes))
+
+
+LAWS = laws_over(-1)
+
+
+class Lawful(Module):
+    """A module whose tables are declared as `eqx.field(metadata=LAWS)`, and read with `lawful`."""
+
+    _is_twin: bool = eqx.field(static=True, default=False, init=False, repr=False, metadata=ADDED)
+
+    def _twin(self) -> Self:
+        fields = {}
+        for field in dataclasses.fields(self):
+            value, read = getattr(self, field.name), field.metadata.get("read_with")
+            if read is not None and eqx.is_array(value):
+                fields[field.name] = read(value)
+            elif not field.metadata.get("static"):
+                fields[field.name] = lawful(value)
+        return replaced(self, _is_twin=True, **fields)
+
+
+def lawful(tree: T) -> T:
+    """The tree with a twin in place of every `Lawful` module in it."""
+    if isinstance(tree, Lawful):
+        return tree if tree._is_twin else tree._twin()
+    if _is_leaf(tree) or jax.tree_util.all_leaves([tree]):
+        return tree
+    return jax.tree.map(lawful, tree, is_leaf=_is_leaf)
+
+
+def _is_leaf(node: Any) -> bool:
+    # A function may compute new tables from those that it holds, and they must not pass as read.
+    return isinstance(node, Lawful) or callable(node)
