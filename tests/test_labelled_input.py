@@ -21,9 +21,9 @@ MOVES = np.array([[0.9, 0.1, 0], [0, 0.5, 0.5], [0.2, 0, 0.8]])
         pd.Series([0.8, 0.2], ["bent", "fair"]),
         {"bent": 0.8, "fair": 0.2},
         pd.Series([0.2, 0.8]),
-        pd.Series([0.2, 0.8], ["first", "second"]),
+        pd.Series([0.2, 0.8], [10, 20]),
     ],
-    ids=["series", "dict", "no labels", "other labels"],
+    ids=["series", "dict", "no labels", "row numbers"],
 )
 def test_a_prior_is_read_by_name(prior):
     assert_close(coins(prior=prior, **NAMES).prior, [0.2, 0.8])
@@ -37,7 +37,7 @@ def test_a_prior_is_read_by_name(prior):
     ("prior", "message"),
     [
         ({"fiar": 1.0}, "Unknown task in prior 'fiar'. The nearest known name is 'fair'"),
-        (pd.Series([0.8, 0.2], ["bent", "fiar"]), "The task 'bent' has the id 1"),
+        (pd.Series([0.8, 0.2], ["bent", "fiar"]), "Unknown task in prior 'fiar'"),
         ({0.2, 0.8}, "prior is a set"),
         (np.ma.array([0.2, 0.8], mask=[0, 1]), "prior has masked entries"),
     ],

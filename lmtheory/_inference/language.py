@@ -27,6 +27,7 @@ from .._numerics.tables import (
 from .._storage.saving import saved_as
 from .._tasks.base import AbstractTasks, require_length
 from .._tasks.contract import check_tasks
+from .._tasks.labelled import task_labels
 from .._text.batch import Batch, per_sequence, warn_of_length
 from .._text.labelled import by_name
 from .._text.names import find
@@ -67,11 +68,10 @@ class Language(Module):
 
     Args:
         tasks: The family of tasks.
-        prior: q(task), uniform by default. A dict, or a pandas Series whose index is the task
-            names, is read by name.
+        prior: q(task), uniform by default. A dict or a pandas Series is read by name.
         vocabulary: A name for each token; "0", "1", ... by default. If it lacks only the delimiter
             that `Delimited` added, that is named `delimiter`, or else ";". Further kinds of
-            delimiter are then ";2", ";3", ...
+            delimiter are then ";2", ";3", ... Tables with labels are put in its order.
         task_names: A name for each task; "0", "1", ... by default.
         delimiter: The token, by name or id, that joins a `Prompt`. `Delimited` tasks give theirs.
         eos: The token, by name or id, that ends a document. No token can follow it.
@@ -105,12 +105,16 @@ class Language(Module):
         eos: str | int | None = None,
     ) -> None:
         check_tasks(tasks)
-        self._tasks, self._execution = tasks, Execution()
+        self._execution = Execution()
         if prior is None:
             prior = np.full(tasks.num_tasks, 1 / tasks.num_tasks)
         self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter)
         self._task_names = naming.name_tasks(tasks, task_names)
-        self.log_prior = log_table(self._by_task(prior, "prior"), "prior", task_=tasks.num_tasks)
+        tokens = None if vocabulary is None else self.vocabulary
+        self._tasks = naming.in_named_order(tasks, tokens, self._task_names)
+        names = self._task_names or task_labels(tasks)
+        prior = by_name(prior, names, tasks.num_tasks, "task", "prior")
+        self.log_prior = log_table(prior, "prior", task_=tasks.num_tasks)
         self.eos = None if eos is None else find(eos, self.vocabulary, "eos")
         if self.eos is not None and (
             self.eos == self.delimiter or tasks.text_structure().is_delimiter(self.eos)

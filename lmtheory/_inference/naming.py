@@ -1,5 +1,6 @@
 """How a `Language` ties names to the ids of its tokens and tasks."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from .._numerics.containers import as_list
 from .._numerics.logspace import float_dtype
+from .._numerics.module import replaced
 from .._tasks.base import AbstractTasks
+from .._tasks.delimited import Delimited
 from .._tasks.structure import TextStructure
+from .._tasks.union import UnionTasks
+from .._tasks.wrapped import AbstractWrappedTasks
+from .._text.axes import AbstractLabelled, in_order_of, labels_in, unlabelled
 from .._text.names import as_names, find
 from .._text.prompt import Prompt
 from .._text.tokens import as_ids, as_tokens, narrow
@@ -58,6 +64,36 @@ def name_tasks(tasks: AbstractTasks, names: Sequence[str] | None) -> tuple[str, 
     if len(checked) != tasks.num_tasks:
         raise ValueError(f"task_names has {len(checked)} names for {tasks.num_tasks} tasks.")
     return checked
+
+
+def in_named_order(
+    tasks: AbstractTasks, tokens: Sequence[str] | None, names: Sequence[str] | None
+) -> AbstractTasks:
+    """The family, with any labelled tables in the order of the tokens' and the tasks' names."""
+    tasks = in_order_of(tokens, "token", tasks, "vocabulary")
+    if names is not None and labels_in(tasks, "task"):
+        tasks = _tasks_in_order(tasks, names, 0)
+    return unlabelled(tasks)
+
+
+def _tasks_in_order(tasks: AbstractTasks, names: Sequence[str], first: int) -> AbstractTasks:
+    """The family's tasks are the language's from `first` on. A switch's inner ones are not."""
+    if isinstance(tasks, UnionTasks):
+        firsts = itertools.accumulate((x.num_tasks for x in tasks.families), initial=first)
+        parts = (
+            _tasks_in_order(x, names, at) for x, at in zip(tasks.families, firsts, strict=False)
+        )
+        return replaced(tasks, families=tuple(parts))
+    if (
+        isinstance(tasks, Delimited | AbstractWrappedTasks)
+        and tasks.num_tasks == tasks.tasks.num_tasks
+    ):
+        return replaced(tasks, tasks=_tasks_in_order(tasks.tasks, names, first))
+    if not isinstance(tasks, AbstractLabelled):
+        return tasks
+    last = first + tasks.num_tasks
+    where = "task_names" if tasks.num_tasks == len(names) else f"task_names[{first}:{last}]"
+    return in_order_of(names[first:last], "task", tasks, where)
 
 
 def task_ids(

@@ -46,6 +46,10 @@ def as_list(values: Any) -> Any:
     return values
 
 
-def labels_of(values: Any) -> Sequence[Any] | None:
-    """The index of a pandas Series or DataFrame, told by its shape so that pandas is not needed."""
-    return list(values.index) if hasattr(values, "iloc") else None
+def labels_of(values: Any) -> Sequence[Sequence[Any]] | None:
+    """The labels on each axis of a table from pandas or xarray, neither of which is imported."""
+    if hasattr(values, "iloc"):
+        return values.axes
+    if hasattr(values, "get_index"):
+        return [values.get_index(axis) for axis in values.dims]
+    return None

@@ -95,7 +95,7 @@ def check_shape(table: Table, name: str, **axes: int | None) -> None:
         axis.rstrip("_") + ("" if size is None else f"={size}") for axis, size in axes.items()
     )
     lacks_task = table.ndim == len(sizes) - 1 and next(iter(axes)) == "task"
-    hint = f" For a single task, pass {name}[None]." if lacks_task else ""
+    hint = f" For a single task, pass {name}[None] or [{name}]." if lacks_task else ""
     raise ValueError(f"{name} must have shape [{layout}], but has shape {table.shape}.{hint}")
 
 

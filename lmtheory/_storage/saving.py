@@ -31,6 +31,7 @@ class Format(NamedTuple):
     arrays: Sequence[str]
     parts: Sequence[str]
     alone: bool
+    optional: Sequence[str]
 
 
 FORMATS: dict[str, Format] = {}
@@ -44,6 +45,7 @@ def saved_as(
     arrays: Sequence[str] = (),
     parts: Sequence[str] = (),
     alone: bool = True,
+    optional: Sequence[str] = (),
 ) -> Callable[[C], C]:
     """Declare which attributes of a class `save` writes.
 
@@ -57,11 +59,13 @@ def saved_as(
         arrays: Other arrays.
         parts: Objects that are saved in their turn, or tuples of them. A first `_` is dropped.
         alone: Whether a file may hold this object by itself.
+        optional: Settings that are written only if they are neither None nor empty, so that a
+            file without them reads as it did before the class had them.
     """
     named = settings if isinstance(settings, Mapping) else {x.lstrip("_"): x for x in settings}
 
     def declare(cls: C) -> C:
-        FORMATS[kind] = Format(kind, cls, named, logs, arrays, parts, alone)
+        FORMATS[kind] = Format(kind, cls, named, logs, arrays, parts, alone, optional)
         return cls
 
     return declare
@@ -83,6 +87,7 @@ def describe(thing: Any, prefix: str = "") -> Saved:
     if is_traced(thing):
         raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
     settings = {name: getattr(thing, attribute) for name, attribute in own.settings.items()}
+    settings |= {x.lstrip("_"): value for x in own.optional if (value := getattr(thing, x))}
     description = {"kind": own.kind, "settings": settings}
     tables = {name: getattr(thing, name) for name in (*own.logs, *own.arrays)}
     for name in (name for name, x in tables.items() if callable(x)):

@@ -2,7 +2,6 @@
 
 from typing import Any, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -13,6 +12,7 @@ from .._kernels.hidden import Hidden
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.module import replaced
 from .._numerics.tables import (
     TableLike,
     as_parameter,
@@ -22,12 +22,13 @@ from .._numerics.tables import (
     log_table,
 )
 from .._storage.saving import saved_as
-from .base import AbstractTasks
+from .._text.axes import Order, with_saved_labels
+from .labelled import AbstractLabelledTasks, lined_up
 
 
-@saved_as("edge-hmm", logs=["log_initial", "log_edges"])
+@saved_as("edge-hmm", logs=["log_initial", "log_edges"], optional=["_labels"])
 @final
-class EdgeHMMTasks(AbstractTasks):
+class EdgeHMMTasks(AbstractLabelledTasks):
     """q(x1 ... xt | task) = initial @ edges[x1] @ ... @ edges[xt] @ 1, for each task.
 
     This is the form used in computational mechanics. The belief after t tokens is the law of the
@@ -43,12 +44,22 @@ class EdgeHMMTasks(AbstractTasks):
     log_edges: Float[Array, "task vocab state state"]
 
     def __init__(self, initial: TableLike, edges: TableLike) -> None:
+        (initial, edges), self._labels = lined_up(
+            {
+                "initial": (initial, ["task", "state"]),
+                "edges": (edges, ["task", "token", "state", "state"]),
+            }
+        )
         self.log_initial = log_table(initial, "initial", task=None, state=None)
         tasks, states = self.log_initial.shape
         table = entries(edges, "edges")
         check_shape(table, "edges", task=tasks, token=None, state=states, state_=states)
         by_state = log_laws(table.swapaxes(1, 2), edges, "edges.swapaxes(1, 2)", outcome_axes=2)
         self.log_edges = as_parameter(by_state.swapaxes(1, 2))
+
+    @classmethod
+    def _restore(cls, labels: Any = (), **tables: TableLike) -> "EdgeHMMTasks":
+        return with_saved_labels(cls(**tables), labels)
 
     @property
     def num_tasks(self) -> int:
@@ -88,8 +99,8 @@ class EdgeHMMTasks(AbstractTasks):
     def log_beliefs(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
         return state
 
-    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
-        return jax.tree.map(lambda table: table[indices], self)
+    def _with_tokens(self, order: Order) -> "EdgeHMMTasks":
+        return replaced(self, log_edges=self.log_edges[:, order])
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))

@@ -13,6 +13,7 @@ from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._storage.saving import saved_as
+from .._text.axes import labels_in
 from .base import AbstractTasks
 from .contract import check_tasks
 from .structure import TextStructure
@@ -46,6 +47,11 @@ class GeneratedTasks(AbstractTasks):
             check_tasks(family)
             if family.text_structure().delimiter is not None:
                 raise TypeError("Put the delimiter outside: lt.Delimited(lt.GeneratedTasks(...)).")
+            if labels_in(family, "token"):
+                raise TypeError(
+                    "make gives tables with labels, which a language cannot put in its order. "
+                    "Pass their .to_numpy(), in the order of the vocabulary."
+                )
             leading = {
                 leaf.shape[:1] for leaf in jax.tree.leaves(jax.eval_shape(family.initial_state))
             }

@@ -3,7 +3,6 @@
 from typing import Any, final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -15,6 +14,7 @@ from .._kernels.hidden import Hidden, sparse_width
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.module import replaced
 from .._numerics.tables import (
     TableLike,
     as_parameter,
@@ -24,12 +24,13 @@ from .._numerics.tables import (
     log_table,
 )
 from .._storage.saving import saved_as
-from .base import AbstractTasks
+from .._text.axes import Order, with_saved_labels
+from .labelled import AbstractLabelledTasks, lined_up
 
 
-@saved_as("hmm", logs=["log_initial", "log_transitions", "log_emissions"])
+@saved_as("hmm", logs=["log_initial", "log_transitions", "log_emissions"], optional=["_labels"])
 @final
-class HMMTasks(AbstractTasks):
+class HMMTasks(AbstractLabelledTasks):
     """One hidden Markov model for each task. The initial state emits the first token.
 
     Scoring costs O(state^2) a token and task, or O(width^2) when each token has at most `width`
@@ -48,6 +49,13 @@ class HMMTasks(AbstractTasks):
     """How sparse the emissions were when this was built: a hint, which the kernel checks."""
 
     def __init__(self, initial: TableLike, transitions: TableLike, emissions: TableLike) -> None:
+        (initial, transitions, emissions), self._labels = lined_up(
+            {
+                "initial": (initial, ["task", "state"]),
+                "transitions": (transitions, ["task", "state", "state"]),
+                "emissions": (emissions, ["task", "state", "token"]),
+            }
+        )
         self.log_initial = log_table(initial, "initial", task=None, state=None)
         tasks, states = self.log_initial.shape
         self.log_transitions = log_table(
@@ -57,6 +65,10 @@ class HMMTasks(AbstractTasks):
         check_shape(table, "emissions", task=tasks, state=states, token=None)
         logs = log_laws(table, emissions, "emissions")
         self.log_emissions, self._width = as_parameter(logs), sparse_width(logs)
+
+    @classmethod
+    def _restore(cls, labels: Any = (), **tables: TableLike) -> "HMMTasks":
+        return with_saved_labels(cls(**tables), labels)
 
     @property
     def num_tasks(self) -> int:
@@ -96,8 +108,8 @@ class HMMTasks(AbstractTasks):
     def log_beliefs(self, state: HMMState) -> Float[Array, "task state"]:
         return state.log_last
 
-    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
-        return jax.tree.map(lambda table: table[indices], self)
+    def _with_tokens(self, order: Order) -> "HMMTasks":
+        return replaced(self, log_emissions=self.log_emissions[:, :, order])
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array]:
         """The state that emitted the last token, and the one that will emit the next."""

@@ -5,11 +5,10 @@ and appending token v to the history in row r leads to row `r * V + v + 1`.
 """
 
 import abc
-from typing import Any
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
@@ -17,8 +16,10 @@ from .._kernels.base import Kernel
 from .._kernels.lookup import Lookup, walk
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
+from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs
-from .base import AbstractTasks
+from .._text.axes import Order
+from .labelled import AbstractLabelledTasks
 
 
 def first_row(vocab_size: int, length: int) -> int:
@@ -33,7 +34,7 @@ def saved_levels(rows: SavedLogs, levels: int) -> list[SavedLogs]:
     return [SavedLogs(x.reshape(tasks, *[size] * (n + 1))) for n, x in enumerate(pieces)]
 
 
-class AbstractLookupTasks(AbstractTasks):
+class AbstractLookupTasks(AbstractLabelledTasks):
     """The state is the current row, which is the same for every task."""
 
     log_rows: eqx.AbstractVar[Float[Array, "task row vocab"]]
@@ -70,8 +71,13 @@ class AbstractLookupTasks(AbstractTasks):
     def advance(self, state: Int[Array, " task"], token: Int[Array, ""]) -> Int[Array, " task"]:
         return self._next_row(state, jnp.asarray(token, jnp.int32))
 
-    def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
-        return jax.tree.map(lambda table: table[indices], self)
+    def _with_tokens(self, order: Order) -> "AbstractLookupTasks":
+        # Each history is renumbered too. A last row that stands for no history stays last.
+        size, levels = self.log_rows.shape[1], [np.zeros(1, int)]
+        while sum(map(len, levels)) + len(levels[-1]) * len(order) <= size:
+            levels.append((levels[-1][:, None] * len(order) + order + 1).ravel())
+        rows = np.concatenate([*levels, np.arange(sum(map(len, levels)), size)])
+        return replaced(self, log_rows=self.log_rows[:, rows[:, None], order[None]])
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.zeros((), jnp.int32)

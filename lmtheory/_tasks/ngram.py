@@ -1,6 +1,6 @@
 """Markov chains of any order."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,10 +20,12 @@ from .._numerics.tables import (
     namespace,
 )
 from .._storage.saving import saved_as
+from .._text.axes import rank_of, with_saved_labels
+from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
-@saved_as("ngram", settings=["order"], logs=["log_rows"])
+@saved_as("ngram", settings=["order"], logs=["log_rows"], optional=["_labels"])
 @final
 class NGramTasks(AbstractLookupTasks):
     """q(token | history, task) = transitions[task, the last k tokens, token].
@@ -43,6 +45,10 @@ class NGramTasks(AbstractLookupTasks):
     def __init__(
         self, transitions: TableLike, initial: TableLike | None = None, *, order: int | None = None
     ) -> None:
+        context = ["task", *["token"] * (rank_of(transitions) - 2)]
+        (transitions, initial), self._labels = lined_up(
+            {"transitions": (transitions, [*context, "token"]), "initial": (initial, context)}
+        )
         table = entries(transitions, "transitions")
         self.order = _order(table.shape, order)
         table = log_laws(table, transitions, "transitions")
@@ -56,10 +62,10 @@ class NGramTasks(AbstractLookupTasks):
         self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
 
     @classmethod
-    def _restore(cls, rows: SavedLogs, order: int) -> "NGramTasks":
+    def _restore(cls, rows: SavedLogs, order: int, labels: Any = ()) -> "NGramTasks":
         tasks = cls(saved_levels(rows, count(order, "order") + 1)[-1], order=order)
         log_rows = log_table(rows, "rows", task_=None, row=tasks.log_rows.shape[1], token=None)
-        return replaced(tasks, log_rows=log_rows)
+        return with_saved_labels(replaced(tasks, log_rows=log_rows), labels)
 
     @property
     def transitions(self) -> Float[Array, "task *context vocab"]:
@@ -98,17 +104,17 @@ def _order(shape: tuple[int, ...], order: int | None) -> int:
     if len(shape) < 2 or len(set(shape[1:])) > 1:
         raise ValueError(
             "transitions must have shape [task, c1, ..., ck, token], with the vocabulary's size on "
-            f"every axis but the first, but has shape {shape}. For one task, pass P[None]."
+            f"every axis but the first, but has shape {shape}. For one task, pass P[None] or [P]."
         )
     if order is None and len(shape) == 2 and shape[0] == shape[1] > 1:
         raise ValueError(
             f"transitions has shape {shape}, which could be one chain or {shape[0]} unigram tasks. "
-            "For one chain, pass P[None]. For unigram tasks, pass order=0."
+            "For one chain, pass P[None] or [P]. For unigram tasks, pass order=0."
         )
     if order is not None and count(order, "order") != len(shape) - 2:
         raise ValueError(
             f"order={order} needs transitions with {order + 2} axes, [task, c1, ..., ck, token], "
-            f"but the shape is {shape}. For one task, pass P[None]."
+            f"but the shape is {shape}. For one task, pass P[None] or [P]."
         )
     return len(shape) - 2
 

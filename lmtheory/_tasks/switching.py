@@ -32,6 +32,7 @@ from .._storage.saving import saved_as
 from .._text.labelled import by_name
 from .base import AbstractTasks, kernel_of
 from .contract import check_tasks
+from .labelled import task_labels
 from .structure import TextStructure
 
 
@@ -46,9 +47,8 @@ def log_inner_prior(tasks: AbstractTasks, prior: Any) -> Float[Array, " inner"]:
     """The checked law from which an inner task is drawn."""
     check_tasks(tasks)
     size = tasks.num_tasks
-    prior = (
-        np.full(size, 1 / size) if prior is None else by_name(prior, None, size, "task", "prior")
-    )
+    prior = by_name(prior, task_labels(tasks), size, "task", "prior")
+    prior = np.full(size, 1 / size) if prior is None else prior
     return log_table(prior, "prior", task_=size)
 
 

@@ -1,7 +1,7 @@
 """Tasks that may depend on the whole history in any way."""
 
 from collections.abc import Sequence
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -9,10 +9,12 @@ from jaxtyping import Array, Float, Int
 
 from .._numerics.tables import SavedLogs, TableLike, check_shape, entries, log_table
 from .._storage.saving import saved_as
+from .._text.axes import with_saved_labels
+from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
-@saved_as("table", settings=["max_length"], logs=["log_rows"])
+@saved_as("table", settings=["max_length"], logs=["log_rows"], optional=["_labels"])
 @final
 class TableTasks(AbstractLookupTasks):
     """Tasks with a table of next-token laws for every history, so they may have any law.
@@ -34,6 +36,9 @@ class TableTasks(AbstractLookupTasks):
     def __init__(self, tables: Sequence[TableLike]) -> None:
         if not isinstance(tables, list | tuple) or not tables:
             raise ValueError("tables must be a non-empty list, with one table for each position.")
+        tables, self._labels = lined_up(
+            {f"tables[{n}]": (x, ["task", *["token"] * (n + 1)]) for n, x in enumerate(tables)}
+        )
         first = entries(tables[0], "tables[0]")
         check_shape(first, "tables[0]", task=None, token=None)
         num_tasks, vocab_size = first.shape
@@ -48,8 +53,8 @@ class TableTasks(AbstractLookupTasks):
         self.max_length = len(tables)
 
     @classmethod
-    def _restore(cls, rows: SavedLogs, max_length: int) -> "TableTasks":
-        return cls(saved_levels(rows, max_length))
+    def _restore(cls, rows: SavedLogs, max_length: int, labels: Any = ()) -> "TableTasks":
+        return with_saved_labels(cls(saved_levels(rows, max_length)), labels)
 
     @property
     def tables(self) -> list[Float[Array, "task *history vocab"]]:

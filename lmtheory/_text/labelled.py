@@ -4,15 +4,25 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from .._numerics.containers import labels_of
 from .._numerics.tables import Logs
+from .axes import Axis, aligned, rank_of
 from .names import canonical, find, quote
 
 
-def by_name(values: Any, names: Sequence[str] | None, size: int, what: str, name: str) -> Any:
-    """A dict, a pandas Series or a square DataFrame in the order of `names`. Else `values`.
+def by_name(
+    values: Any,
+    names: Sequence[str] | None,
+    size: int,
+    what: str,
+    name: str,
+    rank: int | None = None,
+) -> Any:
+    """A dict, or a table with labels, in the order of `names`. Anything else comes back as it is.
 
-    A dict may leave zeros out. Labels that are not the names go by position.
+    A dict, or a Series with an index of strings, may leave zeros out.
 
     Args:
         values: The user's table.
@@ -20,34 +30,40 @@ def by_name(values: Any, names: Sequence[str] | None, size: int, what: str, name
         size: The number of entries.
         what: What an entry is, such as "task".
         name: The argument's name.
+        rank: How many of the last axes list those entries; by default all.
     """
-    if isinstance(values, Logs):
-        return type(values)(_in_order(values.values, names, size, what, name, -math.inf))
-    return _in_order(values, names, size, what, name, 0.0)
-
-
-def _in_order(
-    values: Any, names: Sequence[str] | None, size: int, what: str, name: str, zero: float
-) -> Any:
-    labels = labels_of(values)
-    if labels is None and not isinstance(values, Mapping):
+    is_logs = isinstance(values, Logs)
+    table = values.values if is_logs else values
+    if not isinstance(table, Mapping | list | tuple) and labels_of(table) is None:
         return values
+    where = f"the {what} names" if names else f"the {what} names, which are 0, 1, ... by default"
     names = tuple(map(str, range(size))) if names is None else names
-    if labels is None:
-        ids, table = _ids(names), [zero] * size
-        places = [
-            ids[key] if key in ids else find(key, names, f"{what} in {name}") for key in values
-        ]
-        if len(set(places)) < len(places):
-            raise ValueError(f"{name} gives a {what} twice.")
-        for place, value in zip(places, values.values(), strict=True):
-            table[place] = value
-        return table
-    frame: Any = values
-    values = frame.iloc[_order(labels, names, what, name)]
-    if values.ndim == 2:
-        values = values.iloc[:, _order(list(values.columns), names, what, name)]
-    return values
+    labels = labels_of(table) or ()
+    if isinstance(table, Mapping):
+        table = _filled(list(table), list(table.values()), names, what, name, is_logs)
+    elif len(labels) == 1 and any(isinstance(label, str) for label in labels[0]):
+        try:
+            table = _filled(list(labels[0]), np.asarray(table), names, what, name, is_logs)
+        except ValueError as error:
+            raise ValueError(f"{error} To read it by position, pass its .to_numpy().") from None
+    else:
+        axes = rank_of(table)
+        rank = axes if rank is None else min(rank, axes)
+        kinds = [None] * (axes - rank) + [what] * rank
+        (table,), _ = aligned({name: (table, kinds)}, [Axis(what, tuple(names), where)])
+    return type(values)(table) if is_logs else table
+
+
+def _filled(
+    keys: list[Any], values: Any, names: Sequence[str], what: str, name: str, is_logs: bool
+) -> list[Any]:
+    ids, table = _ids(names), [-math.inf if is_logs else 0.0] * len(names)
+    places = [ids[key] if key in ids else find(key, names, f"{what} in {name}") for key in keys]
+    if len(set(places)) < len(places):
+        raise ValueError(f"{name} gives a {what} twice.")
+    for place, value in zip(places, values, strict=True):
+        table[place] = value
+    return table
 
 
 def require_same_ids(first: Any, second: Any, what: str, sides: tuple[str, str]) -> None:
@@ -71,11 +87,3 @@ def require_same_tokens(first: Any, second: Any, *sides: str) -> None:
 
 def _ids(labels: Sequence[Any]) -> dict[str, int]:
     return {canonical(x): index for index, x in enumerate(labels) if isinstance(x, str)}
-
-
-def _order(labels: Sequence[Any], names: Sequence[str], what: str, name: str) -> list[int]:
-    ids = _ids(labels)
-    if len(labels) == len(names) and ids.keys() == set(names):
-        return [ids[each] for each in names]
-    require_same_ids(names, labels, what, (f"the {what} names", name))
-    return list(range(len(labels)))

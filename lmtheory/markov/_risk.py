@@ -21,7 +21,8 @@ from .._evaluation.predictor import Predictor, predictions
 from .._numerics.limits import check_size, choice, count, require
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.tables import Table, TableLike, as_table, namespace, normalized
-from .._text.labelled import require_same_tokens
+from .._text.axes import aligned, rank_of
+from .._text.labelled import by_name, require_same_tokens
 from ._fitting import all_contexts, check_table
 from ._shift import MAX_ENTRIES
 from ._source import Source, Start
@@ -55,7 +56,7 @@ def risk(
     require(source, Source, "source")
     require_same_tokens(source, hypotheses, "the source", "the model")
     inferred = n is None
-    tables, n = as_hypotheses(hypotheses, n, source.vocab_size)
+    tables, n = as_hypotheses(hypotheses, n, source)
     if inferred and n > source.order:
         raise ValueError(
             f"hypotheses could be a stack, or one table with a context of {n}, so pass n."
@@ -92,7 +93,7 @@ def empirical_risk(
     tokens = as_windows(windows)
     require_same_tokens(source, hypotheses, "the source", "the model")
     context = tokens.shape[-1] - 1
-    tables, n = as_hypotheses(hypotheses, context if n is None else n, source and source.vocab_size)
+    tables, n = as_hypotheses(hypotheses, context if n is None else n, source)
     if n > context:
         raise ValueError(f"n is {n}, but the windows have a context of {context} tokens.")
     if choice(loss, "loss", "brier", "shifted", "distance") != "distance":
@@ -139,7 +140,7 @@ def largest_deviation(
     gaps = seen - law.astype(seen.dtype)
     xp = namespace(gaps, hypotheses)
     if hypotheses is not None:
-        tables, _ = as_hypotheses(hypotheses, tokens.shape[-1] - 1, size)
+        tables, _ = as_hypotheses(hypotheses, tokens.shape[-1] - 1, source)
         return xp.abs(expected(gaps, losses(tables.reshape(-1, *gaps.shape[-2:]), loss))).max(-1)
     # Each context adds a |G|^2 - 2 gaps . G, which is extreme at a vertex or nearest to gaps / a.
     total = gaps.sum(axis=-1, keepdims=True)
@@ -151,7 +152,7 @@ def largest_deviation(
 
 
 def as_hypotheses(
-    hypotheses: Any, n: int | None, vocab_size: int | None
+    hypotheses: Any, n: int | None, source: Source | None
 ) -> tuple[Float[Table, "*class context token"], int]:
     """Tables with their contexts on one axis, and n."""
     if isinstance(hypotheses, Predictor) or callable(hypotheses):
@@ -160,9 +161,15 @@ def as_hypotheses(
         size = model_laws(hypotheses, np.zeros((1, count(n, "n")), np.int32)).shape[-1]
         check_table(size, n, "Lower n.")
         hypotheses = model_laws(hypotheses, all_contexts(size, n)).reshape((size,) * (n + 1))
+    n = max(rank_of(hypotheses) - 1, 0) if n is None else count(n, "n")
+    if source is None:  # The ids are then those of the first table with labels.
+        kinds = [None] * (rank_of(hypotheses) - n - 1) + ["token"] * (n + 1)
+        (hypotheses,), _ = aligned({"hypotheses": (hypotheses, kinds)})
+    else:
+        names = source.vocabulary
+        hypotheses = by_name(hypotheses, names, len(names), "token", "hypotheses", n + 1)
     tables = as_table(hypotheses, "hypotheses")
-    n = max(tables.ndim - 1, 0) if n is None else count(n, "n")
-    size = vocab_size or (tables.shape[-1] if tables.ndim else 0)
+    size = source.vocab_size if source else (tables.shape[-1] if tables.ndim else 0)
     if tables.ndim <= n or tables.shape[-n - 1 :] != (size,) * (n + 1):
         raise ValueError(
             f"With a context of {n} and {size} tokens, hypotheses must end in {n + 1} axes of size "

@@ -24,6 +24,7 @@ from .._numerics.tables import (
 from .._storage.saving import saved_as
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks
+from .._text.axes import rank_of
 from .._text.labelled import by_name, require_same_ids
 from .._text.names import as_names
 from .._text.tokens import as_ids, as_tokens
@@ -403,7 +404,7 @@ class Source:
         shape, size = self.transitions.shape[:-1], len(self._analysis.table)
         if start is None:
             return self.stationary().ravel()
-        if self.order == 1:
+        if self.order == 1 or rank_of(start) == self.order:
             start = by_name(start, self.vocabulary, self.vocab_size, "token", "start")
         values = self.encode(start) if isinstance(start, str) else as_array(start, "start")
         values = np.atleast_1d(values) if self.order else np.asarray(values)

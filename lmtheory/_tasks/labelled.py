@@ -1,0 +1,36 @@
+"""Families that are tables alone, which may have come with labels."""
+
+import abc
+from typing import Any
+
+import jax
+from jaxtyping import Array, Int
+
+from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, without_labels
+from .base import AbstractTasks
+
+
+class AbstractLabelledTasks(AbstractTasks, AbstractLabelled):
+    """Every array has a leading task axis."""
+
+    def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractLabelledTasks":
+        return without_labels(jax.tree.map(lambda table: table[indices], self), "task")
+
+    def _permuted(self, kind: str, order: Order) -> "AbstractLabelledTasks":
+        return self.subfamily(order) if kind == "task" else self._with_tokens(order)
+
+    @abc.abstractmethod
+    def _with_tokens(self, order: Order) -> "AbstractLabelledTasks":
+        """The same law, with the token `order[i]` renumbered as i."""
+
+
+def lined_up(tables: dict[str, tuple[Any, Kinds]]) -> tuple[list[Any], tuple[Axis, ...]]:
+    """`aligned`, without the order of the states, which nothing outside a family names."""
+    values, axes = aligned(tables)
+    return values, tuple(axis for axis in axes if axis.kind != "state")
+
+
+def task_labels(tasks: AbstractTasks) -> tuple[str, ...] | None:
+    """What a family's tables called its tasks."""
+    axis = tasks.labelled("task") if isinstance(tasks, AbstractLabelled) else None
+    return None if axis is None else axis.names
