@@ -64,7 +64,9 @@ def test_the_weights_are_those_of_em_and_the_intervals_those_of_refitting(settin
     again = [
         lt.strategy_weights(model, readers, tokens[x]).weights["bigram retrieval"] for x in picks
     ]
-    width = fit.high["bigram retrieval"] - fit.low["bigram retrieval"]
+    # The allowance for unseen long tails fades with many texts, and the width falls as the root.
+    fit = lt.strategy_weights(model, readers, np.tile(tokens, (16, 1)))
+    width = 4 * (fit.high["bigram retrieval"] - fit.low["bigram retrieval"])
     assert width == pytest.approx(4 * np.std(again), rel=0.35)
 
 
@@ -73,6 +75,7 @@ def test_strategies_that_cannot_be_told_apart_are_named(setting):
     with pytest.warns(UserWarning, match="strategies 'bigram retrieval', 'copy' cannot"):
         fit = lt.strategy_weights(pool, readers | {"copy": pool}, tokens)
     assert fit.weights["copy"] + fit.weights["bigram retrieval"] == pytest.approx(1)
+    assert (fit.low["copy"], fit.high["copy"]) == pytest.approx((0, 1))
     with pytest.raises(ValueError, match="infinitely far"):
         lt.strategy_weights(pool, {"x": lt.Language(lt.NGramTasks([[1, 0, 0]]))}, tokens)
     with pytest.raises(TypeError, match="must be a dict"):
@@ -85,19 +88,6 @@ def test_curves_skip_the_padding(setting):
     assert_close(table["kl"], lt.kl(pool, readers["bigram inference"], tokens).mean(axis=0))
     whole = lt.kl_curves(pool, {"x": readers["bigram inference"]}, tokens[1::2])
     np.testing.assert_allclose(table["kl_high"][10:], whole["kl_high"][10:], rtol=0.1)
-
-
-def test_seeds_combine_into_bands():
-    history = {
-        "run": [0, 1, 0, 1],
-        "step": [0, 0, 5, 5],
-        "kl": [1.0, 3, 0.5, 0.5],
-        "kl_low": [0.0] * 4,
-    }
-    expected = {"step": [0, 5], "kl": [2, 0.5], "kl_low": [1, 0.5], "kl_high": [3, 0.5]}
-    assert {k: x.tolist() for k, x in lt.across_seeds(history).items()} == expected
-    with pytest.raises(ValueError, match="'step' differs"):
-        lt.across_seeds([{"step": [0]}, {"step": [1]}])
 
 
 def test_the_figures_show_their_numbers_and_no_legend_covers_them():

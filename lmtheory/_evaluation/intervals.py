@@ -1,13 +1,12 @@
 """Means and quantiles over independent samples, with confidence intervals."""
 
-from collections.abc import Iterator
-
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float, Int
 
 from .._numerics.limits import real
 
-_RESAMPLES = 1000
+FEWEST = 16
+"""Fewer samples than this say too little of their own spread and skew to give an interval."""
 
 
 def check_confidence(confidence: float) -> None:
@@ -16,27 +15,66 @@ def check_confidence(confidence: float) -> None:
 
 
 def with_intervals(
-    name: str, values: np.ndarray, confidence: float = 0.95, mask: np.ndarray | None = None
+    name: str,
+    values: np.ndarray,
+    confidence: float = 0.95,
+    mask: np.ndarray | None = None,
+    *,
+    within: tuple[float, float] | None = None,
 ) -> dict[str, Float[np.ndarray, " point"]]:
     """The columns `name`, `<name>_low` and `<name>_high` for values `[point, num]`.
 
-    With a `mask`, only some values count, and each point must have one that does.
+    A point's values must be independent. With a `mask`, only some of them count. The ends are NaN
+    at a point with fewer than `FEWEST`.
+
+    The ends stay `within` the range that a value can take, which by default is the range that was
+    seen. If a given range is finite, they also allow for values too rare to have been drawn.
     """
     check_confidence(confidence)
     mask = np.ones(values.shape, bool) if mask is None else mask
-    low, high = (
-        _wilson(values, confidence)
-        if values.dtype == bool
-        else _bootstrap(values, confidence, mask)
-    )
-    mean = values.mean(axis=1, dtype=np.float64, where=mask)
+    num, counted = mask.sum(axis=1), np.where(mask, values, 0).astype(np.float64)
+    with np.errstate(invalid="ignore", divide="ignore"):  # A point may have no values.
+        mean = counted.sum(axis=1) / num
+        if values.dtype == bool:
+            ends = _clopper_pearson(counted.sum(axis=1), num, confidence)
+        else:
+            deviations = np.where(mask, counted - mean[:, None], 0.0)
+            ends = mean + margins(deviations, confidence, num, num - 1.0)
+            if within is None:
+                least = counted.min(axis=1, where=mask, initial=np.inf)
+                ends = ends.clip(least, counted.max(axis=1, where=mask, initial=-np.inf))
+            else:
+                ends = _inside(ends, mean, within, 1 - ((1 - confidence) / 2) ** (1 / num))
+            # An infinite mean is certain. Rounding may put a finite one past equal values.
+            ends = np.where(np.isfinite(mean), ends, mean)
+            ends = np.minimum(ends[0], mean), np.maximum(ends[1], mean)
+    low, high = np.where(num >= FEWEST, ends, np.nan)
     return {name: mean, f"{name}_low": low, f"{name}_high": high}
 
 
-def resamples(num: int, times: int = _RESAMPLES) -> Iterator[np.ndarray]:
-    """How often each of `num` samples is drawn, in each round of a seeded bootstrap."""
-    rng = np.random.default_rng(0)
-    return (np.bincount(rng.integers(num, size=num), minlength=num) for _ in range(times))
+def margins(
+    deviations: Float[np.ndarray, "point num"],
+    confidence: float,
+    num: Int[np.ndarray, " point"],
+    freedom: Float[np.ndarray, " point"] | float,
+) -> Float[np.ndarray, "2 point"]:
+    """What to add to a mean for each end: Student's margin, stretched towards the long tail.
+
+    A sample of skewed errors that lacks its share of large ones has a low mean, and also looks
+    less spread and less skewed than it is. So corrections of the first order in the skew fall
+    short: on squared errors the studentised bootstrap covers as little as 88% at 64 samples. The
+    square below is sized by simulation to reach the level there. It fades as 1 / num.
+    """
+    from scipy import stats
+
+    # In units of the largest, as the cube of an ambiguity of 1e-200 would be 0.
+    unit = np.abs(deviations).max(axis=1, initial=np.finfo(np.float64).tiny)
+    scaled = deviations / unit[:, None]
+    squares = np.vecdot(scaled, scaled)
+    skew = np.vecdot(scaled * scaled, scaled) / np.maximum(squares, 1) ** 1.5  # That of the mean.
+    student = stats.t.ppf((1 + confidence) / 2, freedom) * np.sqrt(squares / num / (num - 1))
+    lean = np.maximum([-skew, skew], 0)
+    return np.array([[-1], [1]]) * unit * student * np.minimum(1 + lean + 12 * lean**2, 5)
 
 
 def quantile_with_intervals(
@@ -53,28 +91,25 @@ def quantile_with_intervals(
     return {name: np.quantile(values, share, axis=1), f"{name}_low": low, f"{name}_high": high}
 
 
-def _wilson(hits: Bool[np.ndarray, "point num"], confidence: float) -> Float[np.ndarray, "2 point"]:
-    """Wilson's interval for a proportion, which keeps some width at 0 and at 1."""
+def _inside(
+    ends: Float[np.ndarray, "2 point"],
+    mean: Float[np.ndarray, " point"],
+    within: tuple[float, float],
+    unseen: Float[np.ndarray, " point"],
+) -> Float[np.ndarray, "2 point"]:
+    """Ends in a known range, at either edge of which a share `unseen` of the values may lie."""
+    if np.isfinite(within).all():
+        low, high = (mean + unseen * (edge - mean) for edge in within)
+        ends = np.array([np.minimum(ends[0], low), np.maximum(ends[1], high)])
+    return ends.clip(*within)
+
+
+def _clopper_pearson(
+    hits: Float[np.ndarray, " point"], num: Int[np.ndarray, " point"], confidence: float
+) -> Float[np.ndarray, "2 point"]:
+    """The exact interval of a proportion. Wilson's covers only 84% of some rare ones."""
     from scipy import stats
 
-    tests = (stats.binomtest(int(row.sum()), len(row)) for row in hits)
-    return np.array([test.proportion_ci(confidence, "wilson") for test in tests]).T
-
-
-def _bootstrap(
-    values: Float[np.ndarray, "point num"], confidence: float, mask: Bool[np.ndarray, "point num"]
-) -> Float[np.ndarray, "2 point"]:
-    """The percentile bootstrap, which suits skewed, positive values.
-
-    Every point shares each resample, as one vector of counts. `scipy.stats.bootstrap` gathers the
-    values instead, which took longer than the inference itself.
-    """
-    values = values.astype(np.float64)
-    centre, num = values.mean(axis=1, where=mask), values.shape[1]
-    finite = np.isfinite(centre)
-    values, counted = np.where(finite[:, None] & mask, values, 0.0), mask.astype(np.float64)
-    sizes = (lambda _: num) if mask.all() else (lambda x: counted @ x)
-    with np.errstate(invalid="ignore"):  # A resample may miss every value of a point.
-        means = np.array([values @ resample / sizes(resample) for resample in resamples(num)])
-    ends = np.nanquantile(means, [(1 - confidence) / 2, (1 + confidence) / 2], axis=0)
-    return np.where(finite, ends, centre)
+    tail, misses = (1 - confidence) / 2, num - hits
+    low = np.where(hits > 0, stats.beta.ppf(tail, hits, misses + 1), 0.0)
+    return np.array([low, np.where(misses > 0, stats.beta.isf(tail, hits + 1, misses), 1.0)])

@@ -24,7 +24,7 @@ class StrategyWeights(NamedTuple):
     kl: float
     """The mean KL(model || mixture) that is left, in nats. If it is large, no strategy fits."""
     low: dict[str, float]
-    """With `high`, a 95% interval for each weight, over the texts."""
+    """With `high`, a 95% interval for each weight, over the texts. NaN for fewer than 16."""
     high: dict[str, float]
 
 
@@ -110,7 +110,7 @@ def strategy_weights(
             "Every strategy rules out a token that the model allows, so each mixture is infinitely "
             "far from it. Add one that allows all tokens, such as a DirichletPredictor."
         )
-    q, texts = np.exp(each - top), np.nonzero(cells)[0]
+    q, starts = np.exp(each - top), np.unique(np.nonzero(cells)[0], return_index=True)[1]
     p, log_ratio = np.exp(log_p[cells]) / cells.any(axis=2).sum(), log_p[cells] - top
 
     def loss(weights: np.ndarray) -> float:
@@ -119,8 +119,9 @@ def strategy_weights(
 
     def local(weights: np.ndarray) -> simplex.Local:
         ratios = q / (weights @ q)
-        slopes = [-np.bincount(texts, p * (row - 1), len(ids)) for row in ratios]
-        return simplex.Local(np.transpose(slopes), (ratios * p) @ ratios.T)
+        slopes = np.add.reduceat(p * (1 - ratios), starts, axis=1).T
+        parts = np.split(ratios * np.sqrt(p), starts[1:], axis=1)
+        return simplex.Local(slopes, np.array([part @ part.T for part in parts]))
 
     weights, value, low, high = simplex.fit(list(predictors), loss, local)
     return StrategyWeights(weights, max(value, 0.0), low, high)

@@ -25,7 +25,7 @@ class ErrorWeights(NamedTuple):
     error: float
     """The mean squared distance that is left, over the dimension."""
     low: dict[str, float]
-    """With `high`, a 95% interval for each weight, over the prompts."""
+    """With `high`, a 95% interval for each weight, over the prompts. NaN for fewer than 16."""
     high: dict[str, float]
 
 
@@ -78,7 +78,9 @@ def error_curves(
         means, tables[name] = _guesses(predictor, points), {"examples": np.flatnonzero(kept)}
         for column, wanted in (("error", targets), ("distance", bayes)):
             errors = ((means - wanted) ** 2).T[kept] / prior._scale
-            tables[name] |= with_intervals(column, errors, confidence, points.mask.T[kept])
+            tables[name] |= with_intervals(
+                column, errors, confidence, points.mask.T[kept], within=(0, np.inf)
+            )
     return combine("predictor", tables)
 
 
@@ -106,13 +108,13 @@ def strategy_weights(
             raise ValueError(f"The guesses of {name} are not all finite.")
     count = points.mask.sum() * points.x.shape[-1]
     gaps = np.stack(others, axis=-1) - own[..., None]
-    each = np.einsum("bpi,bpj->bij", gaps, gaps) / count
+    each = np.einsum("bpi,bpj->bij", gaps, gaps)[points.mask.any(axis=1)] / count
     total = each.sum(axis=0)
     return ErrorWeights(
         *simplex.fit(
             list(predictors),
             lambda weights: max(float(weights @ total @ weights), 0.0),
-            lambda weights: simplex.Local(2 * each @ weights, 2 * total),
+            lambda weights: simplex.Local(2 * each @ weights, 2 * each),
             unit=float(np.mean(points.y**2, where=points.mask)) / points.x.shape[-1] or 1.0,
         )
     )
