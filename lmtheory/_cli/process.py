@@ -7,8 +7,11 @@ from importlib import metadata
 _QUICK = "--xla_cpu_use_fusion_emitters=false"
 
 
-def set_up(*, short: bool) -> None:
-    """Turn on float64 and the cache of programs.
+def set_up(*, short: bool, needs_float64: bool = False) -> None:
+    """Turn on the cache of programs, and float64 unless the device is a TPU.
+
+    A TPU only imitates float64, and small probabilities can become 0 in it. So work that
+    `needs_float64` moves from a TPU to the host's processor.
 
     Work that is `short` spends most of its time compiling. It takes XLA's older code generator,
     which is a third quicker and whose programs can be slower.
@@ -18,8 +21,15 @@ def set_up(*, short: bool) -> None:
         os.environ.setdefault("XLA_FLAGS", _QUICK)
 
     import jax
+    import jax.extend
 
     from .._execution.programs import cache_programs
 
-    jax.config.update("jax_enable_x64", True)
     cache_programs()
+    if jax.default_backend() == "tpu":
+        if not needs_float64:
+            return
+        os.environ["JAX_PLATFORMS"] = "cpu"  # For the report's workers.
+        jax.config.update("jax_platforms", "cpu")
+        jax.extend.backend.clear_backends()
+    jax.config.update("jax_enable_x64", True)
