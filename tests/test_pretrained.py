@@ -195,14 +195,6 @@ def test_a_model_stored_in_bfloat16(model, tmp_path):
 
 
 @needs_torch
-def test_a_trailing_space_is_named(model):
-    with pytest.warns(UserWarning, match="'France: ' has a trailing space"):
-        lt.pretrained.read(lt.pretrained.Spec(TASKS, query="France: ", answers=["Paris"]), model)
-    with pytest.warns(UserWarning, match="trailing space"):
-        model.log_probs(["France: "], ["Paris"])
-
-
-@needs_torch
 def test_inputs_that_outvote_the_outputs_are_named(model, tmp_path):
     tasks = {"inputs": "Zq xv wk: no\nZq xv wk: no\n", "outputs": "Cats: yes\nDogs: yes\n"}
     spec = lt.pretrained.Spec(tasks, [{"input": "Zq xv wk:", "output": "yes"}], "Zq xv wk:")

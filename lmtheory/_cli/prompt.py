@@ -26,6 +26,7 @@ def run(
     task: str | None,
     target: float,
     as_json: bool,
+    repeats: bool = False,
 ) -> list[str]:
     """The warnings. Mistakes are found before the model is loaded."""
     spec = pretrained.Spec.load(source)
@@ -35,6 +36,8 @@ def run(
         find(task, list(spec.tasks), "task")
         if not spec.pool:
             raise ValueError(f"--task chooses from a pool, and {source} has none.")
+    elif repeats:
+        raise ValueError("--repeats is for the choice that --task makes. Give that too.")
     model = pretrained.Model(**model_options)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         reading, parts = read_in_parts(spec, model, scoring, None, evidence)
@@ -44,7 +47,7 @@ def run(
     record |= {**_record(spec, reading), "contributions": _totals(spec, parts), "chosen": None}
     if task is not None:
         lesson = pretrained.choose_demonstrations(
-            spec, model, task, target=target, scoring=scoring, evidence=evidence
+            spec, model, task, target=target, scoring=scoring, evidence=evidence, repeats=repeats
         )
         texts = [written(spec, spec.pool[index]) for index in lesson.indices]
         record["chosen"] = {"task": task, "target": target, "texts": texts, **lesson._asdict()}
@@ -145,5 +148,6 @@ def _tables(record: dict[str, Any]) -> Iterator[tuple[str, list[list[str]]]]:
         )
         rows = [[str(i), x] for i, x in zip(chosen["indices"], chosen["texts"], strict=True)]
         yield title, [["pool", "demonstration"], *rows] if rows else []
+        yield f"Searched: {chosen['searched']}.", []
     phi = "" if record["phi"] is None else f" Measured phi: {record['phi']:.3g} nats a token."
     yield f"{record['model']}, {record['scoring']} scoring.{phi}", []

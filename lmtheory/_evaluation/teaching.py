@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._numerics.limits import count, positive
+from .._numerics.limits import count, positive, require
 from .._numerics.ties import first_maximum
 
 MAX_SUBSETS = 2**16
@@ -29,9 +29,11 @@ class Lesson(NamedTuple):
     """The posterior mass off the intended task."""
     log_ambiguity: float
     exhaustive: bool
-    """Whether every subset was tried, each in the pool's order. If not, the choice was greedy."""
+    """Whether every choice that `searched` describes was tried. If not, the search was greedy."""
     reached: bool
     """Whether the ambiguity is within the target, if there is one."""
+    searched: str
+    """Which prompts were compared, in words. A prompt outside them may teach better."""
 
 
 def teach(
@@ -40,50 +42,74 @@ def teach(
     task: int,
     size: int | None,
     target: float | None,
-    limit: int = MAX_SUBSETS,
+    *,
+    repeats: bool,
+    limit: int,
+    longest: int = MAX_SHOWN,
 ) -> Lesson:
     """The best `size` demonstrations, or the fewest that reach `target`.
 
-    If none of up to 256 reach it, the result is the least ambiguous choice that was seen.
+    If none of up to `longest` reach it, the result is the least ambiguous choice that was seen.
     """
+    require(repeats, bool, "repeats")
     if (size is None) == (target is None):
         raise ValueError("Give exactly one of size= and target=.")
-    if size is not None and count(size, "size") > pool:
-        raise ValueError(f"size is {size}, but the pool has {pool} demonstrations.")
-    if size is not None and size > MAX_SHOWN:
+    if size is not None and count(size, "size") > MAX_SHOWN:
         raise ValueError(f"size is {size}, and the limit is {MAX_SHOWN}.")
+    longest = longest if size is None else size
+    most = longest if repeats and pool else min(longest, pool)
+    if size is not None and size > most:
+        remedy = " Pass repeats=True to show one more than once." if pool else ""
+        raise ValueError(f"size is {size}, but the pool has {pool} demonstrations.{remedy}")
     log_target = math.inf if target is None else log_of_target(target)
 
-    def best(subsets: list[tuple[int, ...]], exhaustive: bool) -> Lesson:
-        rows = np.array(subsets, np.intp).reshape(len(subsets), -1)
-        joints = log_joints(rows)
+    def best(subsets: list[tuple[int, ...]]) -> _Choice:
+        joints = log_joints(np.array(subsets, np.intp).reshape(len(subsets), -1))
         off = log_mass_off(joints, task)
         ranks = np.where(np.isnan(off), -np.inf, -off)  # A prompt that no task gives comes last.
         first = int(first_maximum(ranks, joints.min(where=np.isfinite(joints), initial=0)))
-        log_mass = float(off[first])
+        return _Choice(subsets[first], float(off[first]))
+
+    def number_of(size: int) -> int:
+        return math.comb(pool + size - 1 if repeats and size else pool, size)
+
+    def all_of(size: int) -> _Choice:
+        choose = itertools.combinations_with_replacement if repeats else itertools.combinations
+        return best(list(choose(range(pool), size)))
+
+    def one_more(shown: tuple[int, ...]) -> _Choice:
+        return best([(*shown, new) for new in range(pool) if repeats or new not in shown])
+
+    def lesson(choice: _Choice, exhaustive: bool, tried: str) -> Lesson:
+        searched = f"{tried}, from a pool of {pool}, {'with' if repeats else 'without'} repeats"
+        indices, log_mass = choice
         reached = log_mass <= log_target
-        return Lesson(subsets[first], math.exp(log_mass), log_mass, exhaustive, reached)
+        return Lesson(indices, math.exp(log_mass), log_mass, exhaustive, reached, searched)
 
-    def all_of(size: int) -> Lesson:
-        return best(list(itertools.combinations(range(pool), size)), True)
-
-    def one_more(shown: tuple[int, ...]) -> Lesson:
-        return best([(*shown, new) for new in range(pool) if new not in shown], False)
-
-    if size is not None and math.comb(pool, size) <= limit:
-        return all_of(size)
-    lessons = [all_of(0)]
-    for more in range(1, min(pool, MAX_SHOWN) + 1 if size is None else size + 1):
-        if size is None and lessons[-1].reached:
+    if size is not None and number_of(size) <= limit:
+        return lesson(all_of(size), True, f"every choice of {size} in the pool's order")
+    choices, listed = [all_of(0)], 0
+    for more in range(1, most + 1):
+        if size is None and choices[-1].log_mass <= log_target:
             break
-        limit -= math.comb(pool, more)
-        listed = size is None and limit >= 0
-        lessons.append(all_of(more) if listed else one_more(lessons[-1].indices))
-    last = lessons[-1]
-    if size is not None or last.reached:
-        return last
-    least = min(lessons, key=lambda x: math.inf if math.isnan(x.ambiguity) else x.log_ambiguity)
-    return least._replace(exhaustive=last.exhaustive)
+        limit -= number_of(more)
+        if size is None and limit >= 0:
+            choices.append(all_of(listed := more))
+        else:
+            choices.append(one_more(choices[-1].indices))
+    chosen, last = choices[-1], len(choices) - 1
+    if size is None and not chosen.log_mass <= log_target:
+        chosen = min(choices, key=lambda x: math.inf if math.isnan(x.log_mass) else x.log_mass)
+    every = f"every choice of up to {listed} in the pool's order"
+    if listed == last:
+        return lesson(chosen, True, every)
+    greedy = f"greedy additions up to {last}"
+    return lesson(chosen, False, f"{every} and then {greedy}" if listed else greedy)
+
+
+class _Choice(NamedTuple):
+    indices: tuple[int, ...]
+    log_mass: float
 
 
 def log_of_target(target: float) -> float:

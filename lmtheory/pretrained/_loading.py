@@ -2,11 +2,17 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
+from unittest import mock
 
 from .._text.names import quote
+
+_MISTRAL = re.compile("mistral|ministral|mixtral|pixtral|voxtral")
+_UNPACKED = ("mxfp4", "fp8", "metal")
+"""The quantisations that run on kernels from the Hub, unless they are made into plain weights."""
 
 
 def require_extra() -> None:
@@ -30,9 +36,11 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
     if looks_local and not (folder / "config.json").is_file():
         raise ValueError(f"{source} is not a model's folder: it has no config.json.")
     try:
-        with _quietly():
+        with _quietly(), without_kernels():
+            config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
             loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
                 source,
+                quantization_config=_unpacking(config),
                 dtype=dtype,
                 trust_remote_code=False,
                 weights_only=True,
@@ -42,7 +50,7 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
                 use_kernels=False,  # They are code from the Hub.
                 output_loading_info=True,
             )
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+            tokenizer = _tokenizer(source, config)
     except Exception as error:  # The Hub, safetensors and each architecture raise their own kinds.
         cause = (str(error).strip() or type(error).__name__).splitlines()[0]
         if "custom code" in str(error):
@@ -59,6 +67,47 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # Torch's fused attention drops the cap.
     return network, tokenizer
+
+
+def without_kernels() -> contextlib.AbstractContextManager[Any]:
+    """Refuse every request for a kernel from the Hub, which is code that would be run.
+
+    Quantisers and layers such as RWKV's ask for theirs whatever `use_kernels` says, and no setting
+    stops them all. Those that have a plain form fall back on it at this kind of error.
+    """
+
+    def refuse(name: str, *_: Any, **__: Any) -> NoReturn:
+        raise FileNotFoundError(
+            f"it needs the kernel {quote(name)} from the Hub, which lmtheory never fetches."
+        )
+
+    return mock.patch("transformers.integrations.hub_kernels.get_kernel_hub", refuse, create=True)
+
+
+def _unpacking(config: Any) -> Any:
+    """The settings that make a quantised checkpoint into plain weights, if it needs them."""
+    from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
+
+    holders = config, config.get_text_config(decoder=True)
+    stored = next(filter(None, (getattr(x, "quantization_config", None) for x in holders)), None)
+    if stored is None:
+        return None
+    method = stored.get("quant_method")
+    if not AutoHfQuantizer.supports_quant_method(stored):  # It would be read without its scales.
+        raise ValueError(f"it is quantised by {method!r}, which transformers does not know.")
+    if method not in _UNPACKED:
+        return None
+    return AutoQuantizationConfig.from_dict(stored | {"dequantize": True})
+
+
+def _tokenizer(source: str, config: Any) -> Any:
+    import transformers
+
+    if not _MISTRAL.search(config.model_type):
+        return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    # Some of Mistral's files hold a wrong pattern for splitting text. Where mistral-common is
+    # installed, AutoTokenizer would pick its class, which has neither offsets nor a template.
+    return transformers.TokenizersBackend.from_pretrained(source, fix_mistral_regex=True)
 
 
 @contextlib.contextmanager

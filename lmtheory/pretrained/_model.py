@@ -1,10 +1,10 @@
 """A causal language model, as a law of texts after headers."""
 
 import functools
+import itertools
 import os
-import warnings
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, final
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 from jaxtyping import Float
@@ -34,8 +34,8 @@ class Scores(NamedTuple):
 class Model:
     """A causal language model from Hugging Face, which scores texts after headers.
 
-    The model reads its start token, the header and the text. They are tokenised apart, in ids that
-    decode to exactly what was given. No code of the model's repository is run.
+    The model reads its start token, the header and the text. Their ids are those of the whole
+    text, unless a token would straddle the two. No code of the model's repository is run.
 
     Args:
         name: A name on the Hub, or a local folder.
@@ -63,6 +63,8 @@ class Model:
 
         from . import _forward
 
+        if device != "cpu":  # When JAX starts it takes most of a GPU, unless it is told not to.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         if device is None:
             apple = torch.backends.mps.is_available() and dtype != "float64"
             device = "cuda" if torch.cuda.is_available() else "mps" if apple else "cpu"
@@ -76,8 +78,9 @@ class Model:
         network, self.tokenizer = _loading.load(name, getattr(torch, dtype))
         self.network = network.to(device).eval()
         try:
-            looks_ahead = _forward.looks_ahead(self.network)
-        except RuntimeError as error:
+            with _loading.without_kernels():  # Some layers ask for theirs at the first pass.
+                looks_ahead = _forward.looks_ahead(self.network)
+        except (RuntimeError, ImportError, OSError) as error:
             cause = str(error).splitlines()[0]
             raise ValueError(
                 f"{quote(self.name)} cannot run in {dtype} on {device}: {cause}"
@@ -97,7 +100,8 @@ class Model:
     ) -> Float[np.ndarray, "text header"]:
         """log q(text | header) for every pair. An empty text has log-probability 0.
 
-        Each header is run once, and the texts follow its cache in batches.
+        Each header is run once, and the texts follow its cache in batches. A space that ends a
+        header is scored with the text, because tokenizers join a space to the word after it.
 
         Args:
             headers: What the model reads first.
@@ -109,9 +113,7 @@ class Model:
         for name, strings in (("headers", headers), ("texts", texts)):
             if isinstance(strings, str) or not all(isinstance(x, str) for x in strings):
                 raise TypeError(f"{name} must be a list of strings.")
-        if note := trailing_space("header", headers, texts):
-            warnings.warn(note, stacklevel=2)
-        scores = self._scores(headers, [(text,) for text in texts])
+        scores = self._scores(headers, [(text,) for text in texts], goes_on=False)
         return np.array([x.totals for x in scores]).reshape(len(texts), len(headers))
 
     def as_predictor(self, vocabulary: Sequence[str], *, prefix: str = "") -> ModelPredictor:
@@ -139,18 +141,30 @@ class Model:
         headers: Sequence[str],
         texts: Sequence[Pieces],
         *,
-        chat: bool = False,
+        chat: Mapping[str, Any] | None = None,
+        goes_on: bool = True,
         answers: bool = False,
     ) -> list[Scores]:
-        """Every text under every header. With `answers`, only each one's last piece is scored."""
+        """Every text under every header.
+
+        `chat` has the options of the chat template, if that is to be used. A text that `goes_on`
+        is spelt as if a word followed. With `answers`, only each one's last piece is scored.
+        """
         from . import _forward
 
-        layouts = self._layouts(headers, texts, chat, answers)
+        if chat is None:
+            lay_out = _as_one_text(self._speller, goes_on=goes_on and not answers)
+        else:
+            lay_out = _chat.Chat(self._speller, chat, answers=answers).lay_out
+        layouts = {(header, text): lay_out(header, text) for header in headers for text in texts}
+        if answers:
+            layouts = {key: [Spelling(x[-1].ids, x[-1].spans[-1:])] for key, x in layouts.items()}
         wanted: dict[Ids, dict[Ids, None]] = {}
-        for (_, text), (ids, spans) in layouts.items():
-            self._require_room(len(ids), text)
-            if rest := ids[spans[0].start :]:
-                wanted.setdefault(ids[: spans[0].start], {})[rest] = None
+        for (_, text), passes in layouts.items():
+            for ids, spans in passes:
+                self._require_room(len(ids), text)
+                if rest := ids[spans[0].start :]:
+                    wanted.setdefault(ids[: spans[0].start], {})[rest] = None
         if () in wanted:
             raise ValueError(
                 "With no start token and an empty header, nothing comes before a text's first "
@@ -166,33 +180,13 @@ class Model:
             values = found.get((ids[: spans[0].start], ids[spans[0].start :]), np.zeros(0))
             return [values[span] for span in spans]
 
-        rows = [[layouts[header, text] for header in headers] for text in texts]
-        return [
-            Scores([[x.ids[span] for span in x.spans] for x in row], [pieces(*x) for x in row])
-            for row in rows
-        ]
+        def scores(row: list[list[Spelling]]) -> Scores:
+            return Scores(
+                [[x.ids[span] for x in passes for span in x.spans] for passes in row],
+                [[piece for x in passes for piece in pieces(*x)] for passes in row],
+            )
 
-    def _layouts(
-        self, headers: Sequence[str], texts: Sequence[Pieces], chat: bool, answers: bool
-    ) -> dict[tuple[str, Pieces], Spelling]:
-        speller = self._speller
-        context = functools.cache(speller.header)
-        opening, within = functools.cache(speller.opening), functools.cache(speller.within)
-
-        def lay_out(header: str, text: Pieces) -> Spelling:
-            if chat:
-                return _chat.lay_out(speller, header, text, ends=not answers)
-            (ids, opens), spans = context(header), []
-            for piece in text:
-                own = opening(piece) if opens else within(piece)
-                spans.append(slice(len(ids), len(ids) + len(own)))
-                ids, opens = ids + own, opens and not piece
-            return Spelling(ids, spans)
-
-        layouts = {(header, text): lay_out(header, text) for header in headers for text in texts}
-        return {
-            key: Spelling(x.ids, x.spans[-1:] if answers else x.spans) for key, x in layouts.items()
-        }
+        return [scores([layouts[header, text] for header in headers]) for text in texts]
 
     def _require_room(self, length: int, text: Pieces) -> None:
         if self.context is not None and length > self.context:
@@ -202,12 +196,31 @@ class Model:
             )
 
 
-def trailing_space(what: str, before: Sequence[str], after: Sequence[str]) -> str | None:
-    """A warning if a space is cut off from the word that follows it."""
-    spaced = next((text for text in before if text.endswith(" ")), None)
-    if spaced is None or not any(text[:1].isalpha() for text in after):
-        return None
-    return (
-        f"The {what} {quote(spaced[-40:])} has a trailing space. Tokenizers join a space to the "
-        "word after it, so that word will look very unlikely. Move the space to its start."
-    )
+def _as_one_text(speller: Speller, *, goes_on: bool) -> Callable[[str, Pieces], list[Spelling]]:
+    """How to lay out a header and pieces that simply follow one another."""
+    context = functools.cache(speller.header)
+    opening, within = functools.cache(speller.opening), functools.cache(speller.within)
+
+    def lay_out(header: str, pieces: Pieces) -> list[Spelling]:
+        # What follows a text can change only how its last white space is spelt.
+        word = ("a",) if goes_on and "".join(pieces)[-1:].isspace() else ()
+        texts = _spaces_moved((header, *pieces, *word))
+        ids, opens = context(texts[0])
+        apart = [ids]
+        for piece in texts[1:]:
+            apart.append(opening(piece) if opens else within(piece))
+            opens = opens and not piece
+        each = speller.together(texts, apart)[: 1 + len(pieces)]
+        places = itertools.pairwise(itertools.accumulate(map(len, each)))
+        return [Spelling(tuple(itertools.chain(*each)), [slice(*place) for place in places])]
+
+    return lay_out
+
+
+def _spaces_moved(texts: Pieces) -> Pieces:
+    """Each space that ends a piece, at the start of the word after it, where tokenizers put it."""
+    moved = list(texts)
+    for one, other in itertools.pairwise(i for i, text in enumerate(texts) if text):
+        if moved[one].endswith(" ") and not moved[other][0].isspace():
+            moved[one], moved[other] = moved[one][:-1], " " + moved[other]
+    return tuple(moved)

@@ -11,7 +11,7 @@ from .._numerics.logspace import float_dtype
 from .._numerics.tables import namespace, on_device
 from .._text.names import quote
 from .._text.tokens import PAD, as_batch, as_tokens
-from ._tokens import Speller, TooLong
+from ._tokens import Ids, Speller, TooLong
 
 
 @final
@@ -37,7 +37,9 @@ class ModelPredictor:
         if not self.vocabulary or not all(isinstance(x, str) for x in (*self.vocabulary, prefix)):
             raise TypeError("vocabulary must hold at least one text, and prefix must be a text.")
         self._network, self._ids = network, _one_token_each(speller, self.vocabulary)
-        self._context, _ = speller.header(prefix)
+        apart = speller.header(prefix)[0], self._ids[:1]
+        self._context, _ = speller.together((prefix, self.vocabulary[0]), apart)
+        self._latest: dict[Ids, Float[np.ndarray, "time+1 vocab"]] = {}
         if not self._context:
             raise ValueError("With no start token, the first token has no law. Give a prefix.")
         self.max_length: int = (context or np.iinfo(np.int32).max) - len(self._context)
@@ -60,6 +62,7 @@ class ModelPredictor:
         Returns:
             Log-probabilities `[..., time + 1, vocab]`.
         """
+        self._latest = {}
         rows = self._rows(tokens)
         return on_device(
             (rows - np.logaddexp.reduce(rows, -1, keepdims=True)).astype(float_dtype())
@@ -68,7 +71,8 @@ class ModelPredictor:
     def outside(self, tokens: Int[Array, "*batch time"], /) -> Float[np.ndarray, "*batch time+1"]:
         """The probability that the model gave to all other tokens, which `next_log_probs` drops.
 
-        Where it is large, the model has not yet taken up the language's alphabet.
+        Where it is large, the model has not yet taken up the language's alphabet. Straight
+        after `next_log_probs` on the same tokens, it needs no further pass of the network.
 
         Args:
             tokens: Ids `[..., time]`, padded on the right.
@@ -93,9 +97,10 @@ class ModelPredictor:
                 f"A text has {longest:,} tokens, and the model's context has room for "
                 f"{self.max_length:,} after the prefix."
             )
-        distinct = list(dict.fromkeys(texts))
-        rows = _forward.next_log_probs(self._network, self._context, distinct, self._ids)
-        found = dict(zip(distinct, rows, strict=True))
+        found, distinct = self._latest, list(dict.fromkeys(texts))
+        if distinct != list(found):
+            rows = _forward.next_log_probs(self._network, self._context, distinct, self._ids)
+            found = self._latest = dict(zip(distinct, rows, strict=True))
         padded = [found[text][np.minimum(np.arange(time + 1), len(text))] for text in texts]
         return np.array(padded).reshape(*batch, time + 1, self.vocab_size)
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from .._evaluation.teaching import MAX_SUBSETS, Lesson, teach
+from .._evaluation.teaching import MAX_SHOWN, MAX_SUBSETS, Lesson, teach
 from .._inference.posterior import Posterior, summarize
 from .._numerics.limits import choice, require
 from .._numerics.sums import RunningSum
@@ -25,7 +25,7 @@ from ._tokens import Ids, Pieces, TooLong
 Scoring = Literal["separate", "whole"]
 Evidence = Literal["outputs", "all"]
 
-_WHOLE_SUBSETS = 64
+_WHOLE_SUBSETS, _WHOLE_SHOWN = 64, 16
 """With whole-prompt scoring each subset costs a pass for each task."""
 
 
@@ -88,9 +88,12 @@ class _Setting(NamedTuple):
     examples: list[Pieces]
     query: str
 
-    def scores(self, texts: Sequence[Pieces], *, answers: bool = False) -> list[Scores]:
-        headers = list(self.spec.tasks.values())
-        return self.model._scores(headers, texts, chat=self.spec.chat, answers=answers)
+    def scores(
+        self, texts: Sequence[Pieces], *, answers: bool = False, plain: bool = False
+    ) -> list[Scores]:
+        headers = [""] if plain else list(self.spec.tasks.values())
+        chat = self.spec.chat_options if self.spec.chat else None
+        return self.model._scores(headers, texts, chat=chat, answers=answers)
 
     def prompt(self, shown: int | None = None) -> Pieces:
         return _wording.joined(self.examples[:shown], self.query)
@@ -203,11 +206,12 @@ def choose_demonstrations(
     target: float | None = None,
     scoring: Scoring = "separate",
     evidence: Evidence | None = None,
+    repeats: bool = False,
 ) -> Lesson:
     """Choose from `spec.pool` what to add to the prompt, to leave the least mass off a task.
 
-    Every subset is tried if there are at most 2^16, or 64 with whole-prompt scoring, and otherwise
-    they are added greedily.
+    Every choice is tried, in the pool's order, if there are at most 2^16, or 64 with whole
+    scoring. Otherwise they are added greedily. Whole scoring gives up on a target after 16.
 
     Args:
         spec: The tasks, the prompt and the pool.
@@ -217,9 +221,11 @@ def choose_demonstrations(
         target: In place of a size, the posterior mass that may stay off the task.
         scoring: As in `read`.
         evidence: As in `read`.
+        repeats: Whether one may be added more than once. Separate scoring counts each showing as
+            fresh evidence, and whole scoring as the model does.
 
     Returns:
-        Their indices in the pool, and the mass that they leave off the task.
+        Their indices in the pool, the mass that they leave off the task, and what was searched.
     """
     setting = _setting(spec, model, scoring, evidence)
     intended = find(task, list(spec.tasks), "task")
@@ -240,8 +246,10 @@ def choose_demonstrations(
         parts = [_parts([x], examples) for x, examples in zip(scores, prompts, strict=True)]
         return setting.log_prior + np.array([x._counted(setting.outputs) for x in parts])
 
-    most = _WHOLE_SUBSETS if setting.whole else MAX_SUBSETS
-    return teach(log_joints, len(pool), intended, size, target, most)
+    limit, longest = (_WHOLE_SUBSETS, _WHOLE_SHOWN) if setting.whole else (MAX_SUBSETS, MAX_SHOWN)
+    return teach(
+        log_joints, len(pool), intended, size, target, repeats=repeats, limit=limit, longest=longest
+    )
 
 
 def counts_outputs(spec: Spec, evidence: str | None) -> bool:
@@ -282,9 +290,7 @@ def _answers(setting: _Setting, log_posterior: np.ndarray, dominant: int) -> Ans
     before = prompt if setting.whole else (setting.query,)
     scores = setting.scores([(*before, x) for x in answers], answers=True)
     each = np.reshape([x.totals for x in scores], (len(answers), len(log_posterior)))
-    plain = setting.model._scores(
-        [""], [(*prompt, x) for x in answers], chat=setting.spec.chat, answers=True
-    )
+    plain = setting.scores([(*prompt, x) for x in answers], answers=True, plain=True)
     log_plain = np.array([x.totals.item() for x in plain])
     return Answers(np.logaddexp.reduce(log_posterior + each, axis=1), each[:, dominant], log_plain)
 

@@ -31,12 +31,13 @@ class Spec:
             thought a list `[x, y1, ..., yL]`. A newline is added to each.
         query: The text whose continuation is wanted.
         prior: The tasks' probabilities, by name or in order. Uniform by default.
-        answers: Continuations of the query, each with its own leading space.
+        answers: Continuations of the query, each with its own leading space. Chat drops it.
         pool: Further demonstrations to choose from.
         template: How to write a pair, such as "Review: {input}\\nSentiment: {output}". The query
             is then an input, and each answer an output. By default a space joins a pair.
         chat: Whether to use the model's chat template. A header is then the system message, inputs
             and the query are the user's turns, and outputs and answers the assistant's.
+        chat_options: Variables for that template, such as `{"enable_thinking": False}`.
     """
 
     tasks: Mapping[str, str]
@@ -47,6 +48,7 @@ class Spec:
     pool: Sequence[Demonstration] = ()
     template: str | None = None
     chat: bool = False
+    chat_options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if not isinstance(self.tasks, Mapping) or not self.tasks:
@@ -61,6 +63,7 @@ class Spec:
             "answers": tuple(_filled(*item) for item in _items(self.answers, "answers")),
             "pool": _demonstrations(self.pool, "pool"),
             "template": _template(self.template),
+            "chat_options": _chat_options(self.chat_options, self.chat),
         }
         if not isinstance(self.chat, bool):
             raise TypeError(f"chat must be true or false, but is {show(self.chat)}.")
@@ -128,13 +131,12 @@ def _form(demonstration: Demonstration) -> str | int:
 
 
 def _from_file(node: dict[str, Any], key: str, folder: Path) -> Sequence[Demonstration]:
-    check_keys(node, key, ["file", "input", "output"], required=["file", "input"])
-    for name, value in node.items():
-        _text(value, f"{key}.{name}")
+    check_keys(node, key, ["file", "input", "output"], required=["file"])
+    _text(node["file"], f"{key}.file")  # Only to check it: a file's name keeps its accents apart.
     file = folder / Path(node["file"]).expanduser()
     if not file.is_file():
         raise ValueError(f"{key}.file is {file}, and there is no such file.")
-    return load_demonstrations(file, node["input"], node.get("output"))
+    return load_demonstrations(file, node.get("input"), node.get("output"))
 
 
 def _template(template: Any) -> str | None:
@@ -146,6 +148,14 @@ def _template(template: Any) -> str | None:
             f"template must hold {{input}} and then {{output}}, once each, but is {show(template)}."
         )
     return template
+
+
+def _chat_options(options: Any, chat: bool) -> dict[str, Any]:
+    if not isinstance(options, Mapping) or not all(isinstance(name, str) for name in options):
+        raise TypeError(f"chat_options must be a table of names and values, not {show(options)}.")
+    if options and not chat:
+        raise ValueError("chat_options are for the chat template, so they need chat to be true.")
+    return dict(options)
 
 
 def _text(value: Any, key: str) -> str:

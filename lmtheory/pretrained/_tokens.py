@@ -3,7 +3,7 @@
 import itertools
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from .._numerics.limits import count
@@ -19,6 +19,9 @@ _ANCHORS = ("\n", "0", ".", "a")
 
 _LONGEST_TOKEN = 256
 """In characters. A text that is too long even so is refused without being tokenised."""
+
+_DRIFTS = sorted(range(-8, 9), key=abs)
+"""How many tokens a piece may gain or lose beside its neighbours. Only its edges can change."""
 
 
 class TooLong(ValueError):
@@ -107,6 +110,21 @@ class Speller:
             (x for x in self._candidates(text) if self._spells(x, text, self._before)), None
         )
 
+    def together(self, texts: Pieces, apart: Sequence[Ids]) -> list[Ids]:
+        """The ids that each of `texts` has in their whole text, from those that it has alone.
+
+        GPT-2 has one token for a blank line at the end of a text, and two before a word. Where a
+        token of the whole text would straddle two pieces, the text is cut there.
+        """
+        done: list[Ids] = []
+        while (start := len(done)) < len(texts):
+            found = self._cut(texts[start:], apart[start:])
+            if (stop := start + len(found) + 1) <= len(texts):
+                found = self._cut(texts[start:stop], apart[start:stop])
+                found = found if start + len(found) == stop else apart[start:stop]
+            done += found
+        return done
+
     def decode(self, ids: Ids) -> str:
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
@@ -140,6 +158,25 @@ class Speller:
         # Some tokenizers add a space after each special token, or drop those beside it.
         if len(parts := [part for part in self._added.split(text) if part]) > 1:
             yield tuple(token for part in parts for token in self.within(part))
+
+    def _cut(self, texts: Pieces, apart: Sequence[Ids]) -> list[Ids]:
+        """The whole text's ids by piece, as far as the first piece that ends inside a token."""
+
+        def same(one: Ids, other: Ids) -> bool:
+            return one == other or self.decode(before + one) == self.decode(before + other)
+
+        before, joined = self._before, tuple(itertools.chain(*apart))
+        options = (lead + x for x in self._candidates("".join(texts)) for lead in (self.start, ()))
+        rest = next((ids for ids in options if same(ids, joined)), joined)
+        found = []
+        for own in apart[:-1]:
+            sizes = (len(own) + drift for drift in _DRIFTS if len(own) + drift >= 0)
+            size = next((size for size in sizes if same(rest[:size], own)), None)
+            if size is None:
+                return found
+            found.append(rest[:size])
+            rest = rest[size:]
+        return [*found, rest]
 
     def _spells(self, ids: Ids, text: str, before: Ids) -> bool:
         return canonical(self.decode(before + ids)) == canonical(self.decode(before) + text)

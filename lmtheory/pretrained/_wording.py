@@ -1,10 +1,8 @@
 """The texts that a spec's demonstrations, query and answers are written as."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 
-from ._model import trailing_space
 from ._spec import Demonstration, Spec
 from ._tokens import Pieces
 
@@ -31,7 +29,8 @@ def query(spec: Spec) -> str:
 
 
 def answers(spec: Spec) -> list[str]:
-    return [_pair(spec, spec.query, x)[1] if spec.template else x for x in spec.answers]
+    paired = spec.template or spec.chat
+    return [_pair(spec, spec.query, x)[1] if paired else x for x in spec.answers]
 
 
 def joined(examples: Sequence[Pieces], *last: str) -> Pieces:
@@ -39,19 +38,10 @@ def joined(examples: Sequence[Pieces], *last: str) -> Pieces:
 
 
 def mistakes(spec: Spec) -> list[str]:
-    """Warnings about spaces in the wrong place, which change a score by orders of magnitude."""
-    if spec.chat:
-        return []
-    asked, examples = query(spec), [pieces(spec, x) for x in spec.demonstrations]
-    steps = [pair for text in examples for pair in itertools.pairwise(text)]
-    notes = [
-        trailing_space("query", [asked], answers(spec)),
-        trailing_space("header", list(spec.tasks.values()), [asked, *(x[0] for x in examples)]),
-        next(filter(None, (trailing_space("step", [x], [y]) for x, y in steps)), None),
-    ]
-    if any(asked[-1:].isalnum() and answer[0].isalnum() for answer in answers(spec)):
-        notes.append("An answer joins the query's last word. Start it with a space.")
-    return list(filter(None, notes))
+    """A warning if an answer may lack its space. It could also be meant to finish a word."""
+    if not spec.chat and query(spec)[-1:].isalnum() and any(x[0].isalnum() for x in answers(spec)):
+        return ["An answer joins the query's last word. Start it with a space."]
+    return []
 
 
 def _around(spec: Spec) -> list[str]:
@@ -61,8 +51,8 @@ def _around(spec: Spec) -> list[str]:
 
 def _pair(spec: Spec, x: str, y: str) -> tuple[str, str]:
     before, between, _ = _around(spec)
-    if spec.chat:
-        return before + x + between.rstrip(), y
+    if spec.chat:  # A turn follows no word, so it needs no space. Deeper indents are meant.
+        return before + x + between.rstrip(), re.sub(r"^ (?=\S)", "", y)
     x = before + x + between
     if spec.template is None and not (x[-1:].isspace() or y[:1].isspace()):
         x += " "

@@ -102,11 +102,12 @@ def choose_demonstrations(
     *,
     size: int | None = None,
     target: float | None = None,
+    repeats: bool = False,
 ) -> Lesson:
     """The demonstrations that leave the least posterior mass off a task.
 
-    Every subset is tried if there are at most 2^16, and otherwise one demonstration is added at a
-    time, greedily. Ties go to the earliest.
+    Every choice is tried, in the pool's order, if there are at most 2^16. Otherwise one
+    demonstration is added at a time, greedily. Ties go to the earliest.
 
     Args:
         language: The tasks and their prior, with a delimiter.
@@ -114,9 +115,10 @@ def choose_demonstrations(
         task: The intended task, by name or id.
         size: How many to choose. Give this or `target`.
         target: Choose the fewest that bring the mass off the task to this or less.
+        repeats: Whether a demonstration may be shown more than once, which can teach far better.
 
     Returns:
-        Their indices in the pool, and the mass that they leave off the task.
+        Their indices in the pool, the mass that they leave off the task, and what was searched.
     """
     require_float64("lt.theory")
     parts = Parts.of(language, pool)
@@ -133,7 +135,8 @@ def choose_demonstrations(
 
     log_joints = added if resets(language.tasks, language.delimiter) else read
     limit = min(MAX_SUBSETS, 16 * WORKING_ELEMENTS // language.num_tasks)
-    lesson = teach(log_joints, len(parts.demonstrations), intended, size, target, limit)
+    num = len(parts.demonstrations)
+    lesson = teach(log_joints, num, intended, size, target, repeats=repeats, limit=limit)
     chosen = parts.showing(lesson.indices)
     with no_marking(f"That is in the prompt with the demonstrations {list(lesson.indices)}."):
         language.posterior(chosen.joined())  # Raises, with the position and the token.
