@@ -67,7 +67,7 @@ def test_what_cannot_be_saved_leaves_the_file_alone(saved):
     before = saved.read_bytes()
     with pytest.raises(TypeError, match="Urn cannot be saved"):
         lt.save(lt.Language(draw("own")[0].tasks()), saved)
-    with pytest.raises(ValueError, match="holds nan"):
+    with pytest.raises(ValueError, match=r"(?i)holds nan"):
         lt.save(jax.tree.map(lambda leaf: leaf * np.nan, coins()), saved)
     with pytest.raises(ValueError, match="hand-written"):
         lt.save(coins(), saved.with_suffix(".toml"))

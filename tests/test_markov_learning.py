@@ -14,7 +14,7 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory import markov
-from lmtheory.markov import Source
+from lmtheory.markov import Source, Windows
 
 from . import markov_oracles as oracle
 from .families import assert_close
@@ -206,13 +206,13 @@ def test_coupled_windows_are_independent_and_stationary(order, n, gap):
         (lambda: markov.windows([0, 1], 2), "needs 3 tokens"),
         (lambda: markov.windows([0, 1], 0, gap=math.inf), "never mixes"),
         (lambda: markov.fit_table([0, 1, 1], 2), "lt.markov.windows"),
-        (lambda: markov.fit_table([[0, 2]], 2), "the id 2"),
-        (lambda: markov.fit_class([[0, 1]], stack(2, 1)[0]), "stack"),
+        (lambda: markov.fit_table(Windows([[0, 2]]), 2), "the id 2"),
+        (lambda: markov.fit_class(Windows([[0, 1]]), stack(2, 1)[0]), "stack"),
         (lambda: markov.risk(BINARY, stack(2, 1)), "pass n"),
         (lambda: markov.risk(Source(np.eye(2) * 0.5 + 0.25), stack(2, 1, 2)), "could be a stack"),
         (lambda: markov.couple(Source(np.eye(2)), KEY, 2, 2, 1, gap=1), "2 recurrent classes"),
         (lambda: markov.risk(BINARY, [0.5, 0.4]), "hypotheses"),
-        (lambda: markov.empirical_risk([[0, 1]], stack(2, 1), loss="distance"), "source="),
+        (lambda: markov.empirical_risk(Windows([[0, 1]]), stack(2, 1), loss="distance"), "source="),
         (lambda: markov.tokens_for(BINARY, 1, 0.1, 1.5), "delta"),
         (lambda: markov.tokens_for(BINARY, 1, 0.1, 0.1, method="printed"), "dimension"),
         (lambda: markov.tokens_for(Source([0.2] * 5), 1, 0.1, 0.1, method="printed"), "2 tokens"),

@@ -12,6 +12,7 @@ from rich.text import Text
 
 from .._inference import reader
 from .._inference.language import Language
+from .._storage.text import one_line
 from .._text.batch import bucket
 from .._text.tokens import PAD
 from .inputs import open_language, open_sequences
@@ -87,7 +88,7 @@ def _print_table(
     console = Console(highlight=False)
     room = min(_SHOWN_CHARACTERS, max(20, console.width - 54))
     for tokens, answer in zip(sequences, answers, strict=True):
-        text = language.decode(tokens[:room])
+        text = one_line(language.decode(tokens[:room]))
         cells = [str(answer["index"]), text if len(text) <= room else text[: room - 3] + "..."]
         if answer["possible"]:
             cells += [

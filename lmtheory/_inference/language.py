@@ -1,6 +1,8 @@
 """A mixture of latent tasks, and what its Bayes reader believes."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
+from types import EllipsisType
 from typing import Any, TypeVar, final
 
 import equinox as eqx
@@ -15,8 +17,10 @@ from .._execution.placement import split
 from .._numerics.arrays import size_of
 from .._numerics.devices import in_force, place
 from .._numerics.draws import as_key
+from .._numerics.forking import require_threads
+from .._numerics.laws import LAWS, Lawful, as_laws, lawful
 from .._numerics.limits import check_size, count, require
-from .._numerics.module import Module, replaced
+from .._numerics.module import ADDED, replaced
 from .._numerics.precision import warn_of_evidence
 from .._numerics.rows import trimmed
 from .._numerics.tables import (
@@ -29,9 +33,19 @@ from .._tasks.base import AbstractTasks, require_length
 from .._tasks.contract import check_tasks
 from .._tasks.labelled import task_labels
 from .._text.batch import Batch, per_sequence, warn_of_length
+from .._text.characters import Unit
 from .._text.labelled import by_name
 from .._text.names import find
-from .._text.tokens import Ragged, Tokens, concatenate, longest, padded
+from .._text.prompt import Prompt
+from .._text.tokens import (
+    Ragged,
+    Tokens,
+    concatenate,
+    is_sample,
+    longest,
+    padded,
+    require_no_column,
+)
 from .._text.vocabulary import Text, Vocabulary
 from . import cursor, hindsight, naming, reader, responses, sampling
 from .errors import raise_if_impossible
@@ -43,17 +57,16 @@ from .stream import Stream
 
 T = TypeVar("T")
 
-_FEWER = "Pass fewer sequences at a time, or use posterior or condition for the last row alone."
-
 
 @saved_as(
     "language",
     settings=["vocabulary", "_task_names", "delimiter", "eos"],
     logs=["log_prior"],
     parts=["tasks"],
+    optional=["_unit"],
 )
 @final
-class Language(Module):
+class Language(Lawful):
     """Tasks with a prior over them, and the exact Bayes reader of their texts.
 
     A document is written by one task that is drawn from the prior. So the probability of a text x
@@ -75,6 +88,8 @@ class Language(Module):
         task_names: A name for each task; "0", "1", ... by default.
         delimiter: The token, by name or id, that joins a `Prompt`. `Delimited` tasks give theirs.
         eos: The token, by name or id, that ends a document. No token can follow it.
+        unit: Whether a string spells its tokens as "words" with white space between them, or as
+            "characters". The default is words, unless a token of `vocabulary` is white space.
 
     Example:
         ```python
@@ -86,13 +101,16 @@ class Language(Module):
     """
 
     _tasks: AbstractTasks
-    log_prior: Float[Array, " task"]
+    log_prior: Float[Array, " task"] = eqx.field(metadata=LAWS)
+    """The parameter behind `prior`. It is normalised when read, so an optimiser may move it."""
     vocabulary: Vocabulary = eqx.field(static=True)
     """A tuple of the tokens' names, in the order of their ids."""
     delimiter: int | None = eqx.field(static=True)
     eos: int | None = eqx.field(static=True)
     _task_names: tuple[str, ...] | None = eqx.field(static=True)
     _execution: Execution = eqx.field(static=True, repr=False)
+    # Vocabularies compare as tuples, so without this `jit` would take one unit for the other.
+    _unit: str | None = eqx.field(static=True, default=None, repr=False, metadata=ADDED)
 
     def __init__(
         self,
@@ -103,12 +121,14 @@ class Language(Module):
         task_names: Sequence[str] | None = None,
         delimiter: str | int | None = None,
         eos: str | int | None = None,
+        unit: Unit | None = None,
     ) -> None:
         check_tasks(tasks)
         self._execution = Execution()
         if prior is None:
             prior = np.full(tasks.num_tasks, 1 / tasks.num_tasks)
-        self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter)
+        self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter, unit)
+        self._unit = None if self.unit == "words" else self.unit
         self._task_names = naming.name_tasks(tasks, task_names)
         tokens = None if vocabulary is None else self.vocabulary
         self._tasks = naming.in_named_order(tasks, tokens, self._task_names)
@@ -142,7 +162,13 @@ class Language(Module):
 
     @property
     def prior(self) -> Float[Array, " task"]:
-        return jnp.exp(self.log_prior)
+        """q(task)."""
+        return jnp.exp(as_laws(self.log_prior))
+
+    @property
+    def unit(self) -> str:
+        """Whether strings are read and written by "words" or by "characters"."""
+        return self.vocabulary.unit
 
     @property
     def task_names(self) -> tuple[str, ...]:
@@ -151,8 +177,8 @@ class Language(Module):
     def encode(self, text: Text) -> Tokens:
         """Checked int32 tokens `[..., time]`, as a NumPy array unless they are traced.
 
-        Takes ids, a string of token names with white space between them, a `Prompt`, or a
-        possibly ragged list of these, which is padded. Of a `Sample`, it takes the tokens.
+        Takes ids, a string, a `Prompt`, or a possibly ragged list of these, which is padded. Of a
+        `Sample`, it takes the tokens. In a list, each string is a whole text.
 
         Args:
             text: What to turn into ids.
@@ -169,7 +195,7 @@ class Language(Module):
             tokens: Texts, in any form that `Language.encode` takes.
 
         Returns:
-            The names of the tokens, with spaces between them.
+            The names of the tokens, with spaces between them if they are words.
         """
         return self.vocabulary.decode(self.encode(tokens))
 
@@ -220,7 +246,7 @@ class Language(Module):
         """
         texts = self._read(tokens)
         if history is not None:
-            texts = concatenate(self._read(history), texts)
+            texts = self._checked(concatenate(self._read(history), texts))
         result = self._per_sequence(reader.posterior, texts)
         warn_of_evidence(result.log_evidence)
         if throw:
@@ -292,7 +318,7 @@ class Language(Module):
             The rows of `beliefs`, each given the whole text.
         """
         width = reader.count_beliefs(self._tasks)
-        return self._per_position(hindsight.smoothed, tokens, width, throw)
+        return self._per_position(hindsight.smoothed, self._whole_texts(tokens), width, throw)
 
     def most_likely_states(self, tokens: Text, *, throw: bool = True) -> Decoding:
         """The one task and sequence of hidden states that best explain a text (Viterbi).
@@ -304,8 +330,8 @@ class Language(Module):
         Returns:
             The task, a state for each token, and their joint log-probability with the text.
         """
-        ids = self.encode(tokens)
-        check_size((*ids.shape, self.num_tasks), "Each task's best states", "Pass fewer sequences.")
+        ids = self._whole_texts(tokens)
+        check_size((*ids.shape, self.num_tasks), "Each task's best states", _fewer(ids))
         warn_of_length(ids)
         batch = Batch(ids)
         task, states, log_prob = hindsight.decoded(self._reader, batch.tokens)
@@ -447,24 +473,29 @@ class Language(Module):
     def with_execution(
         self,
         *,
-        memory_budget: int = Execution().memory_budget,
-        parallel_in_time: bool | None = None,
+        memory_budget: int | EllipsisType = ...,
+        parallel_in_time: bool | EllipsisType | None = ...,
     ) -> "Language":
         """The same language, run in another way. The answers are the same, and files omit this.
 
+        A setting that is not given stays as it is.
+
         Args:
             memory_budget: The bytes on each device for work on pairs of a sequence and a task,
-                512 MiB by default. The tables, the input and the result come on top.
-            parallel_in_time: Whether HMMs use the associative scan. By default they do on a GPU or
-                a TPU, for a few long sequences.
+                512 MiB at first. The tables, the input and the result come on top.
+            parallel_in_time: Whether HMMs use the associative scan. With None, as at first, they
+                do on a GPU or a TPU, for a few long sequences.
 
         Returns:
             A language with the same tasks and names.
         """
-        if parallel_in_time is not None:
-            require(parallel_in_time, bool, "parallel_in_time")
-        budget = count(memory_budget, "memory_budget", 1)
-        execution = Execution(budget, parallel_in_time, self._execution.placement)
+        execution = self._execution
+        if memory_budget is not ...:
+            execution = execution._replace(memory_budget=count(memory_budget, "memory_budget", 1))
+        if parallel_in_time is not ...:
+            if parallel_in_time is not None:
+                require(parallel_in_time, bool, "parallel_in_time")
+            execution = execution._replace(parallel_in_time=parallel_in_time)
         return replaced(self, _execution=execution)
 
     def _sample(self, key: Any, num: int, length: int, tasks: Any, with_states: bool) -> Any:
@@ -482,9 +513,11 @@ class Language(Module):
 
     @property
     def _reader(self) -> Reader:
+        require_threads()
         if self.mesh is not None:
             in_force(self.mesh)
-        return Reader(self._tasks, self.log_prior, self.eos, self._execution)
+        own = lawful(self)  # Once, here, so that no compiled program passes over the tables.
+        return Reader(own._tasks, own.log_prior, self.eos, self._execution)
 
     def _by_task(self, values: Any, name: str) -> Any:
         return by_name(values, self._task_names, self.num_tasks, "task", name)
@@ -494,9 +527,20 @@ class Language(Module):
         texts = self.vocabulary.read(
             text, lambda prompt: naming.join(prompt, self._tasks, self.vocabulary, self.delimiter)
         )
+        return self._checked(texts)
+
+    def _checked(self, texts: Tokens | Ragged) -> Tokens | Ragged:
         if self._tasks._how_to_lengthen() and not is_traced(texts):
             require_length(self._tasks, longest(texts))
         return texts
+
+    def _whole_texts(self, text: Text) -> Tokens:
+        """`encode`, for hindsight, which has nothing to add to a text of one token."""
+        tokens = self.encode(text)
+        is_list = isinstance(text, list | tuple)
+        if not (is_sample(text) or (is_list and any(isinstance(x, Prompt) for x in text))):
+            require_no_column(tokens, "tokens")
+        return tokens
 
     def _per_sequence(
         self,
@@ -517,7 +561,7 @@ class Language(Module):
         throw: bool,
     ) -> T:
         tokens = self.encode(text)
-        check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _FEWER)
+        check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _fewer(tokens))
         warn_of_length(tokens)
         batch = Batch(tokens)
         result, possible = batch.per_position(kernel(self._reader, batch.tokens))
@@ -539,3 +583,10 @@ class Language(Module):
             return position, int(tokens[sequence][position])
 
         raise_if_impossible(possible, culprit, self.vocabulary, subject)
+
+
+def _fewer(tokens: Tokens) -> str:
+    """The way round a result with too many rows."""
+    if math.prod(tokens.shape[:-1]) > 1:
+        return "Pass fewer or shorter sequences at a time."
+    return "Pass a shorter text. posterior and log_prob keep no rows, and take this one."

@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._numerics.containers import as_list
-from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
+from .._numerics.tables import as_parameter, namespace
 from .._tasks.base import AbstractTasks
 from .._tasks.delimited import Delimited
 from .._tasks.structure import TextStructure
@@ -24,7 +23,7 @@ from .._text.vocabulary import Vocabulary
 
 
 def name_tokens(
-    tasks: AbstractTasks, names: Sequence[str] | None, delimiter: str | int | None
+    tasks: AbstractTasks, names: Sequence[str] | None, delimiter: str | int | None, unit: str | None
 ) -> tuple[Vocabulary, int | None]:
     """The whole vocabulary, and the id that joins a prompt."""
     structure = tasks.text_structure()
@@ -33,16 +32,20 @@ def name_tokens(
         names = [str(i) for i in range(tasks.vocab_size)]
         if added and isinstance(delimiter, str) and delimiter not in names:
             names[-structure.kinds] = delimiter
-    vocabulary = Vocabulary.of_words(names)
+    vocabulary = Vocabulary.of(names, unit)
     if added and len(vocabulary) == tasks.vocab_size - structure.kinds:
         name = delimiter if isinstance(delimiter, str) else ";"
         if name in vocabulary:
+            reusable = structure.every is not None and structure.kinds == 1
             raise ValueError(
                 f"Delimited adds a new token, but {name!r} is already in the vocabulary. Name the "
-                "new one with delimiter=, or reuse the old one with Delimited(token=...)."
+                "new one with delimiter="
+                + (", or reuse the old one with Delimited(token=...)." if reusable else ".")
             )
+        if structure.kinds > 1 and vocabulary.unit == "characters":
+            raise ValueError(f"End vocabulary with the {structure.kinds} delimiters' characters.")
         more = [f"{name}{kind}" for kind in range(2, structure.kinds + 1)]
-        vocabulary = Vocabulary.of_words([*vocabulary, name, *more])
+        vocabulary = Vocabulary.of([*vocabulary, name, *more], vocabulary.unit)
     if len(vocabulary) != tasks.vocab_size:
         raise ValueError(
             f"vocabulary has {len(vocabulary)} names, but the tasks have {tasks.vocab_size} tokens."
@@ -120,8 +123,8 @@ def task_ids(
 def point_mass(task: Any, names: tuple[str, ...] | None, num_tasks: int) -> Float[Array, " task"]:
     """The log-prior of a reader who is told the task."""
     index = task_ids(task, names, num_tasks)
-    told = jnp.arange(num_tasks, dtype=jnp.int32) == index
-    return jnp.where(told, 0.0, -jnp.inf).astype(float_dtype())
+    xp = namespace(index)
+    return as_parameter(xp.where(xp.arange(num_tasks, dtype=np.int32) == index, 0.0, -np.inf))
 
 
 def encode_delimiters(

@@ -14,9 +14,19 @@ from .._numerics.module import Module
 from .._numerics.precision import warn_of_evidence, warn_of_tokens
 from .._numerics.rows import on_rows, row_bucket, rows_of, stays_on_devices
 from .._numerics.tables import is_traced
+from .._tasks.base import require_length
 from .._text.batch import Batch, bucket, per_sequence, warn_of_length
 from .._text.names import find
-from .._text.tokens import Ragged, Tokens, as_ids, as_tokens, broadcast_batches, pad_to, padded
+from .._text.tokens import (
+    Ragged,
+    Tokens,
+    as_ids,
+    as_tokens,
+    broadcast_batches,
+    lengths,
+    pad_to,
+    padded,
+)
 from .._text.vocabulary import Text, Vocabulary
 from . import cursor, responses
 from .cursor import Cursor
@@ -118,7 +128,18 @@ class Stream(Module, Generic[L]):
             Log-probabilities `[..., V, ..., V]`.
         """
         length = responses.check_responses(len(self.language.vocabulary), length, self.length.shape)
+        self._require_room(self.language._reader, length)
         return self._each(functools.partial(responses.all_log_probs, length=length))
+
+    def _require_room(self, reader: Reader, more: int | Tokens | Ragged) -> None:
+        """Refuse to go past `max_length`, as a whole text is refused."""
+        if not reader.tasks._how_to_lengthen() or is_traced((self.length, more)):
+            return
+        if isinstance(more, int):  # A response that has ended is only filled up.
+            added = np.where(np.asarray(self._cursor.ended), 0, more)
+        else:
+            added = more.lengths if isinstance(more, Ragged) else lengths(more)
+        require_length(reader.tasks, int((np.asarray(self.length) + added).max(initial=0)))
 
     def _each(self, kernel: Callable[[Reader, Cursor], Array]) -> Array:
         reader = self.language._reader
@@ -128,6 +149,7 @@ class Stream(Module, Generic[L]):
         """What `cursor.extend` gives, from one of a few programs."""
         reader, own, time = self.language._reader, self.length.shape, texts.shape[-1]
         shape = broadcast_batches(own, texts.shape[:-1])
+        self._require_room(reader, texts)
         warn_of_length(texts)
         size = math.prod(shape)
         # A token at a time, the state of a batch that needs no filling up stays on the device.

@@ -21,8 +21,10 @@ from .._tasks.ngram import NGramTasks
 from .._tasks.switching import SwitchingTasks
 from .._tasks.table import TableTasks
 from .._tasks.union import UnionTasks
+from .._text.characters import is_character
 from .._text.documents import check_keys, number, read_document, whole_number
-from .._text.names import as_names, canonical, find
+from .._text.names import as_names, canonical, find, quote
+from .._text.vocabulary import Vocabulary
 from .named_tables import MAX_ENTRIES, Axes, read_table
 
 _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
@@ -47,12 +49,13 @@ def read_language(path: Path) -> Language:
 
 
 def _language(spec: Any) -> Language:
-    common = ["vocabulary", "delimiter", "eos", "delimited"]
+    common = ["vocabulary", "unit", "delimiter", "eos", "delimited"]
     check_keys(spec, "", ["family", *common, *_OWN_KEYS], required=["family", "vocabulary"])
     for key in ("delimiter", "eos"):
         if not isinstance(spec.get(key, ""), str):
             raise ValueError(f"{key} must be the name of a token, in quotes.")
-    words, delimiter = _names(spec, "vocabulary"), spec.get("delimiter")
+    words = Vocabulary.of(_listed(spec, "vocabulary"), spec.get("unit"))
+    delimiter = spec.get("delimiter")
     own = {key: value for key, value in spec.items() if key not in common}
     tasks, named = _nested(own, words, spec.get("eos"), itertools.count(1))
     if "delimited" in spec:
@@ -129,8 +132,8 @@ def _hazards(longest: int | None, node: Any, key: str) -> list[float]:
 
 
 def _delimited(
-    tasks: AbstractTasks, options: Any, words: tuple[str, ...], delimiter: str | None
-) -> tuple[Delimited, tuple[str, ...], str]:
+    tasks: AbstractTasks, options: Any, words: Vocabulary, delimiter: str | None
+) -> tuple[Delimited, Vocabulary, str]:
     check_keys(options, "delimited", ["every", "rate", "carry", "kinds"])
     more: dict[str, Any] = {
         key: number(options[key], f"delimited.{key}") for key in ("rate", "carry") if key in options
@@ -139,22 +142,32 @@ def _delimited(
     if "kinds" in options:
         if not isinstance(kinds := options["kinds"], dict) or not kinds:
             raise ValueError('delimited.kinds must be a table such as {";" = 0.7, "|" = 0.3}.')
-        names = as_names(list(kinds), "delimited.kinds", spaces=False)
+        names = _tokens(list(kinds), "delimited.kinds", words)
         for name in set(names) & set(words):
             raise ValueError(f"With delimited.kinds, leave {name!r} out of the vocabulary.")
         more["kinds"] = [number(x, f"delimited.kinds.{name}") for name, x in kinds.items()]
-        return Delimited(tasks, every=every, **more), words + names, delimiter or names[0]
-    delimiter = ";" if delimiter is None else as_names([delimiter], "delimiter", spaces=False)[0]
+        words = Vocabulary(words + names, words.unit)
+        return Delimited(tasks, every=every, **more), words, delimiter or names[0]
+    delimiter = ";" if delimiter is None else _tokens([delimiter], "delimiter", words)[0]
     token = words.index(delimiter) if delimiter in words else None
     if token is not None and "rate" in options:
         raise ValueError(f"With delimited.rate, leave {delimiter!r} out of the vocabulary.")
     return Delimited(tasks, every=every, token=token, **more), words, delimiter
 
 
-def _names(spec: dict[str, Any], key: str) -> tuple[str, ...]:
+def _tokens(names: list[str], key: str, words: Vocabulary) -> tuple[str, ...]:
+    """Names for more tokens of this vocabulary."""
+    if words.unit == "words":
+        return as_names(names, key, spaces=False)
+    for name in (name for name in names if not is_character(name)):
+        raise ValueError(f"{key} holds {quote(name)}, which is not one character.")
+    return Vocabulary.of(names, words.unit)
+
+
+def _listed(spec: dict[str, Any], key: str) -> list[Any]:
     if not isinstance(spec[key], list) or not spec[key]:
         raise ValueError(f'{key} must be a list of names in quotes, such as ["a", "b"].')
-    return as_names(spec[key], key, spaces=False)
+    return spec[key]
 
 
 def _family(
@@ -200,7 +213,7 @@ def _family(
                 for n in range(len(axes))
             ]
         )
-    states = _names(spec, "states")
+    states = as_names(_listed(spec, "states"), "states", spaces=False)
     initial = stack("initial", [states])
     if family == "hmm":
         return HMMTasks(

@@ -9,6 +9,7 @@ from .._numerics.limits import check_size
 from .._numerics.tables import normalized
 from .._text.documents import number, show
 from .._text.names import canonical, quote, suggest
+from .._text.vocabulary import Vocabulary
 
 MAX_ENTRIES = 2**24
 """The most probabilities in one hand-written language, counting the zeros that it leaves out."""
@@ -24,7 +25,7 @@ def read_table(
     check_size(shape, key, "Build it in Python and use lt.save.", MAX_ENTRIES)
     table = np.zeros(shape)
     ids = [{name: i for i, name in enumerate(names)} for names in axes]
-    _fill(table, np.zeros(shape, bool), (), node, key, ids)
+    _fill(table, np.zeros(shape, bool), (), node, key, axes, ids)
     for axis, known in enumerate(ids[: len(ids) - outcome_axes]):
         if end in known:
             unused = table[(slice(None),) * axis + (known[end],)]
@@ -38,6 +39,7 @@ def _fill(
     index: tuple[int, ...],
     node: Any,
     key: str,
+    axes: Axes,
     ids: Sequence[Mapping[str, int]],
 ) -> None:
     if len(index) == table.ndim:
@@ -46,10 +48,11 @@ def _fill(
         table[index], given[index] = number(node, key), True
     elif isinstance(node, dict):
         for names, child in node.items():
-            _fill(table, given, _descend(index, names, key, ids), child, f"{key}.{names}", ids)
+            below = _descend(index, names, axes[len(index)], key, ids)
+            _fill(table, given, below, child, f"{key}.{names}", axes, ids)
     elif isinstance(node, list) and len(node) == table.shape[len(index)]:
         for i, child in enumerate(node):
-            _fill(table, given, (*index, i), child, f"{key}[{i}]", ids)
+            _fill(table, given, (*index, i), child, f"{key}[{i}]", axes, ids)
     else:
         raise ValueError(
             f"{key} must be a table of names or a list of {table.shape[len(index)]} entries, "
@@ -58,10 +61,17 @@ def _fill(
 
 
 def _descend(
-    index: tuple[int, ...], names: str, key: str, ids: Sequence[Mapping[str, int]]
+    index: tuple[int, ...],
+    names: str,
+    axis: Sequence[str],
+    key: str,
+    ids: Sequence[Mapping[str, int]],
 ) -> tuple[int, ...]:
     """The index after a key, which may name several axes at once: "heads tails"."""
-    words = canonical(names).split()
+    if canonical(names) in ids[len(index)]:
+        words = [canonical(names)]
+    else:  # Tokens are spelt as in a text.
+        words = axis.split(names) if isinstance(axis, Vocabulary) else canonical(names).split()
     if not 0 < len(words) <= len(ids) - len(index):
         raise ValueError(f"The key {quote(names)} in {key} has the wrong number of names.")
     for word, known in zip(words, ids[len(index) :], strict=False):

@@ -21,12 +21,13 @@ _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
 _LATER_JSON = re.compile(r'\n[ \t]*+[\[{][\s{]{0,80}+"')
 _EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
 _LINE = re.compile(r"\S.*")
+_WHOLE_LINE = re.compile(r".+")
 
 
 def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np.ndarray, " time"]]:
     """The tokens of every sequence in the file. Blank lines are skipped."""
     text = read_text(file, name, MAX_BYTES)
-    found = _records(text, name) if _is_json(text, name, language) else _lines(text)
+    found = _records(text, name) if _is_json(text, name, language) else _lines(text, language)
     texts = list(islice(found, MAX_SEQUENCES + 1))
     if len(texts) > MAX_SEQUENCES:
         raise ValueError(f"{name} holds more than the limit of {MAX_SEQUENCES:,} sequences.")
@@ -49,15 +50,17 @@ def _is_json(text: str, name: str, language: Language) -> bool:
     opens = text[first.start()] in "[{"
     if opens and PurePath(name).suffix.lower() in (".json", ".jsonl"):
         return True
+    if language.unit == "characters":  # Their vocabulary may well spell the JSON itself.
+        return bool(_LOOKS_LIKE_JSON.match(text, first.start()))
     if set(canonical(first[0]).split()) <= set(language.vocabulary):
         return False
     # After a comment or a code fence too, so that the error is about that line.
     return bool(_LOOKS_LIKE_JSON.match(text, first.start()) or _LATER_JSON.search(text))
 
 
-def _lines(text: str) -> Iterator[tuple[str, str]]:
+def _lines(text: str, language: Language) -> Iterator[tuple[str, str]]:
     number, counted = 1, 0
-    for line in _LINE.finditer(text):
+    for line in (_WHOLE_LINE if language.vocabulary.keeps_spaces else _LINE).finditer(text):
         number += text.count("\n", counted, line.start())
         counted = line.end()
         yield f"line {number}", line[0]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
+from .._numerics.laws import Lawful, lawful
 from .._numerics.limits import MAX_ELEMENTS, require
 from .._numerics.tables import SavedLogs, is_traced
 from .container import Tensors
@@ -86,6 +87,7 @@ def describe(thing: Any, prefix: str = "") -> Saved:
         return {"kind": own.kind, **description}, {prefix + k: x for k, x in tensors.items()}
     if is_traced(thing):
         raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
+    thing = lawful(thing) if isinstance(thing, Lawful) else thing  # It may have been trained.
     settings = {name: getattr(thing, attribute) for name, attribute in own.settings.items()}
     settings |= {x.lstrip("_"): value for x in own.optional if (value := getattr(thing, x))}
     description = {"kind": own.kind, "settings": settings}

@@ -19,21 +19,31 @@ def canonical(text: str) -> str:
 
 def as_names(names: Iterable[str], what: str, *, spaces: bool) -> tuple[str, ...]:
     """Distinct, non-empty strings with no control characters, and no spaces unless allowed."""
-    if isinstance(names, str | Set | Mapping) or not isinstance(names, Iterable):
-        raise TypeError(f"{what} must be a list of strings in order, not a {type(names).__name__}.")
     checked = []
-    for name in names:
-        if not isinstance(name, str):
-            raise TypeError(f"{what} must hold strings, but holds {name!r}.")
+    for name in in_order(names, what):
         if not name.strip() or any(unicodedata.category(c) in ("Cc", "Cs") for c in name):
             raise ValueError(f"{what} holds {name!r}, which is blank or has a control character.")
         if not spaces and name.split() != [name]:
             raise ValueError(f"{what} holds {name!r}, but white space separates tokens in text.")
-        checked.append(canonical(str(name)))
-    for name, times in Counter(checked).most_common(1):
+        checked.append(canonical(name))
+    require_distinct(checked, what)
+    return tuple(checked)
+
+
+def in_order(names: Iterable[str], what: str) -> tuple[str, ...]:
+    """Plain strings, from a container that has an order."""
+    if isinstance(names, str | Set | Mapping) or not isinstance(names, Iterable):
+        raise TypeError(f"{what} must be a list of strings in order, not a {type(names).__name__}.")
+    names = tuple(names)
+    for name in (name for name in names if not isinstance(name, str)):
+        raise TypeError(f"{what} must hold strings, but holds {name!r}.")
+    return tuple(map(str, names))
+
+
+def require_distinct(names: Iterable[str], what: str) -> None:
+    for name, times in Counter(names).most_common(1):
         if times > 1:
             raise ValueError(f"{what} holds {name!r} {times} times. Names must be distinct.")
-    return tuple(checked)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -14,6 +14,13 @@ PartLike: TypeAlias = str | int | Sequence[int] | Sequence[str] | Any
 
 
 @final
+class Joined(str):
+    """Strings with spaces between them. A language of characters reads them without."""
+
+    pieces: tuple[str, ...]
+
+
+@final
 @dataclass(frozen=True, init=False)
 class Prompt:
     """Demonstrations and a query, read as `x1 y1 ; x2 y2 ; ... ; query`.
@@ -79,7 +86,9 @@ def _part(part: Any, name: str) -> Part:
         return part
     part = as_list(part)
     if isinstance(part, list | tuple) and part and all(isinstance(word, str) for word in part):
-        return " ".join(part)
+        joined = Joined(" ".join(part))
+        joined.pieces = tuple(part)
+        return joined
     ids = as_ids(part, name)
     if not isinstance(ids, np.ndarray):
         raise TypeError(f"{name} is traced. Build a Prompt outside jit and pass its encoding in.")

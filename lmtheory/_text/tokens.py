@@ -60,7 +60,7 @@ def as_ids(values: Any, name: str = "tokens") -> np.ndarray | Array:
     if ids.size == 0:
         return ids.astype(np.int32)
     if ids.dtype.kind not in "iu":
-        hint = " Turn text into ids with language.encode." if ids.dtype.kind in "UO" else ""
+        hint = " Turn text into ids with encode." if ids.dtype.kind in "UO" else ""
         raise TypeError(f"{name} must be integer ids, but the dtype is {ids.dtype}.{hint}")
     return ids
 
@@ -91,6 +91,16 @@ def as_tokens(values: Any, vocab_size: int) -> Tokens:
     return tokens
 
 
+def require_no_column(tokens: Tokens, name: str, one_text: str = "[..., 0]") -> None:
+    """For work on which texts of one token are wasted, and so were hardly meant."""
+    if tokens.ndim > 1 and tokens.shape[-1] == 1 and (size := tokens.shape[-2]) > 1:
+        raise ValueError(
+            f"{name} has shape {tokens.shape}, so it could be one text in a column or {size:,} "
+            f"texts of one token. Time is the last axis: for one text, pass {name}{one_text}. For "
+            f"texts of one token, pad them: np.append({name}, np.full_like({name}, lt.PAD), -1)."
+        )
+
+
 def is_sample(values: Any) -> bool:
     """Whether this is a `Sample`, or another holder of ids in a field `tokens`."""
     return hasattr(getattr(values, "tokens", None), "__len__")
@@ -113,6 +123,7 @@ def as_corpus(values: Any, vocab_size: int) -> Int[np.ndarray, "document time"]:
         raise TypeError("The corpus is traced, but its values are needed. Call this outside jit.")
     if documents.ndim != 2:
         raise ValueError(f"A corpus has shape [document, time], but this has {documents.shape}.")
+    require_no_column(documents, "corpus", ".T")
     if not (documents != PAD).any():
         raise ValueError("The corpus has no tokens.")
     return documents[:, : lengths(documents).max()]
@@ -159,7 +170,7 @@ def stack(sequences: Sequence[Tokens]) -> Tokens:
     if len(shapes) > 1:
         raise ValueError(
             f"Only the time axis may be ragged, but the batch shapes are {sorted(shapes)}. "
-            "In a list, each string is a whole sequence with spaces between its tokens."
+            "In a list, each string is a whole sequence, so join the tokens of a text into one."
         )
     shape = (len(sequences), *shapes.pop(), max(sequence.shape[-1] for sequence in sequences))
     check_size(shape, "The padded batch", "Pass sequences of similar length together.")

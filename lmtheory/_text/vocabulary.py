@@ -7,9 +7,11 @@ import numpy as np
 from jaxtyping import ArrayLike, Int
 
 from .._numerics.containers import as_list
+from .._numerics.limits import choice
 from .._numerics.tables import is_traced
-from .names import as_names, canonical, quote, suggest
-from .prompt import Part, Prompt
+from .characters import MARKS_OR_CHARACTERS, UNKNOWN, is_character, split, written
+from .names import as_names, canonical, in_order, quote, require_distinct, suggest
+from .prompt import Joined, Part, Prompt
 from .tokens import PAD, Ragged, Tokens, as_tokens, padded, stack
 
 Text: TypeAlias = Int[ArrayLike, "*batch time"] | str | Prompt | Sequence[Any]
@@ -19,15 +21,50 @@ _ONE_TOKEN = "For no tokens, pass '', and for a single id, [id]."
 
 
 class Vocabulary(tuple[str, ...]):
-    """The names of the tokens, in the order of their ids."""
+    """The names of the tokens, in the order of their ids, and how a text spells them."""
 
-    def __init__(self, names: Iterable[str]) -> None:
-        self._ids = {name: i for i, name in enumerate(self)}
+    def __new__(cls, names: Iterable[str], unit: str = "words") -> "Vocabulary":
+        return super().__new__(cls, names)
+
+    def __init__(self, names: Iterable[str], unit: str = "words") -> None:
+        self.unit = unit
+        self.spellings = tuple(map(written, self) if unit == "characters" else self)
+        self._ids = {name: i for names in (self.spellings, self) for i, name in enumerate(names)}
+        # Where no token can stand for white space, it only lays the text out, as between words.
+        self.keeps_spaces = unit == "characters" and any(
+            name.isspace() or name == UNKNOWN for name in self.spellings
+        )
 
     @classmethod
-    def of_words(cls, names: Iterable[str]) -> "Vocabulary":
-        """From the user's names for tokens that white space separates."""
-        return cls(as_names(names, "vocabulary", spaces=False))
+    def of(cls, names: Iterable[str], unit: str | None = None) -> "Vocabulary":
+        """From the user's names. By default they are words, unless they can only be characters."""
+        if unit is None and isinstance(names, Vocabulary):
+            unit = names.unit
+        names = in_order(names, "vocabulary")
+        if unit is None:
+            spaced = all(map(is_character, names)) and any(name.isspace() for name in names)
+            unit = "characters" if spaced else "words"
+        if choice(unit, "unit", "words", "characters") == "words":
+            return cls(as_names(names, "vocabulary", spaces=False))
+        for name in (name for name in names if not is_character(name)):
+            raise ValueError(
+                f"vocabulary holds {name!r}, which is not one of the text's characters. Write a "
+                'special token in angle brackets, as in "<eos>".'
+            )
+        vocabulary = cls(map(canonical, names), unit)
+        require_distinct(vocabulary.spellings, "vocabulary")
+        return vocabulary
+
+    def split(self, text: str) -> Sequence[str]:
+        """A text's words or characters, whether or not they are tokens."""
+        pieces = split(text, self.unit)
+        if not isinstance(pieces, str):
+            return pieces
+        pieces = pieces if self.keeps_spaces else "".join(pieces.split())
+        if "<" in self._ids or "<" not in pieces:
+            return pieces
+        found = MARKS_OR_CHARACTERS.findall(pieces)
+        return [piece for x in found for piece in ([x] if x in self._ids else x)]
 
     def encode(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens:
         """Checked tokens `[..., time]`. `join` lays out a prompt."""
@@ -35,6 +72,11 @@ class Vocabulary(tuple[str, ...]):
 
     def read(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens | Ragged:
         """`encode`, without padding a list of known sequences."""
+        texts = self._read(text, join)
+        self._require_one_reading(text)
+        return texts
+
+    def _read(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens | Ragged:
         if isinstance(text, str):
             return self.encode_part(text)
         if isinstance(text, Prompt):
@@ -47,18 +89,37 @@ class Vocabulary(tuple[str, ...]):
             if not _is_sequence(item):  # Such as the NaN that pandas has for an empty cell.
                 raise ValueError(f"In sequence {index}: {item!r} is not a sequence. " + _ONE_TOKEN)
             try:
-                sequences.append(self.encode(item, join))
+                sequences.append(padded(self._read(item, join)))
             except ValueError as error:
                 cause = str(error).replace(" of sequence 0", "")
                 raise ValueError(f"In sequence {index}: {cause}") from None
         flat = all(isinstance(x, np.ndarray) and x.ndim == 1 for x in sequences)
         return Ragged(sequences) if flat else stack(sequences)
 
+    def _require_one_reading(self, text: Any) -> None:
+        text = as_list(text)
+        if not isinstance(text, list | tuple) or not text or not _is_sequence(text[0]):
+            return
+        if len(text) > 1 and all(isinstance(x, str) and len(self.split(x)) == 1 for x in text):
+            raise ValueError(
+                f"These {len(text):,} strings are each one token, so they could be one text or "
+                f"{len(text):,} texts. For one text, pass {self._between!r}.join(strings). For "
+                "texts of one token, pass [lt.Prompt(query=x) for x in strings]."
+            )
+        for item in text:
+            self._require_one_reading(item)
+
+    @property
+    def _between(self) -> str:
+        return " " if self.unit == "words" else ""
+
     def encode_part(self, part: Part) -> Int[np.ndarray, " time"]:
-        """One string, split at white space, or one tuple of ids."""
+        """One string, or one tuple of ids."""
         if not isinstance(part, str):
             return np.asarray(as_tokens(part, len(self)))
-        return self.look_up(canonical(part).split())
+        texts = part.pieces if isinstance(part, Joined) else [part]
+        pieces = [piece for text in texts for piece in self.split(text)]
+        return self.look_up(pieces, UNKNOWN if self.unit == "characters" else None)
 
     def look_up(self, pieces: Sequence[str], other: str | None = None) -> Int[np.ndarray, " time"]:
         """The id of each name. If `other` is a token, it stands for any that is not."""
@@ -66,18 +127,21 @@ class Vocabulary(tuple[str, ...]):
         tokens = np.fromiter((ids.get(piece, unknown) for piece in pieces), np.int32, len(pieces))
         for place in np.flatnonzero(tokens < 0)[:1]:
             word = pieces[int(place)]
-            raise ValueError(
-                f"Unknown token {quote(word)} at position {place}. {suggest(word, self)}"
-            )
+            hint = suggest(word, self)
+            if len(word) > 1 and ids.keys() >= set(word) and all(map(is_character, self)):
+                hint = 'Put spaces between the tokens, or read text with unit="characters".'
+            raise ValueError(f"Unknown token {quote(word)} at position {place}. {hint}")
         return tokens
 
-    def decode(self, tokens: Tokens, between: str = " ") -> Any:
+    def decode(self, tokens: Tokens) -> Any:
         """A string for one sequence, and nested lists of strings for a batch."""
         if is_traced(tokens):
             raise TypeError("Traced tokens have no values to decode. Call decode outside jit.")
         if tokens.ndim > 1:
-            return [self.decode(sequence, between) for sequence in tokens]
-        return between.join(self[token] for token in tokens.tolist() if token != PAD)
+            return [self.decode(sequence) for sequence in tokens]
+        return self._between.join(
+            self.spellings[token] for token in tokens.tolist() if token != PAD
+        )
 
 
 def _is_sequence(item: Any) -> bool:

@@ -7,7 +7,7 @@ from ._learners import fit_class, fit_model, fit_table
 from ._risk import empirical_risk, largest_deviation, risk
 from ._shift import NotConverged
 from ._source import Source
-from ._windows import windows
+from ._windows import Windows, windows
 
 __all__ = [
     "Chain",
@@ -15,6 +15,7 @@ __all__ = [
     "Guarantee",
     "NotConverged",
     "Source",
+    "Windows",
     "accuracy_for",
     "couple",
     "empirical_risk",

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 from jax import random
-from jaxtyping import Bool, Int, PRNGKeyArray
+from jaxtyping import Bool, PRNGKeyArray
 
 from .._numerics.draws import as_key
 from .._numerics.limits import check_size, count, require
@@ -13,21 +13,22 @@ from ._mixing import Powers
 from ._sampling import Edges, draw
 from ._shift import MAX_DENSE, MAX_ENTRIES, NotConverged, next_windows
 from ._source import Source, Start
-from ._windows import window_numbers, windows
+from ._windows import Windows, window_numbers, windows
 
 
 class Coupling(NamedTuple):
     """The block subsample X of each text, and windows Z that are exactly independent."""
 
-    windows: Int[np.ndarray, "num block n+1"]
-    independent: Int[np.ndarray, "num block n+1"]
+    windows: Windows
+    """`[num, block, n + 1]`."""
+    independent: Windows
     xi: float
     """The largest probability that a pair differs. The printed lemma has xi / 2."""
 
     @property
     def mismatch(self) -> Bool[np.ndarray, "num block"]:
         """Whether each pair differs."""
-        return (self.windows != self.independent).any(axis=-1)
+        return (self.windows.tokens != self.independent.tokens).any(axis=-1)
 
 
 def couple(
@@ -90,4 +91,4 @@ def couple(
     others = np.asarray(draw(Edges.of(conditional(target - common)), other_key, before))
     digits = np.unravel_index(np.where(replaced, others, numbers), (source.vocab_size,) * size)
     xi = float((laws - common).sum(axis=1).max())
-    return Coupling(chosen, np.stack(digits, axis=-1).astype(np.int32), xi)
+    return Coupling(Windows(chosen), Windows(np.stack(digits, axis=-1).astype(np.int32)), xi)

@@ -9,21 +9,12 @@ from jaxtyping import Float, Int
 from .._evaluation.histories import check_length, last_rows
 from .._evaluation.predictor import Predictor
 from .._numerics.limits import check_power
-from .._text.names import canonical
+from .._text.characters import UNKNOWN
 from ._shift import MAX_ENTRIES
-
-UNKNOWN = "<unk>"
 
 
 def check_table(vocab_size: int, order: int, remedy: str = "Lower the order.") -> None:
     check_power(vocab_size, order + 1, "entries in the table", remedy, MAX_ENTRIES)
-
-
-def split(text: str, unit: str) -> Sequence[str]:
-    if not isinstance(text, str):
-        raise TypeError(f"text must be a string, not a {type(text).__name__}.")
-    text = canonical(text.replace("\r\n", "\n"))
-    return text if unit == "characters" else text.split()
 
 
 def commonest(pieces: Sequence[str], most: int | None) -> tuple[str, ...]:

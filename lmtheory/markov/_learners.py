@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import select
 from .._numerics.limits import count
@@ -17,17 +17,17 @@ from .._numerics.optimize import State, initial_moments, update
 from .._numerics.tables import Table, TableLike, conditional, is_traced
 from .._numerics.ties import first_maximum
 from ._risk import empirical_risk, losses, model_laws
-from ._windows import as_windows, frequencies
+from ._windows import Windows, as_windows, frequencies
 
 Model = TypeVar("Model")
 
 
-def fit_class(windows: ArrayLike, hypotheses: TableLike) -> Int[Table, " *batch"]:
+def fit_class(windows: Windows, hypotheses: TableLike) -> Int[Table, " *batch"]:
     """The index of the best table in a stack, for each text. Ties go to the lowest.
 
     Args:
         windows: From `windows`: `[..., window, token]`.
-        hypotheses: A table `[c1, ..., cn, token]` or a model, or a stack of tables.
+        hypotheses: A stack of tables, `[hypothesis, c1, ..., cn, token]`.
 
     Returns:
         One index for each text.
@@ -38,7 +38,7 @@ def fit_class(windows: ArrayLike, hypotheses: TableLike) -> Int[Table, " *batch"
     return first_maximum(-risks, 1.0).astype(int)
 
 
-def fit_table(windows: ArrayLike, vocab_size: int) -> Float[Table, "*batch_then_context token"]:
+def fit_table(windows: Windows, vocab_size: int) -> Float[Table, "*batch_then_context token"]:
     """The best of all tables, for each text: its frequencies, and uniform after unseen contexts.
 
     Args:
@@ -53,16 +53,14 @@ def fit_table(windows: ArrayLike, vocab_size: int) -> Float[Table, "*batch_then_
     return tables.reshape(tokens.shape[:-2] + (size,) * tokens.shape[-1])
 
 
-def fit_model(
-    windows: ArrayLike, model: Model, *, steps: int = 500, optimizer: Any = None
-) -> Model:
+def fit_model(windows: Windows, model: Model, *, steps: int = 500, optimizer: Any = None) -> Model:
     """An Equinox model, moved down the empirical Brier risk of all the windows given.
 
     Each step reads every distinct context once, so its cost does not grow with the text. The
     result is the best of the iterates, which need not be a global minimum.
 
     Args:
-        windows: `[..., window, n + 1]`. Several texts are pooled.
+        windows: From `windows`. Several texts are pooled.
         model: A `Predictor`, such as a `Transformer`, or a module that maps n ids to logits.
         steps: The number of updates.
         optimizer: Any optax optimiser; by default Adam, with a rate that falls from 0.02.

@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float
+from jaxtyping import Float
 
 from .._evaluation.predictor import Predictor, predictions
 from .._numerics.limits import check_size, choice, count, require
@@ -26,7 +26,7 @@ from .._text.labelled import by_name, require_same_tokens
 from ._fitting import all_contexts, check_table
 from ._shift import MAX_ENTRIES
 from ._source import Source, Start
-from ._windows import as_windows, frequencies
+from ._windows import Windows, as_windows, frequencies
 
 Loss: TypeAlias = Literal["brier", "shifted", "distance"]
 
@@ -68,7 +68,7 @@ def risk(
 
 
 def empirical_risk(
-    windows: ArrayLike,
+    windows: Windows,
     hypotheses: TableLike | Any,
     n: int | None = None,
     *,
@@ -108,7 +108,7 @@ def empirical_risk(
 
 def largest_deviation(
     source: Source,
-    windows: ArrayLike,
+    windows: Windows,
     hypotheses: TableLike | None = None,
     *,
     loss: Literal["brier", "shifted"] = "brier",
@@ -124,7 +124,7 @@ def largest_deviation(
         source: The source of the text.
         windows: From `windows`: `[..., window, token]`.
         hypotheses: A table `[c1, ..., cn, token]` or a model, or a stack of tables.
-        loss: "brier", "distance" or "shifted".
+        loss: "brier" or "shifted".
         start: The law of the first context, or one context. It is needed where the chain has
             several recurrent classes.
 
@@ -161,7 +161,8 @@ def as_hypotheses(
         size = model_laws(hypotheses, np.zeros((1, count(n, "n")), np.int32)).shape[-1]
         check_table(size, n, "Lower n.")
         hypotheses = model_laws(hypotheses, all_contexts(size, n)).reshape((size,) * (n + 1))
-    n = max(rank_of(hypotheses) - 1, 0) if n is None else count(n, "n")
+    inferred = n is None
+    n = max(rank_of(hypotheses) - 1, 0) if inferred else count(n, "n")
     if source is None:  # The ids are then those of the first table with labels.
         kinds = [None] * (rank_of(hypotheses) - n - 1) + ["token"] * (n + 1)
         (hypotheses,), _ = aligned({"hypotheses": (hypotheses, kinds)})
@@ -173,10 +174,10 @@ def as_hypotheses(
     if tables.ndim <= n or tables.shape[-n - 1 :] != (size,) * (n + 1):
         raise ValueError(
             f"With a context of {n} and {size} tokens, hypotheses must end in {n + 1} axes of size "
-            f"{size}, but has shape {tables.shape}. For a stack of tables, pass n."
+            f"{size}, but has shape {tables.shape}."
+            + (" For a stack of tables, pass n." if inferred else "")
         )
-    if isinstance(tables, np.ndarray):
-        tables = normalized(tables, "hypotheses")
+    tables = normalized(tables, "hypotheses")
     return tables.reshape(*tables.shape[: -n - 1], -1, size), n
 
 

@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, final
+from typing import Any, TypeAlias, final
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
@@ -13,6 +13,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from .._evaluation.predictor import Predictor
 from .._inference.language import Language
 from .._numerics.draws import as_key
+from .._numerics.forking import require_threads
 from .._numerics.limits import check_power, check_size, choice, count, positive
 from .._numerics.tables import (
     TableLike,
@@ -25,6 +26,7 @@ from .._storage.saving import saved_as
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks
 from .._text.axes import rank_of
+from .._text.characters import UNKNOWN, Unit, split, visible
 from .._text.labelled import by_name, require_same_ids
 from .._text.names import as_names
 from .._text.tokens import as_ids, as_tokens
@@ -65,7 +67,7 @@ class Source:
     vocab_size: int
     vocabulary: Vocabulary
     """A tuple of the tokens' names, in the order of their ids."""
-    unit: str
+    unit: Unit
     max_steps: int | None
 
     def __init__(
@@ -73,7 +75,7 @@ class Source:
         transitions: TableLike,
         *,
         vocabulary: Sequence[str] | None = None,
-        unit: Literal["words", "characters"] = "words",
+        unit: Unit = "words",
         max_steps: int | None = None,
     ) -> None:
         check_size(getattr(transitions, "shape", ()), "The source", "Lower the order.", MAX_ENTRIES)
@@ -110,7 +112,10 @@ class Source:
             The source.
         """
         if isinstance(predictor, Language):
-            options = {"vocabulary": tuple(predictor.vocabulary)} | options
+            options = {
+                "vocabulary": predictor.vocabulary.spellings,
+                "unit": predictor.unit,
+            } | options
         names = getattr(predictor, "vocabulary", None), options.get("vocabulary")
         require_same_ids(*names, "token", ("the predictor", "vocabulary"))
         return cls(_fitting.cut(predictor, count(order, "order")), **options)
@@ -121,7 +126,7 @@ class Source:
         text: str,
         order: int,
         *,
-        unit: Literal["words", "characters"] = "characters",
+        unit: Unit = "characters",
         smoothing: float = 1.0,
         max_vocab: int | None = None,
         max_steps: int | None = None,
@@ -142,13 +147,13 @@ class Source:
         """
         order = count(order, "order")
         smoothing = positive(smoothing, "smoothing", or_zero=True)
-        pieces = _fitting.split(text, choice(unit, "unit", "words", "characters"))
+        pieces = split(text, choice(unit, "unit", "words", "characters"))
         if len(pieces) <= order:
             raise ValueError(f"The text has {len(pieces)} {unit}, too few for order {order}.")
         most = None if max_vocab is None else count(max_vocab, "max_vocab", 2)
         names = _fitting.commonest(pieces, most)
         _fitting.check_table(len(names), order, "Lower the order, or set max_vocab.")
-        tokens = Vocabulary(names).look_up(pieces, _fitting.UNKNOWN)
+        tokens = Vocabulary(names).look_up(pieces, UNKNOWN)
         table = _fitting.smoothed_counts(tokens, len(names), order, smoothing)
         return cls(table, vocabulary=names, unit=unit, max_steps=max_steps)
 
@@ -203,7 +208,7 @@ class Source:
         Returns:
             The ids.
         """
-        return self.vocabulary.look_up(_fitting.split(text, self.unit), _fitting.UNKNOWN)
+        return self.vocabulary.look_up(self.vocabulary.split(text), UNKNOWN)
 
     def decode(self, tokens: ArrayLike) -> Any:
         """A string for one sequence, and nested lists of strings for a batch.
@@ -215,7 +220,7 @@ class Source:
             The text.
         """
         ids = np.asarray(as_tokens(tokens, self.vocab_size))
-        return self.vocabulary.decode(ids, " " if self.unit == "words" else "")
+        return self.vocabulary.decode(ids)
 
     def sample(
         self, key: PRNGKeyArray, num: int, length: int, start: Start = None
@@ -237,7 +242,8 @@ class Source:
     def as_language(self, start: Start = None) -> Language:
         """A language of one task whose documents are the texts of `sample`.
 
-        White space and control characters in a token's name are written as in `<U+0020>`.
+        It reads and writes text as the source does. In its `vocabulary`, white space and control
+        characters are named as in `<U+0020>`.
 
         Args:
             start: The law of the first context, or one context. It is needed where the chain has
@@ -251,7 +257,7 @@ class Source:
             law = law @ self._analysis.matrix
         initial = law.reshape(1, *self.transitions.shape[:-1])
         tasks = NGramTasks(self.transitions[None], initial, order=self.order)
-        return Language(tasks, vocabulary=[_visible(name) for name in self.vocabulary])
+        return Language(tasks, vocabulary=list(map(visible, self.vocabulary)), unit=self.unit)
 
     def stationary(self, start: Start = None) -> Float[np.ndarray, " *context"]:
         """The long-run law of a context. `start` is needed if there are several recurrent classes.
@@ -386,6 +392,7 @@ class Source:
     def _sample(
         self, key: PRNGKeyArray, num: int, length: int, start: Start
     ) -> tuple[Array, Array]:
+        require_threads()
         num, length = count(num, "num", 1), count(length, "length")
         check_size(
             (num, max(length, 64)), "The texts", "Draw them in parts, each with its own key."
@@ -434,12 +441,10 @@ def _names(vocabulary: Sequence[str] | None, size: int, unit: str) -> Vocabulary
     names = tuple(map(str, range(size)) if vocabulary is None else vocabulary)
     if len(names) != size:
         raise ValueError(f"vocabulary has {len(names)} names, but the table has {size} tokens.")
-    as_names([_visible(x) if isinstance(x, str) else x for x in names], "vocabulary", spaces=False)
-    for name in names:
-        if name != _fitting.UNKNOWN and list(_fitting.split(name, unit)) != [name]:
-            raise ValueError(f"vocabulary holds {name!r}, which is not one of the text's {unit}.")
+    if unit == "characters":
+        return Vocabulary.of(names, unit)
+    # A word of real text may hold a control character, which a language's names may not.
+    as_names([visible(x) if isinstance(x, str) else x for x in names], "vocabulary", spaces=False)
+    for name in (name for name in names if split(name, unit) != [name]):
+        raise ValueError(f"vocabulary holds {name!r}, which is not one of the text's words.")
     return Vocabulary(names)
-
-
-def _visible(name: str) -> str:
-    return "".join(c if c.isprintable() and not c.isspace() else f"<U+{ord(c):04X}>" for c in name)

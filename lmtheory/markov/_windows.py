@@ -1,21 +1,82 @@
 """The examples that one long text holds."""
 
 import math
+from collections.abc import Iterator
+from typing import Any, final
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import ArrayLike, Float, Int
+from jaxtyping import ArrayLike, Float
+from numpy.lib.stride_tricks import sliding_window_view
 
 from .._numerics.limits import check_power, check_size, count
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import Table
-from .._text.tokens import PAD, Tokens, as_ids
+from .._text.tokens import PAD, Tokens, as_batch, as_ids, require_no_column
 from ._shift import MAX_ENTRIES
 
 
-def windows(
-    texts: ArrayLike, n: int, *, gap: int | None = None
-) -> Int[ArrayLike, "*batch window n+1"]:
+@final
+@jax.tree_util.register_pytree_node_class
+class Windows(np.lib.mixins.NDArrayOperatorsMixin):
+    """Ids `[..., window, n + 1]`, marked as windows, since short texts have that shape too.
+
+    It passes through `jit` and `vmap`, and acts as its array does. Indexing and `reshape` keep the
+    mark while the last axis holds the tokens of a window.
+
+    Args:
+        tokens: Windows that you have cut yourself. `windows` cuts them from texts.
+    """
+
+    def __init__(self, tokens: Any) -> None:
+        self.tokens = as_ids(tokens, "windows") if isinstance(tokens, list | tuple) else tokens
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._marked(self.tokens[index])
+
+    def reshape(self, *shape: Any) -> Any:
+        """The same windows in other batches.
+
+        Args:
+            *shape: As for an array.
+
+        Returns:
+            The reshaped ids.
+        """
+        tokens = self.tokens.reshape(*shape)
+        return self._marked(tokens) if tokens.shape[-1:] == self.shape[-1:] else tokens
+
+    def _marked(self, tokens: Any) -> Any:
+        whole = tokens.ndim == self.ndim or tokens.shape[-1:] == self.shape[-1:]
+        return Windows(tokens) if whole and tokens.ndim > 1 else tokens
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or name == "tokens":  # `copy` and `pickle` ask before it is set.
+            raise AttributeError(name)
+        return getattr(self.tokens, name)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.tokens, dtype, copy=copy)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self._marked, self.tokens)
+
+    def __repr__(self) -> str:
+        return f"Windows({self.tokens!r})"
+
+    def tree_flatten(self) -> tuple[tuple[Any], None]:
+        return (self.tokens,), None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, leaves: Any) -> "Windows":
+        return cls(*leaves)
+
+
+def windows(texts: ArrayLike, n: int, *, gap: int | None = None) -> Windows:
     """Windows of n + 1 tokens from texts `[..., time]`: a context, and the token that followed.
 
     Args:
@@ -26,9 +87,10 @@ def windows(
             last n + 1 tokens of each block of gap + n + 1.
 
     Returns:
-        Ids `[..., window, n + 1]`.
+        Ids `[..., window, n + 1]`, as `Windows`.
     """
-    tokens, size = as_ids(texts, "texts"), count(n, "n") + 1
+    tokens, size = as_batch(texts, "texts"), count(n, "n") + 1
+    require_no_column(tokens, "texts")
     if gap == math.inf:
         raise ValueError(
             "gap is infinite, so there is no block subsample: the source never mixes, or the "
@@ -39,22 +101,22 @@ def windows(
     if time < first + size:
         raise ValueError(f"One window needs {first + size:,} tokens, but the texts have {time:,}.")
     if isinstance(tokens, np.ndarray):
-        return np.lib.stride_tricks.sliding_window_view(tokens, size, -1)[..., first::stride, :]
-    return tokens[..., np.arange(first, time - size + 1, stride)[:, None] + np.arange(size)]
+        return Windows(sliding_window_view(tokens, size, -1)[..., first::stride, :])
+    places = np.arange(first, time - size + 1, stride)[:, None] + np.arange(size)
+    return Windows(tokens[..., places])
 
 
-def as_windows(values: ArrayLike) -> Tokens:
-    tokens = as_ids(values, "windows")
+def as_windows(values: Windows) -> Tokens:
+    if not isinstance(values, Windows):
+        raise ValueError(
+            "windows is a plain array, which could hold texts or windows. Cut texts with "
+            "lt.markov.windows(texts, n). If these are windows, pass lt.markov.Windows(windows)."
+        )
+    tokens = as_ids(values.tokens, "windows")
     if tokens.ndim < 2 or 0 in tokens.shape[-2:]:
-        raise ValueError(
-            f"windows must have shape [..., window, n + 1], but has {tokens.shape}. Cut a text "
-            "with lt.markov.windows."
-        )
+        raise ValueError(f"windows must have shape [..., window, n + 1], but has {tokens.shape}.")
     if tokens.shape[-1] > 32:
-        raise ValueError(
-            f"A window has {tokens.shape[-1]:,} tokens, and the limit is 32. If these are whole "
-            "texts, cut them with lt.markov.windows."
-        )
+        raise ValueError(f"A window has {tokens.shape[-1]:,} tokens, and the limit is 32.")
     return tokens
 
 
