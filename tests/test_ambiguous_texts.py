@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
@@ -109,6 +110,8 @@ def test_windows_stay_windows_wherever_an_array_could_go():
     assert_close(risk(windows.reshape(-1, 3)), expected.mean())
     np.testing.assert_array_equal(windows[..., 0], TEXTS[:, :-2])
     assert (windows == np.asarray(windows)).all()
+    ones = jax.jit(lambda x: (jnp.sum(x), (x == 1).sum()))(windows)
+    assert ones[0] == ones[1] == np.sum(windows)
 
 
 def test_ragged_texts_are_cut_into_windows():

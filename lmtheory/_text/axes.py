@@ -129,7 +129,8 @@ def aligned(
                     plain.append((kind, table, axis, name))
                 elif kind is not None and labels is not None:
                     first = axes.setdefault(kind, Axis(kind, _ids_first(labels), name))
-                    order = places(labels, first.names, kind, name, first.source)
+                    where = "its other axis" if first.source == name else first.source
+                    order = places(labels, first.names, kind, name, where)
                     if not _in_turn(order):
                         table, moved[kind] = table.take(order, axis), name
             return table

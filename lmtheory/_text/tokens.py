@@ -96,8 +96,9 @@ def require_no_column(tokens: Tokens, name: str, one_text: str = "[..., 0]") -> 
     if tokens.ndim > 1 and tokens.shape[-1] == 1 and (size := tokens.shape[-2]) > 1:
         raise ValueError(
             f"{name} has shape {tokens.shape}, so it could be one text in a column or {size:,} "
-            f"texts of one token. Time is the last axis: for one text, pass {name}{one_text}. For "
-            f"texts of one token, pad them: np.append({name}, np.full_like({name}, lt.PAD), -1)."
+            f"texts of one token. Time is the last axis: for one text, pass "
+            f"np.asarray({name}){one_text}. For texts of one token, pad them, as with "
+            f"np.append({name}, np.full_like({name}, lt.PAD), -1)."
         )
 
 

@@ -54,8 +54,7 @@ def couple(
         blocks: The blocks in each.
         n: The tokens of context that a predictor reads.
         gap: The tokens skipped before each window.
-        start: The law of the first context, or one context. It is needed where the chain has
-            several recurrent classes.
+        start: The law of the first context, or one context; by default the stationary law.
 
     Returns:
         The text's windows, beside exactly independent ones.

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from .._numerics.limits import check_power, check_size, count
 from .._numerics.logspace import float_dtype
-from .._numerics.tables import Table
+from .._numerics.tables import Table, is_traced
 from .._text.tokens import PAD, Tokens, as_batch, as_ids, require_no_column
 from ._shift import MAX_ENTRIES
 
@@ -58,6 +58,14 @@ class Windows(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.tokens, dtype, copy=copy)
+
+    def __jax_array__(self) -> jax.Array:
+        return jnp.asarray(self.tokens)
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        arrays = [x.tokens if isinstance(x, Windows) else x for x in inputs]
+        ufunc = getattr(jnp, ufunc.__name__) if is_traced(arrays) else ufunc
+        return getattr(ufunc, method)(*arrays, **options)
 
     def __len__(self) -> int:
         return len(self.tokens)
