@@ -61,6 +61,17 @@ def test_a_spreadsheet_s_quoted_tsv_is_read(load, rows, quoting):
     assert load("sheet.tsv", out.getvalue(), "x", "y") == rows
 
 
+def test_tabs_inside_a_quoted_cell_do_not_make_it_rows(load):
+    code = "def f():\n\treturn 1"
+    assert load("sheet.tsv", f'id\ty\n1\t"{code}"\n', "y") == [code]
+    assert load("sheet.tsv", '"x"\t"y"\n"a\tb\nc"\t"1"\n', "x", "y") == [("a\tb\nc", "1")]
+
+
+def test_a_short_row_inside_an_open_quotation_is_not_swallowed(load):
+    text = 'x\ty\tnote\n"a\t1\tn\nb\t0\nc"\t1\tn\n'
+    assert load("dev.tsv", text, "x", "y") == [('"a', "1"), ("b", "0"), ('c"', "1")]
+
+
 @pytest.mark.parametrize(
     ("text", "columns"),
     [('x\ty\n"a ""b"""\t1\n"c\t0\nd"\t1\n', "xy"), ('x\na\n"c\nd"\n', "x")],

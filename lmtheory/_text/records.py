@@ -188,11 +188,13 @@ def _has_quoting(text: str, name: str, table: _Table) -> bool:
     if table.delimiter not in _RARE_IN_TEXT or '"' not in text:
         return True
     lines = [line.split(table.delimiter) for line in text.split("\n")]
+    if table.header and any(_QUOTED.fullmatch(cell.strip()) for cell in lines[0]):
+        return True
     cells = [cell.strip() for line in lines for cell in line if '"' in cell]
     # Only a program that quotes cells writes a quote twice, and it leaves none astray.
     doubled = any('""' in cell[1:-1] for cell in cells if _QUOTED.fullmatch(cell))
     astray = not all(map(_QUOTED.fullmatch, cells))
-    whole = [len(line) >= table.width for line in lines if "".join(line).strip()]
+    whole = [_is_row(line, table) for line in lines if "".join(line).strip()]
     start = _joins_rows(text, lines, table)
     if start is None:
         return doubled or not (astray and all(whole))
@@ -212,11 +214,15 @@ def _joins_rows(text: str, lines: list[list[str]], table: _Table) -> int | None:
     rows, start = _rows(text, table.delimiter, strict=False), 0
     with contextlib.suppress(csv.Error):  # A quotation that never closes passes a cell's limit.
         for _ in rows:
-            joined = [line for line in lines[start : rows.line_num] if "".join(line).strip()]
-            if len(joined) > 1 and all(len(line) >= table.width for line in joined):
+            if sum(_is_row(line, table) for line in lines[start : rows.line_num]) > 1:
                 return start
             start = rows.line_num
     return None
+
+
+def _is_row(line: list[str], table: _Table) -> bool:
+    """Whether it is complete. One that opens with a tab is more likely indented, in a cell."""
+    return len(line) >= table.width and bool(line[0].strip())
 
 
 def _delimiters(name: str) -> str:

@@ -107,7 +107,10 @@ def _tokenizer(source: str, config: Any) -> Any:
         return transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     # Some of Mistral's files hold a wrong pattern for splitting text. Where mistral-common is
     # installed, AutoTokenizer would pick its class, which has neither offsets nor a template.
-    return transformers.TokenizersBackend.from_pretrained(source, fix_mistral_regex=True)
+    tokenizer = transformers.TokenizersBackend.from_pretrained(source, fix_mistral_regex=True)
+    if tokenizer.bos_token is None and "<s>" in tokenizer.get_added_vocab():
+        tokenizer.bos_token = "<s>"  # A tekken.json alone does not name its start token.
+    return tokenizer
 
 
 @contextlib.contextmanager
