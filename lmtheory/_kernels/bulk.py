@@ -29,12 +29,15 @@ class Bulk(Kernel):
     held: Callable[[int], int]
     """About how many numbers `log_laws` holds for one task and one text of a given length."""
 
+    def terms(self, tokens: Texts) -> Float[Array, "batch time task"]:
+        """The log-probability of each token, and 0 over padding."""
+        return _taken(self.log_laws(tokens), tokens)
+
     def sums(self, tokens: Texts) -> RunningSum:
-        terms = _taken(self.log_laws(tokens), tokens)
-        return add_up(lambda x: jnp.sum(x, axis=1), terms, tokens.shape[1])
+        return add_up(lambda x: jnp.sum(x, axis=1), self.terms(tokens), tokens.shape[1])
 
     def trajectory(self, log_prior: Float[Array, " task"], tokens: Texts) -> RunningSum:
-        return _log_joint(log_prior, self.log_laws(tokens), tokens)
+        return _log_joint(log_prior, self.terms(tokens))
 
     def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
         return mixture(log_prior, self.log_laws(tokens), tokens)
@@ -52,7 +55,7 @@ def mixture(log_prior: Float[Array, " task"], log_laws: Laws, tokens: Texts) -> 
         first = jnp.argmax(jnp.pad(missed, ((0, 0), (0, 1)), constant_values=True), axis=1)
         possible = jnp.arange(log_laws.shape[1])[None] <= first[:, None]
         return repeat_last_row(log_laws[:, :, 0], tokens), possible & (log_prior[0] > -jnp.inf)
-    log_joint = _log_joint(log_prior, log_laws, tokens)
+    log_joint = _log_joint(log_prior, _taken(log_laws, tokens))
     log_probs = logsumexp(log_normalize(log_joint.split()[0])[..., None] + log_laws, axis=2)
     return repeat_last_row(log_probs, tokens), jnp.any(log_joint.total > -jnp.inf, axis=2)
 
@@ -81,7 +84,9 @@ def _taken(log_laws: Laws, tokens: Texts) -> Float[Array, "batch time task"]:
     return jnp.where(tokens[..., None] == PAD, 0.0, taken)
 
 
-def _log_joint(log_prior: Float[Array, " task"], log_laws: Laws, tokens: Texts) -> RunningSum:
-    terms = jnp.pad(_taken(log_laws, tokens), ((0, 0), (1, 0), (0, 0)))
-    sums = add_up(lambda x: jnp.cumsum(x, axis=1), terms, tokens.shape[1])
+def _log_joint(
+    log_prior: Float[Array, " task"], terms: Float[Array, "batch time task"]
+) -> RunningSum:
+    padded = jnp.pad(terms, ((0, 0), (1, 0), (0, 0)))
+    sums = add_up(lambda x: jnp.cumsum(x, axis=1), padded, terms.shape[1])
     return sums.add(log_prior[None, None])

@@ -1,5 +1,7 @@
 """How often each token has followed the present context, and the Dirichlet law of such counts."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,12 +9,16 @@ from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import take
 from .._numerics.fast_log import fast_log
-from .._numerics.logspace import float_dtype, logaddexp, safe_log
+from .._numerics.logspace import float_dtype
 from .._text.tokens import PAD
 from .base import Texts
 
 _CELLS_A_TOKEN = 16
 """Up to so many cells for each token of a text, a table of counts is faster than sorting."""
+_FEW_TOKENS = 16
+"""Up to such a vocabulary, counting all of it is faster than sorting twice."""
+_MOST_LOG_ALPHA = 60.0
+"""From here on no count changes a float64, and V alpha still fits a float32."""
 
 
 def earlier_counts(tokens: Texts, order: int, size: int) -> Int[Array, "batch time+1 vocab"]:
@@ -22,21 +28,68 @@ def earlier_counts(tokens: Texts, order: int, size: int) -> Int[Array, "batch ti
     return jax.vmap(lambda text: (_by_table if few else _by_sorting)(text, order, size))(tokens)
 
 
+def own_counts(
+    tokens: Texts, order: int, size: int
+) -> tuple[Int[Array, "batch time"], Int[Array, "batch time"]]:
+    """Of the `earlier_counts` at each token: its own, and their total. No vocabulary is held."""
+    if size <= _FEW_TOKENS:
+        counts = earlier_counts(tokens, order, size)[:, :-1]
+        own = jnp.take_along_axis(counts, jnp.maximum(tokens, 0)[..., None], axis=2)
+        return own[..., 0], counts.sum(axis=2, dtype=jnp.int32)
+
+    def one(text: Int[Array, " time"]) -> tuple[Array, Array]:
+        contexts = [lag[:-1] for lag in _contexts(text, min(order, len(text)))]
+        return _repeats([*contexts, text], len(text)), _repeats(contexts, len(text))
+
+    return jax.vmap(one)(tokens)
+
+
 def dirichlet_log_probs(
     counts: Int[Array, "*batch vocab"], log_alpha: Float[Array, "*#batch"]
 ) -> Float[Array, "*batch vocab"]:
+    """The whole law that follows these counts."""
+    totals = counts.sum(axis=-1, keepdims=True)
+    return dirichlet_log_prob(counts, totals, log_alpha[..., None], counts.shape[-1])
+
+
+def dirichlet_log_prob(
+    counts: Int[Array, "*#shape"],
+    totals: Int[Array, "*#shape"],
+    log_alpha: Float[Array, "*#shape"],
+    size: int,
+) -> Float[Array, "*shape"]:
     """log((count + alpha) / (total + V alpha)), for any alpha whose log is a float."""
-    counts, log_alpha = counts.astype(float_dtype()), log_alpha.astype(float_dtype())[..., None]
-    log_all = log_alpha + jnp.log(float(counts.shape[-1]))
-    log_total = logaddexp(safe_log(counts.sum(axis=-1, keepdims=True)), log_all)
-    return _log_plus(counts, log_alpha) - log_total
+    counts, totals, log_alpha = (x.astype(float_dtype()) for x in (counts, totals, log_alpha))
+    alpha = jnp.exp(jnp.minimum(log_alpha, _MOST_LOG_ALPHA))
+    by_counts, change = _split(counts, totals, alpha, size)
+    log_share = fast_log(jnp.maximum(counts, 1) / jnp.maximum(totals, 1))
+    log_share += jnp.where(counts == 0, log_alpha, 0.0)  # alpha may be too small for a float.
+    log_factor = jnp.log1p(change) if change.dtype == jnp.float32 else fast_log(1 + change)
+    return jnp.where(by_counts, log_share, -math.log(size)) + log_factor
 
 
-def _log_plus(counts: Array, log_alpha: Array) -> Array:
-    """log(count + alpha), with one log an entry. Dividing by a large alpha keeps it finite."""
-    shift = lax.stop_gradient(jnp.maximum(log_alpha, 0))
-    scaled = jnp.maximum(counts, 1) * jnp.exp(-shift) + jnp.exp(log_alpha - shift)
-    return jnp.where(counts == 0, log_alpha, fast_log(scaled) + shift)
+def dirichlet_probs(
+    counts: Float[Array, "node vocab"], alpha: Float[Array, ""]
+) -> Float[Array, "node vocab"]:
+    """The same laws in linear space."""
+    totals, size = counts.sum(axis=1, keepdims=True), counts.shape[1]
+    by_counts, change = _split(counts, totals, alpha, size)
+    share = jnp.where(counts == 0, alpha, counts) / jnp.maximum(totals, 1)
+    rough = jnp.where(by_counts, share, 1 / size)
+    return rough + rough * change
+
+
+def _split(counts: Array, totals: Array, alpha: Array, size: int) -> tuple[Array, Array]:
+    """(count + alpha) / (total + V alpha) as a rough law times 1 + a change of at least -1 / 2.
+
+    Adding alpha to a count would round it the same way at every token, and over a long text that
+    favours one alpha. The rough law is what the larger side predicts alone: count / total, with
+    alpha in place of a count of 0, or else 1 / V. Returns which side that is, and the change.
+    """
+    by_counts, whole = totals > size * alpha, jnp.where(totals > 0, totals + size * alpha, 1.0)
+    excess = (size * counts - totals) / whole
+    of_counts = -alpha * jnp.where(counts == 0, size / whole, excess / jnp.maximum(counts, 1))
+    return by_counts, jnp.where(by_counts, of_counts, excess)
 
 
 def _by_table(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, "time+1 vocab"]:
@@ -57,15 +110,29 @@ def _by_table(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, 
 
 
 def _by_sorting(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, "time+1 vocab"]:
-    positions = jnp.arange(len(tokens) + 1, dtype=jnp.int32)
-    # The first contexts are filled with PAD, so each is unique and has no counts.
-    history = jnp.pad(tokens, (order, 1), constant_values=PAD)
-    lags = [history[lag : lag + len(positions)] for lag in range(order)]
-    *contexts, places = lax.sort([*lags, positions], num_keys=order + 1)
-    opens = positions == 0
-    for context in contexts:
-        opens |= context != jnp.roll(context, 1)
-    seen = jax.nn.one_hot(history[order:][places], size, dtype=jnp.int32)
+    places, firsts = _grouped(_contexts(tokens, order), len(tokens) + 1)
+    seen = jax.nn.one_hot(jnp.append(tokens, PAD)[places], size, dtype=jnp.int32)
     before = jnp.cumsum(seen, axis=0, dtype=jnp.int32) - seen
-    counts = before - before[lax.cummax(jnp.where(opens, positions, 0))]
-    return jnp.zeros_like(counts).at[places].set(counts)
+    return jnp.zeros_like(seen).at[places].set(before - before[firsts])
+
+
+def _contexts(tokens: Int[Array, " time"], order: int) -> list[Int[Array, " time+1"]]:
+    """The tokens before each position. The first contexts hold PAD, so each of them is unique."""
+    history = jnp.pad(tokens, (order, 0), constant_values=PAD)
+    return [history[lag : lag + len(tokens) + 1] for lag in range(order)]
+
+
+def _grouped(keys: list[Int[Array, " place"]], size: int) -> tuple[Array, Array]:
+    """The places in the order of their keys, and where in that order each one's equals begin."""
+    ranks = jnp.arange(size, dtype=jnp.int32)
+    *keys, places = lax.sort([*keys, ranks], num_keys=len(keys) + 1)
+    opens = ranks == 0
+    for key in keys:
+        opens |= key != jnp.roll(key, 1)
+    return places, lax.cummax(jnp.where(opens, ranks, 0))
+
+
+def _repeats(keys: list[Int[Array, " place"]], size: int) -> Int[Array, " place"]:
+    """How many earlier places have the same keys."""
+    places, firsts = _grouped(keys, size)
+    return jnp.zeros_like(places).at[places].set(jnp.arange(size, dtype=jnp.int32) - firsts)

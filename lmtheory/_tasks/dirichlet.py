@@ -1,5 +1,6 @@
 """Markov chains that are drawn afresh for every text, with their tables integrated out."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -7,12 +8,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
 from .._kernels.base import Kernel, PlainLaws, Texts
 from .._kernels.bulk import Bulk, Laws
-from .._kernels.counting import dirichlet_log_probs, earlier_counts
+from .._kernels.counting import dirichlet_log_prob, dirichlet_log_probs, earlier_counts, own_counts
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.limits import check_size, count, counts
@@ -20,6 +21,7 @@ from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, as_parameter, log_positives, one_each
 from .._storage.saving import saved_as
+from .._text.tokens import PAD
 from .base import AbstractTasks
 from .structure import TextStructure
 
@@ -128,6 +130,18 @@ class DirichletTasks(AbstractTasks):
         log_probs = dirichlet_log_probs(self._counts(state), self.log_alpha)
         return jnp.where(self._ended(state.length)[:, None], -jnp.inf, log_probs)
 
+    def token_log_probs(
+        self, state: _Table | _History, token: Int[Array, ""]
+    ) -> Float[Array, " task"]:
+        if isinstance(state, _Table):
+            counts = self._counts(state)
+            own, totals = counts[:, token], counts.sum(axis=1)
+        else:
+            same = self._same_context(state)
+            own, totals = jnp.sum(same & (state.tokens == token), axis=1), jnp.sum(same, axis=1)
+        log_probs = dirichlet_log_prob(own, totals, self.log_alpha, self.vocab_size)
+        return jnp.where(self._ended(state.length), -jnp.inf, log_probs)
+
     def advance(self, state: _Table | _History, token: Int[Array, ""]) -> _Table | _History:
         token, length = jnp.asarray(token, jnp.int32), state.length + 1
         if isinstance(state, _History):
@@ -187,24 +201,45 @@ class DirichletTasks(AbstractTasks):
             if state.counts.shape[1] == 1:
                 return state.counts[:, 0]
             return take(state.counts, jnp.arange(self.num_tasks), state.context)
-        places = jnp.arange(state.tokens.shape[1], dtype=jnp.int32)[None]
-        same = (state.matched >= self._order[:, None]) & (places < state.length[:, None])
         tally = jax.vmap(lambda x, y: jnp.bincount(x, y, length=self.vocab_size))
-        return tally(state.tokens, same.astype(jnp.int32))
+        return tally(state.tokens, self._same_context(state).astype(jnp.int32))
+
+    def _same_context(self, state: _History) -> Bool[Array, "task room"]:
+        places = jnp.arange(state.tokens.shape[1], dtype=jnp.int32)[None]
+        return (state.matched >= self._order[:, None]) & (places < state.length[:, None])
+
+    def _by_order(self, counted: Callable[[int], Array]) -> Array:
+        """For each task the counts `[batch, time, ...]` of its order, on a new third axis."""
+        found = counted(self._orders[0])[:, :, None]
+        for order in self._orders[1:]:
+            own = jnp.expand_dims(self._order == order, (0, 1, *range(3, found.ndim)))
+            found = jnp.where(own, counted(order)[:, :, None], found)
+        return found
 
     def _log_laws(self, tokens: Texts) -> Laws:
-        each = [earlier_counts(tokens, order, self.vocab_size) for order in self._orders]
-        found = each[0][:, :, None]
-        for order, other in zip(self._orders[1:], each[1:], strict=True):
-            found = jnp.where((self._order == order)[None, None, :, None], other[:, :, None], found)
+        found = self._by_order(lambda order: earlier_counts(tokens, order, self.vocab_size))
         ended = self._ended(jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32))[None, :, None, None]
-        found = jnp.broadcast_to(found, (*found.shape[:2], self.num_tasks, self.vocab_size))
         return jnp.where(ended, -jnp.inf, dirichlet_log_probs(found, self.log_alpha[None, None]))
 
 
 @dataclass(frozen=True)
 class _Counting(Bulk):
     tasks: DirichletTasks
+
+    def terms(self, tokens: Texts) -> Float[Array, "batch time task"]:
+        tasks, size = self.tasks, self.tasks.vocab_size
+        found = tasks._by_order(lambda order: jnp.stack(own_counts(tokens, order, size), axis=2))
+        terms = dirichlet_log_prob(found[..., 0], found[..., 1], tasks.log_alpha[None, None], size)
+        ended = tasks._ended(jnp.arange(tokens.shape[1], dtype=jnp.int32))[None, :, None]
+        return jnp.where(tokens[..., None] == PAD, 0.0, jnp.where(ended, -jnp.inf, terms))
+
+    def lane(self, time: int, predicting: bool) -> int:
+        whole = super().lane(time, predicting)
+        return whole if predicting else min(whole, time * (64 + 2 * self.tasks._orders[-1]))
+
+    def effort(self, predicting: bool) -> int:
+        whole = super().effort(predicting)
+        return whole if predicting else min(whole, 1024 * self.tasks.num_tasks)
 
     def plain_laws(self) -> PlainLaws:
         tasks, log_alpha = self.tasks, self.tasks.log_alpha.astype(float_dtype())
