@@ -21,6 +21,7 @@ from .._numerics.fast_log import fast_log
 from .._numerics.logspace import (
     HIGHEST,
     finite_max,
+    is_wide,
     least_finite,
     least_safe_log,
     log_matmul_exactly,
@@ -81,7 +82,7 @@ class Space(NamedTuple):
 
 def tokens_per_block(dtype: DTypeLike) -> int:
     """How many tokens pass between two rescalings: as many as the exponent range safely allows."""
-    return 16 if jnp.dtype(dtype) == jnp.float64 else 4
+    return 16 if is_wide(dtype) else 4
 
 
 class Filter(NamedTuple):

@@ -21,6 +21,7 @@ from .._numerics.logspace import (
     cannot_underflow,
     finite_max,
     float_dtype,
+    is_wide,
     least_finite,
     safe_log,
     trusted_floor,
@@ -157,7 +158,7 @@ def predict(
     """
     batch, positions = rows.shape
     num_tasks, num_rows, vocab_size = log_rows.shape
-    size = min(positions, 32 if log_rows.dtype == jnp.float64 else 8)
+    size = min(positions, 32 if is_wide(log_rows.dtype) else 8)
     groups = math.gcd(num_tasks, _UNROLL)
     log_cells = jnp.pad(log_rows.reshape(num_tasks, -1).T, ((0, 1), (0, 0)))
     log_least = least_finite(log_cells)

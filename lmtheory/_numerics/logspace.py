@@ -1,5 +1,6 @@
 """Arithmetic on log-probabilities. Zero is `-inf`, and gradients stay finite around it."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -79,19 +80,34 @@ def least_finite(x: Float[Array, "..."], axis: int | None = None) -> Float[Array
     return jnp.min(jnp.where(jnp.isneginf(x), 0.0, x), axis=axis, initial=0.0)
 
 
+def range_of(dtype: DTypeLike) -> Any:
+    """The `finfo` whose `tiny` and `max` hold for this dtype on the device.
+
+    A TPU has no float64 of its own. It adds two float32s, which gives more digits and no more range.
+    """
+    return jnp.finfo(jnp.float32 if jax.default_backend() == "tpu" else dtype)
+
+
+def is_wide(dtype: DTypeLike) -> bool:
+    """Whether this dtype has the range of float64 on the device."""
+    return range_of(dtype).bits == 64
+
+
 def trusted_floor(dtype: DTypeLike) -> float:
     """The least linear-space sum that underflow cannot have changed by more than rounding.
 
     XLA flushes a product below `tiny` to zero. A sum of at least `2^20 tiny / eps` is right to
     one rounding error even if a million of its terms were flushed.
     """
-    info = jnp.finfo(dtype)
-    return 2.0**20 * float(info.tiny) / float(info.eps)
+    return 2.0**20 * float(range_of(dtype).tiny) / float(jnp.finfo(dtype).eps)
 
 
 def least_safe_log(dtype: DTypeLike) -> float:
     """The log of the least normal number that leaves room for its reciprocal's gradient."""
-    return float(np.log(jnp.finfo(dtype).tiny)) + 10.0
+    own = range_of(dtype)
+    # Where two floats stand for one, the smaller is flushed first, and takes its digits with it.
+    second = (jnp.finfo(dtype).nmant - own.nmant) * math.log(2)
+    return math.log(own.tiny) + max(10.0, second)
 
 
 def cannot_underflow(log_least: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
