@@ -27,6 +27,9 @@ class AbstractWrappedTasks(AbstractTasks):
     `text_structure()` is then the inner one, but no longer claims that the delimiter `resets`. To
     be tiled and sharded, such a wrapper must also give `subfamily`.
 
+    The inner `advance` takes each token as if the inner law had written it. So a wrapper that
+    overrides `next_log_probs` has no hidden states, unless it gives its own `log_beliefs`.
+
     For example, to sharpen every task's law:
 
         class Sharpened(lt.AbstractWrappedTasks):
@@ -62,6 +65,12 @@ class AbstractWrappedTasks(AbstractTasks):
         return self.tasks.advance(state, token)
 
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
+        if type(self).next_log_probs is not AbstractWrappedTasks.next_log_probs:
+            raise TypeError(
+                f"{type(self).__name__} changes the law of the tokens, so the beliefs of the family "
+                "inside it would be wrong. To change what hidden states emit, build lt.HMMTasks "
+                "with those emissions. Or give the wrapper its own advance and log_beliefs."
+            )
         return self.tasks.log_beliefs(state)
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
