@@ -12,6 +12,7 @@ from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
 from .containers import unwrapped
+from .laws import note
 from .logspace import float_dtype, log_normalize, safe_log
 
 
@@ -127,7 +128,8 @@ def to_log(table: Table) -> Array:
 
 
 def as_parameter(logs: Table) -> Array:
-    return on_device(logs.astype(float_dtype()))
+    """Checked logs on the device, which `lawful` then has no need to examine."""
+    return note(on_device(logs.astype(float_dtype())))
 
 
 def entries(given: TableLike, name: str) -> Table:

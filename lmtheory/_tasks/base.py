@@ -16,6 +16,7 @@ from .._execution.tiling import Footprint
 from .._kernels.base import Kernel, State, Texts
 from .._numerics.arrays import select, size_of
 from .._numerics.draws import categorical
+from .._numerics.laws import lawful
 from .._numerics.logspace import float_dtype
 from .._numerics.module import Module
 from .._numerics.sums import RunningSum
@@ -71,13 +72,12 @@ class AbstractTasks(Module):
     def text_structure(self) -> TextStructure:
         """The delimiter, the length of an example and the greatest length, where there are any.
 
-        By default there is no delimiter, and attributes named `every` and `max_length` are used.
+        By default there is no delimiter, and a text may have any length.
 
         Returns:
             The layout of this family's texts.
         """
-        known = "every", "max_length", "shown_steps"
-        return TextStructure(**{name: getattr(self, name) for name in known if hasattr(self, name)})
+        return TextStructure()
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
         """log q(token | history, task) for one token: a column of `next_log_probs`.
@@ -111,7 +111,7 @@ class AbstractTasks(Module):
         Returns:
             One number for each text and task.
         """
-        return self._as_kernel(Execution()).sums(tokens).value
+        return lawful(self)._as_kernel(Execution()).sums(tokens).value
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractTasks | None":
         """The family of these tasks alone, in this order. The indices may repeat, or be traced.
@@ -204,6 +204,7 @@ def require_length(tasks: AbstractTasks, length: int) -> None:
 
 def kernel_of(tasks: AbstractTasks, run: Execution) -> Kernel:
     """How inference reads texts under these tasks."""
+    tasks = lawful(tasks)
     # The default `log_likelihoods` rounds each sum to one float, so only a user's own is called.
     if type(tasks).log_likelihoods is AbstractTasks.log_likelihoods:
         return tasks._as_kernel(run)

@@ -19,6 +19,7 @@ from .._kernels.faint import Faint, gentle
 from .._numerics.arrays import select, size_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
+from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import check_size
 from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.module import replaced
@@ -44,7 +45,7 @@ class _Segments(NamedTuple):
 
 @saved_as("change-point", logs=["log_hazards", "log_prior"], parts=["tasks"])
 @final
-class ChangePointTasks(AbstractTasks):
+class ChangePointTasks(AbstractTasks, Lawful):
     """A text is cut into segments, and each draws a task and starts it afresh.
 
     The reader does not know where the cuts are, and keeps an inner state for each place where the
@@ -67,9 +68,9 @@ class ChangePointTasks(AbstractTasks):
     """
 
     tasks: AbstractTasks
-    log_hazards: Float[Array, "task held 2"]
+    log_hazards: Float[Array, "task held 2"] = eqx.field(metadata=LAWS)
     """log(1 - hazard) and log(hazard)."""
-    log_prior: Float[Array, " inner"]
+    log_prior: Float[Array, " inner"] = eqx.field(metadata=LAWS)
     _room: int = eqx.field(static=True, repr=False)
 
     def __init__(
@@ -109,13 +110,13 @@ class ChangePointTasks(AbstractTasks):
 
     @property
     def hazards(self) -> Float[Array, "task held"]:
-        return jnp.exp(self.log_hazards[..., 1])
+        return jnp.exp(lawful(self).log_hazards[..., 1])
 
     def text_structure(self) -> TextStructure:
         return TextStructure(max_length=self.max_length)
 
     def initial_state(self) -> _Segments:
-        log_last = jnp.tile(self.log_prior.astype(float_dtype()), (self.num_tasks, 1))
+        log_last = jnp.tile(self._log_prior, (self.num_tasks, 1))
         log_next = runs.opening(log_last, self._room)
         return _Segments(self._inner_start(), log_next, log_last, jnp.zeros((), jnp.int32))
 
@@ -133,7 +134,7 @@ class ChangePointTasks(AbstractTasks):
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=(1, 2), keepdims=True)
         log_joint = lax.collapse(jnp.where(ruled_out, state.log_next, log_joint), 1, 3)
         log_joint = log_normalize(log_joint).reshape(state.log_next.shape)
-        log_next = runs.aged(log_joint, self._log_hazards, self.log_prior.astype(float_dtype()))
+        log_next = runs.aged(log_joint, self._log_hazards, self._log_prior)
         inner = self._shifted(state.inner, token)
         return _Segments(inner, log_next, logsumexp(log_joint, axis=1), state.length + 1)
 
@@ -174,10 +175,14 @@ class ChangePointTasks(AbstractTasks):
         return self.tasks._sized(self._room)
 
     @property
+    def _log_prior(self) -> Float[Array, " inner"]:
+        return lawful(self).log_prior.astype(float_dtype())
+
+    @property
     def _log_hazards(self) -> Float[Array, "task held 2"]:
         """One for each state. A segment that has filled the room ends, so no weight is lost."""
         last = jnp.tile(jnp.array([-jnp.inf, 0.0], float_dtype()), (self.num_tasks, 1, 1))
-        known = self.log_hazards[:, : self._room - 1].astype(float_dtype())
+        known = lawful(self).log_hazards[:, : self._room - 1].astype(float_dtype())
         return jnp.concatenate([known, last], axis=1)
 
     def _drawn(self, key: PRNGKeyArray) -> tuple[Array, Any]:
@@ -210,7 +215,7 @@ class _Changes(Kernel):
     tasks: ChangePointTasks
 
     def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
-        tasks, log_inner = self.tasks, self.tasks.log_prior.astype(float_dtype())
+        tasks, log_inner = self.tasks, self.tasks._log_prior
         # The long axis goes last here, where a CPU's vector units want it.
         plain_laws = jax.vmap(kernel_of(tasks._inner, self.run).plain_laws(), -1, -1)
         stays, ends = jnp.exp(jnp.moveaxis(tasks._log_hazards, 2, 0))[:, :, None]
@@ -269,5 +274,4 @@ class _Changes(Kernel):
 
         emitted = sweep(step, tasks._inner_start(), tokens)[:, :-1]
         too_long = jnp.arange(tokens.shape[1])[None, :, None, None] >= tasks.max_length
-        log_prior = tasks.log_prior.astype(float_dtype())
-        return jnp.where(too_long, -jnp.inf, emitted), tasks._log_hazards, log_prior
+        return jnp.where(too_long, -jnp.inf, emitted), tasks._log_hazards, tasks._log_prior

@@ -5,6 +5,7 @@ position keeps a copy of the nodes on its own path, and a node is found again th
 its parent context one token earlier. So a token costs O(depth * V), with no hash table.
 """
 
+import math
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -17,9 +18,11 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from .._execution.options import Execution
 from .._kernels.base import Kernel, Texts
 from .._kernels.bulk import Bulk, Laws, sweep
+from .._kernels.counting import dirichlet_probs
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
+from .._numerics.laws import LAWS, Lawful, lawful, read_with
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
@@ -42,6 +45,10 @@ _UNSEEN, _PAST, _FIRST = range(3)
 """Rows of the nodes: those that are new, those before the text, and those of position 0."""
 
 
+def _in_range(log_alpha: Float[Array, " task"]) -> Float[Array, " task"]:
+    return jnp.clip(log_alpha, *map(math.log, _ALPHAS))
+
+
 class _Tree(NamedTuple):
     nodes: Float[Array, "*task row depth+1 2*vocab+1"]
     """After each position, for the nodes on its path: the counts; for each token, the row of the
@@ -58,7 +65,7 @@ class _Tree(NamedTuple):
     logs=["log_alpha", "log_split"],
 )
 @final
-class ContextTreeTasks(AbstractTasks):
+class ContextTreeTasks(AbstractTasks, Lawful):
     """Each text comes from a new Markov source whose contexts have different lengths.
 
     The source is a random tree. A node splits with probability `split`, down to `depth`, and each
@@ -80,8 +87,8 @@ class ContextTreeTasks(AbstractTasks):
         ```
     """
 
-    log_alpha: Float[Array, " task"]
-    log_split: Float[Array, "task 2"]
+    log_alpha: Float[Array, " task"] = eqx.field(metadata=read_with(_in_range))
+    log_split: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
     """log(1 - split) and log(split)."""
     vocab_size: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)
@@ -124,11 +131,11 @@ class ContextTreeTasks(AbstractTasks):
 
     @property
     def alpha(self) -> Float[Array, " task"]:
-        return jnp.exp(self.log_alpha)
+        return jnp.exp(lawful(self).log_alpha)
 
     @property
     def split(self) -> Float[Array, " task"]:
-        return jnp.exp(self.log_split[:, 1])
+        return jnp.exp(lawful(self).log_split[:, 1])
 
     def initial_state(self) -> _Tree:
         return jax.tree.map(
@@ -182,7 +189,7 @@ class ContextTreeTasks(AbstractTasks):
     def _parameters(self) -> tuple[Float[Array, " task"], Float[Array, " task"]]:
         """alpha, and the prior log-odds of a leaf against a split."""
         log_split = self.log_split.astype(float_dtype())
-        return jnp.exp(self.log_alpha.astype(float_dtype())), log_split[:, 0] - log_split[:, 1]
+        return self.alpha.astype(float_dtype()), log_split[:, 0] - log_split[:, 1]
 
     def _start(self) -> _Tree:
         # Before the text, every context is all zeros, and token 0 led from it to position 0.
@@ -194,14 +201,18 @@ class ContextTreeTasks(AbstractTasks):
     ) -> tuple[_Tree, Float[Array, " vocab"]]:
         """For one task: the tree after the token, and the law before it."""
         counts, links, gained = jnp.split(tree.path, [self.vocab_size, 2 * self.vocab_size], axis=1)
-        own = (counts + alpha) / (counts.sum(axis=1, keepdims=True) + self.vocab_size * alpha)
-        leaf, split = jax.nn.sigmoid(log_odds + gained), jax.nn.sigmoid(-log_odds - gained)
+        own = dirichlet_probs(counts, alpha)
+        for_leaf = log_odds + gained > 0
+        lighter = jax.nn.sigmoid(jnp.where(for_leaf, -log_odds - gained, log_odds + gained))
 
-        def shallower(deeper: Array, node: tuple[Array, Array]) -> tuple[Array, Array]:
-            return node[0] + node[1] * deeper, deeper
+        def shallower(deeper: Array, node: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+            # Two rounded weights would miss a sum of 1, by the same amount at every token.
+            own, for_leaf, lighter = node
+            heavy, light = jnp.where(for_leaf, own, deeper), jnp.where(for_leaf, deeper, own)
+            return heavy + lighter * (light - heavy), deeper
 
         # The deepest node mixes its law with itself, so it acts as the leaf that it is.
-        law, deeper = lax.scan(shallower, own[-1], (leaf * own, split), reverse=True)
+        law, deeper = lax.scan(shallower, own[-1], (own, for_leaf, lighter), reverse=True)
         is_token = (jnp.arange(self.vocab_size, dtype=jnp.int32) == jnp.int32(token))[None]
 
         def at_token(x: Array) -> Array:

@@ -13,6 +13,7 @@ from .._kernels.base import Kernel
 from .._kernels.segments import Carried, DelimitedState, Kinds, Segments
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
 from .._numerics.module import ADDED, replaced
@@ -39,7 +40,7 @@ from .wrapped import Uninterrupted, bare
     parts=["tasks"],
 )
 @final
-class Delimited(AbstractTasks):
+class Delimited(AbstractTasks, Lawful):
     """Tasks with a delimiter that carries no evidence and resets their state.
 
     A token's law is `(1 - carry) * fresh + carry * unreset`, where the fresh state has seen the
@@ -59,13 +60,13 @@ class Delimited(AbstractTasks):
     """
 
     tasks: AbstractTasks
-    log_rate: Float[Array, " 2"] | None
+    log_rate: Float[Array, " 2"] | None = eqx.field(metadata=LAWS)
     """log(1 - rate) and log(rate)."""
-    log_carry: Float[Array, " 2"] | None
+    log_carry: Float[Array, " 2"] | None = eqx.field(metadata=LAWS)
     """log(1 - carry) and log(carry), or None if `carry` is known to be 0."""
     every: int | None = eqx.field(static=True)
     token: int = eqx.field(static=True)
-    log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=ADDED)
+    log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=ADDED | LAWS)
 
     def __init__(
         self,
@@ -123,11 +124,13 @@ class Delimited(AbstractTasks):
 
     @property
     def rate(self) -> Float[Array, ""] | None:
-        return None if self.log_rate is None else jnp.exp(self.log_rate[1])
+        log_rate = lawful(self).log_rate
+        return None if log_rate is None else jnp.exp(log_rate[1])
 
     @property
     def carry(self) -> Float[Array, ""]:
-        return jnp.zeros(()) if self.log_carry is None else jnp.exp(self.log_carry[1])
+        log_carry = lawful(self).log_carry
+        return jnp.zeros(()) if log_carry is None else jnp.exp(log_carry[1])
 
     def text_structure(self) -> TextStructure:
         return TextStructure(
@@ -144,21 +147,20 @@ class Delimited(AbstractTasks):
         return DelimitedState(start, unreset, jnp.zeros(self.num_tasks, jnp.int32))
 
     def next_log_probs(self, state: DelimitedState) -> Float[Array, "task vocab"]:
-        log_probs = self.tasks.next_log_probs(state.fresh)
-        if self.log_carry is not None:
-            log_unreset = self.tasks.next_log_probs(state.unreset)
-            log_probs = logaddexp(self.log_carry[0] + log_probs, self.log_carry[1] + log_unreset)
+        own = lawful(self)
+        log_probs = own.tasks.next_log_probs(state.fresh)
+        if own.log_carry is not None:
+            log_unreset = own.tasks.next_log_probs(state.unreset)
+            log_probs = logaddexp(own.log_carry[0] + log_probs, own.log_carry[1] + log_unreset)
         extra = self.vocab_size - self.tasks.vocab_size
         log_probs = jnp.pad(log_probs, ((0, 0), (0, extra)), constant_values=-jnp.inf)
         is_delimiter = jnp.arange(self.vocab_size)[None] == self.token
         log_delimiters = jnp.where(is_delimiter, 0.0, -jnp.inf)
-        if self.log_kinds is not None:
+        if own.log_kinds is not None:
             is_delimiter = jnp.arange(self.vocab_size)[None] >= self.token
-            log_delimiters = jnp.pad(self.log_kinds, (self.token, 0), constant_values=-jnp.inf)[
-                None
-            ]
-        if self.log_rate is not None:
-            log_stay, log_stop = self.log_rate
+            log_delimiters = jnp.pad(own.log_kinds, (self.token, 0), constant_values=-jnp.inf)[None]
+        if own.log_rate is not None:
+            log_stay, log_stop = own.log_rate
             return jnp.where(is_delimiter, log_stop + log_delimiters, log_stay + log_probs)
         return jnp.where(state.position[:, None] == self.every, log_delimiters, log_probs)
 

@@ -2,6 +2,7 @@
 
 from typing import Any, final
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
@@ -11,6 +12,7 @@ from .._kernels.forms import EdgesEmit
 from .._kernels.hidden import Hidden
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS, lawful, laws_over
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import (
@@ -40,8 +42,8 @@ class EdgeHMMTasks(AbstractLabelledTasks):
             to the next state. It sums to 1 over those two axes together.
     """
 
-    log_initial: Float[Array, "task state"]
-    log_edges: Float[Array, "task vocab state state"]
+    log_initial: Float[Array, "task state"] = eqx.field(metadata=LAWS)
+    log_edges: Float[Array, "task vocab state state"] = eqx.field(metadata=laws_over(-3, -1))
 
     def __init__(self, initial: TableLike, edges: TableLike) -> None:
         (initial, edges), self._labels = lined_up(
@@ -71,28 +73,29 @@ class EdgeHMMTasks(AbstractLabelledTasks):
 
     @property
     def initial(self) -> Float[Array, "task state"]:
-        return jnp.exp(self.log_initial)
+        return jnp.exp(lawful(self).log_initial)
 
     @property
     def edges(self) -> Float[Array, "task vocab state state"]:
-        return jnp.exp(self.log_edges)
+        return jnp.exp(lawful(self).log_edges)
 
     def initial_state(self) -> Float[Array, "task state"]:
-        return self.log_initial
+        return lawful(self).log_initial
 
     def next_log_probs(self, state: Float[Array, "task state"]) -> Float[Array, "task vocab"]:
-        return log_matmul(state, logsumexp(self.log_edges).swapaxes(1, 2))
+        return log_matmul(state, logsumexp(lawful(self).log_edges).swapaxes(1, 2))
 
     def token_log_probs(
         self, state: Float[Array, "task state"], token: Int[Array, ""]
     ) -> Float[Array, " task"]:
-        return logsumexp(state + logsumexp(self.log_edges[:, token]))
+        return logsumexp(state + logsumexp(lawful(self).log_edges[:, token]))
 
     def advance(
         self, state: Float[Array, "task state"], token: Int[Array, ""]
     ) -> Float[Array, "task state"]:
-        log_joint = log_matmul(state, self.log_edges[:, token])
-        log_unseen = log_matmul(state, logsumexp(self.log_edges, axis=1))
+        log_edges = lawful(self).log_edges
+        log_joint = log_matmul(state, log_edges[:, token])
+        log_unseen = log_matmul(state, logsumexp(log_edges, axis=1))
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
         return log_normalize(jnp.where(ruled_out, log_unseen, log_joint))
 

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
+from .._numerics.laws import lawful
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._storage.saving import saved_as
 from .._text.axes import labels_in
@@ -96,7 +97,7 @@ class GeneratedTasks(AbstractTasks):
         return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        family = self.make(self.indices[task][None])
+        family = self._made(self.indices[task][None])
         arrays = eqx.filter(family, eqx.is_array)
         return arrays, family.sampler_start(key, jnp.zeros((), jnp.int32))
 
@@ -116,14 +117,17 @@ class GeneratedTasks(AbstractTasks):
         return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])
 
     def _built(self) -> AbstractTasks:
-        return self.make(self.indices)
+        return self._made(self.indices)
+
+    def _made(self, indices: Int[Array, " chunk"]) -> AbstractTasks:
+        return lawful(self.make(indices))
 
     def _shape(self) -> AbstractTasks:
-        return eqx.filter_eval_shape(self.make, np.zeros(1, np.int32))
+        return eqx.filter_eval_shape(self._made, np.zeros(1, np.int32))
 
     def _in_chunks(self, function: Callable[[AbstractTasks, State], Any], state: State) -> Any:
         def chunk(rows: Int[Array, " chunk"]) -> Any:
-            return function(self.make(self.indices[rows]), jax.tree.map(lambda x: x[rows], state))
+            return function(self._made(self.indices[rows]), jax.tree.map(lambda x: x[rows], state))
 
         width = max(1, WORKING_ELEMENTS // max(size_of(self._shape()), 1))
         return in_pieces(chunk, self.num_tasks, width)

@@ -13,6 +13,7 @@ from .._kernels.forms import HMMState, StatesEmit
 from .._kernels.hidden import Hidden, sparse_width
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS, lawful
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import (
@@ -42,9 +43,9 @@ class HMMTasks(AbstractLabelledTasks):
         emissions: `[task, state, token]`.
     """
 
-    log_initial: Float[Array, "task state"]
-    log_transitions: Float[Array, "task state state"]
-    log_emissions: Float[Array, "task state vocab"]
+    log_initial: Float[Array, "task state"] = eqx.field(metadata=LAWS)
+    log_transitions: Float[Array, "task state state"] = eqx.field(metadata=LAWS)
+    log_emissions: Float[Array, "task state vocab"] = eqx.field(metadata=LAWS)
     _width: int | None = eqx.field(static=True, repr=False)
     """How sparse the emissions were when this was built: a hint, which the kernel checks."""
 
@@ -80,30 +81,31 @@ class HMMTasks(AbstractLabelledTasks):
 
     @property
     def initial(self) -> Float[Array, "task state"]:
-        return jnp.exp(self.log_initial)
+        return jnp.exp(lawful(self).log_initial)
 
     @property
     def transitions(self) -> Float[Array, "task state state"]:
-        return jnp.exp(self.log_transitions)
+        return jnp.exp(lawful(self).log_transitions)
 
     @property
     def emissions(self) -> Float[Array, "task state vocab"]:
-        return jnp.exp(self.log_emissions)
+        return jnp.exp(lawful(self).log_emissions)
 
     def initial_state(self) -> HMMState:
-        return HMMState(self.log_initial, self.log_initial)
+        log_initial = lawful(self).log_initial
+        return HMMState(log_initial, log_initial)
 
     def next_log_probs(self, state: HMMState) -> Float[Array, "task vocab"]:
-        return log_matmul(state.log_next, self.log_emissions)
+        return log_matmul(state.log_next, lawful(self).log_emissions)
 
     def token_log_probs(self, state: HMMState, token: Int[Array, ""]) -> Float[Array, " task"]:
-        return logsumexp(state.log_next + self.log_emissions[:, :, token])
+        return logsumexp(state.log_next + lawful(self).log_emissions[:, :, token])
 
     def advance(self, state: HMMState, token: Int[Array, ""]) -> HMMState:
-        log_joint = state.log_next + self.log_emissions[:, :, token]
+        log_joint = state.log_next + lawful(self).log_emissions[:, :, token]
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
         log_last = log_normalize(jnp.where(ruled_out, state.log_next, log_joint))
-        return HMMState(log_last, log_matmul(log_last, self.log_transitions))
+        return HMMState(log_last, log_matmul(log_last, lawful(self).log_transitions))
 
     def log_beliefs(self, state: HMMState) -> Float[Array, "task state"]:
         return state.log_last

@@ -6,11 +6,12 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int
 
+from .._numerics.laws import Lawful
 from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, without_labels
 from .base import AbstractTasks
 
 
-class AbstractLabelledTasks(AbstractTasks, AbstractLabelled):
+class AbstractLabelledTasks(AbstractTasks, AbstractLabelled, Lawful):
     """Every array has a leading task axis."""
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractLabelledTasks":

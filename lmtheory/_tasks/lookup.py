@@ -16,6 +16,7 @@ from .._kernels.base import Kernel
 from .._kernels.lookup import Lookup, walk
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
+from .._numerics.laws import lawful
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs
 from .._text.axes import Order
@@ -61,12 +62,14 @@ class AbstractLookupTasks(AbstractLabelledTasks):
         return jnp.zeros(self.num_tasks, jnp.int32)
 
     def next_log_probs(self, state: Int[Array, " task"]) -> Float[Array, "task vocab"]:
-        return take(self.log_rows, jnp.arange(self.num_tasks, dtype=jnp.int32), state)
+        return take(lawful(self).log_rows, jnp.arange(self.num_tasks, dtype=jnp.int32), state)
 
     def token_log_probs(
         self, state: Int[Array, " task"], token: Int[Array, ""]
     ) -> Float[Array, " task"]:
-        return take(self.log_rows, jnp.arange(self.num_tasks, dtype=jnp.int32), state, token)
+        return take(
+            lawful(self).log_rows, jnp.arange(self.num_tasks, dtype=jnp.int32), state, token
+        )
 
     def advance(self, state: Int[Array, " task"], token: Int[Array, ""]) -> Int[Array, " task"]:
         return self._next_row(state, jnp.asarray(token, jnp.int32))
@@ -85,7 +88,7 @@ class AbstractLookupTasks(AbstractLabelledTasks):
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
-        token = categorical(key, take(self.log_rows, task, carry))
+        token = categorical(key, take(lawful(self).log_rows, task, carry))
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
     def _as_kernel(self, run: Execution) -> Kernel:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._numerics.laws import LAWS, lawful
 from .._numerics.limits import count
 from .._numerics.module import replaced
 from .._numerics.tables import (
@@ -39,7 +40,7 @@ class NGramTasks(AbstractLookupTasks):
         order: k. Needed only for a square 2-D table, which could be one chain or V unigram tasks.
     """
 
-    log_rows: Float[Array, "task row vocab"]
+    log_rows: Float[Array, "task row vocab"] = eqx.field(metadata=LAWS)
     order: int = eqx.field(static=True)
 
     def __init__(
@@ -69,15 +70,16 @@ class NGramTasks(AbstractLookupTasks):
 
     @property
     def transitions(self) -> Float[Array, "task *context vocab"]:
-        rows = self.log_rows[:, first_row(self.vocab_size, self.order) :]
+        rows = lawful(self).log_rows[:, first_row(self.vocab_size, self.order) :]
         return jnp.exp(rows).reshape(self.num_tasks, *[self.vocab_size] * (self.order + 1))
 
     @property
     def initial(self) -> Float[Array, " task *context"]:
-        log_joint = jnp.zeros(self.num_tasks, self.log_rows.dtype)
+        log_rows = lawful(self).log_rows
+        log_joint = jnp.zeros(self.num_tasks, log_rows.dtype)
         for length in range(self.order):
             start, stop = (first_row(self.vocab_size, n) for n in (length, length + 1))
-            level = self.log_rows[:, start:stop].reshape(*log_joint.shape, self.vocab_size)
+            level = log_rows[:, start:stop].reshape(*log_joint.shape, self.vocab_size)
             log_joint = log_joint[..., None] + level
         return jnp.exp(log_joint)
 

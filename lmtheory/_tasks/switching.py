@@ -4,6 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,6 +19,7 @@ from .._kernels.faint import Faint, gentle
 from .._numerics.arrays import in_dtypes_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
+from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.logspace import (
     HIGHEST,
     float_dtype,
@@ -54,7 +56,7 @@ def log_inner_prior(tasks: AbstractTasks, prior: Any) -> Float[Array, " inner"]:
 
 @saved_as("switching", logs=["log_rate", "log_prior"], parts=["tasks"])
 @final
-class SwitchingTasks(AbstractTasks):
+class SwitchingTasks(AbstractTasks, Lawful):
     """Before each token but the first, the task in force may be drawn again.
 
     The new draw may be the same task. Every inner task follows the whole text with its own state,
@@ -75,9 +77,9 @@ class SwitchingTasks(AbstractTasks):
     """
 
     tasks: AbstractTasks
-    log_rate: Float[Array, "task 2"]
+    log_rate: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
     """log(1 - rate) and log(rate)."""
-    log_prior: Float[Array, " inner"]
+    log_prior: Float[Array, " inner"] = eqx.field(metadata=LAWS)
 
     def __init__(
         self, tasks: AbstractTasks, rate: ArrayLike | Any, prior: TableLike | None = None
@@ -99,7 +101,7 @@ class SwitchingTasks(AbstractTasks):
 
     @property
     def rate(self) -> Float[Array, " task"]:
-        return jnp.exp(self.log_rate[:, 1])
+        return jnp.exp(lawful(self).log_rate[:, 1])
 
     def text_structure(self) -> TextStructure:
         return dataclasses.replace(self.tasks.text_structure(), resets=False)
@@ -157,11 +159,11 @@ class SwitchingTasks(AbstractTasks):
 
     @property
     def _log_initial(self) -> Float[Array, "task inner"]:
-        return jnp.tile(self.log_prior.astype(float_dtype()), (self.num_tasks, 1))
+        return jnp.tile(lawful(self).log_prior.astype(float_dtype()), (self.num_tasks, 1))
 
     def _log_moves(self, like: Array) -> tuple[Array, Array]:
         """The logs of no new draw, and of drawing each inner task, with the rank of `like`."""
-        log_rate = self.log_rate.astype(float_dtype())
+        log_rate = lawful(self).log_rate.astype(float_dtype())
         moves = log_rate[:, :1], log_rate[:, 1:] + self._log_initial
         return jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, like.ndim), moves)
 

@@ -7,11 +7,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._numerics.tables import SavedLogs, TableLike, check_shape, entries, log_table
+from .._numerics.laws import LAWS, lawful
+from .._numerics.tables import SavedLogs, TableLike, as_parameter, check_shape, entries, log_table
 from .._storage.saving import saved_as
 from .._text.axes import with_saved_labels
 from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
+from .structure import TextStructure
 
 
 @saved_as("table", settings=["max_length"], logs=["log_rows"], optional=["_labels"])
@@ -29,7 +31,7 @@ class TableTasks(AbstractLookupTasks):
             `[task, t1, token]`, `[task, t1, t2, token]` and so on.
     """
 
-    log_rows: Float[Array, "task row vocab"]
+    log_rows: Float[Array, "task row vocab"] = eqx.field(metadata=LAWS)
     """The tables, then one row of `-inf` for every history of the greatest length."""
     max_length: int = eqx.field(static=True)
 
@@ -49,7 +51,8 @@ class TableTasks(AbstractLookupTasks):
                 table, f"tables[{length}]", task=num_tasks, **history, token=vocab_size
             )
             levels.append(level.reshape(num_tasks, -1, vocab_size))
-        self.log_rows = jnp.concatenate([*levels, jnp.full_like(levels[0], -jnp.inf)], axis=1)
+        levels.append(jnp.full_like(levels[0], -jnp.inf))
+        self.log_rows = as_parameter(jnp.concatenate(levels, axis=1))
         self.max_length = len(tables)
 
     @classmethod
@@ -58,13 +61,17 @@ class TableTasks(AbstractLookupTasks):
 
     @property
     def tables(self) -> list[Float[Array, "task *history vocab"]]:
+        log_rows = lawful(self).log_rows
         starts = [first_row(self.vocab_size, n) for n in range(self.max_length + 1)]
         return [
-            jnp.exp(self.log_rows[:, starts[n] : starts[n + 1]]).reshape(
+            jnp.exp(log_rows[:, starts[n] : starts[n + 1]]).reshape(
                 self.num_tasks, *[self.vocab_size] * (n + 1)
             )
             for n in range(self.max_length)
         ]
+
+    def text_structure(self) -> TextStructure:
+        return TextStructure(max_length=self.max_length)
 
     def _next_row(
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]

@@ -1,8 +1,9 @@
 """Any function of a path as a prior, by visiting every path in chunks."""
 
+import operator
 import sys
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar, final
+from typing import Any, NamedTuple, TypeVar, final
 
 import equinox as eqx
 import jax
@@ -16,6 +17,7 @@ from .._numerics.arrays import select
 from .._numerics.compiling import compiled
 from .._numerics.devices import Devices, as_mesh, place
 from .._numerics.draws import categorical
+from .._numerics.laws import lawful, note, noted
 from .._numerics.limits import check_power, count
 from .._numerics.logspace import (
     float_dtype,
@@ -39,6 +41,16 @@ _CHUNK = 2**17
 _QUIET_PATHS = 2**24
 
 
+class _Sum(NamedTuple):
+    """What is noted of a `log_normalizer`, so that no call visits all the paths for it again."""
+
+    leaves: list[Any]
+    structure: Any
+    """With `leaves`, the `log_weight` that was summed."""
+    total: Float[Array, ""] | None
+    """None if the array itself is the sum."""
+
+
 @final
 class Enumerated(AbstractPrior):
     """q(path) in proportion to `exp(log_weight(path))`.
@@ -57,7 +69,7 @@ class Enumerated(AbstractPrior):
 
     log_weight: Any
     log_normalizer: Float[Array, ""]
-    """Summed once, over all paths. For another `log_weight`, build the prior again."""
+    """The sum over all paths, which is made again if it or `log_weight` has been changed."""
     num_tasks: int = eqx.field(static=True)
     steps: int = eqx.field(static=True)
     progress: bool = eqx.field(static=True)
@@ -82,14 +94,34 @@ class Enumerated(AbstractPrior):
         self.log_weight = log_weight if is_pytree else jax.tree_util.Partial(log_weight)
         self.progress, self.mesh = progress, None if mesh is None else as_mesh(mesh)
         self.log_normalizer = jnp.zeros((), float_dtype())
-        total = self._log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
+        self.log_normalizer = self._summed()
+        self._vouch(None)
+
+    def _twin(self) -> "Enumerated":
+        leaves, structure = jax.tree.flatten(self.log_weight)
+        known = noted(self.log_normalizer)
+        if known and known.structure == structure and all(map(operator.is_, known.leaves, leaves)):
+            total = self.log_normalizer if known.total is None else known.total
+        elif not is_traced(total := self._summed()) and isinstance(self.log_normalizer, jax.Array):
+            self._vouch(total)
+        return replaced(self, _is_twin=True, log_normalizer=total)
+
+    def _vouch(self, total: Float[Array, ""] | None) -> None:
+        note(self.log_normalizer, _Sum(*jax.tree.flatten(self.log_weight), total))
+
+    def _summed(self) -> Float[Array, ""]:
+        bare = replaced(self, log_normalizer=jnp.zeros((), float_dtype()))
+        total = bare._log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
         if not is_traced(total) and not np.isfinite(total):
             cause = "-inf for every path" if total == -np.inf else "NaN or +inf for some path"
             raise ValueError(f"log_weight is {cause}, so it gives no law.")
-        self.log_normalizer = total
+        return total
 
     def _sharded(self, mesh: Mesh) -> "Enumerated":
-        return replaced(place(self, mesh), mesh=mesh)
+        current = replaced(self, log_normalizer=lawful(self).log_normalizer)
+        placed = replaced(place(current, mesh), mesh=mesh)
+        placed._vouch(None)
+        return placed
 
     @property
     def _shows_progress(self) -> bool:

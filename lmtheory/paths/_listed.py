@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import (
@@ -98,7 +99,7 @@ class Codebook(AbstractListedPrior):
     """
 
     paths: Int[Array, "path steps"]
-    log_probs: Float[Array, " path"]
+    log_probs: Float[Array, " path"] = eqx.field(metadata=LAWS)
     num_tasks: int = eqx.field(static=True)
     _is_open: bool = eqx.field(static=True, repr=False)
 
@@ -134,7 +135,7 @@ class Stationary(AbstractListedPrior):
     """
 
     paths: Int[Array, "task steps"]
-    log_probs: Float[Array, " task"]
+    log_probs: Float[Array, " task"] = eqx.field(metadata=LAWS)
 
     def __init__(self, probs: TableLike, steps: int) -> None:
         self.log_probs = log_table(probs, "probs", task_=None)

@@ -10,6 +10,7 @@ from jax import lax, random
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS
 from .._numerics.limits import count
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.tables import TableLike, log_table
@@ -34,8 +35,8 @@ class Markov(AbstractPrior):
         steps: The length of a path.
     """
 
-    log_initial: Float[Array, " task"]
-    log_transitions: Float[Array, "task task"]
+    log_initial: Float[Array, " task"] = eqx.field(metadata=LAWS)
+    log_transitions: Float[Array, "task task"] = eqx.field(metadata=LAWS)
     steps: int = eqx.field(static=True)
 
     def __init__(self, initial: TableLike, transitions: TableLike, steps: int) -> None:

@@ -2,12 +2,14 @@
 
 from typing import Any, final
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS
 from .._numerics.limits import WORKING_ELEMENTS
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from .._numerics.module import replaced
@@ -42,7 +44,7 @@ class Mixture(AbstractPrior):
 
     listed: AbstractListedPrior
     other: AbstractPrior
-    log_shares: Float[Array, " 2"]
+    log_shares: Float[Array, " 2"] = eqx.field(metadata=LAWS)
 
     def __init__(self, listed: AbstractListedPrior, other: AbstractPrior, leak: ArrayLike) -> None:
         if not isinstance(listed, AbstractListedPrior) or not isinstance(other, AbstractPrior):

@@ -8,6 +8,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._inference.errors import ImpossibleEvidence
 from .._numerics.compiling import compiled
+from .._numerics.laws import lawful
 from .._numerics.rows import on_rows
 from .._numerics.tables import Table, TableLike, as_table, is_traced
 from . import _posterior
@@ -43,7 +44,7 @@ class AbstractPrior(AbstractPathWeights):
             ```
         """
         tables = self._as_tables(step_log_likelihoods)
-        result = _posterior.infer(self, tables)
+        result = _posterior.infer(lawful(self), tables)
         if throw and not is_traced(result.log_evidence):
             _require_possible(np.asarray(result.possible), np.asarray(tables))
         return result
@@ -58,7 +59,8 @@ class AbstractPrior(AbstractPathWeights):
             One number for each path.
         """
         checked = as_paths(paths, "paths", self.steps, self._most_tasks)
-        return on_rows(lambda some: _log_probs(self, some), checked, checked.shape[:-1])
+        prior = lawful(self)
+        return on_rows(lambda some: _log_probs(prior, some), checked, checked.shape[:-1])
 
     def sample(self, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
         """Paths drawn from the prior.

@@ -3,6 +3,7 @@
 import math
 from typing import final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,7 @@ from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
@@ -30,7 +32,7 @@ class Product(AbstractPrior):
         probs: `[steps, task]`.
     """
 
-    log_probs: Float[Array, "steps task"]
+    log_probs: Float[Array, "steps task"] = eqx.field(metadata=LAWS)
 
     def __init__(self, probs: TableLike) -> None:
         self.log_probs = log_table(probs, "probs", steps=None, task=None)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from .._kernels.base import State
 from .._numerics.arrays import select
+from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import check_size, count, require
 from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.loops import long_scan
@@ -53,12 +54,14 @@ class Tally(NamedTuple):
     alone=False,
 )
 @final
-class Roles(eqx.Module):
+class Roles(Lawful):
     """Which law scores a token in each role."""
 
     families: tuple[AbstractTasks, ...]
     """One for all roles, or that of the queries and then one for each step."""
-    log_query_probs: Float[Array, "row task"] | Callable[[Array], Any] | None
+    log_query_probs: Float[Array, "row task"] | Callable[[Array], Any] | None = eqx.field(
+        metadata=LAWS
+    )
     """q(a query's task | the task of `query_step`), or None if the two are the same."""
     query_step: int = eqx.field(static=True)
     steps: int = eqx.field(static=True)
@@ -106,7 +109,7 @@ class Roles(eqx.Module):
 
     def query_laws(self, paths: Int[Table, "path steps"]) -> Float[Table, "path task"]:
         """log q(a query's task | path)."""
-        law, size, xp = self.log_query_probs, self.num_tasks, namespace(self, paths)
+        law, size, xp = lawful(self).log_query_probs, self.num_tasks, namespace(self, paths)
         if callable(law):
             probs = jax.vmap(law)(jnp.asarray(paths))
             return log_table(probs, "query_probs(paths)", path=len(paths), task=size)
@@ -189,7 +192,7 @@ class Roles(eqx.Module):
         return scores if queries is None else scores + queries.value
 
     def _log_queries(self, log_query: Float[Array, " task"]) -> Float[Array, " row"]:
-        law: Any = self.log_query_probs
+        law: Any = lawful(self).log_query_probs
         if law is None:
             return log_query
         unseen = jnp.all(log_query == 0)  # An empty query must not leave a rounding error.

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.compiling import compiled
+from .._numerics.laws import lawful
 from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, spell
 from .._numerics.logspace import logaddexp, logsumexp
 from .._numerics.sums import RunningSum
@@ -30,7 +31,7 @@ def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt step
     tokens, labels = (stack(column) for column in zip(*layouts, strict=True))
     warn_of_length(tokens)
     batch = Batch(tokens)
-    return batch.per_sequence(_tables(roles, batch.tokens, Batch(labels).tokens))
+    return batch.per_sequence(_tables(lawful(roles), batch.tokens, Batch(labels).tokens))
 
 
 @compiled
@@ -55,7 +56,7 @@ def read_sums(
 def log_evidences(roles: Roles, layout: Layout, prior: AbstractPrior) -> Float[Array, " filling"]:
     """The evidence of each way to fill the holes, up to a factor that they share."""
     _count_fillings(roles, layout)
-    return _log_evidences(roles, *_split(layout), prior)
+    return _log_evidences(lawful(roles), *_split(layout), lawful(prior))
 
 
 def path_log_likelihoods(
@@ -71,7 +72,8 @@ def path_log_likelihoods(
     check_size((len(paths), roles.vocab_size ** len(kept)), "The table", "List fewer paths.", 2**26)
     head, rest, holes = _split(layout)
     kept_last = np.argsort(np.isin(np.arange(len(holes)), kept), kind="stable")
-    return _path_log_likelihoods(roles.among(paths), head, rest, holes[kept_last], paths, len(kept))
+    roles = lawful(roles).among(paths)
+    return _path_log_likelihoods(roles, head, rest, holes[kept_last], paths, len(kept))
 
 
 def _count_fillings(roles: Roles, layout: Layout) -> int:

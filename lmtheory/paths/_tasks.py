@@ -1,7 +1,7 @@
 """Families whose tasks are whole paths, so that a `Language` can sample and score them."""
 
 import dataclasses
-from typing import Any, NamedTuple, final
+from typing import Any, NamedTuple, cast, final
 
 import equinox as eqx
 import jax
@@ -12,11 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 from .._execution.options import Execution
 from .._kernels.base import Kernel
 from .._numerics.compiling import compiled
+from .._numerics.laws import lawful
 from .._numerics.limits import count, require
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.module import replaced
 from .._numerics.sums import RunningSum, add_up
 from .._numerics.tables import (
     Logs,
+    SavedLogs,
     on_device,
 )
 from .._storage.saving import MAX_STEPS, saved_as
@@ -95,7 +98,7 @@ class PathTasks(AbstractTasks):
         return PathState(self.roles.start(), jnp.zeros((), jnp.int32))
 
     def next_log_probs(self, state: PathState) -> Float[Array, "path vocab"]:
-        roles, role = self.roles, self._role(state)
+        roles, role = lawful(self.roles), self._role(state)
         pairs = zip(roles.families, state.reading.states, strict=True)
         laws = roles.pick([family.next_log_probs(inner) for family, inner in pairs], role)
         own = laws[self.paths[:, jnp.where(role < 0, max(roles.query_step, 0), role)]]
@@ -131,7 +134,7 @@ class PathTasks(AbstractTasks):
         batch = Batch(tokens)
         labels = self.labels(batch.tokens.shape[1])
         labels = np.broadcast_to(np.where(labels == QUERY, IGNORED, labels), batch.tokens.shape)
-        return batch.per_sequence(_step_tables(self, batch.tokens, labels))
+        return batch.per_sequence(_step_tables(lawful(self), batch.tokens, labels))
 
     def _role(self, state: PathState) -> Int[Array, ""]:
         return jnp.asarray(self.labels(self.every + 1))[state.position]
@@ -162,7 +165,7 @@ def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "
     return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 
-@saved_as("hidden-paths", settings=["shown_steps"], parts=["full"])
+@saved_as("hidden-paths", settings=["shown_steps"], logs=["log_rows"], parts=["full"])
 @final
 class HiddenPathTasks(AbstractTasks):
     """`PathTasks` with some steps left out of the text, tabulated with those steps summed out."""
@@ -190,11 +193,30 @@ class HiddenPathTasks(AbstractTasks):
         self.table = Delimited(TableTasks(levels), every=length, token=full.delimiter)
 
     @classmethod
-    def _restore(cls, full: PathTasks, shown_steps: list[int]) -> "HiddenPathTasks":
+    def _restore(
+        cls, full: PathTasks, shown_steps: list[int], rows: SavedLogs | None = None
+    ) -> "HiddenPathTasks":
         require(full, PathTasks, "full")
         if any(count(step, "A shown step") >= full.roles.steps for step in shown_steps):
             raise ValueError(f"shown_steps must be below {full.roles.steps}.")
-        return cls(full, tuple(shown_steps))
+        tasks = cls(full, tuple(shown_steps))
+        if rows is None:
+            return tasks
+        if rows.values.shape != tasks._rows.shape:
+            raise ValueError(f"rows must have shape {tasks._rows.shape}, not {rows.values.shape}.")
+        table = TableTasks._restore(rows, tasks.every or 0)
+        return replaced(tasks, table=replaced(tasks.table, tasks=table))
+
+    @property
+    def log_rows(self) -> Float[Array, "path row vocab"] | None:
+        """The table, for a file, if training has made it another than `full` gives."""
+        derived = HiddenPathTasks(self.full, self.shown_steps)._rows
+        rounding = 16 * float(jnp.finfo(self._rows.dtype).eps)
+        return None if np.allclose(self._rows, derived, rounding, rounding) else self._rows
+
+    @property
+    def _rows(self) -> Float[Array, "path row vocab"]:
+        return lawful(cast(TableTasks, self.table.tasks)).log_rows
 
     @property
     def roles(self) -> Roles:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.module import Module
+from .._numerics.laws import Lawful
 
 Steps = Float[Array, "steps task"]
 
@@ -20,8 +20,11 @@ class Summary(NamedTuple):
     dominant: Int[Array, " steps"]
 
 
-class AbstractPathWeights(Module):
-    """Given a step table, a path weighs q(path) times the product of its entries of exp(table)."""
+class AbstractPathWeights(Lawful):
+    """Given a step table, a path weighs q(path) times the product of its entries of exp(table).
+
+    These methods take the prior's arrays as they are, so they are called on `lawful(prior)`.
+    """
 
     steps: eqx.AbstractVar[int]
     num_tasks: eqx.AbstractVar[int]

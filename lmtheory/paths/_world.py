@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
 from .._inference.sharding import shard
+from .._numerics.laws import lawful
 from .._numerics.limits import check_power, choice, count, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.module import Module, replaced
@@ -381,7 +382,7 @@ class World(Module):
         elif not is_traced(prior):
             paths = feasible(prior)
         elif isinstance(prior, AbstractListedPrior):
-            return prior.paths, prior.log_probs
+            return prior.paths, lawful(prior).log_probs
         else:  # A traced prior's zeros are unknown.
             paths = all_paths(size, prior.steps)
         return paths, prior.log_prob(paths)
@@ -403,7 +404,7 @@ class World(Module):
         for piece in pieces:
             log_joint += _scoring.path_log_likelihoods(self._roles, piece, paths)[0]
         uniform = Codebook(paths, num_tasks=self.language.num_tasks)
-        return eqx.tree_at(lambda codebook: codebook.log_probs, uniform, log_joint)
+        return replaced(lawful(uniform), log_probs=log_joint)  # A twin is read as it is.
 
 
 def _count_paths(num_tasks: int, steps: int) -> int:
