@@ -124,8 +124,6 @@ def test_a_pool_with_a_small_alpha_has_no_zero(alpha, dtype, tmp_path):
 
 @pytest.mark.parametrize("alpha", [0.02, 1e-3])
 def test_the_rarest_entries_of_a_pool_follow_the_dirichlet_law(alpha):
-    if alpha < 0.01 and np.__version__.startswith("2.0."):
-        pytest.skip("The beta draws of NumPy 2.0 underflow early.")
     logs = np.asarray(lt.zoo.markov_pool(20_000, 4, 0, alpha).tasks.log_rows)[:, 0]
     rng, shape = np.random.default_rng(1), logs.shape
     gammas = np.log(rng.gamma(alpha + 1, size=shape)) + np.log(rng.random(shape)) / alpha

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._execution.options import Execution
 from .._numerics.arrays import select, size_of
+from .._numerics.limits import check_work
 from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.loops import long_scan, redone
 from .._numerics.sums import RunningSum
@@ -146,6 +147,11 @@ class Kernel:
         self, log_prior: Array, tokens: Texts, observe: Callable[[Progress], T], start: State = None
     ) -> tuple[Progress, T]:
         """The progress after each text, and `observe` before each of its tokens."""
+        check_work(
+            tokens.shape[1] * self._step_operations(),
+            "Reading a text of this length",
+            "Every token passes over these tasks' whole state. Use shorter texts.",
+        )
 
         def one(text: Int[Array, " time"], state: State) -> tuple[Progress, T]:
             state = self.tasks.initial_state() if state is None else state
@@ -183,9 +189,16 @@ class Kernel:
         marked = [x | ~safe[..., 0] if x.dtype == bool else x for x in rest]  # And as possible.
         return jax.tree.unflatten(structure, [jnp.where(safe, first, jnp.nan), *marked])
 
+    def _step_operations(self) -> int:
+        """For one token and one task in `along`, where padding's choice of state copies it."""
+        return self._state_size()
+
     def _state_lane(self) -> int:
+        return 8 + 6 * self._state_size()
+
+    def _state_size(self) -> int:
         size = size_of(jax.eval_shape(lambda: self.tasks.initial_state()))
-        return 8 + 6 * -(-size // self.tasks.num_tasks)
+        return -(-size // self.tasks.num_tasks)
 
     def _scan(
         self, start: Progress, text: Array, observe: Callable[[Progress], T], batch: int

@@ -13,6 +13,9 @@ MAX_ELEMENTS = 2**30
 WORKING_ELEMENTS = 2**22
 """About how many numbers a chunked enumeration holds at a time."""
 
+MAX_OPERATIONS = 2**40
+"""The most work on one text, where that grows faster than the text: 20 minutes of one core."""
+
 
 class PrecisionError(ValueError):
     """The input is sound, but float64 is off."""
@@ -90,6 +93,15 @@ def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_
         bulk = f" ({size / 2**27:,.1f} GiB in float64)" if 2**27 <= size < 10**15 else ""
         raise ValueError(
             f"{what} would hold {spell(size)} numbers{bulk}, and the limit is {limit:,}. {remedy}"
+        )
+
+
+def check_work(operations: int, what: str, remedy: str) -> None:
+    """Refuse work of too many operations, each of which takes a core about a nanosecond."""
+    if operations > MAX_OPERATIONS:
+        raise ValueError(
+            f"{what} would take about {operations:.1e} operations, or {operations / 3.6e12:,.1f} "
+            f"hours of one core, and the limit is {MAX_OPERATIONS:.1e}. {remedy}"
         )
 
 

@@ -83,7 +83,7 @@ def least_finite(x: Float[Array, "..."], axis: int | None = None) -> Float[Array
 def range_of(dtype: DTypeLike) -> Any:
     """The `finfo` whose `tiny` and `max` hold for this dtype on the device.
 
-    A TPU has no float64 of its own. It adds two float32s, which gives more digits and no more range.
+    A TPU has no float64 of its own. It adds two float32s, for more digits and no more range.
     """
     return jnp.finfo(jnp.float32 if jax.default_backend() == "tpu" else dtype)
 

@@ -1,6 +1,5 @@
 """Texts in segments, each of which starts a newly drawn task afresh."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
@@ -20,7 +19,7 @@ from .._numerics.arrays import select, size_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
 from .._numerics.laws import LAWS, Lawful, lawful
-from .._numerics.limits import check_size
+from .._numerics.limits import check_size, check_work
 from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
@@ -31,6 +30,8 @@ from .structure import TextStructure
 from .switching import log_inner_prior
 
 _MOST_NUMBERS = 2**28
+_DECODING_OPERATIONS = 48
+"""Measured, for each term of the cube: two sums in log space, over arrays that leave the cache."""
 
 
 class _Segments(NamedTuple):
@@ -49,8 +50,8 @@ class ChangePointTasks(AbstractTasks, Lawful):
     """A text is cut into segments, and each draws a task and starts it afresh.
 
     The reader does not know where the cuts are, and keeps an inner state for each place where the
-    present segment may have begun. So a text costs the square of its length. The hidden state is
-    the inner task that emitted the token.
+    present segment may have begun. So a text costs the square of its length, and
+    `most_likely_states` the cube. The hidden state is the inner task that emitted the token.
 
     Args:
         tasks: The inner tasks.
@@ -215,6 +216,9 @@ class _Changes(Kernel):
     tasks: ChangePointTasks
 
     def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
+        what = "Predicting along a text of this length"
+        remedy = "With change points the cost is the square of the length. Cut the text shorter."
+        check_work(tokens.shape[1] * self.tasks.num_tasks * self._size, what, remedy)
         tasks, log_inner = self.tasks, self.tasks._log_prior
         # The long axis goes last here, where a CPU's vector units want it.
         plain_laws = jax.vmap(kernel_of(tasks._inner, self.run).plain_laws(), -1, -1)
@@ -249,25 +253,37 @@ class _Changes(Kernel):
         return runs.smooth(*self._evidence(tokens), tokens)
 
     def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
+        tasks, time = self.tasks, tokens.shape[1]
+        check_work(
+            _DECODING_OPERATIONS * time**2 * tasks._room * tasks.num_tasks * len(tasks.log_prior),
+            "Decoding a text of this length",
+            "With change points the cost is the cube of the length. Cut the text shorter, or take "
+            "each token's likeliest task from smoothed_beliefs, which costs the square.",
+        )
         return runs.decode(*self._evidence(tokens), tokens)
 
     def lane(self, time: int, predicting: bool) -> int:
         return self._state_lane() + predicting * 2 * (self._size + time * self.tasks.vocab_size)
 
     def past(self, time: int) -> int:
-        shape = 6, time + 1, time + 1, len(self.tasks.log_prior)
-        check_size(shape, "Looking back over one text", "Cut it shorter: the cost is quadratic.")
-        return self._state_lane() + math.prod(shape)
+        return self._state_lane() + self._kept(time)
 
     def effort(self, predicting: bool) -> int:
         return 4 * self.tasks.num_tasks * self._size
+
+    def _step_operations(self) -> int:
+        return 4 * self._state_size() * self.tasks.num_tasks
 
     @property
     def _size(self) -> int:
         return self.tasks._room * len(self.tasks.log_prior) * self.tasks.vocab_size
 
+    def _kept(self, time: int) -> int:
+        return 6 * (time + 1) ** 2 * len(self.tasks.log_prior)
+
     def _evidence(self, tokens: Texts) -> tuple[Array, Array, Array]:
-        tasks = self.tasks
+        tasks, remedy = self.tasks, "Cut it shorter: the cost is quadratic."
+        check_size((self._kept(tokens.shape[1]),), "Looking back over one text", remedy)
 
         def step(inner: State, token: Array) -> tuple[State, Array]:
             return tasks._shifted(inner, token), tasks._emitted(inner, token)

@@ -16,7 +16,7 @@ from .._kernels.bulk import Bulk, Laws
 from .._kernels.counting import dirichlet_log_prob, dirichlet_log_probs, earlier_counts, own_counts
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.limits import check_size, count, counts
+from .._numerics.limits import check_size, check_work, count, counts
 from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, as_parameter, log_positives, one_each
@@ -171,7 +171,11 @@ class DirichletTasks(AbstractTasks):
         return jax.tree.map(lambda table: table[indices], self)
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        return self.subfamily(task[None]).initial_state()
+        start = self.subfamily(task[None]).initial_state()
+        if isinstance(start, _History):  # Each token is counted by a pass over the text.
+            remedy = "With so many contexts the cost is the square of the length. Draw less."
+            check_work(4 * start.tokens.size**2, "Sampling a text of this length", remedy)
+        return start
 
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any

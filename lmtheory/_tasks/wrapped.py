@@ -67,8 +67,8 @@ class AbstractWrappedTasks(AbstractTasks):
     def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
         if type(self).next_log_probs is not AbstractWrappedTasks.next_log_probs:
             raise TypeError(
-                f"{type(self).__name__} changes the law of the tokens, so the beliefs of the family "
-                "inside it would be wrong. To change what hidden states emit, build lt.HMMTasks "
+                f"{type(self).__name__} changes the law of the tokens, so the beliefs of the "
+                "inner family would be wrong. To change what hidden states emit, build lt.HMMTasks "
                 "with those emissions. Or give the wrapper its own advance and log_beliefs."
             )
         return self.tasks.log_beliefs(state)

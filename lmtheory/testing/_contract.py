@@ -14,7 +14,7 @@ from .._inference.language import Language
 from .._numerics.arrays import in_dtypes_of
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
-from .._tasks.base import AbstractTasks
+from .._tasks.base import AbstractTasks, has_hidden_states
 from .._text.tokens import PAD
 
 _TEXTS = 16
@@ -28,8 +28,9 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
 
     It reads random texts, possible and impossible, a token at a time. Each law must sum to 1. The
     optional methods, `text_structure()` and `Language` must agree with those laws, and samples must
-    follow them. It cannot know whether the law is the one that you meant, so test a few
-    probabilities by hand too. Use a small instance of the family:
+    follow them. Beliefs must sum to 1, and the states of `sampler_hidden` must follow them. It
+    cannot know whether the law is the one that you meant, so test a few probabilities by hand too.
+    Use a small instance of the family:
 
         def test_urns():
             lt.testing.check_tasks(Urns(jnp.array([[1.0, 1.0], [9.0, 1.0]])))
@@ -55,6 +56,8 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
     _check_subfamily(tasks, walk, rng)
     _check_inference(language, walk, rng)
     _check_sampler(language, length, rng)
+    if has_hidden_states(tasks):
+        _check_beliefs(language, walk, rng)
 
 
 class _Walk(NamedTuple):
@@ -169,7 +172,6 @@ def _check_inference(language: Language, walk: _Walk, rng: np.random.Generator) 
 
 
 def _check_sampler(language: Language, length: int, rng: np.random.Generator) -> None:
-    """Under its own law, each token's place in the cumulative law is uniform and independent."""
     tasks, longest = language.tasks, language.tasks.text_structure().max_length
     length = length if longest is None else min(length, longest)
     num = min(_DRAWS, _MOST_NUMBERS // ((length + 1) * tasks.num_tasks * tasks.vocab_size))
@@ -185,14 +187,61 @@ def _check_sampler(language: Language, length: int, rng: np.random.Generator) ->
         raise AssertionError(
             f"{claim}, but it drew the impossible {tokens[taken.argmin() // length]}."
         )
-    below = np.sum(probs, axis=2, where=np.arange(tasks.vocab_size) < tokens[..., None])
-    places = below + taken * rng.random(taken.shape)
+    _check_draws(probs, tokens, tokens[:, :-1], authors, claim, rng)
+
+
+def _check_beliefs(language: Language, walk: _Walk, rng: np.random.Generator) -> None:
+    """The state that wrote a token must be a draw from what is believed after that token."""
+    tasks, length = language.tasks, walk.tokens.shape[1]
+    beliefs = np.exp(np.asarray(_believed(tasks, walk.tokens), np.float64))
+    live = walk.log_prefixes[:, 1:] > -np.inf
+    totals = np.where(live, beliefs.sum(axis=3), 1.0)
+    _agree(totals, np.ones(totals.shape), "log_beliefs must sum to 1", walk)
+    num = min(_DRAWS, max(1, _MOST_NUMBERS // beliefs[0].size))
+    try:
+        drawn = language.sample_states(jax.random.key(rng.integers(2**31)), num, length)
+    except TypeError:  # It has no `sampler_hidden`.
+        return
+    tokens, authors, states = map(np.asarray, drawn)
+    log_laws = np.asarray(_believed(tasks, np.maximum(tokens, 0)), np.float64)
+    laws = np.exp(log_laws[np.arange(num), :, authors])
+    claim = "log_beliefs must be the law of sampler_hidden's states"
+    _check_draws(laws, states, tokens, authors, claim, rng)
+
+
+@compiled
+def _believed(tasks: AbstractTasks, tokens: Any) -> Float[Array, "text time task hidden"]:
+    def step(state: Any, token: Array) -> tuple[Any, Array]:
+        after = in_dtypes_of(state, tasks.advance(state, token))
+        return after, tasks.log_beliefs(after)
+
+    start = jax.tree.map(jnp.asarray, tasks.initial_state())
+    return jax.vmap(lambda text: jax.lax.scan(step, start, text)[1])(tokens)
+
+
+def _check_draws(
+    laws: Float[np.ndarray, "text time outcome"],
+    drawn: Int[np.ndarray, "text time"],
+    cues: Int[np.ndarray, "text _"],
+    authors: Int[np.ndarray, " text"],
+    claim: str,
+    rng: np.random.Generator,
+) -> None:
+    """Under its own law, each draw's place in the cumulative law is uniform.
+
+    `cues` are the last tokens that the laws have seen, for the last positions.
+    """
+    outcomes, noise = np.arange(laws.shape[2]), rng.random(drawn.shape)
+    below = np.sum(laws, axis=2, where=outcomes < drawn[..., None])
+    taken = np.sum(laws, axis=2, where=outcomes == drawn[..., None])
+    places = np.where(drawn == PAD, noise, below + taken * noise)  # A delimiter has no state.
     # Wrong laws can average out to the right one, so the places are also tested in groups.
     groups = [places.ravel(), *places.T, *(places[authors == k].ravel() for k in set(authors[:8]))]
-    groups += [places[:, 1:][tokens[:, :-1] == token] for token in set(tokens[:8, 0])]
+    cued = places[:, places.shape[1] - cues.shape[1] :]
+    groups += [cued[cues == token] for token in set(cues[:8, :1].ravel())]
     least = min(stats.ks_1samp(x, stats.uniform.cdf)[1] for x in groups if len(x))  # pyright: ignore[reportArgumentType]
     if least * len(groups) < _FALSE_ALARM:
-        raise AssertionError(f"{claim}, but {num:,} samples have the p-value {least:.1g}.")
+        raise AssertionError(f"{claim}, but {len(drawn):,} samples have the p-value {least:.1g}.")
 
 
 def _agree(found: Any, wanted: np.ndarray, claim: str, walk: _Walk) -> None:
