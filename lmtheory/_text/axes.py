@@ -82,7 +82,11 @@ def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> 
             names, where = axis.names, axis.source
         # A delimiter that a wrapper adds comes after the tokens of the family inside.
         order = axis.order_of(names[: len(axis.labels)], where)
-        return without_labels(part if _in_turn(order) else part._permuted(kind, order), kind)
+        if _in_turn(order):
+            return part
+        moved = axis._replace(labels=tuple(axis.labels[place] for place in order))
+        labels = tuple(moved if x is axis else x for x in part._labels)
+        return replaced(part._permuted(kind, order), _labels=labels)
 
     return jax.tree.map(ordered, tree, is_leaf=_is_labelled) if labels_in(tree, kind) else tree
 
