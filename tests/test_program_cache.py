@@ -31,14 +31,13 @@ def kept(home):
 
 
 @pytest.mark.slow
-def test_a_later_process_reuses_programs_and_survives_damage(tmp_path):
+def test_a_later_process_reuses_programs_and_replaces_one_that_was_cut_short(tmp_path):
     assert run(tmp_path) == ["True", "42", "0"]
     assert run(tmp_path) == ["True", "42", "1"]
     (program,) = kept(tmp_path)
-    program.write_bytes(program.read_bytes()[:100])
-    assert run(tmp_path) == ["True", "42", "0"]
-    program.write_bytes(b"")
-    assert [run(tmp_path), run(tmp_path)] == [["True", "42", "0"], ["True", "42", "1"]]
+    for size in 100, 0:
+        program.write_bytes(program.read_bytes()[:size])
+        assert [run(tmp_path), run(tmp_path)] == [["True", "42", "0"], ["True", "42", "1"]]
 
 
 @pytest.mark.slow

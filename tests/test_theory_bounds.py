@@ -49,7 +49,8 @@ def test_the_whole_prompt_breaks_a_tie_and_a_task_can_be_named():
 def test_a_check_opens_with_its_outcome_and_its_certificate_needs_no_assumption():
     tasks = lt.NGramTasks([[0.8, 0.1, 0.1], [0.1, 0.5, 0.4]], order=0)
     check = lt.theory.check_icl(lt.Language(tasks, delimiter=2), lt.Prompt([(0, 0)], 0), 1)
-    assert (check.holds, check.applies, check.by_construction) == (True, False, ())
+    assert (check.holds, check.applies, check.by_construction) == (None, False, ())
+    assert check.printed_holds is None
     assert "does not apply, as a delimiter moves the odds" in opening(check)
     assert check.error <= check.certificate < 0.01
     world = uniform(coins(0.9, 0.1))

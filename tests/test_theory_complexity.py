@@ -38,7 +38,8 @@ def histories_of(corpus):
     [(1, 1), (2, 1), (5, 3), (5, 5), (5, 9), (600, 1), (600, 40), (600, 310), (600, 599)],
 )
 def test_the_covering_sum_is_exact(scale, samples, dimension):
-    found = covering_bound(float(2 * scale), samples, dimension, magnitude=2)
+    found = covering_bound(float(2 * scale), samples, dimension, magnitude=2, signed=False)
+    assert covering_bound(float(2 * scale), samples, dimension) == pytest.approx(found, abs=1e-13)
     exact = sum(math.comb(samples, i) / scale**i for i in range(1, dimension + 1))
     assert found.log_sum == pytest.approx(log_of(exact), rel=1e-13, abs=1e-13)
     assert found.log_sum < found.log_closed_form
@@ -49,11 +50,16 @@ def test_the_covering_sum_is_exact(scale, samples, dimension):
         assert found.log_closed_form == pytest.approx(float(closed))
 
 
+def test_a_cover_allows_for_values_below_zero():
+    """The constants -1, 0 and 1 need three centres within 0.4."""
+    assert math.exp(covering_bound(0.4, 1, 1, magnitude=1).log_sum) >= 3
+
+
 def test_the_covering_sum_at_sizes_that_overflow():
     samples = 10**40
     exact = sum(math.comb(samples, i) * 4**i for i in range(1, 51))
-    assert covering_bound(0.25, samples, 50).log_sum == pytest.approx(math.log(exact), rel=1e-14)
-    half = covering_bound(1, 10**9 + 1, 10**9 // 2).log_sum  # Half of all the subsets.
+    assert covering_bound(0.5, samples, 50).log_sum == pytest.approx(math.log(exact), rel=1e-14)
+    half = covering_bound(2, 10**9 + 1, 10**9 // 2).log_sum  # Half of all the subsets.
     assert half == pytest.approx(10**9 * math.log(2), rel=1e-14)
     vast = covering_bound(1e-300, 10**300, 10**200, magnitude=1e300)
     assert vast.log_sum == pytest.approx(vast.log_closed_form)
@@ -167,10 +173,10 @@ def test_a_seed_fixes_the_estimate():
         (lambda: dudley_bound(abs, 10**301), ValueError, "limit"),
         (lambda: dudley_bound(abs, 5, magnitude=0), ValueError, "magnitude"),
         (lambda: covering_bound(0, 5, 2), ValueError, "scale"),
-        (lambda: covering_bound(2, 5, 2), ValueError, "above the magnitude"),
+        (lambda: covering_bound(2.5, 5, 2), ValueError, "above the range"),
         (lambda: covering_bound(0.5, 5.0, 2), TypeError, "whole number"),
         (lambda: covering_bound(0.5, 5, 0), ValueError, "dimension"),
-        (lambda: covering_bound(1, 10**20, 6 * 10**19), ValueError, "The sum would hold"),
+        (lambda: covering_bound(2, 10**20, 6 * 10**19), ValueError, "The sum would hold"),
         (lambda: vc_bound(0, 5), ValueError, "parameters"),
         (lambda: vc_bound(2, True), TypeError, "operations"),
         (lambda: transformer_capacity(4, 1, 2, 1), ValueError, "length must be at least 2"),

@@ -22,6 +22,7 @@ from .._tasks.base import AbstractTasks, require_length
 MAX_NODES = 2**21
 _MOST_NUMBERS = 2**27
 _AT_ONCE = 2**17
+_FEW = 16
 
 
 class BeliefTree(NamedTuple):
@@ -36,8 +37,10 @@ class BeliefTree(NamedTuple):
 def bayes_loss(language: Language, length: int) -> Float[np.ndarray, " length"]:
     """The least loss that any model can have at each position: the floor under a training curve.
 
-    It is exact, with no sampling. Histories that leave the reader in one state are merged, so long
-    lengths work wherever there are few such states. Call it outside `jit`.
+    Nothing is sampled. Histories that leave the reader in one state are merged, so long lengths
+    work wherever there are few such states. Two states are one if they are so close that, over the
+    whole length, merging can move a log-probability by about 1e-6, or 1e-3 in float32. It moves
+    far less in a process that forgets. Call it outside `jit`.
 
     Args:
         language: The language.
@@ -86,7 +89,7 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     levels = [level for _, level in zip(range(length + 1), graph.levels(), strict=False)]
     log_beliefs = graph.in_chunks(_log_beliefs, np.arange(len(graph.ids)))
     ids: dict[bytes, int] = {}
-    merged = np.array([ids.setdefault(key, len(ids)) for key in _keys([log_beliefs])])
+    merged = np.array([ids.setdefault(key, len(ids)) for key in _keys([log_beliefs], 0)])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
     probs = [np.bincount(merged[nodes], weights, len(ids)) for nodes, weights in levels]
     first = np.unique(merged, return_index=True)[1]
@@ -118,12 +121,13 @@ class _Graph:
         if is_traced(language):
             raise TypeError("The number of beliefs depends on the tables. Call this outside jit.")
         require_length(language.tasks, length)
+        self._length = length
         self.tasks, self._eos = language.tasks._sized(length), language.eos
         start = self.tasks.initial_state(), language.log_prior.astype(float_dtype()), False
         leaves, self._structure = jax.tree.flatten(start)
         self._leaves = [_Growing(np.asarray(leaf)[None]) for leaf in leaves]
         self._size = size_of([leaf.rows for leaf in self._leaves])
-        self.ids = dict.fromkeys(_keys([leaf.rows for leaf in self._leaves]), 0)
+        self.ids = dict.fromkeys(_keys([leaf.rows for leaf in self._leaves], length), 0)
         self.laws = _Growing(np.zeros((0, language.vocab_size)))
         self._children = _Growing(np.zeros((0, language.vocab_size), np.int64))
 
@@ -154,8 +158,8 @@ class _Graph:
         return min(max(_AT_ONCE // (self._size * self.tasks.vocab_size), 1), 512)
 
     def _call(self, function: Any, nodes: np.ndarray) -> Any:
-        """Always on as many rows, so that there is one program."""
-        filled = np.resize(nodes, self._width)
+        """On one of two numbers of rows, as each is a program. A long chain adds a node a step."""
+        filled = np.resize(nodes, min(self._width, _FEW) if len(nodes) <= _FEW else self._width)
         states = jax.tree.unflatten(self._structure, [leaf.rows[filled] for leaf in self._leaves])
         return jax.tree.map(
             lambda x: np.asarray(x)[: len(nodes)], function(self.tasks, self._eos, states)
@@ -164,7 +168,8 @@ class _Graph:
     def _expand(self, nodes: np.ndarray, depth: int) -> None:
         live, known = self.laws.rows[nodes] > 0, len(self.ids)
         leaves = [leaf[live] for leaf in jax.tree.leaves(self._call(_children, nodes))]
-        found = np.array([self.ids.setdefault(key, len(self.ids)) for key in _keys(leaves)], int)
+        keys = _keys(leaves, self._length)
+        found = np.array([self.ids.setdefault(key, len(self.ids)) for key in keys], int)
         if len(self.ids) > min(MAX_NODES, _MOST_NUMBERS // self._size):
             raise ValueError(
                 f"The reader has over {known:,} distinct states within {depth} tokens, which is "
@@ -178,9 +183,14 @@ class _Graph:
         self._children.extend(children)
 
 
-def _keys(leaves: list[np.ndarray]) -> list[bytes]:
-    """One for each row. Floats go on a grid, shifted so that round numbers are far from an edge."""
-    scale = 2.0**30 if float_dtype() == np.float64 else 2.0**15
+def _keys(leaves: list[np.ndarray], steps: int) -> list[bytes]:
+    """One for each row. Floats go on a grid, shifted so that round numbers are far from an edge.
+
+    Each of the `steps` moves a state to the first that was found in its cell. Where a belief drifts
+    slowly, those moves all go one way and add up, so the cells shrink as the steps grow.
+    """
+    one, in_all = (2**30, 2**20) if float_dtype() == np.float64 else (2**15, 2**10)
+    scale = float(max(one, in_all << max(steps - 1, 0).bit_length()))
     flat = [leaf.reshape(len(leaf), leaf[:1].size).astype(np.float64) for leaf in leaves]
     return list(map(bytes, np.floor(np.hstack(flat) * scale + 0.5)))
 

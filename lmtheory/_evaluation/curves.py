@@ -1,20 +1,24 @@
 """How a predictor does as the demonstrations add up."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
 from .._inference.stream import Stream
 from .._numerics.limits import counts, require
+from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.tables import Table
 from .._text.labelled import require_same_tokens
-from .._text.tokens import pad_to
-from .fewshot import PromptSet, answer_laws, most_likely
+from .._text.tokens import PAD, pad_to
+from .fewshot import PromptSet, most_likely
 from .intervals import check_confidence, with_intervals
-from .predictor import Predictor, predictions, relative_entropy
+from .parts import in_parts
+from .predictor import Predictor, mass_outside, predictions, relative_entropy, require_predictor
 
 _TOKENS_PER_CALL = 2**18
 
@@ -31,8 +35,8 @@ def few_shot_curves(
 
     Args:
         language: The language whose Bayes reader is the reference.
-        prompts: From `sample_prompts`. Every point uses the same queries. If they lack steps, the
-            predictor is run on every way to write them.
+        prompts: From `sample_prompts`. A point with m demonstrations uses `prompts.first(m)`. If
+            the queries lack steps, the predictor is run on every way to write them.
         predictor: What to measure; by default the Bayes reader itself.
         demonstrations: The numbers to try; by default 0, 1, 2, 4, ... and all of them.
         confidence: The level of the intervals.
@@ -42,13 +46,17 @@ def few_shot_curves(
         `<name>_low` and `<name>_high`:
 
         - `accuracy`: how often the predictor's most likely token is the prompt's answer;
-        - `error`: the predictor's largest absolute difference from q(. | query, task);
-        - `task_kl`: KL(q(. | query, task) || predictor), in nats;
+        - `error`: the predictor's largest absolute difference from q(. | prompt, task);
+        - `task_kl`: KL(q(. | prompt, task) || predictor), in nats;
         - `kl`: KL(Bayes reader || predictor), in nats;
-        - `ambiguity` and `log_ambiguity`: the Bayes reader's, after the whole prompt.
+        - `ambiguity` and `log_ambiguity`: the Bayes reader's, after the whole prompt;
+        - `outside`, for a pretrained model: the probability that it gave to tokens that are not the
+          language's, where the response starts. The other columns are for what is left, scaled up.
     """
     require(language, Language, "language")
     require(prompts, PromptSet, "prompts")
+    if predictor is not None:
+        require_predictor(predictor)
     require_same_tokens(language, predictor, "the language", "the predictor")
     check_confidence(confidence)
     if (prompts.answer_log_probs.shape[1], prompts.delimiter) != (
@@ -56,26 +64,39 @@ def few_shot_curves(
         language.delimiter,
     ):
         raise ValueError("These prompts have another vocabulary or delimiter than the language.")
+    if language.num_tasks == 1 and language.tasks.text_structure().resets:
+        raise ValueError(
+            "This language has one task, and its delimiter resets that task's state, so a "
+            "demonstration can teach nothing. To keep the state, use Delimited(..., carry=1). To "
+            "measure a model within the examples, use lt.kl_curves."
+        )
     available = prompts.demonstrations.shape[1]
     if demonstrations is None:
         demonstrations = sorted({0, available, *(2**i for i in range(available.bit_length()))})
     demonstrations = counts(demonstrations, "demonstrations")
-    log_task, answers = np.asarray(prompts.answer_log_probs), np.asarray(prompts.answers)
-    batches = [np.asarray(prompts.tokens(shown)) for shown in demonstrations]
-    longest = max(tokens.shape[1] for tokens in batches)
+    longest = prompts.tokens(max(demonstrations)).shape[1]
     points = []
-    for tokens in batches:
-        log_bayes, log_model, log_ambiguity = _answers(
+    for shown in map(prompts.first, demonstrations):
+        log_task, tokens = np.asarray(shown.answer_log_probs), np.asarray(shown.tokens())
+        log_bayes, log_model, log_ambiguity, outside = _answers(
             language, predictor, tokens, longest, prompts._unwritten
         )
+        if (lost := np.isnan(log_model).any(axis=1)).any():
+            raise ValueError(
+                f"The predictor's law of the answer to prompt {lost.argmax()} holds NaN, after "
+                f"{shown.demonstrations.shape[1]} demonstrations."
+            )
+        # A predictor that gives no answer any probability has made no guess.
+        guesses = np.where((log_model > -np.inf).any(axis=1), most_likely(log_model), PAD)
         points.append(
             {
-                "accuracy": np.asarray(most_likely(jnp.asarray(log_model))) == answers,
+                "accuracy": guesses == np.asarray(shown.answers),
                 "error": np.abs(np.exp(log_model) - np.exp(log_task)).max(axis=1),
                 "task_kl": relative_entropy(log_task, log_model),
                 "kl": relative_entropy(log_bayes, log_model),
                 "ambiguity": np.exp(log_ambiguity.astype(np.float64)),
                 "log_ambiguity": log_ambiguity,
+                **({} if outside is None else {"outside": outside}),
             }
         )
     table = {"demonstrations": np.array(demonstrations)}
@@ -86,47 +107,65 @@ def few_shot_curves(
 
 def _answers(
     language: Language, predictor: Predictor | None, tokens: np.ndarray, longest: int, steps: int
-) -> list[np.ndarray]:
-    """The Bayes reader's law of each answer, the predictor's, and the log-ambiguity."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """The reader's law of each answer, the predictor's, the log-ambiguity, and the mass outside."""
 
     def response(stream: Stream) -> Array:
         return stream.all_response_log_probs(steps + 1) if steps else stream.log_probs
 
-    work = len(tokens) * (longest + steps) * language.vocab_size**steps
-    calls = -(-work // _TOKENS_PER_CALL) or 1
-    size = -(-len(tokens) // calls)
-    parts = []
-    for start in range(0, len(tokens), size):
-        # Filling up the last part, and padding, lets a language compile once for the whole curve.
-        part = tokens[np.arange(start, start + size) % len(tokens)]
-        padded = pad_to(part, longest)
+    def read(rows: np.ndarray) -> tuple[Any, ...]:
+        # Padding lets a language compile once for the whole curve.
+        part, padded = tokens[rows], pad_to(tokens[rows], longest)
         try:
             stream = language.condition(padded)
             log_bayes = log_model = response(stream)
             if isinstance(predictor, Language) and predictor.vocab_size == language.vocab_size:
                 log_model = response(predictor.condition(padded))
             elif predictor is not None:
-                log_model = _responses(predictor, part, language.vocab_size, steps)
+                log_model = _responses(predictor, part, language, steps)
         except ImpossibleEvidence as error:
-            index = start + sum(error.sequence)
+            index = int(rows[0]) + sum(error.sequence)
             raise ImpossibleEvidence(
-                f"No task can produce position {error.position} of prompt {index}. Examples that "
-                "each start afresh need a language that resets between them: see lt.Delimited.",
+                f"No task can produce position {error.position} of prompt {index}. The language "
+                "must allow a delimiter after each example: see lt.Delimited.",
                 (index,),
                 error.position,
                 error.token,
             ) from None
-        laws = (np.asarray(answer_laws(language, x)) for x in (log_bayes, log_model))
-        parts.append((*laws, np.asarray(stream.posterior.log_ambiguity)))
-    return [np.concatenate(column)[: len(tokens)] for column in zip(*parts, strict=True)]
+        laws = (np.asarray(_last_law(language, x)) for x in (log_bayes, log_model))
+        outside = mass_outside(part, predictor)
+        last = None if outside is None else outside[:, -1]
+        return *laws, np.asarray(stream.posterior.log_ambiguity), last
+
+    work = max(longest + steps, 1) * language.vocab_size**steps
+    return in_parts(read, len(tokens), _TOKENS_PER_CALL // work)
 
 
-def _responses(predictor: Predictor, prompts: np.ndarray, size: int, steps: int) -> np.ndarray:
+def _last_law(language: Language, log_probs: Table) -> Float[Table, "num vocab"]:
+    """The laws of the last token, from those of `[num, *steps, answer]`.
+
+    They are given that the example goes on, and is not cut by a delimiter that fell by chance.
+    """
+    structure = language._tasks.text_structure()
+    if structure.by_chance:
+        cut = structure.is_delimiter(np.indices(log_probs.shape[1:])).any(axis=0)
+        log_probs = jnp.where(cut[None], -jnp.inf, log_probs)
+    if log_probs.ndim > 2:
+        each = jnp.reshape(log_probs, (len(log_probs), -1, language.vocab_size))
+        log_probs = logsumexp(each, axis=1)
+    return log_normalize(jnp.asarray(log_probs)) if structure.by_chance else log_probs
+
+
+def _responses(
+    predictor: Predictor, prompts: np.ndarray, language: Language, steps: int
+) -> np.ndarray:
     """The predictor's joint law of the steps and the answer, `[prompt, *steps, answer]`."""
+    size = language.vocab_size
     ways = np.array(list(np.ndindex((size,) * steps)), np.int32).reshape(size**steps, steps)
     written = np.tile(ways, (len(prompts), 1))
     texts = np.hstack([prompts.repeat(len(ways), axis=0), written])
-    rows = np.asarray(predictions(predictor, texts, size))[:, prompts.shape[1] :]
+    rows = np.asarray(predictions(predictor, texts, size, run=language._execution))
+    rows = rows[:, prompts.shape[1] :]
     log_steps = np.take_along_axis(rows[:, :-1], written[..., None], axis=-1)
     ruled_out = np.isneginf(log_steps).any(axis=1)  # The rows after such a step may be NaN.
     log_joint = np.where(ruled_out, -np.inf, log_steps.sum(axis=1) + rows[:, -1])

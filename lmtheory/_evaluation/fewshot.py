@@ -1,30 +1,36 @@
 """Sets of few-shot prompts with their answers."""
 
-from typing import Any, NoReturn, final
+from typing import Any, NamedTuple, NoReturn, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, random
+from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
 from .._inference import naming
 from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
-from .._numerics.limits import check_power, check_size, count
-from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.limits import check_power, check_size, count, require
 from .._numerics.tables import Table, namespace, on_device
-from .._numerics.ties import first_maximum
-from .._tasks.base import AbstractTasks, kernel_of
-from .._tasks.delimited import example_tasks
+from .._numerics.ties import first_maximum, tied_for_best
+from .._tasks.base import require_length
 from .._tasks.structure import TextStructure
 from .._text.prompt import Prompt
-from .._text.tokens import PAD, Tokens
+from .._text.tokens import Tokens
+from .examples import answer_laws_alone, joined_examples, separate_examples
 
 _MOST_STEP_VALUES = 2**12
+
+
+class _Document(NamedTuple):
+    """What else is known of prompts that were each written as one document."""
+
+    answers: Int[Array, " num"]
+    earlier_log_probs: Float[Array, "num demonstration vocab"]
+    """The law of each demonstration's answer, had it been the query."""
 
 
 @final
@@ -39,31 +45,59 @@ class PromptSet(eqx.Module):
     queries: Int[Array, "num query_length"]
     tasks: Int[Array, " num"]
     answer_log_probs: Float[Array, "num vocab"]
-    """log q(answer | query, the prompt's task), given the query alone."""
+    """log q(answer | the prompt, its task). Examples that start afresh leave only the query."""
     delimiter: int = eqx.field(static=True)
+    _document: _Document | None = None
 
     @property
     def answers(self) -> Int[Array, " num"]:
-        """The most likely answer to each query."""
-        return most_likely(self.answer_log_probs)
+        """The right answer to each query, after all the demonstrations.
 
-    def tokens(self, demonstrations: int | None = None) -> Tokens:
-        """`[num, time]`: each query after its first so many demonstrations, by default all.
+        Where the examples start afresh it is the task's most likely answer, and tied answers take
+        turns. In a prompt that is one document, it is the answer that the document goes on to give.
+        """
+        return best_answers(self.answer_log_probs) if self._document is None else self._document[0]
+
+    def first(self, demonstrations: int) -> "PromptSet":
+        """The same prompts with fewer demonstrations.
+
+        Where the examples start afresh, the queries stay. A prompt that is one document is cut
+        short, so its next example becomes the query, and the answers change.
 
         Args:
-            demonstrations: How many to show.
+            demonstrations: How many to keep.
 
         Returns:
-            The prompts as padded ids.
+            The shorter prompts, with their answers.
         """
-        num, available, length = self.demonstrations.shape
-        shown = available if demonstrations is None else count(demonstrations, "demonstrations")
+        shown, available = count(demonstrations, "demonstrations"), self.demonstrations.shape[1]
         if shown > available:
             raise ValueError(f"These prompts have {available} demonstrations, not {shown}.")
-        xp = namespace(self.demonstrations, self.queries)
-        examples = xp.asarray(self.demonstrations)[:, :shown]
-        joined = xp.pad(examples, ((0, 0), (0, 0), (0, 1)), constant_values=self.delimiter)
-        return xp.concatenate([joined.reshape(num, shown * (length + 1)), self.queries], axis=1)
+        xp = namespace(self.demonstrations, self.queries, self.answer_log_probs)
+        examples, document = xp.asarray(self.demonstrations), self._document
+        queries, laws = self.queries, self.answer_log_probs
+        if document is not None and shown < available:
+            earlier = xp.asarray(document.earlier_log_probs)
+            queries, laws = examples[:, shown, : queries.shape[1]], earlier[:, shown]
+            document = _Document(examples[:, shown, -1], earlier[:, :shown])
+        fewer = PromptSet(examples[:, :shown], queries, self.tasks, laws, self.delimiter, document)
+        return jax.tree.map(on_device, fewer)
+
+    def tokens(self, demonstrations: int | None = None) -> Tokens:
+        """The prompts as ids `[num, time]`: the demonstrations, and then the query.
+
+        Args:
+            demonstrations: How many to show, as in `first`. By default all.
+
+        Returns:
+            The ids.
+        """
+        prompts = self if demonstrations is None else self.first(demonstrations)
+        num, shown, length = prompts.demonstrations.shape
+        xp = namespace(prompts.demonstrations, prompts.queries)
+        widths = (0, 0), (0, 0), (0, 1)
+        joined = xp.pad(xp.asarray(prompts.demonstrations), widths, constant_values=self.delimiter)
+        return xp.concatenate([joined.reshape(num, shown * (length + 1)), prompts.queries], axis=1)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("Pass prompts.tokens(), which joins a PromptSet into token ids.")
@@ -87,6 +121,17 @@ def most_likely(log_probs: Float[Table, "num vocab"]) -> Int[Array, " num"]:
     return first_maximum(log_probs)
 
 
+@compiled
+def best_answers(log_probs: Float[Table, "num vocab"]) -> Int[Array, " num"]:
+    """The most likely token of each law, as the answer to score a guess against.
+
+    Tied tokens take turns. Were it always the lowest, a constant guess would win every tie.
+    """
+    places = jnp.cumsum(tied_for_best(log_probs), axis=1, dtype=jnp.int32)
+    turn = jnp.arange(len(places), dtype=jnp.int32) % jnp.maximum(places[:, -1], 1)
+    return jnp.argmax(places > turn[:, None], axis=1).astype(jnp.int32)
+
+
 def sample_prompts(
     language: Language,
     key: PRNGKeyArray,
@@ -96,8 +141,12 @@ def sample_prompts(
     length: int | None = None,
     query_length: int | None = None,
     tasks: Int[Array, " #num"] | str | int | None = None,
+    afresh: bool | None = None,
 ) -> PromptSet:
-    """Draw a task for each prompt, then its examples, each afresh from that task's start.
+    """Draw a task for each prompt, and then the examples that it writes.
+
+    Where the delimiter resets the tasks, as `Delimited` does without `carry`, each example starts
+    afresh. Elsewhere a demonstration can teach more than the task, so each prompt is one document.
 
     Args:
         language: A language with a delimiter.
@@ -109,6 +158,8 @@ def sample_prompts(
             steps that a predictor writes, and every law of the answer sums them out. They may have
             4,096 values together.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
+        afresh: Whether each example is drawn from its task's start, whatever the delimiter does.
+            The theorems of Jiao et al. (2026) are about such prompts.
 
     Returns:
         The prompts with their answers, for `few_shot_curves`.
@@ -120,53 +171,49 @@ def sample_prompts(
         # (8, 10)
         ```
     """
+    require(language, Language, "language")
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
-    examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
-    longest = queries.shape[1]
-    shown = longest if query_length is None else count(query_length, "query_length")
-    if shown > longest:
-        raise ValueError(f"query_length is {shown}, but only {longest} tokens precede an answer.")
-    check_power(
-        language.vocab_size,
-        longest - shown,
-        "ways to write the steps",
-        "Raise query_length.",
-        _MOST_STEP_VALUES,
-    )
-    if shown == longest:
-        laws = answer_laws(language, task_laws(language.tasks, queries, ids))
-    else:
+    family = language.tasks
+    structure, run = family.text_structure(), language._execution
+    length = _example_length(structure, length)
+    shown = length - 1 if query_length is None else count(query_length, "query_length")
+    if (steps := length - 1 - shown) < 0:
+        raise ValueError(
+            f"query_length is {shown}, but only {length - 1} tokens precede an answer."
+        )
+    remedy = "Raise query_length."
+    check_power(language.vocab_size, steps, "ways to write the steps", remedy, _MOST_STEP_VALUES)
+    afresh = structure.resets if afresh is None else afresh
+    require(afresh, bool, "afresh")
+
+    if afresh:
+        examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
         queries = queries[:, :shown]
-        laws = _laws_past_steps(language, queries, ids, longest - shown)
-    return PromptSet(examples, queries, ids, on_device(laws), language.delimiter)
+        laws = answer_laws_alone(family, queries, ids, steps, run)
+        return PromptSet(examples, queries, ids, laws, language.delimiter)
 
-
-def answer_laws(language: Language, log_probs: Table) -> Table:
-    """The laws of the last token, from those of `[num, *steps, answer]`.
-
-    They are given that the example goes on, and is not cut by a delimiter that fell by chance.
-    """
-    structure = language._tasks.text_structure()
-    by_chance = structure.by_chance
-    if by_chance:
-        cut = structure.is_delimiter(np.indices(log_probs.shape[1:])).any(axis=0)
-        log_probs = jnp.where(cut[None], -jnp.inf, log_probs)
-    if log_probs.ndim > 2:
-        each = jnp.reshape(log_probs, (len(log_probs), -1, language.vocab_size))
-        log_probs = logsumexp(each, axis=1)
-    return log_normalize(jnp.asarray(log_probs)) if by_chance else log_probs
+    key, ids, examples = _start(language, key, num, demonstrations, length, tasks)
+    check_size((num, examples, language.vocab_size), "The answers' laws", "Draw them in parts.")
+    require_length(family, total := examples * (length + 1) - 1)
+    if total > (structure.max_length or total):
+        raise ValueError(f"A prompt with its answer has {total} tokens, and documents end sooner.")
+    tokens, laws = joined_examples(
+        family, key, ids, (examples, length), steps, language.delimiter, run
+    )
+    return _from_documents(tokens, laws, ids, shown, language.delimiter)
 
 
 @compiled
-def _laws_past_steps(
-    language: Language, queries: Int[Array, "num time"], tasks: Int[Array, " num"], steps: int
-) -> Float[Array, "num vocab"]:
-    def law(case: tuple[Any, Any]) -> Array:
-        joint = language.all_response_log_probs(case[0], steps + 1, task=case[1])
-        return jnp.asarray(answer_laws(language, joint[None]))[0]
-
-    return lax.map(law, (queries, tasks))
+def _from_documents(
+    tokens: Int[Array, "num example length"],
+    laws: Float[Array, "num example vocab"],
+    tasks: Int[Array, " num"],
+    query_length: int,
+    delimiter: int,
+) -> PromptSet:
+    queries, document = tokens[:, -1, :query_length], _Document(tokens[:, -1, -1], laws[:, :-1])
+    return PromptSet(tokens[:, :-1], queries, tasks, laws[:, -1], delimiter, document)
 
 
 def draw_examples(
@@ -174,34 +221,28 @@ def draw_examples(
     key: PRNGKeyArray,
     num: int,
     demonstrations: int,
-    length: int | None,
+    length: int,
     tasks: Any = None,
 ) -> tuple[Int[Array, "num demonstration length"], Int[Array, "num length-1"], Int[Array, " num"]]:
-    """The demonstrations, the query and the task of each prompt."""
-    num, demonstrations = count(num, "num", 1), count(demonstrations, "demonstrations")
-    length = _example_length(language._tasks.text_structure(), length)
-    check_size((num, demonstrations + 1, length), "The prompts", "Draw them in parts.")
-    examples = Language(example_tasks(language.tasks))
+    """The demonstrations, the query and the task of each prompt, with every example afresh."""
+    length = count(length, "length", 1)
+    key, ids, examples = _start(language, key, num, demonstrations, length, tasks)
+    tokens = separate_examples(language, key, ids, examples, length)
+    return tokens[:, 1:], tokens[:, 0, :-1], ids
 
+
+def _start(
+    language: Language, key: PRNGKeyArray, num: int, demonstrations: int, length: int, tasks: Any
+) -> tuple[PRNGKeyArray, Int[Array, " num"], int]:
+    """The key for the texts, the task of each prompt, and the number of its examples."""
+    num, examples = count(num, "num", 1), count(demonstrations, "demonstrations") + 1
+    check_size((num, examples, length), "The prompts", "Draw them in parts.")
     task_key, text_key = random.split(as_key(key))
     if tasks is None:
         ids = categorical(task_key, language.log_prior, (num,))
     else:
         ids = naming.task_ids(tasks, language._task_names, language.num_tasks, num)
-    ids = jnp.broadcast_to(ids, (num,))
-    each = jnp.repeat(ids, demonstrations + 1)
-    tokens = examples.sample(text_key, len(each), length, each).tokens.reshape(num, -1, length)
-    return tokens[:, 1:], tokens[:, 0, :-1], ids
-
-
-@compiled
-def task_laws(
-    family: AbstractTasks, queries: Int[Array, "num time"], tasks: Int[Array, " num"]
-) -> Float[Array, "num vocab"]:
-    """log q(token | query, task), each query under its own task."""
-    padded = jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD)
-    _, states = kernel_of(family, Execution()).read(padded)
-    return jax.vmap(lambda state, task: family.next_log_probs(state)[task])(states, tasks)
+    return text_key, jnp.broadcast_to(ids, (num,)), examples
 
 
 def _example_length(structure: TextStructure, length: int | None) -> int:

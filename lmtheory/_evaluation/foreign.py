@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._execution.options import Execution
 from .._inference.errors import ImpossibleEvidence
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import Table, namespace, on_device
 from .._text.tokens import PAD, Tokens, lengths, screen
+from .parts import in_parts
 
 
 def is_foreign(predictor: Any) -> bool:
@@ -36,9 +38,9 @@ def with_shape(rows: Any, predictor: Any, tokens: Tokens, vocab_size: int | None
 
 
 def call_plainly(
-    predictor: Any, tokens: Tokens, vocab_size: int | None
+    predictor: Any, tokens: Tokens, vocab_size: int | None, run: Execution
 ) -> Float[Table, "*batch time+1 vocab"]:
-    """The same from one 2-D batch of valid ids, no longer than its longest text.
+    """The same from 2-D batches of valid ids, no longer than the longest text.
 
     Padding becomes token 0, which a row that is kept never sees.
     """
@@ -46,7 +48,7 @@ def call_plainly(
     flat = tokens.reshape(size, time) if size else np.full((1, time), PAD, np.int32)
     spoilt = None
     if namespace(flat) is np:
-        rows = _known_rows(predictor, np.asarray(flat), vocab_size)
+        rows = _known_rows(predictor, np.asarray(flat), vocab_size, run)
     else:
         flat, spoilt = screen(on_device(flat), vocab_size or np.iinfo(np.int32).max)
         rows = call(predictor, flat.clip(0), vocab_size)
@@ -59,16 +61,23 @@ def call_plainly(
 
 
 def _known_rows(
-    predictor: Any, tokens: Int[np.ndarray, "batch time"], vocab_size: int | None
+    predictor: Any, tokens: Int[np.ndarray, "batch time"], vocab_size: int | None, run: Execution
 ) -> Float[Table, "batch longest+1 vocab"]:
+    def read(texts: np.ndarray) -> Table:
+        # Its cost is unknown, so it is taken to be a transformer that holds a few layers'
+        # activations at width 512, and the attention of 16 heads twice over.
+        rows = texts.shape[1] + 1
+        most = run.room // (rows * (8 * (vocab_size or 1) + 4096 + 32 * rows))
+        return in_parts(lambda part: call(predictor, texts[part], vocab_size), len(texts), most)
+
     sizes = np.asarray(lengths(tokens))
     try:
-        return call(predictor, tokens[:, : sizes.max()].clip(0), vocab_size)
+        return read(tokens[:, : sizes.max()].clip(0))
     except ImpossibleEvidence:
         if sizes.min() == sizes.max():
             raise
     # It wraps a `Language`, which may have refused what stood for the padding.
-    parts = {n: call(predictor, tokens[sizes == n, :n], vocab_size) for n in set(sizes.tolist())}
+    parts = {n: read(tokens[sizes == n, :n]) for n in set(sizes.tolist())}
     rows = np.zeros((len(tokens), *parts[sizes.max()].shape[1:]), float_dtype())
     for length, part in parts.items():
         rows[sizes == length, : length + 1] = part

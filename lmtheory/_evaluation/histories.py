@@ -10,7 +10,7 @@ from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to
-from .predictor import Predictor, predictions, relative_entropy
+from .predictor import Predictor, mass_outside, predictions, relative_entropy
 
 MAX_HISTORIES = 2**22
 MAX_LENGTH = 256
@@ -43,6 +43,9 @@ class ExactError(NamedTuple):
     worst: Int[np.ndarray, " time"]
     """The first history at which `sup` is reached."""
     histories: int
+    outside: float | None
+    """The mean probability that a pretrained model gave to tokens that are not the language's. The
+    errors are for what is left, scaled up. For others it is None."""
 
 
 def exact_error(reference: Predictor, predictor: Predictor, length: int) -> ExactError:
@@ -79,6 +82,11 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
     gaps, kl = np.abs(np.exp(log_p) - np.exp(log_q)), np.asarray(relative_entropy(log_p, log_q))
     tv, weights = gaps.sum(axis=1) / 2, np.exp(log_weights)
     worst = tokens[np.argmax(gaps.max(axis=1))]
+    outside = mass_outside(tokens, reference, predictor)
+    if outside is not None:
+        outside = float(
+            np.average(outside[np.arange(len(tokens)), lengths(tokens)], weights=weights)
+        )
     return ExactError(
         float(gaps.max()),
         float(np.average(tv, weights=weights)),
@@ -87,6 +95,7 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
         float(kl.max()),
         worst[worst != PAD],
         len(tokens),
+        outside,
     )
 
 

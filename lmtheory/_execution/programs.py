@@ -19,8 +19,8 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
 
     Call it once, before the first computation. The commands and the notebooks do. It does nothing
     if JAX already has a cache, or with `JAX_ENABLE_COMPILATION_CACHE=false` in the environment.
-    Each call drops the programs that were used longest ago, down to 512 MB. A damaged or
-    unwritable cache costs time and nothing else.
+    Each call drops the programs that were used longest ago, down to 512 MB, and any that a full
+    disk or a killed job cut short. An unwritable cache costs time and nothing else.
 
     Args:
         folder: Where to keep them: by default `lmtheory` in your cache folder. Each kind of
@@ -43,6 +43,7 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
         own.mkdir(0o700, parents=True, exist_ok=True)  # Whoever can write here can run code.
     except OSError:
         return None
+    _drop_damaged(own)
     _prune(root)
     jax.config.update("jax_compilation_cache_dir", str(own))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
@@ -58,6 +59,27 @@ def _processor() -> str:
     return f"{platform.machine()}-{hashlib.sha256(repr(found).encode()).hexdigest()[:12]}"
 
 
+def _drop_damaged(folder: Path) -> None:
+    """JAX never writes over a file that it cannot read, so that program would miss for ever.
+
+    Each file is read once, by the first call after it was written.
+    """
+    from jax._src.compilation_cache import decompress_executable  # It picks the codec.
+
+    with contextlib.suppress(OSError):
+        # The stamp is set by the file system's clock, which on a cluster may not be ours.
+        stamp, started = folder / "checked", folder / f"checking-{os.getpid()}"
+        since = stamp.stat().st_mtime_ns if stamp.exists() else 0
+        started.touch()
+        for path in folder.glob("*-cache"):
+            try:
+                if path.stat().st_mtime_ns >= since:
+                    decompress_executable(path.read_bytes())
+            except Exception:  # Each codec has its own.
+                path.unlink(missing_ok=True)
+        started.replace(stamp)
+
+
 def _prune(root: Path) -> None:
     """JAX's own limit would lock and list the whole folder for each program that it writes."""
     entries = []
@@ -68,6 +90,6 @@ def _prune(root: Path) -> None:
     total = 0
     for _, size, path in sorted(entries, reverse=True):
         total += size
-        if total > MOST_BYTES or not size:  # A full disk leaves empty files, which JAX would keep.
+        if total > MOST_BYTES:
             with contextlib.suppress(OSError):
                 path.unlink()

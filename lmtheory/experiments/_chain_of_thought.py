@@ -9,7 +9,7 @@ from jax import random
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from .. import paths, zoo
-from .._evaluation.fewshot import most_likely
+from .._evaluation.fewshot import best_answers, most_likely
 from .._evaluation.intervals import with_intervals
 from .._inference.language import Language
 from .._numerics.limits import count, counts
@@ -57,7 +57,7 @@ def arithmetic_accuracy(
     pairs = np.stack(np.meshgrid(inputs, inputs, indexing="ij"), axis=-1)
     log_laws = np.asarray(by_answer.task_log_likelihoods(pairs)).swapaxes(1, 2) + np.log(size)
     log_laws = log_laws[queries[:, 0]].astype(by_answer.log_prior.dtype)
-    answers = most_likely(log_laws[np.arange(num), truth])
+    answers = best_answers(log_laws[np.arange(num), truth])
 
     def evidence(language: Language, examples: np.ndarray) -> np.ndarray:
         each = np.asarray(language.task_log_likelihoods(examples))

@@ -22,6 +22,7 @@ def einstein_demonstrations(
 
     Theorem 17 of Jiao et al. (2026) bounds the error by a term that falls geometrically with the
     demonstrations, plus r * phi, which is zero only when nothing is carried past a delimiter.
+    As in the theorem, every example is drawn afresh.
 
     Args:
         carries: The shares of the history that survive a delimiter.
@@ -35,7 +36,7 @@ def einstein_demonstrations(
     tables, shown = {}, counts(demonstrations, "demonstrations")
     for carry in carries:
         language = zoo.einstein(carry=carry)
-        prompts = sample_prompts(language, random.key(seed), num, max(shown))
+        prompts = sample_prompts(language, random.key(seed), num, max(shown), afresh=True)
         tables[carry] = few_shot_curves(language, prompts, demonstrations=shown)
     return combine("carry", tables)
 

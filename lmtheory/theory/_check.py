@@ -141,7 +141,7 @@ class Check:
 
     @property
     def applies(self) -> bool:
-        """Whether the corrected bound's assumptions hold. If not, `holds` says nothing."""
+        """Whether the corrected bound's assumptions hold. If not, `holds` is None."""
         return not self.unmet
 
     @property
@@ -168,14 +168,14 @@ class Check:
         return self.log_bound >= 0
 
     @property
-    def printed_holds(self) -> bool:
-        """Whether the error is within the printed bound, up to rounding."""
-        return self._within(self.log_printed_bound)
+    def printed_holds(self) -> bool | None:
+        """Whether the error is within the printed bound, or None if that does not apply."""
+        return self._within(self.log_printed_bound) if self.printed_applies else None
 
     @property
-    def holds(self) -> bool:
+    def holds(self) -> bool | None:
         """The same for the corrected bound."""
-        return self._within(self.log_bound)
+        return self._within(self.log_bound) if self.applies else None
 
     def __repr__(self) -> str:
         lines = self._summary()

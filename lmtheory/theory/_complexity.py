@@ -7,7 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count, positive, require_float64
+from .._numerics.limits import (
+    WORKING_ELEMENTS,
+    check_size,
+    count,
+    positive,
+    require,
+    require_float64,
+)
 
 MAX_SAMPLES = 10**300
 
@@ -93,17 +100,20 @@ def dudley_bound(
 
 
 def covering_bound(
-    scale: float, samples: int, dimension: int, *, magnitude: float = 1.0
+    scale: float, samples: int, dimension: int, *, magnitude: float = 1.0, signed: bool = True
 ) -> Covering:
-    """N(lambda) <= sum_i binomial(n', i) (B / lambda)^i <= (e n' B / (lambda D))^D: Lemma 49.
+    """How many functions cover a class on some samples, within a radius: Lemma 49, corrected.
 
-    Only the O(sqrt(n')) terms near the largest are added.
+    N(lambda) <= sum_i binomial(n', i) (R / lambda)^i <= (e n' R / (lambda D))^D, where R is the
+    length of the range of the values. Only the O(sqrt(n')) terms near the largest are added.
 
     Args:
-        scale: The radius lambda of the cover, at most B.
+        scale: The radius lambda of the cover, at most R.
         samples: The number n' of samples.
         dimension: The pseudo-dimension D of the class.
-        magnitude: B, for a class with values from 0 to B. For values from -B to B, pass 2 B.
+        magnitude: The paper's B, which no value passes in size.
+        signed: Whether the values run from -B to B, so that R = 2 B. If they run from 0 to B, as
+            probabilities do, R = B.
 
     Returns:
         The logs of the sum and of its closed form.
@@ -111,19 +121,21 @@ def covering_bound(
     require_float64("lt.theory")
     scale, magnitude = positive(scale, "scale"), positive(magnitude, "magnitude")
     samples, dimension = _samples(samples), count(dimension, "dimension", 1)
-    if scale > magnitude:
+    require(signed, bool, "signed")
+    sides = 2 if signed else 1
+    if scale > sides * magnitude:
         raise ValueError(
-            f"scale is {scale:g}, above the magnitude of {magnitude:g}. One function covers the "
-            "class there, and the formula does not apply."
+            f"scale is {scale:g}, above the range of the values, {sides * magnitude:g}. One "
+            "function covers the class there, and the formula does not apply."
         )
-    log_ratio = math.log(magnitude) - math.log(scale)
+    log_ratio = math.log(sides) + math.log(magnitude) - math.log(scale)
     closed = math.inf
     if dimension <= samples:
         closed = dimension * (1 + math.log(samples / dimension) + log_ratio)
-    if dimension >= samples:  # All of (1 + B / lambda)^n' but its first term.
+    if dimension >= samples:  # All of (1 + R / lambda)^n' but its first term.
         whole = samples * float(np.logaddexp(0, log_ratio))
         return Covering(whole + math.log1p(-math.exp(-whole)), closed)
-    share = Fraction(magnitude) / (Fraction(magnitude) + Fraction(scale))
+    share = 1 / (1 + Fraction(scale) / (sides * Fraction(magnitude)))
     peak = min(dimension, math.floor((samples + 1) * share))
     return Covering(_log_binomial_sum(samples, dimension, log_ratio, peak), closed)
 

@@ -10,7 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._evaluation.fewshot import PromptSet, draw_examples, task_laws
+from .._evaluation.examples import answer_laws_alone
+from .._evaluation.fewshot import PromptSet, draw_examples
+from .._execution.options import Execution
 from .._inference.language import Language
 from .._kernels.hidden import sparse_width
 from .._numerics.compiling import compiled
@@ -184,7 +186,7 @@ def _label_laws(
     def law(log_start: Array, query: Array, task: Array) -> Array:
         log_initial = jnp.broadcast_to(log_start, concepts.log_initial.shape)
         started = eqx.tree_at(lambda hmm: hmm.log_initial, concepts, log_initial)
-        return task_laws(started, query[None], task[None])[0]
+        return answer_laws_alone(started, query[None], task[None], 0, Execution())[0]
 
     return jax.vmap(law)(log_starts, queries, tasks)
 

@@ -76,7 +76,7 @@ def _without_zeros(
     For a small alpha, NumPy breaks a stick. Where a piece takes all but 2^-53 of what is left, the
     later entries are 0. Their sum is Beta(their alphas, alpha), whose law near 0 is a power, and
     they share it as a Dirichlet. An earlier entry is 0 only if it underflowed. NumPy 2.0
-    underflows early, so there the rarest entries for an alpha such as 0.001 come out too small.
+    underflows too early for this, which is why 2.1 is required.
     """
     # A stream for each purpose keeps a smaller pool the start of a larger one.
     for_rests, for_tails, for_gammas = rng.spawn(3)

@@ -98,9 +98,9 @@ def lemma_49(seed: int) -> Evidence:
     """Exact covers and pseudo-dimensions of small classes, with B = 5 and scales up to B."""
     rng = np.random.default_rng(seed)
 
-    def trial(functions: Functions, scale: int, magnitude: int) -> Trial:
+    def trial(functions: Functions, scale: int, corrected: bool) -> Trial:
         size = functions.shape[1], max(pseudo_dimension(functions), 1)
-        bound = math.exp(covering_bound(scale, *size, magnitude=magnitude).log_sum)
+        bound = math.exp(covering_bound(scale, *size, magnitude=5, signed=corrected).log_sum)
         return Trial.of(cover(functions, 2 * scale), bound, functions=[functions], scale=[scale])
 
     shapes = rng.integers([2, 1, 1], [8, 4, 6], (_CASES, 3)).tolist()
@@ -108,8 +108,8 @@ def lemma_49(seed: int) -> Evidence:
     signed += [(rng.integers(-5, 6, shape), scale) for *shape, scale in shapes]
     positive = [(rng.integers(6, size=shape), scale) for *shape, scale in shapes]
     printed, narrow, corrected = (
-        Trial.merge(*(trial(*case, magnitude) for case in cases))
-        for cases, magnitude in ((signed, 5), (positive, 5), (signed, 10))
+        Trial.merge(*(trial(*case, corrected) for case in cases))
+        for cases, corrected in ((signed, False), (positive, False), (signed, True))
     )
     return Evidence([printed, narrow], corrected, ["values from -B to B", "values from 0 to B"])
 
