@@ -123,7 +123,9 @@ def test_the_mass_outside_the_language_is_part_of_every_result():
     assert lt.kl(language, language, [0]).outside is None
     language = chains([0.05, 1.0])
     prompts = lt.sample_prompts(language, KEY, NUM, 8)
-    assert_close(lt.few_shot_curves(language, prompts, Restricted(*[0.2] * 5))["outside"], 0.99)
+    assert_close(
+        lt.few_shot_curves(language, prompts, Restricted(*[0.2] * 5))["outside"], [0.99] * 5
+    )
 
 
 def test_a_uniform_predictor_is_as_far_as_the_reader_is_from_uniform():
