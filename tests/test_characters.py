@@ -1,5 +1,6 @@
 """Languages whose tokens are characters."""
 
+import io
 import json
 import pickle
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 import lmtheory as lt
 from lmtheory._cli import posterior
+from lmtheory._io.sequences import read_sequences
 
 from .families import assert_close
 
@@ -105,6 +107,12 @@ def test_files_are_read_by_characters_with_their_spaces(tmp_path, capsys, lines)
     answers = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
     assert [answer["length"] for answer in answers] == [4, 1]
     assert_close([answer["log_evidence"] for answer in answers], np.log([0.5 * 0.5 * 0.75, 1]))
+
+
+def test_json_after_a_comment_is_not_read_as_its_characters():
+    language = lt.markov.Source.from_text("abc", 0, max_vocab=2).as_language()
+    with pytest.raises(ValueError, match=r"line 1.*JSON"):
+        read_sequences(io.BytesIO(b'// texts\n{"text": "a"}\n'), "standard input", language)
 
 
 def test_a_hand_written_language_names_its_unit_and_its_delimiter(tmp_path):

@@ -133,8 +133,8 @@ class Language(Lawful):
         tokens = None if vocabulary is None else self.vocabulary
         self._tasks = naming.in_named_order(tasks, tokens, self._task_names)
         names = self._task_names or task_labels(tasks)
-        prior = by_name(prior, names, tasks.num_tasks, "task", "prior")
-        self.log_prior = log_table(prior, "prior", task_=tasks.num_tasks)
+        table = by_name(prior, names, tasks.num_tasks, "task", "prior")
+        self.log_prior = log_table(table, "prior", task_=tasks.num_tasks)
         self.eos = None if eos is None else find(eos, self.vocabulary, "eos")
         if self.eos is not None and (
             self.eos == self.delimiter or tasks.text_structure().is_delimiter(self.eos)

@@ -19,7 +19,7 @@ MAX_SEQUENCES = 2**22
 
 _LOOKS_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"|\s*\[\s*("|\]\s*$)')
 _LATER_JSON = re.compile(r'\n[ \t]*+[\[{][\s{]{0,80}+"')
-_EXPECTED = 'Write a sequence as {"text": "tokens with spaces between them"}.'
+_EXPECTED = 'Write a sequence as {"text": "its tokens"}.'
 _LINE = re.compile(r"\S.*")
 _WHOLE_LINE = re.compile(r".+")
 
@@ -50,9 +50,8 @@ def _is_json(text: str, name: str, language: Language) -> bool:
     opens = text[first.start()] in "[{"
     if opens and PurePath(name).suffix.lower() in (".json", ".jsonl"):
         return True
-    if language.unit == "characters":  # Their vocabulary may well spell the JSON itself.
-        return bool(_LOOKS_LIKE_JSON.match(text, first.start()))
-    if set(canonical(first[0]).split()) <= set(language.vocabulary):
+    # A vocabulary of characters may well spell the JSON itself, so it is no sign of plain text.
+    if language.unit == "words" and set(canonical(first[0]).split()) <= set(language.vocabulary):
         return False
     # After a comment or a code fence too, so that the error is about that line.
     return bool(_LOOKS_LIKE_JSON.match(text, first.start()) or _LATER_JSON.search(text))

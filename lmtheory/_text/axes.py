@@ -73,22 +73,22 @@ def with_saved_labels(tables: L, saved: Any) -> L:
 
 def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> T:
     """Every labelled part of a pytree in the order of `names`, or else of the first such part."""
+    if not (found := labels_in(tree, kind)):
+        return tree
+    wanted, where = (found[0].names, found[0].source) if names is None else (names, where)
 
     def ordered(part: Any) -> Any:
-        nonlocal names, where
         if not _is_labelled(part) or (axis := part.labelled(kind)) is None:
             return part
-        if names is None:
-            names, where = axis.names, axis.source
         # A delimiter that a wrapper adds comes after the tokens of the family inside.
-        order = axis.order_of(names[: len(axis.labels)], where)
+        order = axis.order_of(wanted[: len(axis.labels)], where)
         if _in_turn(order):
             return part
         moved = axis._replace(labels=tuple(axis.labels[place] for place in order))
         labels = tuple(moved if x is axis else x for x in part._labels)
         return replaced(part._permuted(kind, order), _labels=labels)
 
-    return jax.tree.map(ordered, tree, is_leaf=_is_labelled) if labels_in(tree, kind) else tree
+    return jax.tree.map(ordered, tree, is_leaf=_is_labelled)
 
 
 def unlabelled(tree: T) -> T:

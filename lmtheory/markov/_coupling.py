@@ -28,7 +28,7 @@ class Coupling(NamedTuple):
     @property
     def mismatch(self) -> Bool[np.ndarray, "num block"]:
         """Whether each pair differs."""
-        return (self.windows.tokens != self.independent.tokens).any(axis=-1)
+        return (np.asarray(self.windows) != np.asarray(self.independent)).any(axis=-1)
 
 
 def couple(

@@ -90,7 +90,8 @@ class Source:
             )
         self.order = table.ndim - 1
         self.vocab_size = len(table)
-        self.unit = choice(unit, "unit", "words", "characters")
+        choice(unit, "unit", "words", "characters")
+        self.unit = unit
         self.vocabulary = _names(vocabulary, self.vocab_size, self.unit)
         self.max_steps = None if max_steps is None else count(max_steps, "max_steps", 1)
         rows = np.ascontiguousarray(normalized(table, "transitions")).reshape(-1, self.vocab_size)
