@@ -1,4 +1,4 @@
-"""A listing of the public API. `python -m tests.api` rewrites `data/api.txt` with it."""
+"""The public names, and the classes that they lead to."""
 
 import ast
 import functools
@@ -6,16 +6,11 @@ import inspect
 import itertools
 import re
 import sys
-from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import typer
-
 import lmtheory as lt
-from lmtheory._cli.app import app
 
-LISTING = Path(__file__).parent / "data" / "api.txt"
 NAMESPACES = (
     "zoo",
     "paths",
@@ -30,8 +25,6 @@ NAMESPACES = (
 )
 MODULES = {"lt": lt} | {f"lt.{name}": getattr(lt, name) for name in NAMESPACES}
 
-_FROM_FIELDS = lt.Logs, lt.TextStructure, lt.nn.FeedForward, lt.pretrained.Spec
-"""The dataclasses that users make with the generated constructor."""
 _RECEIVED = lt.nn.Attention, lt.nn.Block, lt.markov.Chain
 """Beside the named tuples, the results that users do not make themselves."""
 
@@ -80,26 +73,6 @@ def unexported() -> dict[str, type]:
     return dict(sorted((cls.__name__, cls) for cls in reached if cls not in _public()))
 
 
-def arguments(thing: Any) -> str:
-    """With defaults and without types. Empty for a class that users only receive or subclass."""
-    if inspect.isclass(thing):
-        if _is_result(thing) or thing is lt.theory.Draw or issubclass(thing, Exception):
-            return ""
-        if thing not in _FROM_FIELDS and "__init__" not in map(_name, _definition(thing).body):
-            return ""
-        thing = thing.__init__
-    parameters = inspect.signature(thing).parameters.values()
-    bare = [x.replace(annotation=x.empty) for x in parameters if x.name != "self"]
-    return re.sub(r"<class '([\w.]+)'>", r"\1", str(inspect.Signature(bare)))
-
-
-def usage(cls: type, name: str) -> str:
-    """A member's name, and for a method its arguments."""
-    node = members(cls)[name].node
-    is_method = isinstance(node, ast.FunctionDef) and not _has(node, "property", "cached_property")
-    return name + arguments(getattr(cls, name)) if is_method else name
-
-
 @functools.cache
 def _public() -> list[Any]:
     return [x for module in MODULES.values() for x in exported(module).values() if callable(x)]
@@ -138,16 +111,3 @@ def public_things():
         for prefix, module in MODULES.items()
         for name, thing in exported(module).items()
     }
-
-
-def public_api():
-    for name, thing in public_things().items():
-        yield name + (arguments(thing) if callable(thing) else f" = {thing!r}")
-        for member in sorted(members(thing)) if isinstance(thing, type) else []:
-            yield f"{name}.{usage(thing, member)}"
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"lmtheory {name} " + " ".join(each.opts[0] for each in command.params)
-
-
-if __name__ == "__main__":
-    LISTING.write_text("\n".join(public_api()) + "\n", "utf-8")

@@ -1,9 +1,10 @@
 """Most of a test's time is compilation, so programs are shared and their code is not tuned.
 
 XLA's passes on the program, which decide how it rounds and what memory it takes, all still run.
-The commands, the docs and the notebooks run in subprocesses, whose compiler is the default one.
+The commands and the notebooks run in subprocesses, whose compiler is the default one.
 """
 
+import gc
 import os
 from pathlib import Path
 
@@ -28,6 +29,9 @@ def share_programs():
 
 def compile_quickly():
     tune(False)
+    # Tracing makes many short-lived objects, and lowering records pytest's deep stack for each.
+    gc.set_threshold(50_000, 20, 100)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if HAS_FLAGS and "XLA_FLAGS" not in os.environ:
         os.environ["XLA_FLAGS"] = QUICK
         jax.jit(lambda: 0)()  # XLA reads its flags once.

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 from lmtheory._numerics.logspace import with_x64
 
 from . import compiler
+from .tiers import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 compiler.share_programs()
 compiler.compile_quickly()

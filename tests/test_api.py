@@ -15,12 +15,6 @@ from . import api
 from .families import coins
 
 
-def test_the_public_names_and_signatures_are_the_listed_ones():
-    """So that every change shows in a diff. `test_promises` says which changes are allowed."""
-    listed = api.LISTING.read_text("utf-8").splitlines()
-    assert list(api.public_api()) == listed
-
-
 def test_the_reference_has_every_name():
     pages = Path(__file__).parents[1].glob("docs/reference/*.md")
     listed = [

@@ -1,53 +1,84 @@
-"""The examples in the README and the docs run, and print what their comments show."""
+"""The examples in the manual run and print what their comments show, and so do the last release's."""
 
 import importlib.util
+import json
 import re
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
 
+import jax
+import matplotlib.pyplot as plt
 import pytest
 
 import lmtheory as lt
 
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+from . import compiler
+from .programs import DOCSTRINGS, ROOT, blocks, programs
+
+CURRENT = programs()
+RELEASED = json.loads((ROOT / "tests" / "data" / "programs-0.2.0.json").read_text("utf-8"))
+OUTDATED = [name for name, old in RELEASED.items() if not set(old) <= set(CURRENT.get(name, ()))]
+"""The other released pages are still in the manual, block for block, and are run there."""
+
+CORRECTED = {}
+"""What a released page prints in place of a line that the changelog lists as corrected."""
+
+DEFAULTS = {
+    "jax_enable_x64": False,
+    "jax_numpy_rank_promotion": "allow",
+    "jax_numpy_dtype_promotion": "standard",
+}
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
+@pytest.fixture
+def printed(tmp_path, monkeypatch, capsys):
+    """Run a page as a script in an empty folder, with JAX's settings as a user has them."""
+
+    def run(code):
+        needs_torch = re.search(r"import torch|pretrained|to_transformers", code)
+        if needs_torch and importlib.util.find_spec("torch") is None:
+            pytest.skip("needs torch")
+        compiler.tune("train(" in code)
+        exec(compile(code, "example", "exec"), {"__name__": "__main__"})
+        return capsys.readouterr().out.splitlines()
+
+    monkeypatch.chdir(tmp_path)
+    before = {name: getattr(jax.config, name) for name in DEFAULTS}
+    for name, value in DEFAULTS.items():
+        jax.config.update(name, value)
+    yield run
+    plt.close("all")
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
-def check_output(code, folder):
-    run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=folder)
-    assert run.returncode == 0, run.stderr
-    assert run.stdout.splitlines() == re.findall(r"^# (.*)", code, re.MULTILINE)
+def shown(code):
+    return re.findall(r"^# (.*)", code, re.MULTILINE)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
-def test_examples_print_what_they_show(page, tmp_path):
-    code = "\n".join(blocks(page, "python"))
-    if (
-        re.search(r"import torch|pretrained|to_transformers", code)
-        and importlib.util.find_spec("torch") is None
-    ):
-        pytest.skip("needs torch")
-    check_output(code, tmp_path)
+@pytest.mark.parametrize("page", CURRENT)
+def test_examples_print_what_they_show(page, printed):
+    code = "\n".join(CURRENT[page])
+    assert printed(code) == shown(code)
 
 
 @pytest.mark.slow
-def test_the_examples_in_docstrings_print_what_they_show(tmp_path):
-    sources = [path.read_text("utf-8") for path in sorted(ROOT.glob("lmtheory/**/*.py"))]
-    found = [x for text in sources for x in re.findall(r"```python\n(.*?) *```", text, re.DOTALL)]
-    assert len(found) >= 20
-    start = "import jax\nimport lmtheory as lt\njax.config.update('jax_enable_x64', True)\n"
-    check_output(start + "".join(map(textwrap.dedent, found)), tmp_path)
+@pytest.mark.parametrize("page", OUTDATED)
+def test_a_program_from_the_released_manual_keeps_working(page, printed):
+    start, *rest = RELEASED[page]
+    if page == DOCSTRINGS:  # Each stands alone.
+        rest = [block for block in rest if block not in CURRENT[page]]
+    code = "\n".join([start, *rest])
+    assert printed(code) == [CORRECTED.get((page, line), line) for line in shown(code)]
+
+
+def test_the_examples_are_found():
+    assert len(CURRENT) >= 20
+    assert len(CURRENT[DOCSTRINGS]) >= 20
 
 
 def test_the_hand_written_example_loads(tmp_path):
     expected = ("settled", "fickle"), ("rarely", "often")
-    for text, names in zip(blocks(ROOT / "docs" / "files.md", "toml"), expected, strict=True):
+    page = (ROOT / "docs" / "files.md").read_text("utf-8")
+    for text, names in zip(blocks(page, "toml"), expected, strict=True):
         (tmp_path / "example.toml").write_text(text)
         assert lt.load(tmp_path / "example.toml").task_names == names

@@ -114,7 +114,9 @@ COMPARISONS = {
     "evidence_shift": lambda a, b: lt.paths.evidence_shift(a, b, 1),
     "compositional_shift": lambda a, b: lt.paths.compositional_shift(*worlds(a, b), PROMPT),
     "risk": lambda a, b: lt.markov.risk(source(a), b, 1),
-    "empirical_risk": lambda a, b: lt.markov.empirical_risk([[0, 1]], b, source=source(a)),
+    "empirical_risk": lambda a, b: lt.markov.empirical_risk(
+        lt.markov.windows([[0, 1]], 1), b, source=source(a)
+    ),
     "from_predictor": lambda a, b: lt.markov.Source.from_predictor(b, 1, vocabulary=a.vocabulary),
 }
 

@@ -21,6 +21,7 @@ from lmtheory._cli.report.page import Chart, Section, write_report
 from lmtheory._cli.report.results import Result, Store
 
 from .test_cli import HOSTILE, invoke
+from .test_theory_search import check_verdicts
 
 REPORT = [sys.executable, "-m", "lmtheory", "report"]
 # A background job inherits an ignored SIGINT. `preexec_fn` would fork under JAX's threads.
@@ -122,6 +123,10 @@ def test_the_whole_report(tmp_path):
         errors = [float(row["error"]) for row in csv.DictReader(file) if row["carry"] == "0.0"]
     assert (np.diff(np.log(errors)) < -0.5).all()
     assert f"{errors[-1]:.2g}" in page
+    with (whole / "verdicts.csv").open(encoding="utf-8") as file:
+        verdicts = list(csv.DictReader(file))
+    check_verdicts(verdicts)
+    assert {row["corrected"] for row in verdicts} == {"", "holds"}
     record = json.loads((whole / "run.json").read_text())
     assert record["versions"]["jax"] == metadata.version("jax")
     assert set(record["experiments"]) == set(plan.FULL)
@@ -129,7 +134,7 @@ def test_the_whole_report(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends signals to a process group")
-@pytest.mark.parametrize("how", ["Ctrl-C", "kill"])
+@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill", marks=pytest.mark.exhaustive)])
 def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path):
     command = [*REPORT, "--only", "einstein,separation,counterexample", "--out"]
     with subprocess.Popen(

@@ -227,14 +227,19 @@ def test_a_weakened_certificate_of_two_readers_is_caught(monkeypatch):
 
 
 @slow
+@pytest.mark.exhaustive  # The test of the report checks the same of seed 0.
 def test_the_whole_verification():
     command = [sys.executable, "-m", "lmtheory", "verify", "--json", "--seed", "3"]
     records = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    check_verdicts(records)
+    assert all((x["witness"] is None) == (x["verdict"] == "holds") for x in records)
+
+
+def check_verdicts(records):
     verdicts = {}
     for record in records:
         verdicts.setdefault(record["verdict"], []).append(record["id"].removeprefix("jiao/"))
-        assert record["cases"] > (20 if record["id"] == "jiao/lemma-50" else 50)
-        assert (record["witness"] is None) == (record["verdict"] == "holds")
+        assert int(record["cases"]) > (20 if record["id"] == "jiao/lemma-50" else 50)
         assert ("breaks" in record["note"]) == (record["verdict"] in ("ambiguous", "false"))
     assert len(verdicts.pop("holds")) == 21
     assert verdicts == {

@@ -12,27 +12,29 @@ import lmtheory as lt
 from lmtheory.theory._statements import beyond, boltzmann, long_texts, memorization, quoted
 
 slow = pytest.mark.slow
+again = slow, pytest.mark.exhaustive
+"""The test of the report checks every verdict for seed 0."""
 
 STATEMENTS = [
     pytest.param(statement, verdict, corrected, id=statement.__name__, marks=marks)
     for statement, verdict, corrected, marks in [
         (boltzmann.lemma_33, "false", True, ()),
         (boltzmann.lemma_34, "holds", False, ()),
-        (memorization.lemma_37, "holds", True, slow),
-        (memorization.section_f21, "false", True, slow),
-        (memorization.lemma_40, "holds", True, slow),
-        (memorization.theorem_42, "false", True, slow),
+        (memorization.lemma_37, "holds", True, again),
+        (memorization.section_f21, "false", True, again),
+        (memorization.lemma_40, "holds", True, again),
+        (memorization.theorem_42, "false", True, again),
         (long_texts.observation_2, "holds", False, ()),
-        (long_texts.lemma_5, "ambiguous", True, slow),
-        (long_texts.theorem_4, "ambiguous", True, slow),
-        (quoted.lemma_30, "holds", False, slow),
+        (long_texts.lemma_5, "ambiguous", True, again),
+        (long_texts.theorem_4, "ambiguous", True, again),
+        (quoted.lemma_30, "holds", False, again),
         (quoted.lemma_35, "holds", False, ()),
-        (quoted.lemma_41, "holds", False, slow),
-        (quoted.lemma_48, "holds", False, slow),
+        (quoted.lemma_41, "holds", False, again),
+        (quoted.lemma_48, "holds", False, again),
         (quoted.lemma_49, "ambiguous", True, ()),
         (quoted.lemma_50, "holds", False, ()),
-        (beyond.information, "holds", True, slow),
-        (beyond.all_windows, "holds", True, slow),
+        (beyond.information, "holds", True, again),
+        (beyond.all_windows, "holds", True, again),
     ]
 ]
 
@@ -51,7 +53,7 @@ def scaled(monkeypatch, module, name, factor):
     monkeypatch.setattr(module, name, lambda *args: factor * original(*args))
 
 
-@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=slow)])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=again)])
 @pytest.mark.parametrize(("statement", "verdict", "has_correction"), STATEMENTS)
 def test_verdicts(statement, verdict, has_correction, seed):
     found = evidence(statement, seed)
