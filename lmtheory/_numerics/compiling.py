@@ -10,6 +10,8 @@ from typing import ParamSpec, TypeVar
 import equinox as eqx
 import jax
 
+from .forking import require_threads
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -33,6 +35,7 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        require_threads()
         if _has_compiled.is_set():
             _has_compiled.clear()
             with contextlib.suppress(OSError):  # Other systems have neither the file nor the limit.

@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
 from .arrays import take
+from .forking import require_threads
 from .logspace import finite_max, float_dtype
 
 Words: TypeAlias = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]
@@ -22,6 +23,7 @@ _FEW_OUTCOMES = 128
 
 def as_keys(key: Any) -> PRNGKeyArray:
     """Typed keys, from those or from the raw ones of `jax.random.PRNGKey`."""
+    require_threads()
     if eqx.is_array(key) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         return key
     if eqx.is_array(key) and key.dtype == jnp.uint32 and key.ndim:

@@ -57,8 +57,8 @@ def as_laws(logs: Float[Array, "*shape"], axes: tuple[int, ...] = (-1,)) -> Floa
         laws, offset = _scaled(np.asarray(logs), axes) if on_host else _scaled_on_device(logs, axes)
         if not np.isfinite(offset):
             raise ValueError(
-                f"A table of logs with shape {logs.shape} holds NaN or +inf, so it gives no law. "
-                "If it was trained with weight decay, that has turned the -inf of a zero into NaN."
+                f"A table of logs with shape {logs.shape} holds nan or inf, so it gives no law. "
+                "If it was trained with weight decay, that has turned the -inf of a zero into nan."
             )
         laws = note(jax.device_put(laws)) if offset else logs
     if not isinstance(logs, np.ndarray):  # NumPy's arrays can be written to.

@@ -13,6 +13,7 @@ from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.laws import lawful
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._numerics.module import ADDED
 from .._storage.saving import saved_as
 from .._text.axes import labels_in
 from .base import AbstractTasks
@@ -37,6 +38,8 @@ class GeneratedTasks(AbstractTasks):
     make: Any
     indices: Int[Array, " task"]
     vocab_size: int = eqx.field(static=True)
+    _lengthen: str | None = eqx.field(static=True, repr=False, default=None, metadata=ADDED)
+    """The made family's `_how_to_lengthen`. Every call asks, and `make` is slow to trace."""
 
     def __init__(
         self, make: Callable[[Int[Array, " chunk"]], AbstractTasks], num_tasks: int
@@ -61,7 +64,7 @@ class GeneratedTasks(AbstractTasks):
                     "make must return one task for each index, with a leading task axis on its "
                     f"state. For {size} indices it gave {family.num_tasks} tasks."
                 )
-            self.vocab_size = family.vocab_size
+            self.vocab_size, self._lengthen = family.vocab_size, family._how_to_lengthen()
         is_pytree = isinstance(make, eqx.Module | jax.tree_util.Partial)
         self.make = make if is_pytree else jax.tree_util.Partial(make)
         self.indices = jax.device_put(np.arange(num_tasks, dtype=np.int32))
@@ -115,6 +118,9 @@ class GeneratedTasks(AbstractTasks):
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])
+
+    def _how_to_lengthen(self) -> str | None:
+        return self._lengthen
 
     def _built(self) -> AbstractTasks:
         return self._made(self.indices)

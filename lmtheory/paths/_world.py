@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
 from .._inference.sharding import shard
-from .._numerics.laws import lawful
+from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import check_power, choice, count, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.module import Module, replaced
@@ -322,7 +322,7 @@ class World(Module):
             families = tuple(Ending(family, self.language.eos) for family in families)  # pyright: ignore[reportCallIssue]
         log_probs = self._log_query_probs
         if log_probs is None and self._query_step is None:
-            log_probs = self.language.log_prior[None]
+            log_probs = as_laws(self.language.log_prior)[None]
         return Roles(families, log_probs, self._query_step or 0, self.prior.steps)
 
     @classmethod
