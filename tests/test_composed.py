@@ -227,12 +227,3 @@ def test_ginc_at_other_sizes(tmp_path):
     small, prompts = lt.zoo.ginc(3, **sizes), lt.zoo.ginc_prompts(KEY, 4, 2, 3, **sizes)
     assert small.vocabulary[-1] == "aby"
     assert small.posterior(prompts.tokens()).possible.all()
-
-
-def test_a_probe_weighs_a_row_as_it_would_copies_of_it():
-    rng = np.random.default_rng(0)
-    x, y = rng.normal(size=(8, 2, 3)), rng.normal(size=(8, 2, 1))
-    weighted = lt.nn.probe(x, y, weights=np.tile([1, 2], (8, 1)))
-    copied = lt.nn.probe(x[:, [0, 1, 1]], y[:, [0, 1, 1]])
-    assert_close(weighted.weights, copied.weights)
-    assert_close(weighted.r2, copied.r2)

@@ -34,7 +34,8 @@ def pretraining_error(
     """The exact error over all histories against the size of the corpus.
 
     The language is 3 chains on 3 tokens, and a document has 4 tokens. Each repeat has its own
-    corpus. `sup_exponent` and `tv_exponent` are the slopes of a line through the logs, where
+    corpus. The `_low` and `_high` columns are their range, as they are too few for an interval.
+    `sup_exponent` and `tv_exponent` are the slopes of a line through the logs, where
     Theorem 10 of Jiao et al. (2026) has -1/4. That theorem is about the minimiser of Equation 3, so
     the transformer gets exact targets from the corpus's own law: the same loss, with less noise.
 
@@ -65,7 +66,8 @@ def pretraining_error(
     for name, rows in errors.items():
         table = tables[name] = {"documents": np.array(documents)}
         for column, values in zip(("sup", "tv"), np.reshape(rows, (repeats, -1, 2)).T, strict=True):
-            table |= with_intervals(column, values)
+            table[column] = values.mean(axis=1)
+            table |= {f"{column}_low": values.min(axis=1), f"{column}_high": values.max(axis=1)}
             slope = np.polyfit(np.log(documents), np.log(table[column]), 1)[0]
             table[f"{column}_exponent"] = np.full(len(documents), slope)
     return combine("predictor", tables)
@@ -204,7 +206,8 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
 
     There is a row for each held-out position, for the model before and after training. It has the
     exact belief `exact_0` to `exact_2`, the one that was read `read_0` to `read_2`, and the
-    probe's `r2` and `shuffled_r2`.
+    probe's `r2` and `shuffled_r2`. `next_token_r2` is the score of a probe from the exact
+    next-token law, which any good predictor holds whether or not it tracks beliefs.
 
     Args:
         length: The tokens in a text.
@@ -219,12 +222,13 @@ def belief_probe(*, length: int = 10, num: int = 2000, steps: int = 500, seed: i
     model_key, text_key = random.split(random.key(seed))
     tokens = language.sample(text_key, num, length).tokens
     beliefs, tables = language.beliefs(tokens), {}
+    control = nn.probe(np.exp(language.next_log_probs(tokens)), beliefs, seed=seed)
     for name, taken in ("untrained", 0), ("trained", steps):
         model = trained(language, length, taken, model_key)
         fit = nn.probe(model.activations(tokens)[:, -1], beliefs, seed=seed)
         columns = {f"exact_{i}": fit.actual[:, i] for i in range(3)}
         columns |= {f"read_{i}": fit.predicted[:, i] for i in range(3)}
-        scores = {"r2": fit.r2, "shuffled_r2": fit.shuffled_r2}
+        scores = {"r2": fit.r2, "shuffled_r2": fit.shuffled_r2, "next_token_r2": control.r2}
         tables[name] = columns | {k: np.full(len(fit.actual), x) for k, x in scores.items()}
     return combine("model", tables)
 

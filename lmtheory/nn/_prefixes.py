@@ -1,0 +1,60 @@
+"""Which rows of a batch follow the same prefix, told from their activations alone."""
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+_COMMON = 0.01
+"""A prefix that starts more than this share of the texts would decide a score by itself."""
+
+
+def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray, "sequence row"]:
+    """The rows at the end of a sequence that only repeat the row before, in every table."""
+    repeats = np.all([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables], axis=0)
+    return np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
+
+
+def prefixes(
+    activations: Float[np.ndarray, "sequence row width"], real: Bool[np.ndarray, "sequence row"]
+) -> Int[np.ndarray, "sequence row"]:
+    """An id for each row, which two rows share if their activations have agreed up to there.
+
+    One row would not do: an embedding knows only the last token. What follows a sequence's last
+    real row is ignored.
+    """
+    known = activations[real]
+    # One prefix can be rounded differently in two places of a batch.
+    slack = 1e-4 * np.ptp(known, axis=0) + 1e-6 * np.abs(known).max(axis=0)
+    direction = np.random.default_rng(0).normal(size=len(slack)) / np.where(slack > 0, slack, 1)
+    ids, over = np.zeros(real.shape, int), _to_the_end(~real)
+    parents = np.zeros(len(real), int)
+    for row in range(real.shape[1]):
+        x = np.nan_to_num(activations[:, row], posinf=0, neginf=0) * ~over[:, row, None]
+        kinds = 2 * parents + over[:, row]
+        order = np.lexsort((x @ direction, kinds))
+        is_new = (np.abs(np.diff(x[order], axis=0)) > slack).any(axis=1) | (
+            np.diff(kinds[order]) > 0
+        )
+        starts, group = np.flatnonzero(np.r_[True, is_new]), np.r_[0, np.cumsum(is_new)]
+        # Named after its first sequence, so that two models' activations give the same ids.
+        ids[order, row] = np.minimum.reduceat(order, starts)[group] * real.shape[1] + row
+        parents = ids[:, row]
+    return ids
+
+
+def branches(
+    ids: Int[np.ndarray, "sequence row"], weights: Float[np.ndarray, " sequence"]
+) -> Int[np.ndarray, "sequence row"]:
+    """For each row, the branch of the tree of prefixes that it is in, or -1 in the trunk.
+
+    A branch is a prefix with all that follows it, so two branches share no prefix and no text. It
+    starts where the prefix becomes rare, or where only one text goes on from it.
+    """
+    texts = np.bincount(ids.ravel())[ids]
+    share = np.bincount(ids.ravel(), np.repeat(weights, ids.shape[1]))[ids] / weights.sum()
+    inside = (share <= _COMMON) | (texts == texts[:, -1:])
+    first = np.take_along_axis(ids, inside.argmax(axis=1)[:, None], axis=1)
+    return np.where(inside, first, -1)
+
+
+def _to_the_end(flags: Bool[np.ndarray, "sequence row"]) -> Bool[np.ndarray, "sequence row"]:
+    return np.logical_and.accumulate(flags[:, ::-1], axis=1)[:, ::-1]
