@@ -153,7 +153,7 @@ def test_a_sweep_equals_a_loop_of_edits(case, model):
     assert_close(found, rows[..., -1, 0].sum(axis=-1))
     log_p, real = np.asarray(language.next_log_probs(TOKENS)), np.c_[[1, 1], TOKENS] >= 0
     expected = (np.exp(log_p) * (log_p - rows)).sum(-1)[..., real].mean(-1)
-    assert_close(lt.nn.patch(model, TOKENS, OTHER, site, language, by=by), expected)
+    assert_close(lt.nn.patch(model, TOKENS, OTHER, site, language=language, by=by), expected)
 
 
 def test_mistakes_are_named(model):
@@ -168,6 +168,7 @@ def test_mistakes_are_named(model):
         (lambda: lt.nn.edited(make(hidden=0), {"blocks.0.mlp_out": abs}), "attention-only"),
         (lambda: lt.nn.patch(model, TOKENS, OTHER[0], "z"), "unequal"),
         (lambda: lt.nn.patch(model, TOKENS, OTHER[::-1], "z"), "unequal lengths"),
+        (lambda: lt.nn.patch(model, TOKENS, OTHER, "z", lt.zoo.mess3()), "pass language="),
         (lambda: lt.nn.patch(model, TOKENS, OTHER, "patern"), "'pattern'"),
         (lambda: lt.nn.patch(model, TOKENS, OTHER, "mlp_out", by="head"), "no heads"),
         (lambda: lt.nn.to_transformers(make(positions="none")), "positions='none'"),
@@ -218,3 +219,12 @@ def test_the_exported_model_has_the_same_logits(options, tmp_path):
     assert ids == [3, *TOKENS[0]]
     logits = network(torch.tensor([ids])).logits.detach()[0, :, :-1]
     assert_close(logits.log_softmax(-1).numpy(), model.next_log_probs(TOKENS[0]), np.float32)
+
+
+@slow
+def test_the_exported_tokenizer_reads_characters_as_its_language_does():
+    pytest.importorskip("transformers")
+    language = lt.Language(lt.NGramTasks([[0.25] * 4]), vocabulary=["a", " ", "\n", "<eos>"])
+    text = "a a\n\na<eos>"
+    ids = lt.nn.to_tokenizer(language.vocabulary)(text)["input_ids"]
+    assert ids == [4, *language.encode(text)] == [4, 0, 1, 0, 2, 2, 0, 3]

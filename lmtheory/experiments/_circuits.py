@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import random
 
@@ -41,18 +39,10 @@ def induction_circuit(
     for run, key in enumerate(keys):
         model = nn.Transformer(4, length, width=32, depth=2, heads=2, hidden=0, key=key)
         model = nn.train(model, language, steps=steps, key=random.fold_in(key, 1), **DEFAULTS).model
-
-        def divergence(kept: np.ndarray, model: nn.Transformer = model) -> float:
-            # As the gates are arrays, every ablation is the same compiled program.
-            gates = kept.astype(np.float32)[:, None, None, :, None]
-            edits = {
-                f"blocks.{i}.z": jax.tree_util.Partial(jnp.multiply, x) for i, x in enumerate(gates)
-            }
-            return float(kl(language, nn.edited(model, edits), tokens).mean())
-
+        ablations = [nn.ablated(model, block, head) for block, head in np.ndindex(2, 2)]
+        whole, *ablated = (float(kl(language, x, tokens).mean()) for x in (model, *ablations))
         columns = {"block": blocks, "head": heads, **nn.head_scores(model, tokens)._asdict()}
-        columns["kl"] = np.full(4, divergence(np.ones((2, 2))))
-        columns["ablated_kl"] = [divergence(kept.reshape(2, 2)) for kept in 1 - np.eye(4)]
+        columns |= {"kl": np.full(4, whole), "ablated_kl": ablated}
         tables[run] = {name: np.ravel(column) for name, column in columns.items()}
     return combine("run", tables)
 

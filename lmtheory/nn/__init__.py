@@ -2,7 +2,7 @@
 
 from ._boltzmann import boltzmann
 from ._contextual import ContextualMapping
-from ._editing import Edited, edited
+from ._editing import Edited, ablated, edited
 from ._export import to_tokenizer, to_transformers
 from ._inspecting import HeadScores, head_contributions, head_scores, logit_lens
 from ._interpolate import interpolate
@@ -34,6 +34,7 @@ __all__ = [
     "Training",
     "TrainingDiverged",
     "Transformer",
+    "ablated",
     "boltzmann",
     "edited",
     "head_contributions",

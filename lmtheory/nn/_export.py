@@ -1,12 +1,13 @@
 """The standard transformer as a stock Hugging Face model."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from .._numerics.limits import require
-from .._text.names import as_names
+from .._text.vocabulary import Vocabulary
 from ._layers import NORM_EPSILON, ROTARY_BASE
 from ._transformer import Transformer
 
@@ -70,14 +71,20 @@ def to_tokenizer(vocabulary: Sequence[str]) -> Any:
         vocabulary: The names of the tokens, such as `language.vocabulary`.
 
     Returns:
-        A tokenizer that splits at white space, and puts the start token before every text.
+        A tokenizer that splits a text into words or characters, as the language does, and puts the
+        start token before it.
     """
     import transformers
-    from tokenizers import Tokenizer, models, pre_tokenizers, processors
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 
-    names = as_names([*vocabulary, _START], "vocabulary", spaces=False)
+    own = Vocabulary.of(vocabulary)
+    names = Vocabulary.of([*own, _START], own.unit).spellings
     core: Any = Tokenizer(models.WordLevel({name: i for i, name in enumerate(names)}, "<unknown>"))
-    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    steps: list[Any] = [] if own.keeps_spaces else [pre_tokenizers.WhitespaceSplit()]
+    if own.unit == "characters":
+        marks = [re.escape(name) for name in names if len(name) > 1]
+        steps.append(pre_tokenizers.Split(Regex("|".join([*marks, r"[\s\S]"])), "isolated"))
+    core.pre_tokenizer = pre_tokenizers.Sequence(steps)
     start = [(_START, len(names) - 1)]
     core.post_processor = processors.TemplateProcessing(f"{_START} $A", special_tokens=start)
     special = dict.fromkeys(("bos_token", "eos_token", "pad_token"), _START)

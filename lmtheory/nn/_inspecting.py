@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._numerics.compiling import compiled
 from .._numerics.limits import check_size
-from .._numerics.tables import TableLike
-from .._text.tokens import PAD, Tokens, as_batch
-from ._editing import Edited, unedited
+from .._numerics.tables import TableLike, namespace, on_device
+from .._text.tokens import PAD, Tokens
+from ._editing import Edited, from_pass, unedited
 from ._layers import inverse_size, spread
 from ._transformer import Transformer, streams
 
@@ -48,31 +46,29 @@ def head_scores(model: Transformer | Edited, tokens: TableLike) -> HeadScores:
         # (2, 4)
         ```
     """
-    plain, edits = unedited(model)
-    ids = plain._checked(as_batch(tokens))
-    cache = plain.run(ids, edits)[1]
-    return _head_scores([x for site, x in cache.items() if site.endswith("pattern")], ids)
+    found = from_pass(model, tokens, _attention_to_places)
+    xp = namespace(found)
+    totals, places = (xp.sum(xp.asarray(x).reshape(-1, *x.shape[-3:]), axis=0) for x in found)
+    return HeadScores(*map(on_device, totals / xp.where(places > 0, places, xp.nan)))
 
 
-@compiled
-def _head_scores(patterns: list[Array], tokens: Tokens) -> HeadScores:
-    size = tokens.shape[-1] + 1
-    ids = jnp.pad(
-        jnp.atleast_2d(tokens), [(0, 0)] * max(tokens.ndim - 1, 1) + [(1, 0)], constant_values=PAD
-    )
-    ids, weights = (
-        ids.reshape(-1, size),
-        jnp.stack([x.reshape(-1, *x.shape[-3:]) for x in patterns]),
-    )
-    real = (ids[:, :, None] != PAD) & (ids[:, None] != PAD)
-    copies = real & (ids[:, :, None] == ids[:, None]) & jnp.tri(size, k=-1, dtype=bool)[None]
-
-    def score(places: Array) -> Array:
-        total = jnp.sum(jnp.where(places[None, :, None], weights, 0.0), axis=(1, 3, 4))
-        return total / jnp.sum(jnp.any(places, axis=2)).astype(total.dtype)
-
-    previous = real & jnp.eye(size, k=-1, dtype=bool)[None]
-    return HeadScores(score(previous), score(copies), score(jnp.roll(copies, 1, axis=2)))
+def _attention_to_places(
+    model: Transformer, tokens: Array, log_probs: Array, cache: dict[str, Array]
+) -> tuple[Float[Array, "*batch kind depth head"], Float[Array, "*batch kind 1 1"]]:
+    """For each text, the attention to each kind of place, and how many positions have one."""
+    ids = jnp.pad(tokens, [(0, 0)] * (tokens.ndim - 1) + [(1, 0)], constant_values=PAD)
+    reading, read, size = ids[..., :, None], ids[..., None, :], ids.shape[-1]
+    real = (reading != PAD) & (read != PAD)
+    copies = real & (reading == read) & spread(jnp.tri(size, k=-1, dtype=bool), real)
+    previous = real & spread(jnp.eye(size, k=-1, dtype=bool), real)
+    places = jnp.stack([previous, copies, jnp.roll(copies, 1, axis=-1)], axis=-3)
+    totals = [
+        jnp.einsum("...kts,...hts->...kh", places.astype(pattern.dtype), pattern)
+        for site, pattern in cache.items()
+        if site.endswith("pattern")
+    ]
+    positions = places.any(axis=-1).sum(axis=-1, dtype=log_probs.dtype)
+    return jnp.stack(totals, axis=-2), positions[..., None, None]
 
 
 def logit_lens(
@@ -88,14 +84,11 @@ def logit_lens(
         Log-probabilities, from the last norm and the unembedding on each residual stream. Those of
         the last depth are the model's own.
     """
-    plain, cache = _cache(model, tokens, lambda plain: plain.depth + 1)
-    return _lens(plain, [cache[site] for site in streams(plain)])
+    return from_pass(model, _checked(model, tokens, lambda plain: plain.depth + 1), _lens)
 
 
-@compiled
-def _lens(model: Transformer, each: list[Array]) -> Array:
-    with jax.default_matmul_precision("highest"):
-        return model._read_out(jnp.stack(each, axis=-3))
+def _lens(model: Transformer, tokens: Array, log_probs: Array, cache: dict[str, Array]) -> Array:
+    return model._read_out(jnp.stack([cache[site] for site in streams(model)], axis=-3))
 
 
 def head_contributions(
@@ -111,31 +104,31 @@ def head_contributions(
         Each head's output, scaled as the last norm scales the whole stream, and unembedded. With
         the same for the embedding and the feed-forward layers, they add up to the logits.
     """
-    plain, cache = _cache(model, tokens, lambda plain: plain.depth * plain.heads)
-    mixed = [cache[f"blocks.{i}.z"] for i in range(plain.depth)]
-    return _contributions(plain, mixed, cache[plain.sites[-1]])
+    ids = _checked(model, tokens, lambda plain: plain.depth * plain.heads)
+    return from_pass(model, ids, _contributions)
 
 
-@compiled
-def _contributions(model: Transformer, mixed: list[Array], last: Array) -> Array:
+def _contributions(
+    model: Transformer, tokens: Array, log_probs: Array, cache: dict[str, Array]
+) -> Array:
+    mixed, last = [cache[f"blocks.{i}.z"] for i in range(model.depth)], cache[model.sites[-1]]
     outputs = jnp.stack(
         [x.attention.output.reshape(model.heads, -1, model.width) for x in model.blocks]
     )
     scale, reading = jnp.ones_like(last[..., :1]), model.unembedding
     if model.output_gain is not None:
         scale, reading = inverse_size(last), spread(model.output_gain, reading).T * reading
-    with jax.default_matmul_precision("highest"):
-        logits = jnp.einsum(
-            "d...ths,dhsv->...dhtv", jnp.stack(mixed), outputs @ spread(reading, outputs)
-        )
+    logits = jnp.einsum(
+        "d...ths,dhsv->...dhtv", jnp.stack(mixed), outputs @ spread(reading, outputs)
+    )
     return logits * scale[..., None, None, :, :]
 
 
-def _cache(
+def _checked(
     model: Transformer | Edited, tokens: TableLike, copies: Callable[[Transformer], int]
-) -> tuple[Transformer, dict[str, Array]]:
-    plain, edits = unedited(model)
-    ids = plain._checked(as_batch(tokens))
+) -> Tokens:
+    plain = unedited(model)[0]
+    ids = plain._checked(tokens)
     shape = *ids.shape[:-1], copies(plain), ids.shape[-1] + 1, plain.vocab_size
     check_size(shape, "The result", "Pass fewer sequences.")
-    return plain, plain.run(ids, edits)[1]
+    return ids

@@ -1,10 +1,12 @@
 """Moving the residual stream until a probe reads another belief."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Float, Int
 
 from .._evaluation.predictor import relative_entropy
 from .._inference.language import Language
@@ -15,7 +17,8 @@ from .._text.vocabulary import Text
 from ._data import same_vocabulary
 from ._editing import edited
 from ._probe import Probe
-from ._transformer import Transformer, streams
+from ._sites import AnyLength
+from ._transformer import Transformer, streams, texts_at_once
 
 
 class Steering(NamedTuple):
@@ -51,7 +54,8 @@ def steer(
         model: The model.
         language: The language whose beliefs were probed.
         probe: Fitted from `model.activations(texts)[:, depth]` to `language.beliefs(texts)`.
-        tokens: Texts `[num, time]`, best not those of the fit.
+        tokens: Texts `[num, time]`, best not those of the fit. Those that have ended, as with
+            `eos`, have no next token to predict and are left out.
         depth: Which of the `activations` to move.
         move: Many moves change the probe's reading alike. "shortest" goes along the probe's own
             weights, which can point where the stream hardly varies. "likeliest" goes along the
@@ -72,7 +76,21 @@ def steer(
         )
     if count(depth, "depth", -model.depth - 1) > model.depth:
         raise ValueError(f"depth is {depth}, and the model's streams run from 0 to {model.depth}.")
-    beliefs = np.asarray(language.beliefs(ids), np.float64)[:, -1].reshape(len(ids), -1)
+    at_once = texts_at_once(model, ids.shape[1], language._execution)
+
+    def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+        parts = zip(*(_parts(x, at_once) for x in arrays), strict=True)
+        return np.concatenate([np.asarray(function(*x))[:, -1].astype(np.float64) for x in parts])
+
+    log_p = last_rows(language.next_log_probs, ids)
+    going_on = (log_p > -np.inf).any(axis=1)
+    if going_on.sum() < 2:
+        raise ValueError(
+            f"{np.sum(~going_on)} of the {len(ids)} texts have ended, and steering needs two with "
+            "a next token. Pass shorter texts."
+        )
+    ids, log_p = ids[going_on], log_p[going_on]
+    beliefs = last_rows(language.beliefs, ids).reshape(len(ids), -1)
     if probe.weights.shape != (model.width, beliefs.shape[1]):
         raise ValueError(
             f"The probe maps {probe.weights.shape}, but this model's width and this language's "
@@ -81,22 +99,39 @@ def steer(
     rng = np.random.default_rng(count(seed, "seed"))
     order = rng.permutation(len(ids))
     other = np.roll(order, 1)[np.argsort(order)]
-    every = np.asarray(model.activations(ids), np.float64)[:, depth]
-    wanted = beliefs[other] - (every[:, -1] @ probe.weights + probe.bias)
-    directions = probe.weights
-    if move == "likeliest":
-        directions = np.cov(every[:, 1:][ids != PAD].T) @ directions
+    last, covariance = _stream(model, _parts(ids, at_once), depth)
+    wanted = beliefs[other] - (last @ probe.weights + probe.bias)
+    directions = covariance @ probe.weights if move == "likeliest" else probe.weights
     # Beliefs sum to 1, so the probe has a direction fewer than it has columns.
     shift = wanted @ np.linalg.pinv(directions.T @ probe.weights, rcond=1e-8) @ directions.T
     rotation = np.linalg.qr(rng.normal(size=(model.width, model.width)))[0]
-    log_p = np.asarray(language.next_log_probs(ids))[other, -1]
-    is_last = (np.arange(ids.shape[1] + 1) == lengths(ids)[:, None])[..., None]
 
-    def after(shift: np.ndarray) -> np.ndarray:
+    def moved(ids: np.ndarray, shift: np.ndarray) -> Any:
+        is_last = (np.arange(ids.shape[1] + 1) == lengths(ids)[:, None])[..., None]
         added = on_device((is_last * shift[:, None]).astype(model.embedding.dtype))
-        edits = {streams(model)[depth]: jax.tree_util.Partial(jnp.add, added)}
-        return np.asarray(edited(model, edits).next_log_probs(ids), np.float64)[:, -1]
+        edit = AnyLength(jax.tree_util.Partial(jnp.add, added))
+        return edited(model, {streams(model)[depth]: edit}).next_log_probs(ids)
 
-    plain = after(0 * shift)
-    laws = plain, after(shift), after(shift @ rotation), plain[other]
-    return Steering(*(float(relative_entropy(log_p, log_q).mean()) for log_q in laws))
+    plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, shift @ rotation))
+    laws = plain, *others, plain[other]
+    return Steering(*(float(relative_entropy(log_p[other], log_q).mean()) for log_q in laws))
+
+
+def _parts(array: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(array, range(size, len(array), size))
+
+
+def _stream(
+    model: Transformer, parts: list[Int[np.ndarray, "_ time"]], depth: int
+) -> tuple[Float[np.ndarray, "text width"], Float[np.ndarray, "width width"]]:
+    """The stream at each text's end, and its covariance over the rows that follow a token."""
+    last, moments = [], np.zeros((model.width + 1, model.width + 1))
+    for ids in parts:
+        stream = np.asarray(model.activations(ids))[:, depth]
+        last.append(stream[:, -1].astype(np.float64))
+        rows = np.pad(
+            stream[:, 1:][ids != PAD].astype(np.float64), [(0, 0), (0, 1)], constant_values=1
+        )
+        moments += rows.T @ rows
+    moments /= max(moments[-1, -1], 1)
+    return np.concatenate(last), moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1])

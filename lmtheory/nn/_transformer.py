@@ -12,6 +12,7 @@ from jax import lax, random
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._execution.options import Execution
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
 from .._numerics.limits import (
@@ -33,7 +34,16 @@ from .._storage import trees
 from .._storage.container import Tensors
 from .._storage.saving import Saved, saved_as
 from .._text.batch import Batch, bucket
-from .._text.tokens import PAD, Tokens, as_tokens, lengths, pad_to, repeat_last_row, screen
+from .._text.tokens import (
+    PAD,
+    Tokens,
+    as_batch,
+    as_tokens,
+    lengths,
+    pad_to,
+    repeat_last_row,
+    screen,
+)
 from . import _sampling, _sites
 from ._layers import Attention, Block, Cache, FeedForward, Hook, Matmul, normalize, spread, unhooked
 from ._sites import Edits, Recorder
@@ -48,8 +58,8 @@ Rows = Callable[["Transformer", Int[Array, " time"]], Array]
 class Transformer(Module):
     """A causal transformer, and a `Predictor`.
 
-    It reads a start token and then up to `max_length` tokens. Methods take ids `[..., time]`,
-    padded on the right, and row t of a result follows the first t tokens.
+    It reads a start token and then up to `max_length` tokens. Methods take ids `[..., time]`
+    padded on the right, or a ragged list of them. Row t of a result follows the first t tokens.
 
     Args:
         vocab_size: The number of tokens. The start token is the extra last row of `embedding`.
@@ -205,7 +215,8 @@ class Transformer(Module):
         Args:
             tokens: Ids `[..., time]`, padded on the right.
             edits: From some of the `sites` to a function of the activation there, which returns
-                one of the same shape. It sees the whole batch.
+                one of the same shape. It sees the whole batch. If that is padded, it is also called
+                on the batch cut to each shorter length, so that row -1 is every text's own last.
 
         Returns:
             What `next_log_probs` gives, and a dict of each site's activation after its edit.
@@ -216,15 +227,16 @@ class Transformer(Module):
         Example:
             ```python
             model = lt.nn.Transformer(3, 16, width=32, depth=2, heads=4, key=jax.random.key(0))
-            _, cache = model.run([0, 2, 1], {"blocks.0.z": lambda z: z.at[..., 1, :].set(0)})
-            print(cache["blocks.0.z"].shape, abs(cache["blocks.0.z"][:, 1]).max())
+            _, cache = model.run([0, 2, 1], {"blocks.0.v": lambda v: 0 * v})
+            print(cache["blocks.0.z"].shape, abs(cache["blocks.0.z"]).max())
             # (4, 4, 8) 0.0
             ```
         """
         ids, edits = self._checked(tokens), _sites.checked(edits, self.sites)
         rows = ids.shape[-1] + 1
-        row = self.depth * (9 * self.width + self.hidden + 2 * self.heads * rows)
-        check_size((*ids.shape[:-1], rows, row), "The cache", "Pass fewer sequences.")
+        shape = *ids.shape[:-1], cache_size(self, rows)
+        check_size(shape, "The cache", "Pass fewer sequences.")
+        edits = _sites.by_length(edits, lengths(ids) + 1, rows)
         log_probs, cache = (_run if edits else _run_compiled)(self, on_device(ids), edits)
         return log_probs, {site: cache[site] for site in self.sites}
 
@@ -354,7 +366,7 @@ class Transformer(Module):
     def _checked(self, tokens: TableLike) -> Tokens:
         if self.embedding.ndim != 2:
             raise ValueError("These are several stacked models. Call them under eqx.filter_vmap.")
-        ids = as_tokens(tokens, self.vocab_size)
+        ids = as_tokens(as_batch(tokens), self.vocab_size)
         longest = ids.shape[-1] if is_traced(ids) else int(lengths(ids).max(initial=0))
         if longest > self.max_length:
             raise ValueError(
@@ -423,6 +435,16 @@ def _activations(model: Transformer, tokens: Int[Array, " time"]) -> Array:
 def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
     model._last(tokens, seen := Recorder())
     return jnp.moveaxis(jnp.stack([x for site, x in seen.cache.items() if "pattern" in site]), 2, 0)
+
+
+def cache_size(model: Transformer, rows: int) -> int:
+    """About how many numbers the sites hold for one text."""
+    return rows * model.depth * (9 * model.width + model.hidden + 2 * model.heads * rows)
+
+
+def texts_at_once(model: Transformer, time: int, run: Execution) -> int:
+    """How many texts' activations, and the work on them, fit the memory budget."""
+    return max(1, run.room // (2 * cache_size(model, time + 1) + 4 * (time + 1) * model.vocab_size))
 
 
 def streams(model: Any) -> list[str]:
