@@ -1,6 +1,8 @@
-"""Calls whose results dbecd45, the first release, recorded in `tests/data`."""
+"""Calls whose results a release recorded in `tests/data`."""
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import lmtheory as lt
@@ -17,29 +19,39 @@ def small_run(checkpoint):
     )
 
 
+class Bigram(eqx.Module):
+    """A user's own model: logits for each last token, and a last row for the start."""
+
+    logits: jax.Array
+
+    def next_log_probs(self, tokens):
+        last = jnp.pad(tokens, ((0, 0), (1, 0)), constant_values=-1)
+        return jax.nn.log_softmax(self.logits[last])
+
+
+def bigram_run(data, checkpoint=None, **options):
+    """`delimited-run-0.2.0` is this run after step 2 on `delimited()`, `corpus-run` on `CORPUS`."""
+    model = Bigram(jnp.asarray(np.sin(np.arange(12, dtype=np.float32)).reshape(4, 3)))
+    options = {"length": 4, "steps": 4, "key": jax.random.key(0), "records": 2} | options
+    return lt.nn.train(
+        options.pop("model", model), data, checkpoint=checkpoint, progress=False, **options
+    )
+
+
+def delimited(rate=0.1, carry=0.6):
+    chain = lt.NGramTasks([[[0.9, 0.1], [0.2, 0.8]]], [[0.3, 0.7]])
+    return lt.Language(lt.Delimited(chain, rate=rate, carry=carry))
+
+
+CORPUS = np.arange(3000).reshape(600, 5) ** 2 % 7 % 3
+
+
 def _paths(prior):
     return lambda key: prior.posterior(np.sin(np.arange(12)).reshape(4, 3)).sample(key, 20)
 
 
 def _prompts(key):
     return lt.sample_prompts(lt.zoo.einstein(), key, 6, 2).tokens()
-
-
-def languages():
-    """A checkpoint names its language by a checksum. `signatures-dbecd45.json` has these ones'."""
-    chain = lt.NGramTasks([[[0.5, 0.5], [0.0, 1.0]]], [[1.0, 0.0]])
-    families = {
-        "table": lt.TableTasks([[[0.2, 0.8]]]),
-        "edges": lt.EdgeHMMTasks([[1.0]], [[[[0.3]], [[0.7]]]]),
-        "sparse": lt.HMMTasks(np.eye(1, 9), np.eye(9)[None], np.eye(9)[None]),
-        "carried": lt.Delimited(chain, rate=0.2, carry=0.1),
-    }
-    return {name: lt.Language(tasks) for name, tasks in families.items()} | {
-        "mess3": lt.zoo.mess3(),
-        "einstein": lt.zoo.einstein(),
-        "steps": lt.zoo.arithmetic(steps=2),
-        "answers": lt.zoo.arithmetic("answer", steps=2),
-    }
 
 
 def draws():

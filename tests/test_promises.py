@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory.nn import _checkpoint, _data, _train
+from lmtheory.nn import _train
 
 from . import released
 
@@ -21,7 +21,7 @@ def test_released_files_are_unchanged():
     listed = dict(
         line.split()[::-1] for line in (DATA / "released.sha256").read_text().splitlines()
     )
-    found = [*DATA.glob("*-dbecd45.*"), *DATA.glob("*-v1.*"), *DATA.glob("*-0.2.0.*")]
+    found = [*DATA.glob("*-v1.*"), *DATA.glob("*-0.2.0.*")]
     assert {x.name: hashlib.sha256(x.read_bytes()).hexdigest() for x in found} == listed
 
 
@@ -30,14 +30,6 @@ def test_released_files_are_unchanged():
 def test_keys_and_seeds_keep_their_draws(name, dtype):
     recorded = json.loads((DATA / "draws-v1.json").read_text())[name]
     assert np.ravel(released.draws()[name](jax.random.key(0))).tolist() == recorded
-
-
-@pytest.mark.slow
-def test_a_released_checkpoint_still_knows_its_language():
-    recorded = json.loads((DATA / "signatures-dbecd45.json").read_text())
-    for name, language in released.languages().items():
-        found = _checkpoint.signature(_data.bare(language))
-        assert found == pytest.approx(recorded[name], rel=1e-12), name
 
 
 @pytest.mark.slow

@@ -19,7 +19,7 @@ import pytest
 import lmtheory as lt
 from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container
-from lmtheory.nn import _checkpoint, _optimizer, _run
+from lmtheory.nn import _identity, _optimizer, _run
 
 from .families import assert_close
 from .test_cli import invoke
@@ -163,6 +163,11 @@ def test_finite_weights_that_predict_nan_are_not_kept(tmp_path):
     assert np.isfinite(lt.load(tmp_path / "run").model.next_log_probs([0, 1])).all()
 
 
+def same_part(one, other):
+    first, second = (_identity.Identity({}, {"data": x}, dict) for x in (one, other))
+    return first.difference(second.settings, {}) is None
+
+
 def test_settings_outside_the_arrays_tell_runs_apart():
     def heads(number):
         return lt.nn.Transformer(3, 4, width=8, depth=1, heads=number, key=KEY)
@@ -175,18 +180,17 @@ def test_settings_outside_the_arrays_tell_runs_apart():
         return _optimizer.trial_updates(optimizer, jnp.zeros(2), jnp.int32(20))
 
     for make in heads, every, decay:
-        assert _checkpoint.signature(make(2)) == _checkpoint.signature(make(2))
-        assert _checkpoint.signature(make(2)) != _checkpoint.signature(make(4))
+        assert same_part(make(2), make(2))
+        assert not same_part(make(2), make(4))
 
 
 def test_many_zeros_do_not_hide_a_changed_probability():
-    def signed(*log_probs):
-        return _checkpoint.signature([np.r_[log_probs, np.full(10**5, -np.inf)]])
+    def table(*log_probs):
+        return np.r_[log_probs, np.full(10**5, -np.inf)]
 
-    same = _checkpoint._same_signature
-    assert same(signed(-0.7, -0.7), signed(-0.7, -0.7 + 1e-8))
-    assert not same(signed(-0.7, -0.7), signed(-0.65, -0.75))
-    assert not same(signed(0.0, -np.inf), signed(-np.inf, 0.0))
+    assert same_part(table(-0.7, -0.7), table(-0.7, -0.7 + 1e-8))
+    assert not same_part(table(-0.7, -0.7), table(-0.65, -0.75))
+    assert not same_part(table(0.0, -np.inf), table(-np.inf, 0.0))
 
 
 @pytest.mark.slow
@@ -311,7 +315,8 @@ def test_a_probe_recovers_an_affine_map_and_not_noise():
     assert abs(fit.shuffled_r2) < 0.05
     # Each sequence has its own feature and target, which only a leak could predict.
     names = np.repeat(np.eye(200)[:, None], 5, axis=1)
-    assert lt.nn.probe(names, names @ rng.normal(size=200)).r2 < 0.05
+    noisy = names + rng.normal(0, 0.01, names.shape)
+    assert abs(lt.nn.probe(noisy, names @ rng.normal(size=200)).r2) < 0.05
 
 
 @pytest.mark.slow

@@ -17,7 +17,9 @@ from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
 from .._text.tokens import PAD, as_corpus, pad_to
+from ._causality import require_causal
 from ._layers import Matmul
+from ._optimizer import widened
 from ._transformer import Transformer
 
 _SPLIT = 2**16
@@ -61,6 +63,7 @@ class Batches(NamedTuple):
             log_probs = model._read_out(last)
         else:  # The tokens are valid, and padded rows have no weight, so any can stand for padding.
             log_probs = model.next_log_probs(jnp.maximum(self.tokens, 0))
+        log_probs = widened(log_probs)  # In bfloat16, a law would not sum to 1 nor 257 rows to 257.
         if self.targets.ndim == log_probs.ndim:
             laws = self.targets.astype(log_probs.dtype)
         else:
@@ -115,8 +118,8 @@ class Data(eqx.Module):
 
     @property
     def identity(self) -> Any:
-        """What decides the batches, which the devices and the memory budget do not."""
-        return bare(self.source), self.length, self.batch_size, self.exact, self.documents
+        """What decides the batches."""
+        return self.source, self.length, self.batch_size, self.exact, self.documents
 
     @property
     def block_size(self) -> int:
@@ -135,13 +138,6 @@ class Data(eqx.Module):
         documents = self.source.sample(key, num, self.length + 1).tokens
         log_laws = _bayes(self.source, documents) if self.exact else None
         return _batches(documents, log_laws, shape)
-
-
-def bare(language: Any) -> Any:
-    if not isinstance(language, Language):
-        return language
-    names = language.vocabulary, language.delimiter, language.eos, language._task_names
-    return language.tasks, language.log_prior, *names
 
 
 def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:
@@ -185,6 +181,9 @@ class Evaluation:
             log_probs = np.asarray(predictions(model, documents[:, :-1], self._vocab_size))
             return log_probs[documents != PAD]
 
+        # At every record, since a layer that starts at zero shows nothing at first.
+        if not isinstance(model, Transformer):
+            require_causal(model, self._documents[:, :-1], self._vocab_size)
         log_q, following = rows(self._documents), self._documents[self._documents != PAD]
         record = {"loss": -float(log_q[np.arange(len(log_q)), following].mean())}
         if self._reference is not None:

@@ -52,6 +52,14 @@ class Attention(Module):
     scaled: bool = eqx.field(static=True, default=False)
     rotary: bool = eqx.field(static=True, default=False)
 
+    def hidden_matrices(self) -> tuple[Array, ...]:
+        """The weights for which the default optimiser of `train` uses Muon.
+
+        Returns:
+            All four matrices.
+        """
+        return self.query, self.key, self.value, self.output
+
     def _apply(
         self,
         x: Float[Array, "*batch time width"],
@@ -125,6 +133,14 @@ class FeedForward(Module):
     ) -> Float[Array, "*batch out"]:
         hidden = hook("mlp_post", jax.nn.relu(matmul(x, self.first) + spread(self.first_bias, x)))
         return matmul(hidden, self.second) + spread(self.second_bias, x)
+
+    def hidden_matrices(self) -> tuple[Array, ...]:
+        """The weights for which the default optimiser of `train` uses Muon.
+
+        Returns:
+            Both matrices.
+        """
+        return self.first, self.second
 
     def absorb_residual(self) -> "FeedForward":
         """The layer g with g(x) = x + self(x), which has 2 * width more units (Lemma 37).

@@ -17,13 +17,23 @@ from .._evaluation.predictor import Predictor, predictions
 from .._inference.language import Language
 from .._numerics.devices import Devices, as_mesh, wait_for_all
 from .._numerics.draws import as_keys
+from .._numerics.forking import require_threads
 from .._numerics.limits import count, positive
 from .._numerics.tables import is_traced
+from .._storage import trees
 from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus
-from ._checkpoint import Checkpoint, signature
-from ._data import Data, bare
-from ._optimizer import default_optimizer, trial_updates
+from ._checkpoint import Checkpoint
+from ._data import Data
+from ._identity import Identity, is_undescribed
+from ._optimizer import (
+    adapted,
+    declared_matrices,
+    default_optimizer,
+    matrices_by_name,
+    trial_updates,
+    widened,
+)
 from ._progress import progress_display
 from ._run import Run
 from ._training import Training, TrainingDiverged
@@ -60,7 +70,7 @@ def train(
 
     Args:
         model: A `Transformer`, or any Equinox module that is a `Predictor`. A list of models of
-            one shape is trained side by side under `vmap`.
+            one shape is trained side by side under `vmap`. One that is not causal is refused.
         language: A `Language`, from which every batch is drawn afresh on the device. Or a corpus:
             documents `[document, time]` padded on the right, or a ragged list of them. Or a prior
             of `lt.regression`.
@@ -72,7 +82,8 @@ def train(
             it, which has the same expectation and less noise.
         batch_size: Documents in each step. A corpus no larger than this is used whole.
         learning_rate: The peak rate of the default optimiser, 0.02 unless given.
-        optimizer: Any optax optimiser, in place of the default.
+        optimizer: Any optax optimiser. The default is Muon for the matrices that the model or its
+            layers return from a method `hidden_matrices()`, and Adam for the rest.
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
             By default, the one that is trained on.
         records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
@@ -98,6 +109,7 @@ def train(
         # True
         ```
     """
+    require_threads()
     if is_traced((model, language, key)):
         raise TypeError(
             "Call train outside jit and vmap. For several seeds, pass a list of models."
@@ -106,19 +118,19 @@ def train(
     if steps > MAX_STEPS:
         raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}.")
     several = type(model) in (list, tuple)
-    models = _alike(model) if several else (model,)
+    models = _alike(model if several else (model,))
+    _require_one_source(language)
     # A regression prior, from a later layer, brings its own batches and records.
     own: Any = getattr(language, "_training_data", None)
     data = (own or functools.partial(_text_data, language))(
         models[0], reference, length, batch_size, targets
     )
-    optimizer, learning_rate = _optimizer(optimizer, learning_rate, steps)
+    learning_rate = _learning_rate(optimizer, learning_rate)
     key = _keys(key, len(models) if several else None)
     kept = _snapshots(snapshots, steps)
     measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
-    trials = jnp.int32(min(steps, _TRIAL_STEPS))
-    settings = {
+    options = {
         "runs": len(models) if several else None,
         "steps": steps,
         "length": data.length,
@@ -127,25 +139,26 @@ def train(
         "learning_rate": learning_rate,
         "records": int(records),
         "snapshots": sorted(kept) if np.ndim(snapshots) else len(kept),
-        "model": signature(models),
-        "data": signature(data.identity),
-        "reference": signature(bare(reference)),
-        "key": signature([key]),
-        "optimizer": signature(
-            None if learning_rate else trial_updates(optimizer, weights, trials)
-        ),
     }
+    parts = {
+        "model": models,
+        "data": language if own else data.identity,
+        "reference": reference,
+        "key": key,
+        "optimizer": optimizer and _trial(optimizer, weights, steps),
+    }
+    evaluate = data.evaluation(reference)
+    identity = Identity(options, parts, lambda: evaluate(models[0]))
 
     devices: Any = getattr(language, "mesh", None) if mesh is None else as_mesh(mesh)
     file, template = Checkpoint(checkpoint), models if several else model
-    start = file.read(settings, template)
+    start = file.read(identity, template)
     if start is None:
         no_losses = np.zeros((*key.shape, 0), np.float32)
-        start = Training(template, 0, {}, no_losses, {}, {}, settings)
-    run, evaluate = (
-        Run(start, data, optimizer, key, devices),
-        data.evaluation(reference),
-    )
+        start = Training(template, 0, {}, no_losses, {}, {}, identity.settings)
+    hidden = matrices_by_name if is_undescribed(start.settings) else declared_matrices
+    chosen = optimizer or default_optimizer(steps, learning_rate, hidden(models[0]))
+    run = Run(start, data, adapted(chosen, weights, optimizer is None), key, devices)
     failure, written = None, start.step
     try:
         with progress_display(steps, progress and not jax.process_index()) as show:
@@ -179,7 +192,7 @@ def _text_data(
 ) -> Data:
     if hasattr(model, "max_points"):
         raise TypeError("A regression model is trained on a prior of lt.regression, not on text.")
-    vocab_size = _vocab_size(model)
+    vocab_size = predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
     if isinstance(source, Predictor) and not isinstance(source, Language):
         raise TypeError(
             f"train draws its text from a Language or a corpus, and a {type(source).__name__} is "
@@ -194,25 +207,37 @@ def _text_data(
 def _alike(models: Any) -> tuple[Any, ...]:
     if not models:
         raise ValueError("The list of models is empty.")
+    for model in models:
+        _require_weights(model)
 
     def form(model: Any) -> tuple[Any, Any]:
         weights, rest = eqx.partition(model, eqx.is_inexact_array)
         return jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", weights), rest
 
-    for index, model in enumerate(models):
+    for index, model in enumerate(models[1:], 1):
         if not eqx.tree_equal(form(model), form(models[0])):
             raise ValueError(f"Models 0 and {index} differ in more than their weights.")
     return tuple(models)
 
 
-def _vocab_size(model: Any) -> int:
-    size = predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
-    if isinstance(model, Language) or not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
+def _require_weights(model: Any) -> None:
+    name = type(model).__name__
+    if isinstance(model, Language):
+        raise TypeError(f"A {name} has no weights to train. Pass the model first, and then it.")
+    if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
         raise TypeError(
-            f"A {type(model).__name__} has no weights to train. Pass an Equinox model first, and "
-            "then the language."
+            f"A {name} has no weights to train: JAX finds no arrays in it. Pass an Equinox module. "
+            "Train a PyTorch model in a loop of your own, on batches from language.sample."
         )
-    return size
+
+
+def _require_one_source(source: Any) -> None:
+    if isinstance(source, list | tuple) and any(isinstance(x, eqx.Module) for x in source):
+        raise TypeError(
+            "train takes one language or prior, and this is a list of them. For a model of each, "
+            "call train for each. For one model of them all, join their tasks with lt.UnionTasks, "
+            "or the priors with lt.regression.Mixture."
+        )
 
 
 def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int:
@@ -230,17 +255,20 @@ def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int
     return length
 
 
-def _optimizer(
-    optimizer: Any, learning_rate: float | None, steps: int
-) -> tuple[optax.GradientTransformation, float | None]:
+def _learning_rate(optimizer: Any, learning_rate: float | None) -> float | None:
     if optimizer is None:
-        rate = positive(LEARNING_RATE if learning_rate is None else learning_rate, "learning_rate")
-        return default_optimizer(steps, rate), rate
+        return positive(LEARNING_RATE if learning_rate is None else learning_rate, "learning_rate")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be an optax one, such as optax.adam(1e-3): {optimizer!r}.")
     if learning_rate is not None:
         raise ValueError("learning_rate is for the default optimiser. Give yours its own rate.")
-    return optimizer, None
+    return None
+
+
+def _trial(optimizer: optax.GradientTransformation, weights: Any, steps: int) -> Any:
+    """An optimiser is code, so a checkpoint knows it by what it does."""
+    weights, trials = widened(weights), jnp.int32(min(steps, _TRIAL_STEPS))
+    return trees.named(trial_updates(adapted(optimizer, weights, False), weights, trials))
 
 
 def _keys(key: Any, runs: int | None) -> PRNGKeyArray:

@@ -1,5 +1,6 @@
 """What `train` returns, and raises."""
 
+import contextlib
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -42,10 +43,12 @@ class Training:
         ours = (
             x.kind for x in FORMATS.values() if type(first) is x.cls and hasattr(first, "_shell")
         )
-        kind = next(ours, None)
+        kind, shape = next(ours, None), None
+        with contextlib.suppress(TypeError, ValueError):  # With other layers, it is a user's own.
+            shape = first._settings() if kind else None
         description = {
             "settings": self.settings,
-            "model": first._settings() if kind else None,
+            "model": shape,
             **({"model_kind": kind} if kind not in (None, "transformer") else {}),
             "step": self.step,
             "snapshots": list(self.snapshots),
