@@ -292,7 +292,7 @@ def test_mistakes_are_explained():
         ({"data": [[0, 1]], "targets": "exact"}, ValueError, "needs a Language"),
         ({"data": [[0, 5]]}, ValueError, "id 5 at position 1"),
         ({"data": [[]]}, ValueError, "no tokens"),
-        ({"data": ["a b"]}, TypeError, "language.encode"),
+        ({"data": ["a b"]}, TypeError, "into ids with .*encode"),
         ({"targets": "soft"}, ValueError, "'sampled' or 'exact'"),
         ({"learning_rate": 0.1}, ValueError, "for the default optimiser"),
         ({"optimizer": optax.adam}, TypeError, r"such as optax.adam\(1e-3\)"),
