@@ -1,4 +1,4 @@
-"""The examples in the manual run and print what their comments show, and so do the last release's."""
+"""The examples in the manual print what their comments show, and so do the last release's."""
 
 import importlib.util
 import json
