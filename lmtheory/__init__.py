@@ -6,6 +6,8 @@ starts without waiting for JAX.
 
 import lazy_loader
 
-__version__ = "0.2.0"
+from ._numerics import forking as _forking  # noqa: F401  It must be there to see a fork.
+
+__version__ = "0.3.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

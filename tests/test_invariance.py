@@ -252,7 +252,7 @@ def test_a_source_and_its_language_are_one_law(dtype, seed, spread):
 def test_the_risk_of_a_text_is_that_of_its_pieces_alone_or_in_a_batch(seed):
     rng = np.random.default_rng(seed)
     texts, guess = rng.integers(VOCAB, size=(4, 62)), laws(rng, VOCAB, VOCAB, VOCAB)
-    windows = np.asarray(lt.markov.windows(texts, 2))
+    windows = lt.markov.windows(texts, 2)
     together = lt.markov.empirical_risk(windows, guess)
     assert_close([lt.markov.empirical_risk(x, guess) for x in windows], together)
     pieces = lt.markov.empirical_risk(windows.reshape(4, 3, 20, 3), guess)

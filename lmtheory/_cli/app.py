@@ -48,9 +48,9 @@ def _start(
 
 
 @contextlib.contextmanager
-def _command(status: int = 1, *, short: bool = True) -> Iterator[None]:
+def _command(status: int = 1, *, short: bool = True, needs_float64: bool = False) -> Iterator[None]:
     """Set the process up, and turn a user's mistake into one line and an exit status."""
-    set_up(short=short)
+    set_up(short=short, needs_float64=needs_float64)
     try:
         yield
     except BrokenPipeError:
@@ -95,8 +95,11 @@ def prompt(
         str | None, typer.Option(help="A Hugging Face name or a folder; SmolLM2-360M by default.")
     ] = None,
     scoring: Annotated[
-        _Scoring, typer.Option(help="Score each example alone, or the whole prompt at once.")
-    ] = _Scoring.separate,
+        _Scoring | None,
+        typer.Option(
+            help="Score the whole prompt (the default, if it fits) or each example alone."
+        ),
+    ] = None,
     task: Annotated[
         str | None, typer.Option(help="Choose the fewest of the pool that teach this task.")
     ] = None,
@@ -111,6 +114,9 @@ def prompt(
     start: Annotated[
         str | None, typer.Option(help="The token to read first, or '' for none.")
     ] = None,
+    repeats: Annotated[
+        bool, typer.Option("--repeats", help="Let --task choose a demonstration more than once.")
+    ] = False,
 ) -> None:
     """Measure a real prompt's ambiguity with a pretrained model."""
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # torch needs the GPU too.
@@ -119,7 +125,7 @@ def prompt(
 
         options = {"dtype": dtype, "device": device, "start": start}
         options |= {} if model is None else {"name": model}
-        for warning in run(spec, options, scoring.value, evidence, task, target, as_json):
+        for warning in run(spec, options, scoring, evidence, task, target, as_json, repeats):
             print(f"warning: {printable(warning)}", file=sys.stderr)
 
 
@@ -143,7 +149,7 @@ def report(
 
     Run the same command again to resume.
     """
-    with _command(short=not full):
+    with _command(short=not full, needs_float64=True):
         from .report.command import run
 
         run(out, _names(only), seed, full, jobs)
@@ -164,7 +170,7 @@ def verify(
 
     Exits with 1 if a corrected one is violated, and with 2 after a mistake.
     """
-    with _command(status=2):
+    with _command(status=2, needs_float64=True):
         from .verify import run
 
         if not run(_names(only), seed, as_json):

@@ -13,6 +13,7 @@ from .._inference.reader import count_beliefs
 from .._kernels.base import Progress, State
 from .._numerics.arrays import size_of
 from .._numerics.compiling import compiled
+from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import check_size, count, require
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
@@ -122,8 +123,8 @@ class _Graph:
             raise TypeError("The number of beliefs depends on the tables. Call this outside jit.")
         require_length(language.tasks, length)
         self._length = length
-        self.tasks, self._eos = language.tasks._sized(length), language.eos
-        start = self.tasks.initial_state(), language.log_prior.astype(float_dtype()), False
+        self.tasks, self._eos = lawful(language.tasks)._sized(length), language.eos
+        start = self.tasks.initial_state(), as_laws(language.log_prior).astype(float_dtype()), False
         leaves, self._structure = jax.tree.flatten(start)
         self._leaves = [_Growing(np.asarray(leaf)[None]) for leaf in leaves]
         self._size = size_of([leaf.rows for leaf in self._leaves])

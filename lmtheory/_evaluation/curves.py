@@ -101,7 +101,9 @@ def few_shot_curves(
         )
     table = {"demonstrations": np.array(demonstrations)}
     for name in points[0]:
-        table |= with_intervals(name, np.array([point[name] for point in points]), confidence)
+        within = (0, 1) if name in ("error", "ambiguity", "outside") else None
+        values = np.array([point[name] for point in points])
+        table |= with_intervals(name, values, confidence, within=within)
     return table
 
 

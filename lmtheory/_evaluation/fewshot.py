@@ -13,6 +13,7 @@ from .._inference import naming
 from .._inference.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
+from .._numerics.laws import lawful
 from .._numerics.limits import check_power, check_size, count, require
 from .._numerics.tables import Table, namespace, on_device
 from .._numerics.ties import first_maximum, tied_for_best
@@ -174,7 +175,7 @@ def sample_prompts(
     require(language, Language, "language")
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
-    family = language.tasks
+    family = lawful(language.tasks)
     structure, run = family.text_structure(), language._execution
     length = _example_length(structure, length)
     shown = length - 1 if query_length is None else count(query_length, "query_length")

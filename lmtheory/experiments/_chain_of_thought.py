@@ -134,7 +134,7 @@ def hamming_shells(
         "distance",
         {
             distance: {"demonstrations": np.array(demonstrations)}
-            | with_intervals("mass", masses[..., distance])
+            | with_intervals("mass", masses[..., distance], within=(0, 1))
             for distance in range(_STEPS + 1)
         },
     )

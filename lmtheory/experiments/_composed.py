@@ -38,9 +38,9 @@ def order_and_switch(
     model_key, text_key = random.split(random.key(seed))
     half, places = count(length, "length", 2) // 2, np.arange(length + 1)
 
-    def curves(values: dict[str, np.ndarray]) -> Columns:
+    def curves(values: dict[str, np.ndarray], within: tuple[int, int] | None = (0, 1)) -> Columns:
         each = {
-            k: {"tokens": places[: x.shape[1]]} | with_intervals("value", x.T)
+            k: {"tokens": places[: x.shape[1]]} | with_intervals("value", x.T, within=within)
             for k, x in values.items()
         }
         return combine("curve", each)
@@ -51,9 +51,8 @@ def order_and_switch(
             "transformer": trained(language, length, steps, model_key),
         }
         rows = {k: np.asarray(x.next_log_probs(tokens))[:, :-1] for k, x in both.items()}
-        return curves(
-            {k: -np.take_along_axis(x, tokens[..., None], 2)[..., 0] for k, x in rows.items()}
-        )
+        nats = {k: -np.take_along_axis(x, tokens[..., None], 2)[..., 0] for k, x in rows.items()}
+        return curves(nats, within=None)
 
     orders = Language(DirichletTasks(4, [0, 1, 2], 0.3))
     truth = np.arange(count(num, "num", 3)) % 3

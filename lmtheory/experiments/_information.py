@@ -36,7 +36,7 @@ def steps_and_answers(
         ambiguity = np.asarray(language.posterior_trajectory(texts).ambiguity)
         tables[name] = {
             "demonstrations": np.array(shown),
-            **with_intervals("measured", ambiguity[:, np.array(shown) * width].T),
+            **with_intervals("measured", ambiguity[:, np.array(shown) * width].T, within=(0, 1)),
             "upper bound": bounds.upper,
             "lower bound": bounds.lower,
             "exponent": np.full(len(shown), bounds.exponent),

@@ -123,7 +123,7 @@ def printed_bound_failures(
     chunk = max(order, 2 + int(printed.gap or 0))
 
     def deviations(texts: np.ndarray) -> np.ndarray:
-        every = np.asarray(markov.windows(texts, 1))
+        every = markov.windows(texts, 1)
         measured = (
             markov.largest_deviation(source, chosen, constants, loss="shifted")
             for chosen in (every[:, chunk::chunk], every)

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 from .._evaluation.teaching import log_of_target
 from .._inference.language import Language
 from .._numerics.compiling import compiled
+from .._numerics.laws import as_laws
 from .._numerics.limits import check_size, count, counts, require, require_float64
 from .._numerics.tables import Table
 from .._tasks.delimited import example_tasks
@@ -109,7 +110,7 @@ def ambiguity_bounds(
     language = language.as_language() if isinstance(language, World) else language
     require(language, Language, "language")
     shown = np.array(counts(np.atleast_1d(demonstrations).tolist(), "demonstrations"))
-    length, log_prior = _example_length(language, length), np.asarray(language.log_prior)
+    length, log_prior = _example_length(language, length), np.asarray(as_laws(language.log_prior))
     (live,) = np.nonzero(log_prior > -np.inf)
     if len(live) > MAX_TASKS:
         raise ValueError(f"The prior has {len(live):,} tasks, and the limit is {MAX_TASKS}.")

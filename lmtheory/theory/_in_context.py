@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from .._evaluation.predictor import Predictor
 from .._inference import naming
 from .._inference.language import Language
+from .._numerics.laws import as_laws
 from .._numerics.limits import require, require_float64
 from .._numerics.ties import tied_for_best
 from .._text.batch import bucket
@@ -241,7 +242,8 @@ class Parts(NamedTuple):
         shown, rows = len(self.demonstrations), bucket(len(self.demonstrations))
         texts = stack([self.query, *self.demonstrations, *[self.query[:0]] * (rows - shown)])
         table = np.asarray(language.task_log_likelihoods(texts))
-        return np.asarray(language.log_prior), table[0], table[1:], np.arange(rows) < shown
+        log_prior = np.asarray(as_laws(language.log_prior))
+        return log_prior, table[0], table[1:], np.arange(rows) < shown
 
     def delimiter_evidence(self, language: Language) -> list[float]:
         """The most that each of the prompt's delimiters moves the log-odds between two tasks."""

@@ -12,6 +12,7 @@ from jaxtyping import Int
 
 from .._inference import naming
 from .._inference.language import Language
+from .._numerics.laws import as_laws
 from .._numerics.limits import check_size, require, require_float64
 from .._numerics.module import replaced
 from .._text.batch import bucket
@@ -155,7 +156,7 @@ class Comparison:
         # A path that the queries rule out has no weight, so the bound need not count it as a rival.
         ruled_out = world._roles.by_path & np.isneginf(factors)
         tables = (
-            language.log_prior,
+            as_laws(language.log_prior),
             each,
             step_tables(language, world._roles, alone, with_queries=False),
             np.arange(rows) < shown,
@@ -222,7 +223,7 @@ class View:
 def _pretraining_world(world: World, given: World | AbstractPrior | None) -> World:
     language, steps = world.language, world.prior.steps
     if given is None:
-        given = Stationary(np.exp(np.asarray(language.log_prior)), steps)
+        given = Stationary(np.exp(np.asarray(as_laws(language.log_prior))), steps)
     if isinstance(given, AbstractPrior):  # The language's own tasks, and the same queries.
         given = replaced(world, prior=World(language, given).prior, _step_tasks=())
     if not isinstance(given, World):

@@ -16,6 +16,7 @@ from .._execution.options import Execution
 from .._inference.language import Language
 from .._kernels.hidden import sparse_width
 from .._numerics.compiling import compiled
+from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import check_size, count
 from .._numerics.module import replaced
 from .._numerics.tables import Logs, check_shape, log_table
@@ -86,12 +87,12 @@ def ginc(
     arrays=["memory"],
     alone=False,
 )
-class _Concepts(eqx.Module):
+class _Concepts(Lawful):
     """Makes the concepts' tables from their two factors, in a hundredth of the room."""
 
-    log_initial: Float[Array, "concept state"]
-    log_entities: Float[Array, "entity entity"]
-    log_properties: Float[Array, "concept property property"]
+    log_initial: Float[Array, "concept state"] = eqx.field(metadata=LAWS)
+    log_entities: Float[Array, "entity entity"] = eqx.field(metadata=LAWS)
+    log_properties: Float[Array, "concept property property"] = eqx.field(metadata=LAWS)
     memory: Int[Array, " state"]
     vocab_size: int = eqx.field(static=True)
     width: int | None = eqx.field(static=True)
@@ -117,14 +118,14 @@ class _Concepts(eqx.Module):
         return self.log_properties.shape[0]
 
     def __call__(self, indices: Int[Array, " chunk"]) -> HMMTasks:
+        own = lawful(self)
         moves = (
-            self.log_properties[indices][:, None, :, None]
-            + self.log_entities[None, :, None, :, None]
+            own.log_properties[indices][:, None, :, None] + own.log_entities[None, :, None, :, None]
         )
         emitted = jnp.where(jax.nn.one_hot(self.memory, self.vocab_size, dtype=bool), 0.0, -jnp.inf)
         size = len(self.memory)
         tasks = HMMTasks(
-            Logs(self.log_initial[indices]),
+            Logs(own.log_initial[indices]),
             Logs(moves.reshape(-1, size, size)),
             Logs(jnp.broadcast_to(emitted, (len(indices), *emitted.shape))),
         )

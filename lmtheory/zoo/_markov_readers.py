@@ -11,6 +11,7 @@ from .._evaluation.dirichlet import DirichletPredictor
 from .._evaluation.predictor import Predictor
 from .._inference.language import Language
 from .._numerics.compiling import compiled
+from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import positive, require
 from .._numerics.logspace import log_matmul
 from .._numerics.module import Module
@@ -38,13 +39,12 @@ def markov_readers(pool: Language, alpha: float = 1.0) -> dict[str, Predictor]:
         "bigram retrieval", the Bayes reader; and "unigram inference" and "bigram inference".
     """
     require(pool, Language, "pool")
-    tasks, alpha = bare(pool.tasks), positive(alpha, "alpha")
+    tasks, alpha = lawful(bare(pool.tasks)), positive(alpha, "alpha")
     if not isinstance(tasks, NGramTasks) or tasks.order != 1:
         raise ValueError("pool must be a language of NGramTasks of order 1, as markov_pool gives.")
     log_laws = log_stationary(np.asarray(tasks.log_rows, np.float64)[:, 1:])
-    bags = Language(
-        NGramTasks(Logs(log_laws), order=0), Logs(pool.log_prior), vocabulary=pool.vocabulary
-    )
+    prior = Logs(as_laws(pool.log_prior))
+    bags = Language(NGramTasks(Logs(log_laws), order=0), prior, vocabulary=pool.vocabulary)
     return {
         "unigram retrieval": _UnigramRetrieval(bags, tasks.log_rows),
         "bigram retrieval": pool,

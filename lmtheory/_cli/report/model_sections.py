@@ -24,7 +24,7 @@ def pretraining(result: Result) -> Section:
         "fast as N to the power -1/4, while plain counting is known to reach -1/2.",
         f"A transformer's error falls as N to the power {slope(names[1], 'sup')}, and that of "
         f"counting as N to the power {slope(names[0], 'sup')}.",
-        "The language is 3 chains on 3 tokens, a document has 4 tokens, and the bands are over "
+        "The language is 3 chains on 3 tokens, a document has 4 tokens, and the bands span "
         f"{settings['repeats']} corpora. A transformer of one block takes {settings['steps']:,} "
         "steps on the corpus's own next-token laws, which brings it near the minimiser that the "
         "theorem is about.",
@@ -118,9 +118,10 @@ def beliefs(result: Result) -> Section:
         "The exact beliefs of the Mess3 process form a fractal, which Shai et al. (2024) expect to "
         "be an affine function of a trained transformer's activations.",
         f"An affine map reads {after['r2'][0]:.1%} of the beliefs' variance off the trained model, "
-        f"but {before['r2'][0]:.1%} off an untrained one, which is the fair baseline.",
+        f"but {before['r2'][0]:.1%} off an untrained one and "
+        f"{after['next_token_r2'][0]:.1%} off the exact next-token law, which are the baselines.",
         f"The model takes {result.settings['steps']:,} steps. The map reads its last residual "
-        f"stream, and is scored on a held-out quarter of {result.settings['num']:,} sequences. "
+        f"stream, and is scored on held-out prefixes of {result.settings['num']:,} sequences. "
         "Each point is a position, coloured by its exact belief. The next-token law of Mess3 "
         "determines the belief, so any good predictor must carry it in some form.",
         [
@@ -131,6 +132,7 @@ def beliefs(result: Result) -> Section:
         figures={
             "Variance explained, trained": f"{after['r2'][0]:.2%}",
             "Untrained": f"{before['r2'][0]:.2%}",
+            "From the exact next-token law": f"{after['next_token_r2'][0]:.2%}",
             "Trained, with the beliefs shuffled": f"{after['shuffled_r2'][0]:.2%}",
         },
     )

@@ -78,7 +78,7 @@ def _set_up() -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=follow_parent, daemon=True).start()
-    set_up(short=False)  # The parent's flags come with its environment.
+    set_up(short=False, needs_float64=True)  # The parent's flags come with its environment.
 
 
 def _run(name: str, settings: dict[str, Any]) -> Finished:

@@ -192,7 +192,7 @@ def _constant_texts(cases: Sequence[_Case], worst: bool) -> Trial:
     lengths, chances = [printed_length(*case, worst) for case in cases], []
     for (source, n, accuracy, _), length in zip(cases, lengths, strict=True):
         constants = np.broadcast_to(np.eye(2).reshape(2, *[1] * n, 2), (2,) * (n + 2))
-        only = np.repeat([[[0]], [[1]]], n + 1, axis=2)
+        only = windows(np.repeat([[0], [1]], n + 2, axis=1), n)
         fails = largest_deviation(source, only, constants, loss="shifted") > accuracy
         opening, stay = source.stationary().ravel()[[0, -1]], source.transitions.ravel()[[0, -1]]
         each = fails * stay ** (length - source.order)
