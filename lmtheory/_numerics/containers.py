@@ -46,6 +46,15 @@ def as_list(values: Any) -> Any:
     return values
 
 
+def require_no_names(values: Any, name: str) -> None:
+    """For an argument that is read by position, and has no names to be matched with."""
+    if any(isinstance(label, str) for labels in (labels_of(values) or ())[:1] for label in labels):
+        raise ValueError(
+            f"{name} is labelled with names, but is read by position. Put it in order, and pass "
+            "its .to_numpy()."
+        )
+
+
 def labels_of(values: Any) -> Sequence[Sequence[Any]] | None:
     """The labels on each axis of a table from pandas or xarray, neither of which is imported."""
     if hasattr(values, "iloc"):

@@ -11,7 +11,7 @@ import numpy as np
 from jax.core import Tracer
 from jaxtyping import Array, ArrayLike
 
-from .containers import unwrapped
+from .containers import require_no_names, unwrapped
 from .laws import note
 from .logspace import float_dtype, log_normalize, safe_log
 
@@ -210,6 +210,8 @@ def _check_laws(
 
 def one_each(**values: Any) -> list[Table]:
     """Numbers or lists of them, broadcast to one entry for each task."""
+    for name, value in values.items():
+        require_no_names(value, name)
     tables = {name: as_table(value, name) for name, value in values.items()}
     sizes = {name: table.size for name, table in tables.items()}
     if any(table.ndim > 1 for table in tables.values()) or len({1, *sizes.values()}) > 2:

@@ -16,6 +16,7 @@ from .._kernels.base import Decoded, Kernel, Predictions, Restarts, Smoothed, St
 from .._kernels.bulk import guarded_mixture, sweep
 from .._kernels.faint import Faint, gentle
 from .._numerics.arrays import select, size_of, take
+from .._numerics.containers import require_no_names
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
 from .._numerics.laws import LAWS, Lawful, lawful
@@ -78,6 +79,7 @@ class ChangePointTasks(AbstractTasks, Lawful):
         self, tasks: AbstractTasks, hazards: TableLike, prior: TableLike | None = None
     ) -> None:
         self.log_prior = log_inner_prior(tasks, prior)
+        require_no_names(hazards, "hazards")
         if isinstance(hazards, SavedLogs):
             self.log_hazards = log_table(hazards, "hazards", task_=None, held=None, side=2)
         elif (table := as_table(hazards, "hazards")).ndim in (1, 2):

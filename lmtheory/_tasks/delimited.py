@@ -12,6 +12,7 @@ from .._execution.options import Execution
 from .._kernels.base import Kernel
 from .._kernels.segments import Carried, DelimitedState, Kinds, Segments
 from .._numerics.arrays import select
+from .._numerics.containers import require_no_names
 from .._numerics.draws import categorical
 from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import count
@@ -87,6 +88,7 @@ class Delimited(AbstractTasks, Lawful):
         share = probability(carry, "carry")
         self.log_carry = None if namespace(share) is np and share == 0 else log_coin(share)
         self.token = tasks.vocab_size if token is None else count(token, "token")
+        require_no_names(kinds, "kinds")
         self.log_kinds = None if kinds is None else log_table(kinds, "kinds", kind=None)
         if token is not None and kinds is not None:
             raise ValueError("kinds= adds new tokens, so it cannot go with token=.")

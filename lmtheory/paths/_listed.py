@@ -12,6 +12,7 @@ from .._numerics.draws import categorical
 from .._numerics.laws import LAWS
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.module import replaced
 from .._numerics.tables import (
     SavedLogs,
     TableLike,
@@ -21,6 +22,7 @@ from .._numerics.tables import (
 )
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
+from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
 from ._arrays import as_paths, best, score
 from ._distance import least_distance
 from ._prior import AbstractPrior, Allowed
@@ -124,9 +126,9 @@ class Codebook(AbstractListedPrior):
         return None if self._is_open else self.num_tasks
 
 
-@saved_as("stationary", settings=["steps"], logs=["log_probs"])
+@saved_as("stationary", settings=["steps"], logs=["log_probs"], optional=["_labels"])
 @final
-class Stationary(AbstractListedPrior):
+class Stationary(AbstractListedPrior, AbstractLabelled):
     """One task for every step, with q(t, ..., t) = probs[t]: the prior of pretraining.
 
     Args:
@@ -138,16 +140,20 @@ class Stationary(AbstractListedPrior):
     log_probs: Float[Array, " task"] = eqx.field(metadata=LAWS)
 
     def __init__(self, probs: TableLike, steps: int) -> None:
+        (probs,), self._labels = aligned({"probs": (probs, ["task"])})
         self.log_probs = log_table(probs, "probs", task_=None)
         shape = len(self.log_probs), count(steps, "steps", 1)
         check_size(shape, "The stationary paths", "Use fewer steps.")
         self.paths = on_device(np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape))
 
     @classmethod
-    def _restore(cls, probs: SavedLogs, steps: int) -> "Stationary":
+    def _restore(cls, probs: SavedLogs, steps: int, labels: Any = ()) -> "Stationary":
         shape = probs.values.size, count(steps, "steps", 1)
         check_size(shape, "The stationary paths", "Use fewer steps.", 2**26)
-        return cls(probs, steps)
+        return with_saved_labels(cls(probs, steps), labels)
+
+    def _permuted(self, kind: str, order: Order) -> "Stationary":
+        return replaced(self, log_probs=self.log_probs[order])
 
     @property
     def num_tasks(self) -> int:

@@ -1,6 +1,6 @@
 """Steps whose task depends on the task of the step before."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -13,17 +13,21 @@ from .._numerics.draws import categorical
 from .._numerics.laws import LAWS
 from .._numerics.limits import count
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.module import replaced
 from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
+from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
 from ._arrays import best, one_further, refuse_to_list, score
 from ._prior import AbstractPrior, Allowed
 from ._weights import Steps, Summary
 
 
-@saved_as("markov", settings=["steps"], logs=["log_initial", "log_transitions"])
+@saved_as(
+    "markov", settings=["steps"], logs=["log_initial", "log_transitions"], optional=["_labels"]
+)
 @final
-class Markov(AbstractPrior):
+class Markov(AbstractPrior, AbstractLabelled):
     """q(path) = initial[path[0]] times the product of transitions[path[j - 1], path[j]].
 
     By dynamic programming, a posterior costs O(steps * tasks^2), its shells O(steps^2 * tasks^2),
@@ -40,10 +44,21 @@ class Markov(AbstractPrior):
     steps: int = eqx.field(static=True)
 
     def __init__(self, initial: TableLike, transitions: TableLike, steps: int) -> None:
+        (initial, transitions), self._labels = aligned(
+            {"initial": (initial, ["task"]), "transitions": (transitions, ["task", "task"])}
+        )
         self.log_initial = log_table(initial, "initial", task_=None)
         tasks = len(self.log_initial)
         self.log_transitions = log_table(transitions, "transitions", task_=tasks, task__=tasks)
         self.steps = count(steps, "steps", 1)
+
+    @classmethod
+    def _restore(cls, labels: Any = (), **saved: Any) -> "Markov":
+        return with_saved_labels(cls(**saved), labels)
+
+    def _permuted(self, kind: str, order: Order) -> "Markov":
+        moves = self.log_transitions[order[:, None], order[None]]
+        return replaced(self, log_initial=self.log_initial[order], log_transitions=moves)
 
     @property
     def num_tasks(self) -> int:

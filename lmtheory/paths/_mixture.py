@@ -21,6 +21,7 @@ from .._numerics.tables import (
 )
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
+from .._text.axes import in_order_of
 from ._arrays import best, score
 from ._distance import least_distance
 from ._listed import AbstractListedPrior
@@ -51,7 +52,7 @@ class Mixture(AbstractPrior):
             raise TypeError("Mixture takes a Codebook or a Stationary prior, then any prior.")
         if listed.steps != other.steps:
             raise ValueError(f"One prior has {listed.steps} steps and the other {other.steps}.")
-        self.listed, self.other = listed, other
+        self.listed, self.other = in_order_of(None, "task", (listed, other), "listed")
         self.log_shares = log_coin(probability(leak, "leak"))
         for part in (listed, other):
             part._check_tasks(self.num_tasks)

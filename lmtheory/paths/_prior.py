@@ -11,6 +11,8 @@ from .._numerics.compiling import compiled
 from .._numerics.laws import lawful
 from .._numerics.rows import on_rows
 from .._numerics.tables import Table, TableLike, as_table, is_traced
+from .._text.axes import labels_in
+from .._text.labelled import by_name
 from . import _posterior
 from ._arrays import as_paths
 from ._posterior import PathPosterior
@@ -89,6 +91,8 @@ class AbstractPrior(AbstractPathWeights):
 
     def _as_tables(self, values: TableLike) -> Table:
         name = "step_log_likelihoods"
+        for axis in labels_in(self, "task")[:1]:
+            values = by_name(values, axis.names, self.num_tasks, "task", name, rank=1)
         tables = as_table(values, name, may_be_empty=True)
         if tables.ndim < 2 or tables.shape[-2] != self.steps:
             raise ValueError(

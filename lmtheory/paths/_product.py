@@ -1,7 +1,7 @@
 """Steps that choose their tasks independently."""
 
 import math
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -13,17 +13,19 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._numerics.draws import categorical
 from .._numerics.laws import LAWS
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
+from .._numerics.module import replaced
 from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
+from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
 from ._arrays import best, one_further, refuse_to_list, score
 from ._prior import AbstractPrior, Allowed
 from ._weights import Steps, Summary
 
 
-@saved_as("product", logs=["log_probs"])
+@saved_as("product", logs=["log_probs"], optional=["_labels"])
 @final
-class Product(AbstractPrior):
+class Product(AbstractPrior, AbstractLabelled):
     """q(path) = the product over steps j of probs[j, path[j]].
 
     A posterior costs O(steps * tasks), and its shells O(steps^2) more.
@@ -35,7 +37,15 @@ class Product(AbstractPrior):
     log_probs: Float[Array, "steps task"] = eqx.field(metadata=LAWS)
 
     def __init__(self, probs: TableLike) -> None:
+        (probs,), self._labels = aligned({"probs": (probs, [None, "task"])})
         self.log_probs = log_table(probs, "probs", steps=None, task=None)
+
+    @classmethod
+    def _restore(cls, probs: TableLike, labels: Any = ()) -> "Product":
+        return with_saved_labels(cls(probs), labels)
+
+    def _permuted(self, kind: str, order: Order) -> "Product":
+        return replaced(self, log_probs=self.log_probs[:, order])
 
     @property
     def steps(self) -> int:

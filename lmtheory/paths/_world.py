@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
+from .._inference.naming import in_named_order
 from .._inference.sharding import shard
 from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import check_power, choice, count, require
@@ -31,6 +32,7 @@ from .._tasks.base import AbstractTasks
 from .._tasks.contract import check_tasks
 from .._tasks.delimited import without_chance_delimiters
 from .._tasks.wrapped import bare
+from .._text.axes import in_order_of, unlabelled
 from .._text.prompt import Prompt
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
@@ -136,12 +138,14 @@ class World(Module):
             check_tasks(family)
             if (family.num_tasks, family.vocab_size) != (size, language.vocab_size):
                 raise ValueError("step_tasks need the language's numbers of tasks and of tokens.")
-        self.language, self.prior, self._step_tasks = language, prior, tuple(step_tasks)
+        self.language, tokens, names = language, language.vocabulary, language.task_names
+        self.prior = unlabelled(in_order_of(names, "task", prior, "task_names"))
+        self._step_tasks = tuple(in_named_order(x, tokens, names) for x in step_tasks)
+        table = language._by_task(query_probs, "query_probs")
         if by_path:
-            self._log_query_probs = _law_by_path(query_probs, size, prior.steps)
+            self._log_query_probs = _law_by_path(table, size, prior.steps)
             self._query_step = EVERY_PATH
             return
-        table = language._by_task(query_probs, "query_probs")
         if table is None:
             self._log_query_probs = None
         elif query_step is None:
