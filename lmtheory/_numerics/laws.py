@@ -21,7 +21,7 @@ from jax import lax
 from jax.core import Tracer
 from jaxtyping import Array, Float
 
-from .module import ADDED, Module, replaced
+from .module import Module, replaced
 
 T = TypeVar("T")
 
@@ -51,10 +51,12 @@ def as_laws(logs: Float[Array, "*shape"], axes: tuple[int, ...] = (-1,)) -> Floa
     if (known := noted(logs)) is not None:
         return logs if known is _SOUND else known
     if isinstance(logs, Tracer):
-        return _scaled_on_device(logs, axes)[0]
+        return _jitted_laws(logs, axes)
     with jax.ensure_compile_time_eval():
-        on_host = isinstance(logs, np.ndarray) or len(logs.devices()) == 1
-        laws, offset = _scaled(np.asarray(logs), axes) if on_host else _scaled_on_device(logs, axes)
+        if isinstance(logs, np.ndarray) or len(logs.devices()) == 1:  # NumPy compiles nothing.
+            laws, offset = _scaled(np.asarray(logs), axes)
+        else:
+            laws, offset = _scaled_on_devices(logs, axes)
         if not np.isfinite(offset):
             raise ValueError(
                 f"A table of logs with shape {logs.shape} holds nan or inf, so it gives no law. "
@@ -68,22 +70,43 @@ def as_laws(logs: Float[Array, "*shape"], axes: tuple[int, ...] = (-1,)) -> Floa
 
 def _scaled(logs: Any, axes: tuple[int, ...]) -> tuple[Any, Any]:
     """The laws, and the most that any row was moved."""
-    xp, frozen = (np, np.asarray) if isinstance(logs, np.ndarray) else (jnp, lax.stop_gradient)
+    xp = np if isinstance(logs, np.ndarray) else jnp
     with np.errstate(invalid="ignore"):
-        top = frozen(logs).max(axis=axes, keepdims=True)
+        top = logs.max(axis=axes, keepdims=True)
         empty = top == -np.inf
         top = xp.where(empty, 0, top)
-        centred = logs - top
-        log_sums = xp.log(xp.where(empty, 1, xp.exp(centred).sum(axis=axes, keepdims=True)))
-        offsets = abs(frozen(log_sums) + top)
-        # Each log is off by a rounding error of its own size, and their mean size is the entropy.
-        size = math.prod(logs.shape[axis] for axis in axes)
-        sound = offsets <= 4 * float(jnp.finfo(logs.dtype).eps) * (1 + math.log(size))
-        laws = xp.where(sound, logs - (log_sums - frozen(log_sums)), centred - log_sums)
-    return xp.where(logs == -np.inf, -np.inf, laws), xp.where(sound, 0, offsets).max()
+        log_sums = xp.log(xp.where(empty, 1, xp.exp(logs - top).sum(axis=axes, keepdims=True)))
+        offsets = abs(top + log_sums)
+        sound = offsets <= _rounding(logs, axes)
+        return xp.where(sound, logs, (logs - top) - log_sums), xp.where(sound, 0, offsets).max()
 
 
-_scaled_on_device = jax.jit(_scaled, static_argnums=1)
+_scaled_on_devices = jax.jit(_scaled, static_argnums=1)
+
+
+def _rounding(logs: Any, axes: tuple[int, ...]) -> float:
+    # Each log is off by a rounding error of its own size, and their mean size is the entropy.
+    size = math.prod(logs.shape[axis] for axis in axes)
+    return 4 * float(jnp.finfo(logs.dtype).eps) * (1 + math.log(size))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _traced_laws(logs: Array, axes: tuple[int, ...]) -> Array:
+    # One pass settles an ordinary table. The `cond` also keeps XLA from fusing the scaling into
+    # each of the table's readers, which would all repeat it.
+    sound = jnp.max(jnp.abs(jnp.sum(jnp.exp(logs), axes) - 1)) <= _rounding(logs, axes)
+    return lax.cond(sound, lambda: logs, lambda: _scaled(logs, axes)[0])
+
+
+@_traced_laws.defjvp
+def _traced_laws_jvp(axes: tuple[int, ...], primals: Any, tangents: Any) -> tuple[Array, Array]:
+    """That of `log_softmax`, also where the rows were left as they are. A zero has none."""
+    laws, change = _jitted_laws(primals[0], axes), tangents[0]
+    mean = jnp.sum(jnp.exp(laws) * change, axes, keepdims=True)
+    return laws, jnp.where(jnp.isneginf(laws), 0, change - mean)
+
+
+_jitted_laws = jax.jit(_traced_laws, static_argnums=1)
 
 
 def read_with(function: Callable[[Array], Array]) -> dict[str, Any]:
@@ -102,7 +125,7 @@ LAWS = laws_over(-1)
 class Lawful(Module):
     """A module whose tables are declared as `eqx.field(metadata=LAWS)`, and read with `lawful`."""
 
-    _is_twin: bool = eqx.field(static=True, default=False, init=False, repr=False, metadata=ADDED)
+    _is_twin: bool = eqx.field(static=True, default=False, init=False, repr=False)
 
     def _twin(self) -> Self:
         fields = {}

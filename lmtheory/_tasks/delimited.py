@@ -17,7 +17,7 @@ from .._numerics.draws import categorical
 from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import count
 from .._numerics.logspace import logaddexp
-from .._numerics.module import ADDED, replaced
+from .._numerics.module import replaced
 from .._numerics.tables import (
     SavedLogs,
     TableLike,
@@ -67,7 +67,7 @@ class Delimited(AbstractTasks, Lawful):
     """log(1 - carry) and log(carry), or None if `carry` is known to be 0."""
     every: int | None = eqx.field(static=True)
     token: int = eqx.field(static=True)
-    log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=ADDED | LAWS)
+    log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=LAWS)
 
     def __init__(
         self,

@@ -13,7 +13,6 @@ from .._kernels.base import State
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.laws import lawful
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
-from .._numerics.module import ADDED
 from .._storage.saving import saved_as
 from .._text.axes import labels_in
 from .base import AbstractTasks
@@ -38,7 +37,7 @@ class GeneratedTasks(AbstractTasks):
     make: Any
     indices: Int[Array, " task"]
     vocab_size: int = eqx.field(static=True)
-    _lengthen: str | None = eqx.field(static=True, repr=False, default=None, metadata=ADDED)
+    _lengthen: str | None = eqx.field(static=True, repr=False)
     """The made family's `_how_to_lengthen`. Every call asks, and `make` is slow to trace."""
 
     def __init__(
