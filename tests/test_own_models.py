@@ -66,6 +66,23 @@ def test_muon_is_only_for_the_matrices_that_a_model_declares():
     assert muon.min() < 0.5 * muon.max()
 
 
+class Padded(eqx.Module):
+    """A bigram model in the corner of a wide matrix."""
+
+    logits: jax.Array
+
+    def next_log_probs(self, tokens):
+        return Bigram(self.logits[:4, :3]).next_log_probs(tokens)
+
+
+def test_the_default_rate_of_adam_falls_with_the_width():
+    def step(**options):
+        run = bigram_run(TEXTS, model=Padded(jnp.zeros((128, 256))), steps=1, **options)
+        return np.abs(np.asarray(run.model.logits)).max()
+
+    assert step() == pytest.approx(step(learning_rate=0.02) / 4, rel=1e-3)
+
+
 def test_a_declared_matrix_must_be_one_of_the_weights():
     class Wrong(Bigram):
         def hidden_matrices(self):

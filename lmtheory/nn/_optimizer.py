@@ -17,6 +17,16 @@ from .._numerics.arrays import in_dtypes_of
 from .._numerics.compiling import compiled
 from .._numerics.optimize import State, initial_moments, update
 
+LEARNING_RATE = 0.02
+_NARROW = 32
+"""The greatest width at which Adam alone does well at `LEARNING_RATE`."""
+
+
+def default_rate(weights: Any, hidden: tuple[bool, ...]) -> float:
+    """Muon's steps suit any width. Adam's move a layer's output in proportion to it."""
+    widths = [sorted(x.shape)[-2] for x in jax.tree.leaves(weights) if x.ndim > 1]
+    return LEARNING_RATE if any(hidden) else LEARNING_RATE * _NARROW / max([_NARROW, *widths])
+
 
 def declared_matrices(model: Any) -> tuple[bool, ...]:
     """For each weight, whether a method `hidden_matrices` of the model or of a layer lists it."""

@@ -27,9 +27,11 @@ from ._checkpoint import Checkpoint
 from ._data import Data
 from ._identity import Identity, is_undescribed
 from ._optimizer import (
+    LEARNING_RATE,
     adapted,
     declared_matrices,
     default_optimizer,
+    default_rate,
     matrices_by_name,
     trial_updates,
     widened,
@@ -38,7 +40,6 @@ from ._progress import progress_display
 from ._run import Run
 from ._training import Training, TrainingDiverged
 
-LEARNING_RATE = 0.02
 MAX_STEPS = 2**28
 _TRIAL_STEPS = 10_000
 
@@ -81,7 +82,8 @@ def train(
         targets: "sampled" scores the next token. "exact" scores the Bayes reader's whole law of
             it, which has the same expectation and less noise.
         batch_size: Documents in each step. A corpus no larger than this is used whole.
-        learning_rate: The peak rate of the default optimiser, 0.02 unless given.
+        learning_rate: The peak rate of the default optimiser, 0.02 unless given. For a model
+            that declares no matrices and is wider than 32, it is 0.02 * 32 / width unless given.
         optimizer: Any optax optimiser. The default is Muon for the matrices that the model or its
             layers return from a method `hidden_matrices()`, and Adam for the rest.
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
@@ -125,18 +127,20 @@ def train(
     data = (own or functools.partial(_text_data, language))(
         models[0], reference, length, batch_size, targets
     )
-    learning_rate = _learning_rate(optimizer, learning_rate)
+    stated = _learning_rate(optimizer, learning_rate)
     key = _keys(key, len(models) if several else None)
     kept = _snapshots(snapshots, steps)
     measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
+    hidden = declared_matrices(models[0])
+    rate = default_rate(weights, hidden) if learning_rate is None else stated
     options = {
         "runs": len(models) if several else None,
         "steps": steps,
         "length": data.length,
         "batch_size": data.batch_size,
         "targets": targets,
-        "learning_rate": learning_rate,
+        "learning_rate": stated,
         "records": int(records),
         "snapshots": sorted(kept) if np.ndim(snapshots) else len(kept),
     }
@@ -145,7 +149,7 @@ def train(
         "data": language if own else data.identity,
         "reference": reference,
         "key": key,
-        "optimizer": optimizer and _trial(optimizer, weights, steps),
+        "optimizer": rate if optimizer is None else _trial(optimizer, weights, steps),
     }
     evaluate = data.evaluation(reference)
     identity = Identity(options, parts, lambda: evaluate(models[0]))
@@ -156,8 +160,9 @@ def train(
     if start is None:
         no_losses = np.zeros((*key.shape, 0), np.float32)
         start = Training(template, 0, {}, no_losses, {}, {}, identity.settings)
-    hidden = matrices_by_name if is_undescribed(start.settings) else declared_matrices
-    chosen = optimizer or default_optimizer(steps, learning_rate, hidden(models[0]))
+    if is_undescribed(start.settings):  # It goes on with the default that it began with.
+        rate, hidden = stated, matrices_by_name(models[0])
+    chosen = optimizer or default_optimizer(steps, rate, hidden)
     run = Run(start, data, adapted(chosen, weights, optimizer is None), key, devices)
     failure, written = None, start.step
     try:
