@@ -2,8 +2,8 @@
 
     python benchmarks/prompt_labels.py MODEL [chat]
 
-The tasks are model-labelled. Each cell is how often the right task leads, with a 95% bootstrap
-interval over the tasks.
+The tasks are model-labelled. Each cell is how often the right task leads, with a 95% interval
+over the tasks where there are enough of them.
 """
 
 import itertools
@@ -73,5 +73,5 @@ if __name__ == "__main__":
                 for headers, task, prompts in suite
             ]
         )
-        cells = (interval(column, ".0%") for column in np.moveaxis(found, -1, 0))
+        cells = (interval(column, ".0%", (0, 1)) for column in np.moveaxis(found, -1, 0))
         print_row(model.name + ", chat" * chat, name, *cells)

@@ -1,6 +1,7 @@
 """Real prompts: distilgpt2 by name, against one plain forward pass for each text."""
 
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import json
@@ -164,8 +165,9 @@ def test_the_path_posterior(model):
     shown = [["Curie:", " chemist,", " Polish"], ["Monet:", " painter,", " French"]]
     spec = lt.pretrained.Spec(TASKS, shown, "Bohr:")
     steps = sum(np.array([table(model, x, y), table(model, x, y, z + "\n")]) for x, y, z in shown)
-    near(lt.pretrained.read(spec, model).paths.marginals, softmax(steps, axis=1))
-    listed = lt.pretrained.read(spec, model, path_prior=lt.paths.Codebook([[0, 1], [1, 0]])).paths
+    read = functools.partial(lt.pretrained.read, spec, model, scoring="separate")
+    near(read().paths.marginals, softmax(steps, axis=1))
+    listed = read(path_prior=lt.paths.Codebook([[0, 1], [1, 0]])).paths
     near(listed.marginals[0, :2], softmax([steps[0, 0] + steps[1, 1], steps[0, 1] + steps[1, 0]]))
 
 

@@ -108,5 +108,5 @@ def test_choosing_with_repeats_and_headers_that_say_nothing(scoring, tmp_path):
     each = {x: off(tasks, x) for x in itertools.combinations_with_replacement(range(2), 3)}
     assert lesson.indices == min(each, key=each.get)
     near(lesson.log_ambiguity, np.log(each[lesson.indices]))
-    assert lesson.searched.endswith("with repeats")
+    assert lesson.searched.endswith(f"with repeats, by {scoring} scoring")
     near(off({"x": "Go.\n", "y": "Go.\n"}, lesson.indices), 0.5)

@@ -41,16 +41,23 @@ def run(
     model = pretrained.Model(**model_options)
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
         reading, parts = read_in_parts(spec, model, scoring, None, evidence)
+        chosen = None
+        if task is not None:
+            lesson = pretrained.choose_demonstrations(
+                spec,
+                model,
+                task,
+                target=target,
+                scoring=scoring,
+                evidence=evidence,
+                repeats=repeats,
+            )
+            texts = [written(spec, spec.pool[index]) for index in lesson.indices]
+            chosen = {"task": task, "target": target, "texts": texts, **lesson._asdict()}
     notes = dict.fromkeys(str(x.message) for x in caught if x.category is UserWarning)
     reading = reading._replace(warnings=(*notes, *reading.warnings))
-    record: dict[str, Any] = {"model": model.name, "scoring": scoring, "evidence": evidence}
-    record |= {**_record(spec, reading), "contributions": _totals(spec, parts), "chosen": None}
-    if task is not None:
-        lesson = pretrained.choose_demonstrations(
-            spec, model, task, target=target, scoring=scoring, evidence=evidence, repeats=repeats
-        )
-        texts = [written(spec, spec.pool[index]) for index in lesson.indices]
-        record["chosen"] = {"task": task, "target": target, "texts": texts, **lesson._asdict()}
+    record: dict[str, Any] = {"model": model.name, "scoring": reading.scoring, "evidence": evidence}
+    record |= {**_record(spec, reading), "contributions": _totals(spec, parts), "chosen": chosen}
     if as_json:
         print(json.dumps(finite(record), indent=2, allow_nan=False))
     else:

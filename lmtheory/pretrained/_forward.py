@@ -1,5 +1,6 @@
 """The passes through a torch network: a header once, then batches of texts after its cache."""
 
+import collections
 import contextlib
 import copy
 import math
@@ -18,6 +19,8 @@ _CACHED_AT_ONCE = 2**13
 """Tokens, since each row of a batch has its own copy of the header's cache."""
 _PADDING = 24
 """How many tokens of padding cost about as much as one more pass."""
+_WORTH_SHARING = 128
+"""The tokens that a common opening must save, to repay its own pass and the smaller batches."""
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
 
@@ -67,11 +70,8 @@ def _run(network: Any, context: Ids, jobs: Sequence[_Job], keep: _Keep) -> list[
         if options is None:
             results |= _in_batches(network, context, jobs, short, keep, None)
         else:
-            longer = [i for i in short if jobs[i].rows > 1]
-            later = _in_batches(network, context, jobs, longer, keep, options)
-            for i in short:
-                row = _host(keep(first, *_tensor(network, [(0,), jobs[i].text[:1] or (0,)])))
-                results[i] = np.concatenate([row, later[i]]) if i in later else row
+            chosen = {i: jobs[i] for i in short}
+            results |= _after_cache(network, context, chosen, keep, first, options)
     results |= _in_batches(network, context, jobs, whole, keep, None)
     if any(np.isnan(rows).any() for rows in results.values()):
         raise FloatingPointError(f"The model gave NaN in {network.dtype}.")
@@ -88,10 +88,68 @@ def _read_context(network: Any, context: Ids) -> tuple[torch.Tensor, dict[str, A
     return next(laws), {name: output[name]} if kinds and kinds <= _PLAIN_CACHES else None
 
 
+def _after_cache(
+    network: Any,
+    context: Ids,
+    jobs: dict[int, _Job],
+    keep: _Keep,
+    first: torch.Tensor,
+    cache: dict[str, Any],
+) -> dict[int, np.ndarray]:
+    """All the rows of each job, given the context's cache and the law `first` after it.
+
+    The prompts with 0, 1, ... demonstrations open alike, as do those that a search compares. So a
+    long common opening is read once, and becomes part of the context of the texts that have it.
+    """
+
+    def first_row(text: Ids) -> np.ndarray:
+        return _host(keep(first, *_tensor(network, [(0,), text[:1] or (0,)])))
+
+    results = {}
+    while trunk := _common_opening([job.text for job in jobs.values()]):
+        size, ids = len(trunk), _tensor(network, [trunk])
+        everywhere = torch.ones_like(ids, dtype=torch.bool)
+        output, laws = _pass(network, ids, everywhere, use_cache=True, **copy.deepcopy(cache))
+        rows, after, last = [first_row(trunk)], ids[0].roll(-1), first
+        for part in laws:
+            places = torch.arange(len(part), device=ids.device)
+            rows.append(_host(keep(part, places, after[places])))
+            after, last = after[len(part) :], part[-1:]
+        branches = {
+            i: _Job(job.text[size:], job.rows - size)
+            for i, job in jobs.items()
+            if job.text[:-1][:size] == trunk
+        }
+        longer = {name: output[name] for name in cache}
+        for i, rest in _after_cache(network, context + trunk, branches, keep, last, longer).items():
+            results[i] = np.concatenate([np.concatenate(rows)[:size], rest])
+        jobs = {i: job for i, job in jobs.items() if i not in branches}
+    later = _in_batches(network, context, jobs, [i for i in jobs if jobs[i].rows > 1], keep, cache)
+    for i, job in jobs.items():
+        row = first_row(job.text)
+        results[i] = np.concatenate([row, later[i]]) if i in later else row
+    return results
+
+
+def _common_opening(texts: Sequence[Ids]) -> Ids:
+    """The opening that saves most if it is read once, short of any text's end. It may be empty."""
+    nodes: dict[tuple[int, int], int] = {}
+    seen: collections.Counter[int] = collections.Counter()
+    most, best = _WORTH_SHARING, ((), 0)
+    for text in texts:
+        node = -1
+        for size, token in enumerate(text[:-1], 1):
+            node = nodes.setdefault((node, token), len(nodes))
+            if size * seen[node] > most:
+                most, best = size * seen[node], (text, size)
+            seen[node] += 1
+    return best[0][: best[1]]
+
+
 def _in_batches(
     network: Any,
     context: Ids,
-    jobs: Sequence[_Job],
+    jobs: Sequence[_Job] | dict[int, _Job],
     chosen: list[int],
     keep: _Keep,
     cache: dict[str, Any] | None,

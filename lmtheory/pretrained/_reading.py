@@ -1,11 +1,12 @@
 """From a model's scores to what its Bayes reader makes of a prompt."""
 
+import contextlib
 import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -25,8 +26,12 @@ from ._tokens import Ids, Pieces, TooLong
 Scoring = Literal["separate", "whole"]
 Evidence = Literal["outputs", "all"]
 
+T = TypeVar("T")
+
 _WHOLE_SUBSETS, _WHOLE_SHOWN = 64, 16
 """With whole-prompt scoring each subset costs a pass for each task."""
+
+_TOO_LONG = "The whole prompt is longer than the model's context, so each part is scored alone"
 
 
 class Answers(NamedTuple):
@@ -36,7 +41,7 @@ class Answers(NamedTuple):
     log_dominant: Float[np.ndarray, " answer"]
     """Under the task that dominates after all the demonstrations."""
     log_plain: Float[np.ndarray, " answer"]
-    """After the whole prompt, with no header."""
+    """After the whole prompt, with no header. NaN if that does not fit in the model's context."""
 
 
 class Reading(NamedTuple):
@@ -58,6 +63,8 @@ class Reading(NamedTuple):
     paths: PathPosterior | None
     """If the demonstrations have steps, the posterior over one task for each step."""
     warnings: tuple[str, ...]
+    scoring: Scoring
+    """The one that gave the posterior."""
 
 
 class Contributions(NamedTuple):
@@ -95,6 +102,10 @@ class _Setting(NamedTuple):
         chat = self.spec.chat_options if self.spec.chat else None
         return self.model._scores(headers, texts, chat=chat, answers=answers)
 
+    @property
+    def scoring(self) -> Scoring:
+        return "whole" if self.whole else "separate"
+
     def prompt(self, shown: int | None = None) -> Pieces:
         return _wording.joined(self.examples[:shown], self.query)
 
@@ -103,7 +114,7 @@ def read(
     spec: Spec,
     model: Model,
     *,
-    scoring: Scoring = "separate",
+    scoring: Scoring | None = None,
     path_prior: AbstractPrior | None = None,
     evidence: Evidence | None = None,
 ) -> Reading:
@@ -112,8 +123,9 @@ def read(
     Args:
         spec: The tasks and the prompt.
         model: The model.
-        scoring: "separate" scores each demonstration and the query alone after the header, as if a
-            newline reset the task. "whole" scores them one after another.
+        scoring: "whole" scores the demonstrations and the query one after another. It is the
+            default, unless they do not fit in the model's context together. "separate" scores each
+            alone after the header, as if a newline reset the task, and is often too sure.
         path_prior: For demonstrations with steps. By default each step draws from the prior.
         evidence: "outputs" counts only each output given its input, which is the default for
             pairs. "all" counts the inputs and the query too, which is the default otherwise.
@@ -133,7 +145,7 @@ def read(
     return reading
 
 
-def contributions(spec: Spec, model: Model, *, scoring: Scoring = "separate") -> Contributions:
+def contributions(spec: Spec, model: Model, *, scoring: Scoring | None = None) -> Contributions:
     """Find what the inputs, the outputs and the query each say about the task.
 
     Args:
@@ -144,17 +156,30 @@ def contributions(spec: Spec, model: Model, *, scoring: Scoring = "separate") ->
     Returns:
         Each part's log-likelihood under each task, whether or not `read` would count it.
     """
-    setting = _setting(spec, model, scoring, None)
-    texts = [setting.prompt()] if setting.whole else [*setting.examples, (setting.query,)]
-    return _parts(setting.scores(texts), setting.examples)
+
+    def find_parts(setting: _Setting) -> Contributions:
+        texts = [setting.prompt()] if setting.whole else [*setting.examples, (setting.query,)]
+        return _parts(setting.scores(texts), setting.examples)
+
+    parts, used = _by_scoring(find_parts, spec, model, scoring, None)
+    if scoring is None and used == "separate":
+        warnings.warn(f"{_TOO_LONG}.", stacklevel=2)
+    return parts
 
 
 def read_in_parts(
-    spec: Spec, model: Model, scoring: str, path_prior: AbstractPrior | None, evidence: str | None
+    spec: Spec,
+    model: Model,
+    scoring: str | None,
+    path_prior: AbstractPrior | None,
+    evidence: str | None,
 ) -> tuple[Reading, Contributions]:
     """`read` and `contributions` from the same passes, with no warning raised."""
-    setting = _setting(spec, model, scoring, evidence)
-    _, _, log_prior, whole, outputs, examples, query = setting
+    return _by_scoring(lambda x: _read(x, path_prior), spec, model, scoring, evidence)[0]
+
+
+def _read(setting: _Setting, path_prior: AbstractPrior | None) -> tuple[Reading, Contributions]:
+    spec, _, log_prior, whole, outputs, examples, query = setting
     if path_prior is not None and not spec.steps:
         raise ValueError("path_prior needs demonstrations that are lists [x, y1, ..., yL].")
     notes, num = _wording.mistakes(spec), len(examples)
@@ -168,7 +193,7 @@ def read_in_parts(
         if whole:
             raise
         scores, together = setting.scores(texts), []
-        notes.append("The whole prompt is longer than the model's context, so phi is not measured.")
+        notes.append(f"{_TOO_LONG}, and phi is not measured.")
     apart = scores[: num + 1]
     separately = _parts(apart, examples)
     jointly = _parts(together, examples) if together else separately
@@ -193,6 +218,7 @@ def read_in_parts(
         _answers(setting, np.asarray(posterior.log_probs)[-1], dominant),
         _paths(setting, together if whole else apart, path_prior) if spec.steps else None,
         (*notes, *_conflicts(setting, separately, jointly)),
+        setting.scoring,
     )
     return reading, parts
 
@@ -204,7 +230,7 @@ def choose_demonstrations(
     *,
     size: int | None = None,
     target: float | None = None,
-    scoring: Scoring = "separate",
+    scoring: Scoring | None = None,
     evidence: Evidence | None = None,
     repeats: bool = False,
 ) -> Lesson:
@@ -227,7 +253,17 @@ def choose_demonstrations(
     Returns:
         Their indices in the pool, the mass that they leave off the task, and what was searched.
     """
-    setting = _setting(spec, model, scoring, evidence)
+    choose = functools.partial(_choose, task=task, size=size, target=target, repeats=repeats)
+    lesson, used = _by_scoring(choose, spec, model, scoring, evidence)
+    if scoring is None and used == "separate":
+        warnings.warn(f"{_TOO_LONG} in the search of the pool.", stacklevel=2)
+    return lesson._replace(searched=f"{lesson.searched}, by {used} scoring")
+
+
+def _choose(
+    setting: _Setting, task: str | int, size: int | None, target: float | None, repeats: bool
+) -> Lesson:
+    spec = setting.spec
     intended = find(task, list(spec.tasks), "task")
     if not spec.pool:
         raise ValueError("There is no pool of demonstrations to choose from.")
@@ -265,6 +301,21 @@ def counts_outputs(spec: Spec, evidence: str | None) -> bool:
     return outputs
 
 
+def _by_scoring(
+    work: Callable[[_Setting], T],
+    spec: Spec,
+    model: Model,
+    scoring: str | None,
+    evidence: str | None,
+) -> tuple[T, Scoring]:
+    """The work's result, and its scoring. If none is asked for, it is whole where that fits."""
+    if scoring is None:
+        with contextlib.suppress(TooLong):
+            return work(_setting(spec, model, "whole", evidence)), "whole"
+    setting = _setting(spec, model, "separate" if scoring is None else scoring, evidence)
+    return work(setting), setting.scoring
+
+
 def _setting(spec: Spec, model: Model, scoring: str, evidence: str | None) -> _Setting:
     require(spec, Spec, "spec")
     require(model, Model, "model")
@@ -290,8 +341,11 @@ def _answers(setting: _Setting, log_posterior: np.ndarray, dominant: int) -> Ans
     before = prompt if setting.whole else (setting.query,)
     scores = setting.scores([(*before, x) for x in answers], answers=True)
     each = np.reshape([x.totals for x in scores], (len(answers), len(log_posterior)))
-    plain = setting.scores([(*prompt, x) for x in answers], answers=True, plain=True)
-    log_plain = np.array([x.totals.item() for x in plain])
+    try:
+        plain = setting.scores([(*prompt, x) for x in answers], answers=True, plain=True)
+        log_plain = np.array([x.totals.item() for x in plain])
+    except TooLong:
+        log_plain = np.full(len(answers), np.nan)
     return Answers(np.logaddexp.reduce(log_posterior + each, axis=1), each[:, dominant], log_plain)
 
 

@@ -11,6 +11,7 @@ from jaxtyping import Float
 from .._evaluation.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
 from .._inference import naming
 from .._inference.language import Language
+from .._numerics.laws import as_laws
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
 from .._text.prompt import Prompt
 from .._text.tokens import stack
@@ -148,7 +149,7 @@ def _log_joints(language: Language, prompts: Sequence[Parts]) -> Float[np.ndarra
     texts = stack([each.joined() for each in prompts])
     filled = texts[np.arange(1 << (len(texts) - 1).bit_length()) % len(texts)]
     log_likelihoods = np.asarray(language.task_log_likelihoods(filled))[: len(texts)]
-    return np.asarray(language.log_prior) + log_likelihoods
+    return np.asarray(as_laws(language.log_prior)) + log_likelihoods
 
 
 _each_size = jax.jit(jax.vmap(_bounds.in_context, (None, None, None, 0, 0, None)))
