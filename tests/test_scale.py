@@ -183,7 +183,7 @@ def test_a_million_tasks_and_ten_million_tokens():
 
 def test_mistakes_are_explained():
     language, tokens = lt.zoo.markov_pool(100_000, 2), np.zeros((64, 256), np.int32)
-    with pytest.raises(ValueError, match=r"24\.5 GiB.*posterior"):
+    with pytest.raises(ValueError, match=r"24\.5 GiB.*fewer or shorter"):
         language.posterior_trajectory(tokens)
     with pytest.raises(ValueError, match="one task for each index"):
         lt.GeneratedTasks(lambda _: coins().tasks, 5)

@@ -20,7 +20,7 @@ from .._numerics.containers import require_no_names
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
 from .._numerics.laws import LAWS, Lawful, lawful
-from .._numerics.limits import check_size, check_work
+from .._numerics.limits import MAX_ELEMENTS, check_size, check_work
 from .._numerics.logspace import float_dtype, least_finite, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
@@ -256,11 +256,13 @@ class _Changes(Kernel):
 
     def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
         tasks, time = self.tasks, tokens.shape[1]
+        remedy = "With change points the cost is the cube of the length. Cut the text shorter."
+        if self._kept(time) <= MAX_ELEMENTS:
+            remedy += " Or read each token's task off smoothed_beliefs, which costs the square."
         check_work(
             _DECODING_OPERATIONS * time**2 * tasks._room * tasks.num_tasks * len(tasks.log_prior),
             "Decoding a text of this length",
-            "With change points the cost is the cube of the length. Cut the text shorter, or take "
-            "each token's likeliest task from smoothed_beliefs, which costs the square.",
+            remedy,
         )
         return runs.decode(*self._evidence(tokens), tokens)
 
