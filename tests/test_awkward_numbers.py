@@ -187,3 +187,10 @@ def test_ties_go_to_the_lowest_index(repeats, dtype):
     for tokens in ([0] * repeats + [1] * repeats, [1] * repeats + [0] * repeats):
         assert coins().posterior(tokens).dominant == 0
         assert coins().posterior_trajectory(tokens).dominant[-1] == 0
+
+
+def test_a_table_may_be_a_pytorch_tensor_that_numpy_refuses():
+    torch = pytest.importorskip("torch")
+    for kind in torch.float32, torch.bfloat16:
+        table = torch.tensor([[0.25, 0.75]], dtype=kind, requires_grad=True)
+        assert_close(lt.NGramTasks(table).transitions, [[0.25, 0.75]])

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from .limits import check_size
@@ -25,6 +26,10 @@ def unwrapped(values: Any, name: str, hidden: int | None = None) -> Any:
         if hidden is None or values.dtype.kind not in "iu":
             raise ValueError(f"{name} has masked entries. Say what they are with .filled(value).")
         return values.astype(np.int64).filled(hidden)
+    if hasattr(values, "detach"):  # A PyTorch tensor, perhaps with a gradient or on a GPU.
+        if str(values.dtype) == "torch.bfloat16":  # NumPy has that only through JAX.
+            return values.float().numpy(force=True).astype(jnp.bfloat16)
+        return values.numpy(force=True)
     if hasattr(values, "toarray"):  # A scipy.sparse matrix.
         check_size(values.shape, f"As a dense table, {name}", "Use fewer states.")
         return values.toarray()
