@@ -139,6 +139,15 @@ def test_mistral_common_s_tokenizer_is_never_picked(tmp_path, monkeypatch):
     near(scores(tmp_path), expected)
 
 
+def test_a_mistral_tokenizer_that_names_no_start_token_opens_with_its_own(tmp_path):
+    import transformers
+
+    networks.save(tmp_path, "mistral")
+    core = networks.tokenizer("bytes").backend_tokenizer
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core).save_pretrained(tmp_path)
+    assert networks.ids_read(lt.pretrained.Model(tmp_path), "a", "b")[0] == 1
+
+
 def test_jax_leaves_room_on_a_gpu(tmp_path):
     """JAX reads the setting when it starts, which must not be before the model is made."""
     code = (

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -140,3 +141,12 @@ def test_a_map_from_input_to_output(columns, load):
 def test_a_refusal_gives_the_cause(content, columns, message, load):
     with pytest.raises((ValueError, TypeError), match=message):
         load("rows", content, *columns)
+
+
+def test_a_spec_reads_a_series_prior_by_name():
+    def prior(index):
+        return lt.pretrained.Spec({"x": "a", "y": "b"}, prior=pd.Series([0.75, 0.25], index)).prior
+
+    assert (prior(["y", "x"]), prior(None)) == ((0.25, 0.75), (0.75, 0.25))
+    with pytest.raises(ValueError, match="'z'"):
+        prior(["z", "x"])

@@ -10,8 +10,10 @@ from typing import Any, final
 
 import numpy as np
 
+from .._numerics.containers import labels_of
 from .._numerics.tables import normalized
 from .._text.documents import check_keys, number, read_document, show
+from .._text.labelled import by_name
 from .._text.names import as_names, canonical
 from ._files import load_demonstrations
 
@@ -199,10 +201,12 @@ def _prior(prior: Any, names: tuple[str, ...]) -> tuple[float, ...] | None:
     if prior is None:
         return None
     if isinstance(prior, Mapping):
-        by_name = {canonical(str(name)): value for name, value in prior.items()}
-        check_keys(by_name, "prior", names, required=names)
-        items = [(by_name[name], f"prior.{name}") for name in names]
+        named = {canonical(str(name)): value for name, value in prior.items()}
+        check_keys(named, "prior", names, required=names)
+        items = [(named[name], f"prior.{name}") for name in names]
     else:
+        if labels_of(prior) is not None:
+            prior = by_name(prior, names, len(names), "task", "prior")
         items = _items(prior.tolist() if hasattr(prior, "tolist") else prior, "prior")
     if len(items) != len(names):
         raise ValueError(f"prior has {len(items)} entries for {len(names)} tasks.")
