@@ -15,6 +15,7 @@ from .._numerics.limits import WORKING_ELEMENTS, count, positive
 from .._numerics.module import Module
 from .._numerics.tables import TableLike
 from .._storage.saving import saved_as
+from ._least_squares import least_squares
 from ._points import PointEstimate, Points, as_points, each_prompt
 from ._priors import Gaussian
 
@@ -57,18 +58,7 @@ class LeastSquares(_AbstractRule):
     """The weights of least squared error and, among those, of least norm."""
 
     def _one(self, points: Points) -> Array:
-        size = points.x.shape[1]
-
-        def step(triangle: Array, point: Points) -> tuple[Array, Array]:
-            # The R of a QR decomposition holds all the pairs so far, and does not square them.
-            row = jnp.where(point.mask, jnp.append(point.x, point.y), 0.0)
-            return jnp.linalg.qr(jnp.vstack([triangle, row]), mode="r"), triangle
-
-        # The solves wait for the decompositions. Two batched LAPACK calls at once can deadlock
-        # jaxlib's threads, which is also why these rules are not shared among the cores.
-        _, each = lax.scan(step, jnp.zeros((size + 1, size + 1), points.x.dtype), points)
-        weights = jnp.linalg.pinv(each[..., :-1]) @ each[..., -1:]
-        return jnp.sum(points.x * weights[..., 0], axis=1)
+        return least_squares(points, 0.0)
 
 
 @saved_as("ridge", settings=["penalty"])
@@ -87,8 +77,15 @@ class Ridge(_AbstractRule):
 
     def _one(self, points: Points) -> Array:
         if not self.penalty:
-            return LeastSquares()._one(points)
-        return Gaussian(points.x.shape[1], self.penalty**0.5).predict(*points).mean
+            return least_squares(points, 0.0)
+        eps = float(jnp.finfo(points.x.dtype).eps)
+        means = Gaussian(points.x.shape[1], max(self.penalty**0.5, eps)).predict(*points).mean
+        if self.penalty > eps**0.5:
+            return means
+        # Where an x repeats, that quick filter is off by its rounding over the penalty. It still
+        # gives the gradient, which a decomposition of deficient rank lacks.
+        exact = least_squares(lax.stop_gradient(points), self.penalty)
+        return exact + (means - lax.stop_gradient(means))
 
 
 @saved_as("averaging")

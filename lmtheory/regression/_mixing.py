@@ -43,11 +43,14 @@ class Likelihoods(NamedTuple):
         most = jnp.max(jnp.where(self.logs.total > -jnp.inf, self.hits, 0), axis=1)
         return self.logs.only_if(self.hits == most[:, None]), most
 
-    def after(self, guess: Guess, counts: Array, shift: Any = 0.0) -> "Likelihoods":
-        term = jnp.where(counts[:, None], guess.log_density, 0.0) - shift
+    def plus(self, term: Array) -> "Likelihoods":
         # In float64 the second float is not worth another array.
         wide = term.dtype == jnp.float64
         logs = self.logs._replace(total=self.logs.total + term) if wide else self.logs.add(term)
+        return self._replace(logs=logs)
+
+    def after(self, guess: Guess, counts: Array) -> "Likelihoods":
+        logs = self.plus(jnp.where(counts[:, None], guess.log_density, 0.0)).logs
         if self.hits is None or guess.hits is None:
             return Likelihoods(logs, None)
         return Likelihoods(logs, self.hits + jnp.where(counts[:, None], guess.hits, 0))
@@ -57,14 +60,14 @@ def forecast(
     tasks: Known | Normal, log_prior: Array, points: Points, eps: float, run: Execution
 ) -> Forecast:
     def work(tile: Tile) -> Forecast:
-        family, batch = tile.tasks, tile.shape[0]
+        family, start = tile.tasks, tile.tasks.start(tile.rows)
         log_weights = jnp.broadcast_to(tile.log_weights, tile.shape)
 
         def step(state: Any, point: Points) -> tuple[Any, Guess]:
             return family.step(state, *point, eps)
 
         inputs = _by_point(tile.rows)
-        return _mix(log_weights, step, family.start(batch), inputs, inputs.mask, family.noiseless)
+        return _mix(log_weights, step, start, inputs, inputs.mask, family.noiseless)
 
     def merge(first: Forecast, second: Forecast, rows: Points) -> Forecast:
         return combined([first, second], rows.mask)
@@ -88,7 +91,7 @@ def likelihoods(
             return (state, carry[1].after(guess, point.mask)), None
 
         nothing = _nothing(jnp.zeros(tile.shape, points.y.dtype), tile.tasks.noiseless)
-        start = tile.tasks.start(tile.shape[0]), nothing
+        start = tile.tasks.start(tile.rows), nothing
         return lax.scan(jax.checkpoint(step), start, _by_point(tile.rows))[0][1], None
 
     return tiling.per_task(work, Tile(tasks, log_prior, points), _cost(tasks, points), run, 1)[0]
@@ -102,31 +105,35 @@ def _mix(
     mask: Array,
     hits: bool,
 ) -> Forecast:
-    def weigh(now: Likelihoods) -> tuple[Array, tuple[Array, Array, Array]]:
+    def weigh(now: Likelihoods) -> tuple[Likelihoods, Array, tuple[Array, ...]]:
+        # The leader's log is taken off as we go, so the sums stay small where they count.
         logs, most = now.leading()
-        top = finite_max(logs.total)
-        weights = logs.total - top
-        weights = jnp.exp(weights if top.dtype == jnp.float64 else weights + logs.error)
-        return weights, (top, jnp.sum(weights, axis=1), most)
+        shift = finite_max(logs.total)
+        now = now.plus(-shift)
+        logs = now.leading()[0].total
+        # After a term of -1e10, what the second float held may itself be in the hundreds.
+        top = jnp.zeros_like(shift) if logs.dtype == jnp.float64 else finite_max(logs)
+        weights = jnp.exp(logs - top)
+        total = jnp.sum(weights, axis=1)
+        return now, weights, (total, shift[:, 0], top[:, 0], most)
 
     def step(carry: tuple[Any, Likelihoods], here: tuple) -> tuple[tuple, tuple]:
-        (state, guess), (weights, sizes) = guesses(carry[0], here[0]), weigh(carry[1])
-        total = jnp.where(sizes[1] > 0, sizes[1], 1.0)
+        (state, guess), (now, weights, sizes) = guesses(carry[0], here[0]), weigh(carry[1])
+        total = jnp.where(sizes[0] > 0, sizes[0], 1.0)
         mean = jnp.sum(weights * guess.mean, axis=1) / total
         spread = guess.variance + (guess.mean - mean[:, None]) ** 2
-        # The leader's log is taken off as we go, so the sums stay small where they count.
-        after = carry[1].after(guess, here[1], sizes[0])
-        return (state, after), (mean, jnp.sum(weights * spread, axis=1) / total, sizes)
+        variance = jnp.sum(weights * spread, axis=1) / total
+        return (state, now.after(guess, here[1])), (mean, variance, sizes)
 
     first = start, _nothing(log_prior, hits)
     (_, last), (mean, variance, sizes) = lax.scan(jax.checkpoint(step), first, (inputs, mask))
-    tops, totals, most = (
-        jnp.concatenate([x, y[None]]) for x, y in zip(sizes, weigh(last)[1], strict=True)
+    totals, shifts, tops, most = (
+        jnp.concatenate([x, y[None]]) for x, y in zip(sizes, weigh(last)[2], strict=True)
     )
-    logs, alive = safe_log(totals), totals[1:] > 0
-    log_density = tops[1:, :, 0] + (logs[1:] - jnp.where(alive, logs[:-1], 0.0))
+    logs, alive = tops + safe_log(totals), totals[1:] > 0
+    log_density = shifts[1:] + (logs[1:] - jnp.where(alive, logs[:-1], 0.0))
     log_density = jnp.where(mask | ~alive, log_density, 0.0)
-    return Forecast(tops[0, :, 0] + logs[0], mean.T, variance.T, log_density.T, jnp.diff(most.T))
+    return Forecast(shifts[0] + logs[0], mean.T, variance.T, log_density.T, jnp.diff(most.T))
 
 
 def _nothing(log_weights: Array, hits: bool) -> Likelihoods:

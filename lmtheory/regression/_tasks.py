@@ -2,14 +2,14 @@
 
 With no noise a law can shrink to one value. A task that predicts y exactly has a *hit*, and is
 then infinitely more likely than one that gave y a mere density. So a likelihood is a count of hits
-and a log: the limit of small noise, with no small number standing in for it.
+and a log: the limit of small noise, with no small number standing in for it. In that limit a hit
+has a variance of some multiple of the noise's, and the log holds the density that this leaves it.
 """
 
 import math
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -17,9 +17,9 @@ from jaxtyping import Array, Float, Int
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import HIGHEST
 from .._numerics.module import replaced
-
-_SLACK = 16
-"""How many rounding errors still count as zero."""
+from ._points import Points
+from ._roots import Matrix, Vector, before, observe, total, triangular, zeroed
+from ._rounding import SLACK, Rounding
 
 
 class Guess(NamedTuple):
@@ -51,7 +51,7 @@ class Known(eqx.Module):
     def subfamily(self, indices: Any) -> "Known":
         return replaced(self, weights=self.weights[indices])
 
-    def start(self, batch: int) -> None:
+    def start(self, points: Points) -> None:
         return None
 
     def step(self, _: None, x: Array, y: Array, counts: Array, eps: float) -> tuple[None, Guess]:
@@ -60,22 +60,21 @@ class Known(eqx.Module):
             self.noise.astype(x.dtype)[None, None] ** 2,
         )
         mean = jnp.matmul(x, weights.T, precision=HIGHEST)
-        slack = None
+        residual, hit = y[:, None] - mean, None
         if self.noiseless:
-            slack = _SLACK * eps * jnp.matmul(jnp.abs(x), jnp.abs(weights.T), precision=HIGHEST)
-        return None, _guess(mean, variance, y[:, None] - mean, slack)
+            sizes = jnp.matmul(jnp.abs(x), jnp.abs(weights.T), precision=HIGHEST)
+            hit = (variance == 0) & (jnp.abs(residual) <= SLACK * eps * sizes)
+        return None, _guess(mean, variance, residual, hit)
 
 
 class _Belief(NamedTuple):
-    """The law of the weights. Prompts and tasks are the last two axes, for a CPU's vector units."""
+    """The law of the weights. The last two are kept only if the noise may be 0."""
 
-    mean: Float[Array, "size batch task"]
-    root: Float[Array, "size size batch task"]
-    """The covariance is `root @ root.T`, so rounding cannot make it indefinite."""
-    echoes: Float[Array, "size size batch task"] | None
-    """With no noise: how the mean would move with a rounding error in each point that moved it."""
-    travel: Float[Array, "batch task"] | None
-    """With no noise: the squared distance of the mean from the prior's, in prior deviations."""
+    mean: Vector
+    root: Matrix
+    fine: Matrix | None
+    """The root of the covariance that a small noise would add, over the noise."""
+    rounding: Rounding | None
 
 
 @final
@@ -95,75 +94,76 @@ class Normal(eqx.Module):
 
     @property
     def lane(self) -> int:
-        return 16 + 6 * self.root.size
+        return 16 + (12 if self.noiseless else 6) * self.root.size
 
     def subfamily(self, indices: Any) -> "Normal | None":
         return None if self.supports is None else replaced(self, supports=self.supports[indices])
 
-    def start(self, batch: int) -> _Belief:
-        lanes = batch, self.num_tasks
+    def start(self, points: Points) -> _Belief:
+        lanes = len(points.y), self.num_tasks
         mean, root = (
             jnp.broadcast_to(x[..., None, None], x.shape + lanes) for x in (self.mean, self.root)
         )
         if not self.noiseless:
             return _Belief(mean, root, None, None)
-        return _Belief(mean, root, jnp.zeros_like(root), jnp.zeros_like(mean[0]))
+        if self.supports is None:
+            scales = jnp.max(jnp.abs(points.x), axis=1, where=points.mask[..., None], initial=0)
+            root = triangular(root, scales.T[..., None])
+        rounding = lax.stop_gradient(Rounding.of(mean, root))
+        return _Belief(mean, root, jnp.zeros_like(root), rounding)
 
     def step(
         self, belief: _Belief, x: Array, y: Array, counts: Array, eps: float
     ) -> tuple[_Belief, Guess]:
         x = x.T[..., None] if self.supports is None else x[:, self.supports.T].swapaxes(0, 1)
-        mean, root, echoes, travel = belief
-        noise, counts = self.noise.astype(x.dtype), counts[:, None]
-        centre, spread = _total(x * mean), _total(x[:, None] * root)
-        residual, doubt, slack = y[:, None] - centre, _total(spread**2), None
-        size = heard = x  # Only a noiseless filter reads these.
-        if echoes is not None and travel is not None:
-            size = jnp.sqrt(_total(_total(jnp.abs(x[:, None] * self.root[..., None, None])) ** 2))
-            size, heard = lax.stop_gradient((size, _total(x[:, None] * echoes)))
-            rounding = _SLACK * eps * jnp.sqrt(size**2 + _total(heard**2))
-            doubt = jnp.where((noise == 0) & (doubt <= rounding**2), 0.0, doubt)
-            given = jnp.abs(y[:, None]) + _total(jnp.abs(x * self.mean[:, None, None]))
-            slack = lax.stop_gradient(rounding * jnp.sqrt(travel) + _SLACK * eps * given)
-        variance, learns = doubt + noise**2, counts & (doubt > 0)
-
-        # A reflection turns all that x sees of the root into one column, which then shrinks. With
-        # no noise it becomes exactly 0, where subtracting a projection would leave its rounding.
-        spread, total = jnp.where(learns[None], spread, 0.0), jnp.where(learns, variance, 1.0)
-        length, pivot = jnp.sqrt(jnp.where(learns, doubt, 1.0)), _largest(spread)
-        mirror = spread + jnp.where(pivot, jnp.where(spread < 0, -1.0, 1.0) * length[None], 0.0)
-        gain = _total(root.swapaxes(0, 1) * spread[:, None]) / total[None]
-        image = _total(root.swapaxes(0, 1) * mirror[:, None]) * (2 / _total(mirror**2))[None]
-        turned = root - image[:, None] * mirror[None]
-        turned = jnp.where(pivot[None], turned * (noise * lax.rsqrt(total))[None, None], turned)
-        root, mean = jnp.where(learns[None, None], turned, root), mean + gain * residual[None]
-        if echoes is not None and travel is not None:
-            fresh = (pivot & learns[None])[None]
-            echoes = jnp.where(
-                fresh, (gain * size[None])[:, None], echoes - gain[:, None] * heard[None]
-            )
-            echoes, travel = lax.stop_gradient(
-                (echoes, travel + jnp.where(learns, residual**2 / total, 0.0))
-            )
-        return _Belief(mean, root, echoes, travel), _guess(centre, variance, residual, slack)
+        noise, y, counts = self.noise.astype(x.dtype), y[:, None], counts[:, None]
+        if self.noiseless:
+            return _exact_step(belief, x, y, counts, noise, eps)
+        centre, spread = total(x * belief.mean), before(x, belief.root)
+        update, residual = observe(belief.root, spread, noise, counts), y - centre
+        belief = belief._replace(mean=belief.mean + update.gain * residual[None], root=update.root)
+        return belief, _guess(centre, total(spread**2) + noise**2, residual)
 
 
-def _guess(mean: Array, variance: Array, residual: Array, slack: Array | None) -> Guess:
-    """`slack` is the largest residual that is a hit, if the variance may be 0."""
-    wide = variance if slack is None else jnp.where(variance > 0, variance, 1.0)
-    log_density = residual**2 * (-0.5 / wide) - 0.5 * fast_log(2 * math.pi * wide)
-    if slack is None:
+def _exact_step(
+    belief: _Belief, x: Vector, y: Array, counts: Array, noise: Array, eps: float
+) -> tuple[_Belief, Guess]:
+    """The step for a noise that may be 0. Then a new x is learned from, and an old one is a test."""
+    mean, root, fine, rounding = belief
+    assert fine is not None and rounding is not None
+    centre, spread, heard = total(x * mean), before(x, root), before(x, fine)
+    margins = lax.stop_gradient(rounding.margins(x, y, eps))
+    spread = zeroed(spread, (noise == 0) & (spread**2 <= margins.spread))
+    residual, variance = y - centre, total(spread**2) + noise**2
+    hit, learns = (variance == 0) & (residual**2 <= margins.residual), counts & (variance > 0)
+
+    def learn(mean: Vector, root: Matrix, fine: Matrix, rounding: Rounding) -> _Belief:
+        update = observe(root, spread, noise, counts)
+        mean, gain = mean + update.gain * residual[None], update.gain[:, None]
+        surprise = jnp.where(learns, residual**2 / jnp.where(learns, variance, 1.0), 0.0)
+        rounding = lax.stop_gradient(rounding.learned(x, margins.shares, update, mean, surprise))
+        # The column that the root gives up goes to the fine root.
+        fine = jnp.where(update.pivot[None], gain, fine - gain * heard[None])
+        return _Belief(mean, update.root, fine, rounding)
+
+    # A hit keeps the rounding of the first few points from being extrapolated for ever, and it
+    # teaches the fine root as a noise of 1 would.
+    mean += margins.gain * lax.stop_gradient(jnp.where(hit & counts, residual, 0.0))[None]
+    fine = observe(fine, heard, jnp.ones_like(noise), hit & counts).root
+    # Once the weights are settled, which takes few points, half of the work can be left out.
+    belief = lax.cond(learns.any(), learn, _Belief, mean, root, fine, rounding)
+    return belief, _guess(centre, variance, residual, hit, 1 + total(heard**2))
+
+
+def _guess(
+    mean: Array, variance: Array, residual: Array, hit: Array | None = None, multiple: Any = 1.0
+) -> Guess:
+    """A hit, if the variance may be 0, has that `multiple` of a small noise's variance."""
+    wide = 2 * math.pi * variance
+    wide = wide if hit is None else jnp.where(variance > 0, wide, multiple)
+    log_height = -0.5 * fast_log(wide)
+    log_density = log_height + residual**2 * (-math.pi / wide)
+    if hit is None:
         return Guess(mean, variance, log_density, None)
-    hit = (variance == 0) & (jnp.abs(residual) <= slack)
-    log_density = jnp.where(variance == 0, jnp.where(hit, 0.0, -jnp.inf), log_density)
+    log_density = jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), log_density)
     return Guess(mean, variance, log_density, hit.astype(jnp.int32))
-
-
-def _total(terms: Array) -> Array:
-    """The sum over the first axis. As a product it is kept, where XLA would redo a fused sum."""
-    return jnp.tensordot(jnp.ones(len(terms), terms.dtype), terms, 1, precision=HIGHEST)
-
-
-def _largest(values: Array) -> Array:
-    """True at the first entry of the greatest size, along the first axis."""
-    return jax.nn.one_hot(jnp.argmax(jnp.abs(values), axis=0), len(values), axis=0, dtype=bool)
