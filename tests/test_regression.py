@@ -103,7 +103,7 @@ def test_no_noise_is_the_limit_of_little_noise(name):
         found = prior.predict(x, x @ weights)
         assert_close(np.array(found[:2]), rows[:2])
         hits = np.round(rows[2] / 68.1586)  # Each adds the log-density of the noise at 0.
-        assert np.abs(found.log_density - (rows[2] - 68.1586 * hits)).max() < 2
+        np.testing.assert_allclose(found.log_density, rows[2] - 68.1586 * hits, atol=1e-4)
         assert_close(prior.posterior(x, x @ weights).probs, np.exp(log_probs))
 
 

@@ -13,7 +13,7 @@ from .._text.tokens import PAD, as_batch, as_tokens
 from .._text.vocabulary import Text
 from . import simplex
 from .intervals import with_intervals
-from .predictor import Predictor, kl, predictions
+from .predictor import Predictor, kl, mass_outside, predictions
 
 
 class StrategyWeights(NamedTuple):
@@ -26,6 +26,9 @@ class StrategyWeights(NamedTuple):
     low: dict[str, float]
     """With `high`, a 95% interval for each weight, over the texts. NaN for fewer than 16."""
     high: dict[str, float]
+    outside: float | None = None
+    """The mean probability that a pretrained model gave to tokens that are not the language's. The
+    fit is to what is left, scaled up, and means little if this is large. For others it is None."""
 
 
 def kl_curves(
@@ -46,6 +49,8 @@ def kl_curves(
     Returns:
         A table with the columns `predictor`, `position` (the tokens read), `kl` in nats, `kl_low`
         and `kl_high`. `lt.plot.curves(table, "kl", x="position", by="predictor")` draws it.
+        The ends are NaN at a position that fewer than 16 texts reach. With a pretrained model
+        there is also `outside`, its mean probability of tokens that are not the language's.
 
     Example:
         ```python
@@ -57,11 +62,16 @@ def kl_curves(
         ```
     """
     ids, tables = _texts(reference, named(predictors), tokens), {}
-    for name, predictor in predictors.items():
-        nats, mask = (np.asarray(x).T for x in kl(reference, predictor, ids))
-        kept = mask.any(axis=1)
+    found = {name: kl(reference, predictor, ids) for name, predictor in predictors.items()}
+    for name, divergence in found.items():
+        kept = np.asarray(divergence.mask).any(axis=0)
+        nats, mask = (np.asarray(x).T[kept] for x in (divergence.nats, divergence.mask))
         tables[name] = {"position": np.flatnonzero(kept)}
-        tables[name] |= with_intervals("kl", nats[kept], confidence, mask[kept])
+        tables[name] |= with_intervals("kl", nats, confidence, mask)
+        if any(each.outside is not None for each in found.values()):
+            outside = 0.0 if divergence.outside is None else divergence.outside
+            outside = np.broadcast_to(outside, divergence.mask.shape).T[kept]
+            tables[name]["outside"] = outside.mean(axis=1, dtype=np.float64, where=mask)
     return combine("predictor", tables)
 
 
@@ -71,8 +81,8 @@ def strategy_weights(
     """Explain a model's predictions as a mixture of known strategies (Park et al., 2025).
 
     The weights minimise the mean of KL(model || sum of weight * predictor) over every position of
-    the texts. There is a warning if two strategies agree so well that their weights could be
-    swapped. Call it outside `jit`.
+    the texts. If some strategies agree so well that their weights could be swapped, their intervals
+    run from 0 to all that they share, and a warning names them. Call it outside `jit`.
 
     Args:
         model: The predictor to explain.
@@ -124,7 +134,9 @@ def strategy_weights(
         return simplex.Local(slopes, np.array([part @ part.T for part in parts]))
 
     weights, value, low, high = simplex.fit(list(predictors), loss, local)
-    return StrategyWeights(weights, max(value, 0.0), low, high)
+    outside = mass_outside(ids, model, *predictors.values())
+    outside = None if outside is None else float(outside[cells.any(axis=2)].mean(dtype=np.float64))
+    return StrategyWeights(weights, max(value, 0.0), low, high, outside)
 
 
 def named(predictors: Any) -> list[Any]:

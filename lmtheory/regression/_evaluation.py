@@ -10,7 +10,7 @@ from .._evaluation.foreign import is_foreign
 from .._evaluation.intervals import with_intervals
 from .._evaluation.strategies import named
 from .._numerics.limits import choice, require
-from .._numerics.tables import as_known_table, is_traced
+from .._numerics.tables import as_array, as_known_table, is_traced
 from .._text.columns import Columns, combine
 from ._points import Points, Prompts, as_points
 from ._prior import AbstractRegressionPrior
@@ -40,7 +40,8 @@ def error_curves(
 ) -> Columns:
     """How each predictor does as the examples add up. Call it outside `jit`.
 
-    Errors are squared, and divided by the dimension, or under `Sparse` by `nonzero`.
+    Errors are squared, and divided by the dimension, or under `Sparse` by `nonzero`. A `Mixture`
+    takes the mean of its parts' divisors, by their probabilities.
 
     Args:
         prior: The reference. The sample may come from another.
@@ -52,8 +53,9 @@ def error_curves(
 
     Returns:
         A table with the columns `predictor`, `examples`, `error`, and `distance`, which is the same
-        from the prior's posterior mean. The last two come with `_low` and `_high`. The distance is
-        NaN where the prior cannot explain the sample.
+        from the prior's posterior mean. The last two come with `_low` and `_high`, which are NaN
+        for fewer than 16 prompts. Points that are left out do not count as examples. The distance
+        is NaN where the prior cannot explain the sample.
 
     Example:
         ```python
@@ -72,15 +74,15 @@ def error_curves(
         require(sample, Prompts, "sample")
         weights = as_known_table(sample.weights, "sample.weights").reshape(len(targets), 1, -1)
         targets = np.sum(points.x * weights, axis=-1)
-    bayes, kept = np.asarray(prior.predict(*points, throw=False).mean), points.mask.any(axis=0)
-    tables = {}
+    bayes, tables = np.asarray(prior.predict(*points, throw=False).mean), {}
+    # Each prompt's own points go to the front, so that column k follows k examples.
+    order = np.argsort(~points.mask, axis=1, kind="stable")[:, : points.mask.sum(axis=1).max()]
+    counted = np.take_along_axis(points.mask, order, axis=1).T
     for name, predictor in predictors.items():
-        means, tables[name] = _guesses(predictor, points), {"examples": np.flatnonzero(kept)}
+        means, tables[name] = _guesses(predictor, points), {"examples": np.arange(len(counted))}
         for column, wanted in (("error", targets), ("distance", bayes)):
-            errors = ((means - wanted) ** 2).T[kept] / prior._scale
-            tables[name] |= with_intervals(
-                column, errors, confidence, points.mask.T[kept], within=(0, np.inf)
-            )
+            errors = np.take_along_axis((means - wanted) ** 2, order, axis=1).T / prior._scale
+            tables[name] |= with_intervals(column, errors, confidence, counted, within=(0, np.inf))
     return combine("predictor", tables)
 
 
@@ -89,8 +91,8 @@ def strategy_weights(
 ) -> ErrorWeights:
     """Explain a model's guesses as an average of known rules, by least squares.
 
-    There is a warning if two rules agree so well that their weights could be swapped. Call it
-    outside `jit`.
+    If some rules agree so well that their weights could be swapped, their intervals run from 0 to
+    all that they share, and a warning names them. Call it outside `jit`.
 
     Args:
         model: The predictor to explain.
@@ -129,7 +131,7 @@ def _flat(sample: Any, mask: Any) -> Points:
     if not points.mask.any():
         raise ValueError("There are no points to average over.")
     # Each keeps its own precision, by which a noiseless prior judges what is exact.
-    kinds = [np.result_type(np.asarray(x).dtype, np.float32) for x in sample[:2]] + [bool]
+    kinds = [np.result_type(as_array(x, "sample").dtype, np.float32) for x in sample[:2]] + [bool]
     rank = points.y.ndim - 1
     return Points(
         *(x.reshape(-1, *x.shape[rank:]).astype(k) for x, k in zip(points, kinds, strict=True))
@@ -140,4 +142,4 @@ def _guesses(predictor: Any, points: Points) -> np.ndarray:
     """A mask that only pads the ends changes no guess that counts, so a user's own needs none."""
     holes = np.any(~points.mask[:, :-1] & points.mask[:, 1:])
     mask = points.mask if holes or not is_foreign(predictor) else None
-    return np.asarray(means_of(predictor, points.x, points.y, mask), np.float64)
+    return as_known_table(means_of(predictor, points.x, points.y, mask), "The guesses")

@@ -4,11 +4,11 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import random
+from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.limits import check_size
-from .._numerics.logspace import float_dtype
+from .._numerics.logspace import HIGHEST, float_dtype, range_of
 from .._numerics.tables import Table, as_parameter, as_table
 
 
@@ -21,7 +21,7 @@ def finite(values: Any, name: str) -> Table:
     table = as_table(values, name)
     if (
         isinstance(table, np.ndarray)
-        and (bad := ~(np.abs(table) <= np.finfo(float_dtype()).max)).any()
+        and (bad := ~(np.abs(table) <= range_of(float_dtype()).max)).any()
     ):
         raise ValueError(f"{name} holds {table[bad][0]}, and must be finite in {float_dtype()}.")
     return table
@@ -31,7 +31,7 @@ def as_noise(noise: Any) -> Float[Array, ""]:
     value = finite(noise, "noise")
     if value.ndim or (isinstance(value, np.ndarray) and value < 0):
         raise ValueError(f"noise is a standard deviation: one number of at least 0, not {noise}.")
-    if isinstance(value, np.ndarray) and 0 < value < (least := np.finfo(float_dtype()).tiny ** 0.4):
+    if isinstance(value, np.ndarray) and 0 < value < (least := range_of(float_dtype()).tiny ** 0.4):
         raise ValueError(
             f"noise is {noise}, whose square {float_dtype()} loses. Use 0 or {least:.0e}."
         )
@@ -41,7 +41,7 @@ def as_noise(noise: Any) -> Float[Array, ""]:
 def root_of(covariance: Any, size: int, name: str) -> Float[Array, "size size"]:
     """A matrix R with R R^T = the covariance, which is a number, a diagonal or a matrix.
 
-    A traced matrix must be positive definite. A known one may be singular.
+    The matrix may be singular. A traced one cannot be checked, and gives NaN if it is indefinite.
     """
     check_size((size, size), name, "Lower the dimension.", 2**26)
     table = finite(covariance, name)
@@ -49,11 +49,12 @@ def root_of(covariance: Any, size: int, name: str) -> Float[Array, "size size"]:
         raise ValueError(
             f"{name} must be a number, [{size}] or [{size}, {size}], not {table.shape}."
         )
+    coarse = getattr(covariance, "dtype", None) == np.float32 or table.dtype == np.float32
+    rounding = 4 * size * float(np.finfo(np.float32 if coarse else np.float64).eps)
     if not isinstance(table, np.ndarray):
-        whole = table.ndim == 2
-        return (
-            jnp.linalg.cholesky(table) if whole else jnp.diag(jnp.broadcast_to(table, size) ** 0.5)
-        )
+        if table.ndim == 2:
+            return _traced_root(table, rounding)
+        return jnp.diag(_deviations(jnp.broadcast_to(table, size)))
     variances = np.diag(table) if table.ndim == 2 else np.broadcast_to(table, size)
     if variances.min() < 0:
         raise ValueError(
@@ -64,8 +65,6 @@ def root_of(covariance: Any, size: int, name: str) -> Float[Array, "size size"]:
     # As correlations, so that a small variance is not taken for the rounding of a large one.
     scales = np.sqrt(np.where(variances > 0, variances, 1))
     table = table / scales / scales[:, None]
-    given = np.float32 if getattr(covariance, "dtype", None) == np.float32 else np.float64
-    rounding = 4 * size * np.finfo(given).eps
     if np.abs(table - table.T).max() > np.sqrt(rounding):
         raise ValueError(f"{name} is not symmetric, so it is not a covariance.")
     values, vectors = np.linalg.eigh((table + table.T) / 2)
@@ -76,3 +75,28 @@ def root_of(covariance: Any, size: int, name: str) -> Float[Array, "size size"]:
         )
     roots = np.sqrt(np.where(values > rounding, values, 0))
     return as_parameter(np.sqrt(variances)[:, None] * vectors * roots)
+
+
+def _deviations(variances: Float[Array, " size"]) -> Float[Array, " size"]:
+    """As in a table of probabilities, a 0 is structure, and its gradient is 0."""
+    return jnp.where(variances == 0, 0.0, jnp.sqrt(jnp.where(variances == 0, 1.0, variances)))
+
+
+def _traced_root(table: Float[Array, "size size"], rounding: float) -> Float[Array, "size size"]:
+    """Cholesky's root if that is safe, and else one from the eigenvectors, as on the host."""
+    deviations, identity = _deviations(jnp.diag(table)), jnp.eye(len(table), dtype=table.dtype)
+    scales = jnp.where(deviations > 0, deviations, 1.0)
+    table = table / scales[None] / scales[:, None]
+    values, vectors = jnp.linalg.eigh(lax.stop_gradient(table))
+    definite = values[0] > rounding
+    # A column of zeros could carry no derivative, so an empty direction keeps a trace of doubt,
+    # which is far under what any reader can notice.
+    roots = jnp.sqrt(jnp.where(values > rounding, values, jnp.finfo(table.dtype).eps ** 3))
+    roots = jnp.where(values[0] < -rounding * jnp.maximum(values[-1], 1), jnp.nan, roots)
+    # The derivative of an eigenvector is infinite where values repeat. So they stay fixed, and the
+    # change of the table, whose value is 0, is factored in their frame.
+    inverse, change = vectors / roots[None], table - lax.stop_gradient(table)
+    change = jnp.linalg.multi_dot([inverse.T, change, inverse], precision=HIGHEST)
+    frame = jnp.where(definite, identity, vectors * roots[None])
+    factor = jnp.linalg.cholesky(jnp.where(definite, table, identity + change))
+    return deviations[:, None] * jnp.matmul(frame, factor, precision=HIGHEST)

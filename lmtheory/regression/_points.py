@@ -1,5 +1,6 @@
 """Prompts of real numbers: their checks, and what is said of each of their points."""
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._execution import cores
+from .._numerics.containers import labels_of
 from .._numerics.logspace import float_dtype
 from .._numerics.rows import filled, row_bucket, trimmed
 from .._numerics.tables import as_array, as_table, is_traced, namespace
@@ -38,7 +40,8 @@ class Prediction(NamedTuple):
     """With the noise in it."""
     log_density: Float[Array, "*batch points"]
     """That of the observed y, so the sum is the log-evidence. It is 0 at a masked point. Where a
-    noiseless reader gives y itself a positive probability, it is the log of that."""
+    noiseless reader predicts y exactly, it is the limit under a small noise, less the log-density
+    of that noise at 0."""
 
 
 class Points(NamedTuple):
@@ -50,6 +53,7 @@ class Points(NamedTuple):
 
 
 def as_points(x: Any, y: Any, mask: Any = None, dimension: int | None = None) -> Points:
+    _require_one_order(x=x, y=y, mask=mask)
     x, y = as_table(x, "x", may_be_empty=True), as_table(y, "y", may_be_empty=True)
     if x.ndim < 2 or x.shape[:-1] != y.shape or not x.shape[-1]:
         hint = " In one dimension, pass x[..., None]." if x.shape == y.shape else ""
@@ -77,6 +81,17 @@ def as_points(x: Any, y: Any, mask: Any = None, dimension: int | None = None) ->
                 f"must be finite in {float_dtype()}. To leave a point out, pass mask=."
             )
     return Points(xp.where(mask[..., None] | xp.isfinite(x), x, 0), xp.where(mask, y, 0), mask)
+
+
+def _require_one_order(**tables: Any) -> None:
+    """The pairs are read in order, so labelled rows must be in the same one."""
+    rows = {name: list(axes[0]) for name, x in tables.items() if (axes := labels_of(x))}
+    for (one, first), (other, second) in itertools.combinations(rows.items(), 2):
+        if first != second and set(first) == set(second):
+            raise ValueError(
+                f"{one} and {other} have the same labels on their rows, in different orders. Put "
+                f"them in one, as with {other}.loc[{one}.index]."
+            )
 
 
 def each_prompt(

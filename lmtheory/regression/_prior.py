@@ -1,6 +1,7 @@
 """What every prior over regression tasks can do."""
 
 import abc
+from types import EllipsisType
 from typing import Any, Self
 
 import equinox as eqx
@@ -16,18 +17,18 @@ from .._inference.posterior import Posterior, summarize
 from .._numerics.compiling import compiled
 from .._numerics.devices import in_force
 from .._numerics.draws import as_key
+from .._numerics.laws import Lawful, lawful
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import HIGHEST, float_dtype
-from .._numerics.module import Module
 from .._numerics.sums import RunningSum
-from .._numerics.tables import TableLike, as_table, check_shape, is_traced
+from .._numerics.tables import TableLike, as_array, as_table, check_shape, is_traced
 from ._mixing import Forecast, Likelihoods
 from ._normal import as_noise, normal, root_of
 from ._points import Points, Prediction, Prompts, as_points, each_prompt
 from ._training import Lessons
 
 
-class AbstractRegressionPrior(Module):
+class AbstractRegressionPrior(Lawful):
     """A law of the weights w and the noise, with its exact Bayes reader.
 
     Methods take `x` `[..., points, dimension]` and `y` `[..., points]`, and work under `jit`,
@@ -132,15 +133,15 @@ class AbstractRegressionPrior(Module):
             check_shape(x, "x", num=num, points=points, dimension=self.dimension)
             x = as_points(x, np.zeros(shape[:2])).x
         return _sample(
-            self, as_key(key), shape, x, root, None if noise is None else as_noise(noise)
+            lawful(self), as_key(key), shape, x, root, None if noise is None else as_noise(noise)
         )
 
     @abc.abstractmethod
-    def with_execution(self, *, memory_budget: int = Execution().memory_budget) -> Self:
+    def with_execution(self, *, memory_budget: int | EllipsisType = ...) -> Self:
         """The same prior, with so many bytes for work on pairs of a prompt and a task.
 
         Args:
-            memory_budget: On each device, 512 MiB by default.
+            memory_budget: On each device, 512 MiB at first. If it is not given, it stays.
 
         Returns:
             A prior with the same answers.
@@ -156,14 +157,9 @@ class AbstractRegressionPrior(Module):
         """About the operations that one point takes."""
 
     @property
-    def _scale(self) -> int:
+    def _scale(self) -> float:
         """What errors are divided by, so that guessing 0 has an error of about 1."""
         return self.dimension
-
-    @property
-    @abc.abstractmethod
-    def _identity(self) -> Any:
-        """What decides the law, which the devices and the budget do not."""
 
     @abc.abstractmethod
     def _draw(self, key: PRNGKeyArray, num: int) -> tuple[Array, Array]:
@@ -184,11 +180,12 @@ class AbstractRegressionPrior(Module):
         if self.mesh is not None:
             in_force(self.mesh)
         # Data that was made in float32 is exact only to float32's rounding.
-        kinds = [getattr(each, "dtype", float) for each in (x, y)]
+        points, prior = as_points(x, y, mask, self.dimension), lawful(self)
+        kinds = [as_array(each, "x or y").dtype for each in (x, y)]
         floats = [kind for kind in (*kinds, float_dtype()) if jnp.issubdtype(kind, jnp.floating)]
         eps = max(float(jnp.finfo(kind).eps) for kind in floats)
-        points, alone = as_points(x, y, mask, self.dimension), is_traced(self) or bool(self.mesh)
-        return each_prompt(lambda flat: function(self, flat, eps), points, self._effort, alone)
+        alone = is_traced(self) or bool(self.mesh)
+        return each_prompt(lambda flat: function(prior, flat, eps), points, self._effort, alone)
 
 
 @compiled
@@ -223,8 +220,9 @@ def _require_possible(log_density: np.ndarray) -> None:
     *prompt, point = np.argwhere(~(log_density > -np.inf))[0].tolist()
     raise ImpossibleEvidence(
         f"No task explains y at point {point} of prompt {prompt or [0]}. With no noise, y must be "
-        "w . x to within rounding, so give the prior a noise if y is noisy or was rounded. With a "
-        "noise, the squares of these values overflow.",
+        "w . x to within rounding, so give the prior a noise if y is noisy or was rounded, and "
+        "centre x if its columns are collinear to within rounding. With a noise, the squares of "
+        "these values overflow.",
         tuple(prompt),
         point,
     )

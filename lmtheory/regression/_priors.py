@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from types import EllipsisType
 from typing import Any, Self, final
 
 import equinox as eqx
@@ -17,6 +18,7 @@ from .._execution.options import Execution
 from .._execution.placement import split
 from .._numerics.devices import place
 from .._numerics.draws import categorical
+from .._numerics.laws import LAWS, as_laws
 from .._numerics.limits import count, require, spell
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.module import replaced
@@ -36,7 +38,7 @@ _MOST_NONZERO = 256
 
 class _AbstractOneFamily(AbstractRegressionPrior):
     _tasks: Any
-    log_probs: Float[Array, " task"]
+    log_probs: Float[Array, " task"] = eqx.field(metadata=LAWS)
     dimension: int = eqx.field(static=True)
     _execution: Execution = eqx.field(static=True, repr=False)
 
@@ -47,9 +49,11 @@ class _AbstractOneFamily(AbstractRegressionPrior):
     @property
     def noise(self) -> Float[Array, ""]:
         """The standard deviation of y around w . x."""
-        return self._tasks.noise
+        return abs(self._tasks.noise)  # An optimiser may have taken it past 0.
 
-    def with_execution(self, *, memory_budget: int = Execution().memory_budget) -> Self:
+    def with_execution(self, *, memory_budget: int | EllipsisType = ...) -> Self:
+        if memory_budget is ...:
+            return self
         budget = count(memory_budget, "memory_budget", 1)
         return replaced(self, _execution=self._execution._replace(memory_budget=budget))
 
@@ -65,10 +69,6 @@ class _AbstractOneFamily(AbstractRegressionPrior):
     def _whole(self) -> Any:
         placement = self._execution.placement
         return placement.whole(self._tasks) if placement else self._tasks
-
-    @property
-    def _identity(self) -> Any:
-        return self._whole, self.log_probs, self.dimension
 
     def _sharded(self, mesh: Mesh) -> Self:
         tasks, placement = split(self._whole, mesh)
@@ -236,8 +236,16 @@ class Sparse(_AbstractOneFamily):
         return self._whole.supports
 
     @property
-    def _scale(self) -> int:
+    def _scale(self) -> float:
         return self.nonzero
+
+    def _twin(self) -> Self:
+        # Only the noise is a parameter. The other arrays are read as they are drawn and saved.
+        twin, root = super()._twin(), self._tasks.root
+        identity = jnp.eye(self.nonzero, dtype=root.dtype)
+        tasks = replaced(self._tasks, mean=jnp.zeros_like(root[0]), root=identity)
+        even = jnp.full_like(self.log_probs, -math.log(self.num_tasks))
+        return replaced(twin, _tasks=tasks, log_probs=even)
 
     def _draw(self, key: PRNGKeyArray, num: int) -> tuple[Array, Array]:
         support_key, value_key = random.split(key)
@@ -267,7 +275,7 @@ class Mixture(AbstractRegressionPrior):
     """
 
     priors: tuple[AbstractRegressionPrior, ...]
-    log_probs: Float[Array, " part"]
+    log_probs: Float[Array, " part"] = eqx.field(metadata=LAWS)
 
     def __init__(
         self, priors: Sequence[AbstractRegressionPrior], probs: TableLike | None = None
@@ -284,7 +292,7 @@ class Mixture(AbstractRegressionPrior):
     def dimension(self) -> int:
         return self.priors[0].dimension
 
-    def with_execution(self, *, memory_budget: int = Execution().memory_budget) -> Self:
+    def with_execution(self, *, memory_budget: int | EllipsisType = ...) -> Self:
         priors = tuple(x.with_execution(memory_budget=memory_budget) for x in self.priors)
         return replaced(self, priors=priors)
 
@@ -297,8 +305,8 @@ class Mixture(AbstractRegressionPrior):
         return sum(prior._effort for prior in self.priors)
 
     @property
-    def _identity(self) -> Any:
-        return [prior._identity for prior in self.priors], self.log_probs
+    def _scale(self) -> float:
+        return float(np.exp(np.asarray(as_laws(self.log_probs))) @ [x._scale for x in self.priors])
 
     def _sharded(self, mesh: Mesh) -> Self:
         parts: Any = self.priors
@@ -327,8 +335,7 @@ class Mixture(AbstractRegressionPrior):
 
 def _noise(noise: Any) -> tuple[Array, bool]:
     """The deviation, and whether it may be 0."""
-    value = as_noise(noise)
-    return value, is_traced(value) or float(value) == 0
+    return as_noise(noise), is_traced(noise) or not finite(noise, "noise")
 
 
 def _log_probs(probs: Any, size: int) -> Float[Array, " task"]:

@@ -128,9 +128,10 @@ class Normal(eqx.Module):
 def _exact_step(
     belief: _Belief, x: Vector, y: Array, counts: Array, noise: Array, eps: float
 ) -> tuple[_Belief, Guess]:
-    """The step for a noise that may be 0. Then a new x is learned from, and an old one is a test."""
+    """The step for a noise that may be 0. Then a new x is learned from, and an old one tests."""
     mean, root, fine, rounding = belief
-    assert fine is not None and rounding is not None
+    assert fine is not None
+    assert rounding is not None
     centre, spread, heard = total(x * mean), before(x, root), before(x, fine)
     margins = lax.stop_gradient(rounding.margins(x, y, eps))
     spread = zeroed(spread, (noise == 0) & (spread**2 <= margins.spread))
@@ -160,7 +161,7 @@ def _guess(
 ) -> Guess:
     """A hit, if the variance may be 0, has that `multiple` of a small noise's variance."""
     wide = 2 * math.pi * variance
-    wide = wide if hit is None else jnp.where(variance > 0, wide, multiple)
+    wide = wide if hit is None else jnp.where(variance == 0, multiple, wide)
     log_height = -0.5 * fast_log(wide)
     log_density = log_height + residual**2 * (-math.pi / wide)
     if hit is None:

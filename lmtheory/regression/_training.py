@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, choice, count
-from ..nn.internal import Matmul, in_halves
+from ..nn.internal import Matmul, cut_points, in_halves, require_unmoved, widened
 from ._transformer import Transformer
 
 _PROMPTS = 1024
@@ -30,6 +30,7 @@ class _Pairs(NamedTuple):
             means = in_halves(lambda x, op: model._guesses(x, matmul=op), self.pairs, size, matmul)
         else:
             means = means_of(model, self.pairs[..., :-1], self.pairs[..., -1])
+        means = widened(means)
         errors = (means - self.targets.astype(means.dtype)) ** 2 / (self.pairs.shape[-1] - 1)
         return jnp.sum(errors), jnp.asarray(errors.size, errors.dtype)
 
@@ -62,7 +63,6 @@ class Lessons:
         jax.eval_shape(
             lambda: means_of(model, np.zeros((1, *shape[1:])), np.zeros((1, self.length)))
         )
-        self.identity = prior._identity, self.length, self.batch_size, self._exact
 
     def block(self, key: PRNGKeyArray, number: int) -> _Pairs:
         num = max(_PROMPTS, self.batch_size)
@@ -76,6 +76,9 @@ class Lessons:
         cases = {"loss": (own, own[1]), "distance": (fresh, reference.predict(*fresh).mean)}
 
         def measure(model: Any) -> dict[str, float]:
+            # At every record, since a layer that starts at zero shows nothing at first.
+            if not isinstance(model, Transformer):
+                _require_causal(model, *own)
             errors = {
                 k: np.subtract(means_of(model, *x), y, dtype=float) for k, (x, y) in cases.items()
             }
@@ -99,6 +102,19 @@ def means_of(predictor: Any, x: Any, y: Any, mask: Any = None) -> Any:
             f"pairs, but gave {getattr(means, 'shape', type(result).__name__)}."
         )
     return means
+
+
+def _require_causal(model: Any, x: Any, y: Any) -> None:
+    """Refuse a model whose guess of a y moves with that y, or with a later pair."""
+    cuts, points = cut_points(y.shape[1])[:, None], np.arange(y.shape[1])
+    x, y = (np.asarray(z)[: 2 * len(cuts)].reshape(2, len(cuts), *z.shape[1:]) for z in (x, y))
+    changed = np.where((points > cuts)[..., None], x[1], x[0]), np.where(points >= cuts, y[1], y[0])
+    before, after = (
+        np.asarray(means_of(model, *map(jnp.asarray, pairs))) for pairs in ((x[0], y[0]), changed)
+    )
+    name = type(model).__name__
+    rule = f"{name} is not causal: row k of predict must follow from x_k and the pairs before it"
+    require_unmoved(before, after, points <= cuts, rule)
 
 
 @compiled

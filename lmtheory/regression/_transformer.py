@@ -18,7 +18,7 @@ from .._numerics.tables import TableLike, is_traced
 from .._storage import trees
 from .._storage.container import Tensors
 from .._storage.saving import Saved, saved_as
-from ..nn.internal import Edits, Hook, Matmul, Recorder, checked_edits, unhooked
+from ..nn.internal import Edits, Hook, Matmul, Recorder, by_length, checked_edits, unhooked
 from ._points import PointEstimate, Points, as_points, each_prompt
 
 
@@ -113,7 +113,8 @@ class Transformer(Module):
         Returns:
             What `predict` gives, and each site's activation, with two positions for each point.
         """
-        points, seen = self._checked(x, y, mask), Recorder(checked_edits(edits, self.sites))
+        points, edits = self._checked(x, y, mask), checked_edits(edits, self.sites)
+        seen = Recorder(by_length(edits, 2 * points.mask.sum(axis=-1), 2 * points.mask.shape[-1]))
         with jax.default_matmul_precision("highest"):
             return PointEstimate(self._guesses(pairs(points), seen)), seen.cache
 

@@ -15,6 +15,7 @@ from .._execution.options import Execution
 from .._inference.language import Language
 from .._kernels.base import Kernel, Progress
 from .._numerics.compiling import compiled
+from .._numerics.laws import as_laws
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require, require_float64
 from .._numerics.logspace import logsumexp
 from .._numerics.tables import Table
@@ -62,7 +63,7 @@ def split_loss(
         `noise` is the loss of a reader who is told the task. `information` is what the Bayes reader
         loses beyond that, and `own` what the model loses beyond the Bayes reader. `entropy_drop` is
         the fall in the posterior's entropy, which equals `information` in the mean. With `num`,
-        each also has a 95% interval, as `<name>_low` and `<name>_high`.
+        each also has a 95% interval, as `<name>_low` and `<name>_high`, which are NaN under 16.
 
     For example:
 
@@ -78,7 +79,9 @@ def split_loss(
         check_size((count(num, "num", 1), length, 8), "The table", "Lower num or the length.")
         key = jax.random.key(count(seed, "seed"))
         texts, weights = np.asarray(language.sample(key, num, length).tokens), None
-    noise, information, entropy = np.asarray(_along(language.tasks, language.log_prior, texts))
+    noise, information, entropy = np.asarray(
+        _along(language.tasks, as_laws(language.log_prior), texts)
+    )
     own = np.zeros(texts.shape)
     if predictor is not None:
         parts = np.array_split(texts[:, :-1], _parts(texts, language))
