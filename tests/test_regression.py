@@ -295,7 +295,7 @@ X, Y = np.ones((4, 2)), np.ones(4)
         (lambda: rg.Pool([[1, 1]], 0).posterior(X, Y), "No task explains y at point 0"),
         (lambda: rg.Mixture([rg.Gaussian(2, 1), rg.Gaussian(3, 1)]), "one dimension"),
         (
-            lambda: lt.nn.train(lt.zoo.mess3(), rg.Gaussian(2, 1), steps=1, key=KEY),
+            lambda: lt.nn.train(eqx.nn.Linear(2, 1, key=KEY), rg.Gaussian(2, 1), steps=1, key=KEY),
             "method predict",
         ),
     ],
