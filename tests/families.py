@@ -221,7 +221,7 @@ def log(probs):
 
 
 def everyday(argument, values, *quick):
-    """Parametrise a test. Most of its time is compilation, so all but `quick` are left to CI."""
-    slow = pytest.mark.slow
+    """Parametrise a test. Most of its time is compilation, so all but `quick` are slow."""
+    slow = pytest.mark.slow, pytest.mark.matrix
     cases = [pytest.param(value, marks=() if value in quick else slow) for value in values]
     return pytest.mark.parametrize(argument, cases)

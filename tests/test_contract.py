@@ -128,8 +128,7 @@ def test_samples_follow_the_law(name):
     assert stats.chisquare(*pooled).pvalue > 1e-4
 
 
-@pytest.mark.slow
-@every_family
+@everyday("name", FAMILIES)
 def test_jit_and_vmap_with_traced_tokens(name):
     language, law, prior = make(name)
     tokens = some_sequences(law, prior, language.vocab_size).reshape(2, 4, LENGTH)
@@ -142,8 +141,7 @@ def test_jit_and_vmap_with_traced_tokens(name):
     same(traced, everything(language, tokens))
 
 
-@pytest.mark.slow
-@every_family
+@everyday("name", FAMILIES)
 def test_gradients_equal_finite_differences_of_the_oracle(name):
     case, prior = draw(name)
     tokens = some_sequences(case.law(), prior, case.tasks().vocab_size)[:4, :3]

@@ -118,8 +118,7 @@ def test_posterior_equals_enumeration(name, seed):
     check_against_enumeration(name, seed, np.float64)
 
 
-@pytest.mark.slow
-@every_prior
+@everyday("name", PRIORS)
 @pytest.mark.usefixtures("float32")
 def test_posterior_in_float32(name):
     for seed in range(5):
@@ -158,8 +157,7 @@ def everything(posterior):
     return *fields, posterior.log_shells(), posterior.top(2)
 
 
-@pytest.mark.slow
-@every_prior
+@everyday("name", PRIORS)
 def test_batches_jit_vmap_and_grad(name):
     prior = draw(name, 4)[0]
     tables = np.array([draw(name, seed, zeros=0)[2] for seed in range(4)])

@@ -20,7 +20,7 @@ from .._numerics.draws import as_key
 from .._numerics.forking import require_threads
 from .._numerics.laws import LAWS, Lawful, as_laws, lawful
 from .._numerics.limits import check_size, count, require
-from .._numerics.module import ADDED, replaced
+from .._numerics.module import replaced
 from .._numerics.precision import warn_of_evidence
 from .._numerics.rows import trimmed
 from .._numerics.tables import (
@@ -110,7 +110,7 @@ class Language(Lawful):
     _task_names: tuple[str, ...] | None = eqx.field(static=True)
     _execution: Execution = eqx.field(static=True, repr=False)
     # Vocabularies compare as tuples, so without this `jit` would take one unit for the other.
-    _unit: str | None = eqx.field(static=True, default=None, repr=False, metadata=ADDED)
+    _unit: str | None = eqx.field(static=True, default=None, repr=False)
 
     def __init__(
         self,

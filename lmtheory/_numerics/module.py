@@ -7,10 +7,6 @@ import equinox as eqx
 
 M = TypeVar("M", bound=eqx.Module)
 
-ADDED = {"added": True}
-"""The metadata of a field that a released class has gained. While the field has its default, it is
-left out of a checkpoint's checksum."""
-
 
 class Module(eqx.Module):
     """An Equinox module whose methods can be passed straight to `jax.jit`.
