@@ -1,7 +1,7 @@
 """Most of a test's time is compilation, so programs are shared and their code is not tuned.
 
 XLA's passes on the program, which decide how it rounds and what memory it takes, all still run.
-The commands and the notebooks run in subprocesses, whose compiler is the default one.
+The notebooks, and the commands that a test starts without `UNTUNED`, have the default compiler.
 """
 
 import gc
@@ -13,6 +13,8 @@ import jax
 # XLA stops at a flag that it does not know, so these are kept to the version that has them.
 QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 HAS_FLAGS = jax.__version_info__[:2] == (0, 10)
+UNTUNED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | ({"XLA_FLAGS": QUICK} if HAS_FLAGS else {})
+"""The environment that does the same for a subprocess."""
 
 
 def share_programs():

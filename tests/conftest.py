@@ -14,8 +14,8 @@ from .tiers import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 compiler.share_programs()
 compiler.compile_quickly()
-if "PYTEST_XDIST_WORKER" in os.environ:  # PyTorch's idle threads spin, on another worker's core.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
+# For the workers. The idle threads of PyTorch and OpenBLAS spin, on another worker's core.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -42,6 +42,22 @@ def dtype(request):
 def float32():
     with with_x64(False):
         yield
+
+
+@pytest.fixture
+def default_settings():
+    """JAX's settings as a user has them. What the test changes is put back."""
+    defaults = {
+        "jax_enable_x64": False,
+        "jax_numpy_rank_promotion": "allow",
+        "jax_numpy_dtype_promotion": "standard",
+    }
+    before = {name: getattr(jax.config, name) for name in defaults}
+    for name, value in defaults.items():
+        jax.config.update(name, value)
+    yield
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
 @pytest.fixture(autouse=True)

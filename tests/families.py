@@ -220,6 +220,11 @@ def log(probs):
         return np.log(probs)
 
 
+def exhaustive(*values):
+    """A slow case that repeats the kind of check that another makes, and that CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive)
+
+
 def everyday(argument, values, *quick):
     """Parametrise a test. Most of its time is compilation, so all but `quick` are slow."""
     slow = pytest.mark.slow, pytest.mark.matrix

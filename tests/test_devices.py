@@ -11,9 +11,11 @@ import pytest
 
 import lmtheory as lt
 
-from .families import coins
+from . import compiler
+from .families import coins, exhaustive
 
 ROOT = Path(__file__).parent.parent
+EXAMPLE = ["examples/distributed.py", "--tasks", 101, "--steps", 2]
 
 PROGRAM = """
 import sys
@@ -39,7 +41,7 @@ on_devices.run(folder, parts)
 def together(*commands, **variables):
     """What each command prints. If one fails, the others are ended rather than left waiting."""
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "cwd": ROOT}
-    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | variables
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"} | compiler.UNTUNED | variables
     with contextlib.ExitStack() as stack:
         runs = [
             subprocess.Popen([sys.executable, *map(str, x)], env=environment, **options)
@@ -60,7 +62,7 @@ def free_port():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "parts", ["sparse-hmm,own,rate-carry", "pool,prompts,urns", "paths,training"]
+    "parts", ["rate-carry,pool,prompts,urns,paths", exhaustive("sparse-hmm,own,training")]
 )
 def test_four_devices(parts, tmp_path):
     (lines,) = together(["-c", PROGRAM, tmp_path, parts])
@@ -68,18 +70,30 @@ def test_four_devices(parts, tmp_path):
 
 
 @pytest.mark.slow
-def test_two_processes(tmp_path):
-    command = ["-c", PROGRAM, tmp_path, "own,pool,paths,training", free_port()]
+@pytest.mark.parametrize(
+    ("parts", "written"),
+    [("own,training", "run"), exhaustive("pool,paths", "process-0.safetensors")],
+)
+def test_two_processes(parts, written, tmp_path):
+    command = ["-c", PROGRAM, tmp_path, parts, free_port()]
     for lines in together([*command, 0], [*command, 1]):
-        assert lines[-1] == "training"
-    assert {path.name for path in tmp_path.iterdir()} == {"process-0.safetensors", "run"}
+        assert lines[-1] == parts.split(",")[-1]
+    assert [path.name for path in tmp_path.iterdir()] == [written]
 
 
 @pytest.mark.slow
 def test_the_example(tmp_path):
-    command = ["examples/distributed.py", "--tasks", 101, "--steps", 2]
-    (alone,) = together([*command, tmp_path / "one"])
-    command += [tmp_path / "two", "--coordinator", f"127.0.0.1:{free_port()}", "--processes", 2]
+    (lines,) = together([*EXAMPLE, tmp_path])
+    assert lines[0] == "101 tasks on 1 devices"
+    assert lt.load(tmp_path / "model.safetensors").max_length == 32
+
+
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_example_says_the_same_in_two_processes(tmp_path):
+    (alone,) = together([*EXAMPLE, tmp_path / "one"])
+    address = f"127.0.0.1:{free_port()}"
+    command = [*EXAMPLE, tmp_path / "two", "--coordinator", address, "--processes", 2]
     first, second = together(*([*command, "--process", i] for i in (0, 1)), JAX_NUM_CPU_DEVICES="2")
     assert first[-3:] == ["101 tasks on 4 devices", *alone[1:]]
     assert not any("tasks" in line for line in second)

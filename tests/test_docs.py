@@ -4,7 +4,6 @@ import importlib.util
 import json
 import re
 
-import jax
 import matplotlib.pyplot as plt
 import pytest
 
@@ -18,18 +17,16 @@ RELEASED = json.loads((ROOT / "tests" / "data" / "programs-0.2.0.json").read_tex
 OUTDATED = [name for name, old in RELEASED.items() if not set(old) <= set(CURRENT.get(name, ()))]
 """The other released pages are still in the manual, block for block, and are run there."""
 
-CORRECTED = {}
-"""What a released page prints in place of a line that the changelog lists as corrected."""
-
-DEFAULTS = {
-    "jax_enable_x64": False,
-    "jax_numpy_rank_promotion": "allow",
-    "jax_numpy_dtype_promotion": "standard",
+CORRECTED = {
+    "[0 1 2 4] [0.34 0.82 0.95 0.99]": "[0 1 2 4] [0.33 0.81 0.94 0.98]",
+    "untrained 0.83 0.96 0.95": "untrained 0.79 0.93 0.91",
+    "trained 0.83 1.00 1.00": "trained 0.79 0.99 1.00",
 }
+"""What a released page prints in place of a line that the changelog lists as corrected."""
 
 
 @pytest.fixture
-def printed(tmp_path, monkeypatch, capsys):
+def printed(tmp_path, monkeypatch, capsys, default_settings):
     """Run a page as a script in an empty folder, with JAX's settings as a user has them."""
 
     def run(code):
@@ -41,13 +38,8 @@ def printed(tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out.splitlines()
 
     monkeypatch.chdir(tmp_path)
-    before = {name: getattr(jax.config, name) for name in DEFAULTS}
-    for name, value in DEFAULTS.items():
-        jax.config.update(name, value)
     yield run
     plt.close("all")
-    for name, value in before.items():
-        jax.config.update(name, value)
 
 
 def shown(code):
@@ -68,7 +60,7 @@ def test_a_program_from_the_released_manual_keeps_working(page, printed):
     if page == DOCSTRINGS:  # Each stands alone.
         rest = [block for block in rest if block not in CURRENT[page]]
     code = "\n".join([start, *rest])
-    assert printed(code) == [CORRECTED.get((page, line), line) for line in shown(code)]
+    assert printed(code) == [CORRECTED.get(line, line) for line in shown(code)]
 
 
 def test_the_examples_are_found():

@@ -74,9 +74,8 @@ def test_rows_equal_a_filter_in_log_space(form, seed, spread):
     check(language, rows, ragged(rng, tokens))
 
 
-@pytest.mark.slow
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("kernel", KERNELS)
+@everyday("kernel", KERNELS)
 def test_rows_in_float32(kernel):
     rng = np.random.default_rng(0)
     for spread in (0, 4, 30):
@@ -98,8 +97,7 @@ def test_a_token_that_only_a_forgotten_task_allows_keeps_its_mass(states, sparse
     check(language, rows, tokens)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("kernel", KERNELS)
+@everyday("kernel", KERNELS)
 @pytest.mark.parametrize("method", ["next_log_probs", "beliefs"])
 def test_gradients_of_rows_equal_finite_differences(kernel, method):
     rng = np.random.default_rng(1)

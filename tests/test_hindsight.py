@@ -157,7 +157,7 @@ def test_tiles_wrappers_traces_and_gradients_change_nothing():
 
     belief = jax.jit(belief)
     assert jax.grad(belief)(0.3) == pytest.approx((belief(0.300001) - belief(0.299999)) / 2e-6)
-    with pytest.raises(TypeError, match="how its hidden states follow"):
+    with pytest.raises(TypeError, match="Rewritten changes the law of the tokens"):
         lt.Language(Rewritten(case.tasks())).smoothed_beliefs(tokens)
 
 

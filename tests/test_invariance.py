@@ -166,9 +166,8 @@ def test_second_derivatives_in_any_family(writing, method, dtype):
     assert_close(found, expected, dtype)
 
 
-@pytest.mark.slow
 @pytest.mark.heavy
-@pytest.mark.parametrize("writing", ["table", "generated", "hmm"])
+@everyday("writing", ["table", "generated", "hmm"])
 def test_a_million_tokens(writing, dtype):
     rng = np.random.default_rng(0)
     tables = [

@@ -19,6 +19,7 @@ def test_every_family_passes(name):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 @pytest.mark.parametrize(
     "tasks",
     [
@@ -111,7 +112,6 @@ def test_a_family_too_large_to_check_is_refused():
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_a_million_urns_keep_to_the_budget():
     size, budget = 10**6, 2**25
     balls = np.random.default_rng(0).uniform(0.1, 5, (size, 2))

@@ -106,7 +106,7 @@ def test_a_trajectory_refuses_what_does_not_fit(ax):
     trajectory = language.posterior_trajectory("Einstein was")
     for posterior, options, message in [
         (language.posterior("Einstein"), {}, "one sequence's trajectory"),
-        (language.posterior(["Einstein", "Curie"]), {}, "not a trajectory"),
+        (language.posterior(["Einstein was", "Curie was"]), {}, "not a trajectory"),
         (trajectory, {"tokens": "Einstein was"}, "needs language="),
         (trajectory, {"tokens": "Einstein", "language": language}, "follows 2 tokens"),
         (trajectory, {"language": lt.zoo.mess3()}, "has 3 tasks"),

@@ -11,6 +11,7 @@ import subprocess
 import sys
 from importlib import metadata
 
+import jax
 import numpy as np
 import pytest
 
@@ -20,6 +21,8 @@ from lmtheory._cli.report import plan
 from lmtheory._cli.report.page import Chart, Section, write_report
 from lmtheory._cli.report.results import Result, Store
 
+from . import compiler
+from .families import exhaustive
 from .test_cli import HOSTILE, invoke
 from .test_theory_search import check_verdicts
 
@@ -86,27 +89,60 @@ def test_a_kept_result_serves_only_the_same_run(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
-def test_the_seed_and_full_reach_the_experiment(tmp_path):
+def test_the_seed_and_full_reach_the_experiment(tmp_path, monkeypatch):
+    for sizes, num in (plan.QUICK, 64), (plan.FULL, 128):
+        monkeypatch.setitem(sizes, "einstein_demonstrations", {"carries": [0.0], "num": num})
     found = []
     for flags in [], ["--seed", 1], ["--full"], []:
-        result = invoke("report", "--out", tmp_path, "--only", "counterexample", *flags)
+        result = invoke("report", "--out", tmp_path, "--only", "einstein", *flags)
         record = json.loads((tmp_path / "run.json").read_text())
-        settings = record["experiments"]["printed_bound_failures"]["settings"]
+        settings = record["experiments"]["einstein_demonstrations"]["settings"]
         found.append((result.stderr[:9], settings["seed"], settings["num"], tables(tmp_path)))
     assert [each[:3] for each in found] == [
-        ("Running 1", 0, 4096),
-        ("Running 1", 1, 4096),
-        ("Running 1", 0, 32_768),
-        ("Running 0", 0, 4096),
+        ("Running 1", 0, 64),
+        ("Running 1", 1, 64),
+        ("Running 1", 0, 128),
+        ("Running 0", 0, 64),
     ]
     assert found[1][3] != found[0][3] == found[3][3] != found[2][3]
 
 
+SMALL = {
+    "einstein_demonstrations": {"num": 4000},
+    "ginc_accuracy": {"lengths": [3, 5], "demonstrations": [0, 1, 4], "num": 32},
+    "arithmetic_accuracy": {"demonstrations": [0, 4], "num": 64},
+    "separated_paths": {"distances": [1, 2], "demonstrations": [0, 20, 40], "num": 32},
+    "hamming_shells": {"demonstrations": [0, 1], "num": 64},
+    "pretraining_error": {"documents": [256, 512], "repeats": 1, "steps": 2},
+    "trained_few_shot": {"demonstrations": [0, 1], "num": 32, "steps": 2},
+    "trained_chain_of_thought": {"leaks": [1.0], "demonstrations": [0, 1], "num": 32, "steps": 2},
+    "task_diversity": {"pools": [2], "num": 32, "steps": 2},
+    "belief_probe": {"num": 256, "steps": 2},
+    "order_and_switch": {"num": 32, "steps": 2},
+    "induction_circuit": {"num": 32, "steps": 2},
+    "strategy_phases": {"pools": [2], "snapshots": [0, 2], "num": 32},
+    "regression_diversity": {"pools": [2], "steps": 2, "num": 32},
+    "copying_deviations": {"lengths": [256, 1024], "num": 32},
+    "english_deviations": {"lengths": [256, 1024], "num": 32},
+    "printed_bound_failures": {"num": 64},
+    "steps_and_answers": {"demonstrations": [0, 1], "num": 64},
+    "loss_split": {"num": 32, "steps": 2},
+}
+"""Sizes at which every experiment and section still runs. The verdicts keep their own."""
+
+
 @pytest.mark.slow
-def test_the_whole_report(tmp_path):
+@pytest.mark.usefixtures("default_settings")
+@pytest.mark.parametrize("sizes", ["small", exhaustive("default")])
+def test_the_whole_report(sizes, tmp_path, monkeypatch):
     whole = tmp_path / "new" / "report"
-    subprocess.run([*REPORT, "--out", whole], check=True, capture_output=True)
+    if sizes == "small":
+        monkeypatch.setattr(plan, "QUICK", SMALL)
+        jax.config.update("jax_enable_x64", True)
+        result = invoke("report", "--out", whole, "--jobs", 1)
+        assert result.exit_code == 0, result.stderr
+    else:
+        subprocess.run([*REPORT, "--out", whole], check=True, capture_output=True)
     page = (whole / "index.html").read_text("utf-8")
     assert re.findall(r'<section id="(.*?)"', page) == list(plan.SECTIONS)
     images = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)
@@ -134,16 +170,18 @@ def test_the_whole_report(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="sends signals to a process group")
-@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("kill", marks=pytest.mark.exhaustive)])
-def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path):
-    command = [*REPORT, "--only", "einstein,separation,counterexample", "--out"]
+@pytest.mark.parametrize("how", ["Ctrl-C", exhaustive("kill")])
+def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeypatch):
+    for name, value in compiler.UNTUNED.items():
+        monkeypatch.setenv(name, value)
+    command = [*REPORT, "--only", "einstein,separation", "--out"]
     with subprocess.Popen(
         [sys.executable, "-c", HEARING_CTRL_C, *command, tmp_path / "cut", "--jobs", "2"],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
     ) as run:
-        next(line for line in run.stderr if line.startswith("[1/4]"))
+        next(line for line in run.stderr if line.startswith("[1/3]"))
         os.killpg(run.pid, signal.SIGINT) if how == "Ctrl-C" else run.kill()
         rest = run.stderr.read()  # This ends only when the workers have closed it too.
     assert run.returncode != 0
@@ -157,6 +195,6 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path):
         ).stderr
         for name in ("cut", "uncut")
     }
-    assert re.match("Running [123] of 4", said["cut"])
-    assert len(tables(tmp_path / "cut")) == 4
+    assert re.match("Running [12] of 3", said["cut"])
+    assert len(tables(tmp_path / "cut")) == 3
     assert tables(tmp_path / "cut") == tables(tmp_path / "uncut")

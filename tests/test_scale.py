@@ -57,8 +57,7 @@ def everything(language, tokens):
     }
 
 
-@slow
-@pytest.mark.parametrize(
+@everyday(
     "name",
     ["trigram", "table", "sparse-hmm", "edge-hmm", "own", "own-hooks", "every", "rate-carry"],
 )
@@ -224,9 +223,8 @@ def test_faults_in_a_lowered_program_are_seen():
     assert faults(jax.jit(lambda x: jax.pure_callback(abs, x, x)).lower(np.eye(2)).as_text())
 
 
-@slow
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("name", [*FAMILIES, "wide-hmm", "paths"])
+@everyday("name", [*FAMILIES, "wide-hmm", "paths"])
 def test_programs_for_accelerators(name):
     others = {"wide-hmm": lambda: lt.Language(random_hmms(2, 40)), "paths": lt.zoo.arithmetic}
     language = others[name]() if name in others else lt.Language(draw(name)[0].tasks())
@@ -247,9 +245,8 @@ def test_programs_for_accelerators(name):
     assert not any("xf64>" in text for text in texts)
 
 
-@slow
 @pytest.mark.usefixtures("float32")
-@pytest.mark.parametrize("name", FAMILIES)
+@everyday("name", FAMILIES)
 def test_every_operation_in_float32(name):
     language, law, prior = make(name, 2)
     tokens = some_sequences(law, prior, language.vocab_size)

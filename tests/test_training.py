@@ -21,7 +21,7 @@ from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container
 from lmtheory.nn import _identity, _optimizer, _run
 
-from .families import assert_close
+from .families import assert_close, exhaustive
 from .test_cli import invoke
 
 KEY = jax.random.key(1)
@@ -234,7 +234,7 @@ def test_other_optimisers_and_a_model_of_ones_own(optimizer, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("targets", "goal"), [("exact", 0.01), ("sampled", 0.04)])
+@pytest.mark.parametrize(("targets", "goal"), [("exact", 0.01), exhaustive("sampled", 0.04)])
 @pytest.mark.heavy
 def test_the_defaults_learn_eight_chains(targets, goal):
     language = lt.zoo.markov_pool(8, 8)

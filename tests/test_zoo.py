@@ -7,7 +7,7 @@ import pytest
 
 import lmtheory as lt
 
-from .families import assert_close
+from .families import assert_close, exhaustive
 
 KEY = jax.random.key(0)
 
@@ -63,7 +63,8 @@ def test_ginc_prompts_are_labelled_from_the_concept_and_the_start_property():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("k", "expected"), [(3, [56, 95]), (5, [97, 100]), (8, [100, 100]), (10, [100, 100])]
+    ("k", "expected"),
+    [(3, [56, 95]), exhaustive(5, [97, 100]), *(exhaustive(k, [100, 100]) for k in (8, 10))],
 )
 @pytest.mark.heavy
 def test_ginc_accuracy(k, expected):

@@ -14,14 +14,13 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)  # Before -m is applied.
 def pytest_collection_modifyitems(config, items):
-    files = defaultdict(lambda: defaultdict(dict))
+    tests = defaultdict(dict)
     for item in items:
         if item.get_closest_marker("matrix") and item.get_closest_marker("slow"):
-            files[item.path][item.originalname][item] = _values(item)
-    for tests in files.values():
-        kept = cross_section(tests.values())
-        for item in (item for cases in tests.values() for item in cases if item not in kept):
-            item.add_marker(pytest.mark.exhaustive)
+            tests[item.path, item.originalname][item] = _values(item)
+    kept = cross_section(tests.values())
+    for item in (item for cases in tests.values() for item in cases if item not in kept):
+        item.add_marker(pytest.mark.exhaustive)
     if share := config.getoption("--share"):
         part, parts = map(int, share.split("/"))
         items[:] = [x for x in items if zlib.crc32(x.nodeid.encode()) % parts == part - 1]
@@ -45,7 +44,7 @@ def cross_section(tests):
 
 
 def _values(item):
-    """A name, such as a family's, is one value in all the tests of a file."""
+    """A name, such as a family's, is one value in all the tests."""
     return {
         (name, value if isinstance(value, str | type) else (item.originalname, repr(value)))
         for name, value in item.callspec.params.items()

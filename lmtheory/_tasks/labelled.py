@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Int
 
 from .._numerics.laws import Lawful
-from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, without_labels
+from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, axis_of, without_labels
 from .base import AbstractTasks
 
 
@@ -33,5 +33,5 @@ def lined_up(tables: dict[str, tuple[Any, Kinds]]) -> tuple[list[Any], tuple[Axi
 
 def task_labels(tasks: AbstractTasks) -> tuple[str, ...] | None:
     """What a family's tables called its tasks."""
-    axis = tasks.labelled("task") if isinstance(tasks, AbstractLabelled) else None
+    axis = axis_of(tasks, "task") if isinstance(tasks, AbstractLabelled) else None
     return None if axis is None else axis.names

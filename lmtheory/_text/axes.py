@@ -58,8 +58,9 @@ class AbstractLabelled(Module):
     def _permuted(self, kind: str, order: Order) -> "AbstractLabelled":
         """The same tables, with entry `order[i]` of that kind in place i."""
 
-    def labelled(self, kind: str) -> Axis | None:
-        return next((axis for axis in self._labels if axis.kind == kind), None)
+
+def axis_of(tables: AbstractLabelled, kind: str) -> Axis | None:
+    return next((axis for axis in tables._labels if axis.kind == kind), None)
 
 
 def without_labels(tables: L, kind: str) -> L:
@@ -78,7 +79,7 @@ def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> 
     wanted, where = (found[0].names, found[0].source) if names is None else (names, where)
 
     def ordered(part: Any) -> Any:
-        if not _is_labelled(part) or (axis := part.labelled(kind)) is None:
+        if not _is_labelled(part) or (axis := axis_of(part, kind)) is None:
             return part
         # A delimiter that a wrapper adds comes after the tokens of the family inside.
         order = axis.order_of(wanted[: len(axis.labels)], where)
@@ -101,7 +102,7 @@ def unlabelled(tree: T) -> T:
 
 
 def labels_in(tree: Any, kind: str) -> list[Axis]:
-    return [axis for part in _labelled_parts(tree) if (axis := part.labelled(kind))]
+    return [axis for part in _labelled_parts(tree) if (axis := axis_of(part, kind))]
 
 
 def rank_of(values: Any) -> int:
