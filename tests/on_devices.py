@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
+from lmtheory.paths import _enumerated
 
 from .families import FAMILIES, ScalableUrn, Urn, draw, same
 from .test_scale import chains, everything, generated
@@ -89,15 +90,16 @@ def paths(folder):
         return jnp.where(path[0] == path[1], -jnp.inf, jnp.sin(path.astype(float).cumsum()).sum())
 
     def results(prior):
-        found = prior.posterior(np.random.default_rng(0).normal(size=(11, 3)))
+        found = prior.posterior(np.random.default_rng(0).normal(size=(5, 3)))
         summary = found.dominant, found.marginals, found.log_evidence, found.log_shells()
         return *summary, found.top(3), found.sample(jax.random.key(0), 9), lt.paths.feasible(prior)
 
-    prior = lt.paths.Enumerated(log_weight, 3, 11)
+    _enumerated._CHUNK = 2**7  # So that 3^5 paths take more than one.
+    prior = lt.paths.Enumerated(log_weight, 3, 5)
     same(results(lt.shard(prior)), results(prior))
-    built = lt.paths.Enumerated(log_weight, 3, 11, mesh=jax.devices())
+    built = lt.paths.Enumerated(log_weight, 3, 5, mesh=jax.devices())
     same(built.log_normalizer, prior.log_normalizer)
-    lowered = jax.jit(lambda x: built._log_total(x)).lower(np.zeros((11, 3)))
+    lowered = jax.jit(lambda x: built._log_total(x)).lower(np.zeros((5, 3)))
     assert "all-reduce" in lowered.compile().as_text()
 
 

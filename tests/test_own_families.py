@@ -117,12 +117,12 @@ def test_a_million_urns_keep_to_the_budget():
     balls = np.random.default_rng(0).uniform(0.1, 5, (size, 2))
     language = lt.Language(ScalableUrn(jnp.asarray(balls))).with_execution(memory_budget=budget)
     texts = np.zeros((64, 256), np.int32)
-    for function, argument in (
-        (reader.log_prob, texts),
-        (reader.next_log_probs, texts),
-        (lambda _, key: language.sample(key, 4096, 16), jax.random.key(0)),
+    for function, *arguments in (
+        (reader.log_prob, language._reader, texts),
+        (reader.next_log_probs, language._reader, texts),
+        (lambda language, key: language.sample(key, 4096, 16), language, jax.random.key(0)),
     ):
-        program = jax.jit(lambda *x, f=function: f(*x)).lower(language._reader, argument).compile()
+        program = jax.jit(lambda *x, f=function: f(*x)).lower(*arguments).compile()
         assert program.memory_analysis().temp_size_in_bytes <= budget + 16 * size
     (red, blue), total = balls.T, balls.sum(axis=1)
     expected = np.mean(red * (red + 1) * blue / (total * (total + 1) * (total + 2)))

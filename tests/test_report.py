@@ -115,7 +115,7 @@ SMALL = {
     "hamming_shells": {"demonstrations": [0, 1], "num": 64},
     "pretraining_error": {"documents": [256, 512], "repeats": 1, "steps": 2},
     "trained_few_shot": {"demonstrations": [0, 1], "num": 32, "steps": 2},
-    "trained_chain_of_thought": {"leaks": [1.0], "demonstrations": [0, 1], "num": 32, "steps": 2},
+    "trained_chain_of_thought": {"demonstrations": [0, 1], "num": 32, "steps": 2},
     "task_diversity": {"pools": [2], "num": 32, "steps": 2},
     "belief_probe": {"num": 256, "steps": 2},
     "order_and_switch": {"num": 32, "steps": 2},
@@ -123,7 +123,7 @@ SMALL = {
     "strategy_phases": {"pools": [2], "snapshots": [0, 2], "num": 32},
     "regression_diversity": {"pools": [2], "steps": 2, "num": 32},
     "copying_deviations": {"lengths": [256, 1024], "num": 32},
-    "english_deviations": {"lengths": [256, 1024], "num": 32},
+    "english_deviations": {"lengths": [256, 262_144], "num": 32},
     "printed_bound_failures": {"num": 64},
     "steps_and_answers": {"demonstrations": [0, 1], "num": 64},
     "loss_split": {"num": 32, "steps": 2},
@@ -174,14 +174,18 @@ def test_the_whole_report(sizes, tmp_path, monkeypatch):
 def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeypatch):
     for name, value in compiler.UNTUNED.items():
         monkeypatch.setenv(name, value)
-    command = [*REPORT, "--only", "einstein,separation", "--out"]
+    small = (
+        f"from lmtheory._cli.report import plan; plan.QUICK = {SMALL}; "
+        "import runpy; runpy.run_module('lmtheory', run_name='__main__')"
+    )
+    command = [sys.executable, "-c", small, "report", "--only", "separation,markov", "--out"]
     with subprocess.Popen(
         [sys.executable, "-c", HEARING_CTRL_C, *command, tmp_path / "cut", "--jobs", "2"],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
     ) as run:
-        next(line for line in run.stderr if line.startswith("[1/3]"))
+        next(line for line in run.stderr if line.startswith("[1/4]"))
         os.killpg(run.pid, signal.SIGINT) if how == "Ctrl-C" else run.kill()
         rest = run.stderr.read()  # This ends only when the workers have closed it too.
     assert run.returncode != 0
@@ -195,6 +199,6 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeyp
         ).stderr
         for name in ("cut", "uncut")
     }
-    assert re.match("Running [12] of 3", said["cut"])
-    assert len(tables(tmp_path / "cut")) == 3
+    assert re.match("Running [123] of 4", said["cut"])
+    assert len(tables(tmp_path / "cut")) == 4
     assert tables(tmp_path / "cut") == tables(tmp_path / "uncut")

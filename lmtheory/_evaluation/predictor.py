@@ -133,7 +133,8 @@ def kl(
         impossible = real & xp.isnan(log_p).any(axis=-1)
         mask = real & ~impossible & (log_p > -np.inf).any(axis=-1)
         outside = mass_outside(part, reference, predictor)
-        return Divergence(relative_entropy(log_p, log_q), mask, impossible, outside)
+        fields: Any = relative_entropy(log_p, log_q), mask, impossible, outside
+        return Divergence(*fields)  # Known parts stay on the host until they are joined.
 
     if is_traced((texts, reference, predictor)):
         result = compare(texts)
