@@ -96,6 +96,16 @@ def test_a_prompt_that_is_one_document_follows_the_language(name, query_length):
     assert_close(np.exp(shorter.answer_log_probs)[:, :2], alone)
 
 
+@pytest.mark.parametrize("common", [0, 3, None])
+def test_a_uniform_guess_scores_chance_however_the_tokens_are_numbered(common):
+    language = chains([0.05, 1.0])  # Here the answers tie as well.
+    if common is not None:
+        maps = np.array([[common] * 3 + [1], [common] * 2 + [1, common]])
+        language = lt.Language(lt.Delimited(lt.NGramTasks(0.9 * np.eye(4)[maps] + 0.025), every=2))
+    prompts = lt.sample_prompts(language, KEY, NUM, 8)
+    at_chance(lt.few_shot_curves(language, prompts, Constant(*[0.25] * 4, 0))["accuracy"], 0.25)
+
+
 def test_a_predictor_of_nan_gets_no_score():
     language = chains([0.05, 1.0])
     prompts = lt.sample_prompts(language, KEY, NUM, 8)
@@ -162,6 +172,9 @@ def test_a_method_or_a_function_is_told_the_way_round():
     for owner in model, coins():
         with pytest.raises(TypeError, match=f"Pass the {type(owner).__name__} itself"):
             lt.kl(coins(), owner.next_log_probs, [0])
+
+    with pytest.raises(TypeError, match="Constant is a class"):
+        lt.kl(coins(), Constant, [0])
 
     def function(tokens):
         return model.next_log_probs(tokens)

@@ -111,3 +111,22 @@ def test_a_regression_model_that_reads_the_y_that_it_guesses_is_not_trained():
     model, key = Peeking(jax.numpy.array(0.5)), jax.random.key(0)
     with pytest.raises(ValueError, match="Peeking is not causal"):
         lt.nn.train(model, rg.Gaussian(4, 0.5), length=6, steps=2, key=key, progress=False)
+
+
+@pytest.mark.parametrize("padded", [False, True])
+def test_a_rule_that_is_fitted_to_the_whole_prompt_is_not_scored(padded):
+    fitted = SimpleNamespace(predict=lambda x, y: (x @ np.linalg.pinv(x) @ y[..., None])[..., 0])
+    mask = np.arange(6) < 6 - padded * (np.arange(1024)[:, None] % 2 + 1)
+    with pytest.raises(ValueError, match="not causal"):
+        rg.error_curves(rg.Gaussian(4, 0.5), {"fitted": fitted}, prompts(), mask=mask)
+
+
+def test_a_random_rule_and_a_wrapped_noiseless_reader_are_not_taken_for_peeking():
+    rng, prior, x = np.random.default_rng(1), rg.Gaussian(4, 0), prompts()[0]
+    rules = {
+        "random": SimpleNamespace(predict=lambda x, y: rng.normal(size=y.shape)),
+        "wrapped": SimpleNamespace(predict=prior.predict),
+    }
+    error = rg.error_curves(prior, rules, (x, x.sum(axis=-1)))["error"].reshape(2, 6)
+    assert error[0].min() > 1
+    assert error[1, -1] < 1e-6

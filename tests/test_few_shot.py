@@ -100,8 +100,9 @@ def test_curves_equal_the_average_over_prompts(few_shot, monkeypatch):
         model = np.exp(baseline.next_log_probs(tokens)[:, -1])
         bayes = [oracles.prediction(law, prior, x) for x in tokens]
         joint = np.array([oracles.joint(law, prior, x) for x in tokens])
+        best = np.isclose(model, model.max(axis=1, keepdims=True))
         expected = {
-            "accuracy": model.argmax(axis=1) == task_laws.argmax(axis=1),
+            "accuracy": best[np.arange(len(best)), task_laws.argmax(axis=1)] / best.sum(axis=1),
             "error": np.abs(model - task_laws).max(axis=1),
             "kl": stats.entropy(bayes, model, axis=1),
             "task_kl": stats.entropy(task_laws, model, axis=1),

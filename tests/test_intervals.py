@@ -42,6 +42,11 @@ def test_every_proportion_is_covered(num):
     assert np.sum(stats.binom.pmf(np.arange(num + 1), num, truth) * covered, axis=1).min() >= 0.95
 
 
+def test_a_proportion_with_partial_hits_is_covered():
+    values = np.random.default_rng(0).choice([0, 0.5, 1], (2000, 32), p=[0.05, 0.05, 0.9])
+    assert coverage(with_intervals("x", values, hits=True), 0.925) >= 0.95
+
+
 @pytest.mark.parametrize("share", [0.001, 0.02, 0.1, 0.97])
 def test_a_bounded_mean_is_covered_where_rare_values_make_it(share):
     rng = np.random.default_rng(0)

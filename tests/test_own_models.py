@@ -118,3 +118,16 @@ def test_a_pytorch_model_is_named_as_the_mistake():
     for model in torch.nn.Linear(2, 2), [torch.nn.Linear(2, 2)] * 2, Wrapped():
         with pytest.raises(TypeError, match="PyTorch model in a loop of your own"):
             bigram_run(TEXTS, model=model)
+
+
+def test_a_model_for_one_text_is_told_that_it_gets_a_batch():
+    class Single(eqx.Module):
+        table: jax.Array
+
+        def next_log_probs(self, tokens):
+            return jax.nn.log_softmax(self.table[jnp.concatenate([jnp.zeros(1, int), tokens])])
+
+    with pytest.raises(TypeError, match="given a batch of ids"):
+        lt.nn.train(
+            Single(jnp.zeros((3, 3))), lt.zoo.mess3(), length=4, steps=1, key=jax.random.key(0)
+        )

@@ -103,7 +103,7 @@ def test_an_embedding_is_probed_though_it_takes_few_values():
 
 def test_too_few_distinct_texts_give_no_score():
     x = np.tile(np.random.default_rng(0).normal(size=(2, 5, 3)), (50, 1, 1))
-    with pytest.raises(ValueError, match="only 2 texts apart"):
+    with pytest.raises(ValueError, match="Only 2 texts can be told apart"):
         lt.nn.probe(x, x)
 
 
@@ -148,3 +148,28 @@ def test_steering_is_the_same_a_few_texts_at_a_time(steering):
     model, language, probe, tokens = steering
     found = lt.nn.steer(model, language.with_execution(memory_budget=2**18), probe, tokens)
     np.testing.assert_allclose(found, lt.nn.steer(*steering), rtol=1e-4)
+
+
+@pytest.mark.parametrize("first", [0, 1], ids=["start row", "no start row"])
+@pytest.mark.parametrize("noise", ["rounding", "dropout"])
+def test_noisy_activations_do_not_make_a_prefix_new(noise, first):
+    rng = np.random.default_rng(0)
+    tokens = golden_mean(2000, 6, rng)
+    x, y = (by_prefix(tokens, width, rng)[:, first:] for width in (64, 2))
+    clean = lt.nn.probe(x, y)
+    x = x * (rng.normal(1, 1e-3, x.shape) if noise == "rounding" else rng.random(x.shape) > 0.1)
+    for fit in lt.nn.probe(x, y), lt.nn.probe(x, y, tokens=tokens):
+        np.testing.assert_array_equal(fit.actual, clean.actual)
+        assert fit.r2 < 0.25
+
+
+def test_the_tokens_tell_prefixes_and_padding_where_nothing_else_can():
+    rng = np.random.default_rng(0)
+    tokens = 50_000 * golden_mean(2000, 6, rng)
+    tokens[::2, 4:] = lt.PAD
+    x, y = (by_prefix(np.sign(tokens), width, rng) for width in (64, 2))
+    x, y = (z + rng.normal(0, 0.01, z.shape) for z in (x, y))
+    y[::2, 5:] = np.nan
+    assert lt.nn.probe(x, y, tokens=tokens).r2 < 0.25
+    with pytest.raises(ValueError, match="a row after each token"):
+        lt.nn.probe(x, y, tokens=tokens[:, :3])

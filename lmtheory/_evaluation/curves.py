@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._inference.errors import ImpossibleEvidence
 from .._inference.language import Language
@@ -13,9 +13,10 @@ from .._inference.stream import Stream
 from .._numerics.limits import counts, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import Table
+from .._numerics.ties import tied_for_best
 from .._text.labelled import require_same_tokens
-from .._text.tokens import PAD, pad_to
-from .fewshot import PromptSet, most_likely
+from .._text.tokens import pad_to
+from .fewshot import PromptSet
 from .intervals import check_confidence, with_intervals
 from .parts import in_parts
 from .predictor import Predictor, mass_outside, predictions, relative_entropy, require_predictor
@@ -45,7 +46,8 @@ def few_shot_curves(
         A table, as a dict of columns. Beside `demonstrations`, each column below comes with
         `<name>_low` and `<name>_high`:
 
-        - `accuracy`: how often the predictor's most likely token is the prompt's answer;
+        - `accuracy`: how often the predictor's most likely token is the prompt's answer, where k
+          tokens that tie each count 1 / k;
         - `error`: the predictor's largest absolute difference from q(. | prompt, task);
         - `task_kl`: KL(q(. | prompt, task) || predictor), in nats;
         - `kl`: KL(Bayes reader || predictor), in nats;
@@ -86,11 +88,9 @@ def few_shot_curves(
                 f"The predictor's law of the answer to prompt {lost.argmax()} holds NaN, after "
                 f"{shown.demonstrations.shape[1]} demonstrations."
             )
-        # A predictor that gives no answer any probability has made no guess.
-        guesses = np.where((log_model > -np.inf).any(axis=1), most_likely(log_model), PAD)
         points.append(
             {
-                "accuracy": guesses == np.asarray(shown.answers),
+                "accuracy": _credit(log_model, np.asarray(shown.answers)),
                 "error": np.abs(np.exp(log_model) - np.exp(log_task)).max(axis=1),
                 "task_kl": relative_entropy(log_task, log_model),
                 "kl": relative_entropy(log_bayes, log_model),
@@ -103,8 +103,19 @@ def few_shot_curves(
     for name in points[0]:
         within = (0, 1) if name in ("error", "ambiguity", "outside") else None
         values = np.array([point[name] for point in points])
-        table |= with_intervals(name, values, confidence, within=within)
+        table |= with_intervals(name, values, confidence, within=within, hits=name == "accuracy")
     return table
+
+
+def _credit(
+    log_probs: Float[np.ndarray, "num vocab"], answers: Int[np.ndarray, " num"]
+) -> Float[np.ndarray, " num"]:
+    """1 where the answer is the most likely token. A law with no probability makes no guess.
+
+    Tied tokens share it, so that a uniform law scores chance however the tokens are numbered.
+    """
+    best = tied_for_best(log_probs) & (log_probs > -np.inf)
+    return best[np.arange(len(best)), answers] / np.maximum(best.sum(axis=1), 1)
 
 
 def _answers(

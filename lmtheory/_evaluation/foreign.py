@@ -22,7 +22,15 @@ def call(
     predictor: Any, tokens: Tokens, vocab_size: int | None
 ) -> Float[Table, "*batch time+1 vocab"]:
     """`next_log_probs`, with the shape of its result checked."""
-    rows = predictor.next_log_probs(on_device(tokens))
+    try:
+        rows = predictor.next_log_probs(on_device(tokens))
+    except (IndexError, TypeError, ValueError) as error:
+        if is_foreign(predictor) and not isinstance(error, ImpossibleEvidence):
+            error.add_note(
+                f"{type(predictor).__name__}.next_log_probs was given a batch of ids, of shape "
+                f"{tokens.shape}. It must take [batch, time], where time may be 0."
+            )
+        raise
     return with_shape(rows, predictor, tokens, vocab_size)
 
 

@@ -21,6 +21,7 @@ def with_intervals(
     mask: np.ndarray | None = None,
     *,
     within: tuple[float, float] | None = None,
+    hits: bool = False,
 ) -> dict[str, Float[np.ndarray, " point"]]:
     """The columns `name`, `<name>_low` and `<name>_high` for values `[point, num]`.
 
@@ -29,13 +30,16 @@ def with_intervals(
 
     The ends stay `within` the range that a value can take, which by default is the range that was
     seen. If a given range is finite, they also allow for values too rare to have been drawn.
+
+    Booleans get the interval of a proportion. So do `hits`, which may be partial: a value between 0
+    and 1 only varies less.
     """
     check_confidence(confidence)
     mask = np.ones(values.shape, bool) if mask is None else mask
     num, counted = mask.sum(axis=1), np.where(mask, values, 0).astype(np.float64)
     with np.errstate(invalid="ignore", divide="ignore"):  # A point may have no values.
         mean = counted.sum(axis=1) / num
-        if values.dtype == bool:
+        if hits or values.dtype == bool:
             ends = _clopper_pearson(counted.sum(axis=1), num, confidence)
         else:
             deviations = np.where(mask, counted - mean[:, None], 0.0)

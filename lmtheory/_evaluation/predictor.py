@@ -174,6 +174,8 @@ def predictions(
 
 
 def require_predictor(thing: Any) -> None:
+    if isinstance(thing, type):
+        raise TypeError(f"{thing.__name__} is a class. Pass a predictor that is made from it.")
     if isinstance(thing, Predictor):
         return
     need = "A predictor needs a method next_log_probs(tokens)"

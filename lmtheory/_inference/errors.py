@@ -31,19 +31,23 @@ class ImpossibleEvidence(ValueError):
 
 def raise_if_impossible(
     possible: Bool[Array, " *batch"] | np.ndarray,
-    culprit: Callable[[tuple[int, ...]], tuple[int, int]],
+    culprit: Callable[[tuple[int, ...]], tuple[int, int, bool]],
     vocabulary: tuple[str, ...],
     subject: str = "No task can",
 ) -> None:
-    """Raise for the first impossible sequence, whose position and token `culprit` finds."""
+    """Raise for the first impossible sequence.
+
+    `culprit` finds the position and the token at fault, and whether `eos` came just before.
+    """
     if is_traced(possible) or np.asarray(possible).all():
         return
     sequence = tuple(int(i) for i in np.argwhere(~np.asarray(possible))[0])
-    position, token = culprit(sequence)
+    position, token, ended = culprit(sequence)
+    cause = ", because the text has ended with eos" if ended else ""
     raise ImpossibleEvidence(
         f"{subject} produce the token {vocabulary[token]!r} (id {token}) at "
-        f"{locate([*sequence, position])}. With throw=False, impossible sequences are marked and "
-        "the others are answered.",
+        f"{locate([*sequence, position])}{cause}. With throw=False, impossible sequences are "
+        "marked and the others are answered.",
         sequence,
         position,
         token,

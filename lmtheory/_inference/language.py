@@ -577,10 +577,11 @@ class Language(Lawful):
         if is_traced(self):  # `grad` knows the values, but should behave as every other trace does.
             return
 
-        def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
+        def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
             rows = reader.possible_rows(self._reader, Batch(tokens[sequence]).tokens)
             position = int(np.argmin(np.asarray(rows)[0])) - 1
-            return position, int(tokens[sequence][position])
+            ended = position > 0 and int(tokens[sequence][position - 1]) == self.eos
+            return position, int(tokens[sequence][position]), ended
 
         raise_if_impossible(possible, culprit, self.vocabulary, subject)
 

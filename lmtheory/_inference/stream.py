@@ -176,13 +176,14 @@ class Stream(Module, Generic[L]):
         warn_of_tokens(int(np.asarray(after.length).max(initial=0)))
         warn_of_evidence(log_after)
 
-        def culprit(sequence: tuple[int, ...]) -> tuple[int, int]:
+        def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
             own, shape = self.length.shape, after.length.shape
             row = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape)[sequence]
             text = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence]
             start = rows_of(self._cursor, own, np.array([row]))
             offset = int(cursor.possible_tokens(self.language._reader, start, Batch(text).tokens))
-            return int(start.length[0]) + offset, int(text[offset])
+            ended = offset > 0 and int(text[offset - 1]) == self.language.eos
+            return int(start.length[0]) + offset, int(text[offset]), ended
 
         if throw:  # A sequence that was let through as impossible before is not this call's fault.
             blameless = np.asarray(~np.isneginf(log_after) | np.isneginf(log_before))

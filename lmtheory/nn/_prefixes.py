@@ -1,4 +1,4 @@
-"""Which rows of a batch follow the same prefix, told from their activations alone."""
+"""Which rows of a batch follow the same prefix, told from their tokens or their activations."""
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -13,10 +13,36 @@ def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray,
     return np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
 
 
-def prefixes(
+def from_tokens(tokens: Int[np.ndarray, "sequence row"]) -> Int[np.ndarray, "sequence row"]:
+    """An id for each row, which two rows share if their tokens have agreed up to there."""
+    ids, parents = np.zeros(tokens.shape, int), np.zeros(len(tokens), int)
+    for row, column in enumerate(tokens.T):
+        keys = parents * (np.ptp(tokens).item() + 1) + column
+        _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+        parents = ids[:, row] = first[group] * tokens.shape[1] + row
+    return ids
+
+
+def inferred(
+    activations: Float[np.ndarray, "sequence row width"],
+    targets: Float[np.ndarray, "sequence row target"],
+    real: Bool[np.ndarray, "sequence row"],
+) -> Int[np.ndarray, "sequence row"]:
+    """The same from the activations or, if they are noisy, from targets that follow the text.
+
+    Noise, as from dropout, would make each copy of a prefix look new. It shows in the first row,
+    which follows no token or one: there it tells apart texts that the targets do not.
+    """
+    ids, others = _from_values(activations, real), _from_values(targets, real)
+    seen, start, end = (len(np.unique(x)) for x in (ids[:, 0], others[:, 0], others[:, -1]))
+    noisy = seen > start and (start == 1 or 2 * seen > len(ids))
+    return others if noisy and end > start else ids
+
+
+def _from_values(
     activations: Float[np.ndarray, "sequence row width"], real: Bool[np.ndarray, "sequence row"]
 ) -> Int[np.ndarray, "sequence row"]:
-    """An id for each row, which two rows share if their activations have agreed up to there.
+    """An id for each row, which two rows share if their values have agreed up to there.
 
     One row would not do: an embedding knows only the last token. What follows a sequence's last
     real row is ignored.

@@ -7,7 +7,8 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 
 from .._numerics.limits import count, positive
 from .._numerics.tables import TableLike, as_known_table, check_shape
-from ._prefixes import branches, is_padding, prefixes
+from .._text.tokens import PAD, as_batch, as_tokens
+from ._prefixes import branches, from_tokens, inferred, is_padding
 
 _FOLDS = 5
 _PENALTIES = np.r_[0.0, np.logspace(-6, 2, 9)]
@@ -33,6 +34,7 @@ def probe(
     activations: TableLike,
     targets: TableLike,
     *,
+    tokens: TableLike | None = None,
     mask: Bool[ArrayLike, "sequence row"] | None = None,
     held_out: float = 0.25,
     seed: int = 0,
@@ -41,14 +43,16 @@ def probe(
     """Least squares from activations `[sequence, row, width]` to targets `[sequence, row, ...]`.
 
     The map is scored only on prefixes that are not in the fit, since a wide enough map can learn a
-    target for each prefix by heart. Two rows follow the same prefix if their sequences' activations
-    agree up to there. A text is held out from where its prefix becomes rare, together with all the
-    texts that share that prefix. The rows that repeat over padding never count. A ridge penalty,
-    which may be 0, is chosen by cross-validation within the fit.
+    target for each prefix by heart. A text is held out from where its prefix becomes rare, together
+    with all the texts that share that prefix. The rows that repeat over padding never count. A
+    ridge penalty, which may be 0, is chosen by cross-validation within the fit.
 
     Args:
         activations: One depth of `model.activations(tokens)`, such as `[:, -1]`.
         targets: Such as `language.beliefs(tokens)`. Its last axes are flattened.
+        tokens: The texts' ids, `[sequence, time]`, which say which rows share a prefix and which
+            are padding. Without them, two rows share a prefix if their sequences' activations agree
+            up to there. If the activations are noisy, as under dropout, the targets are compared.
         mask: The rows that count, by default all. Pass it for padding over which the activations or
             the targets do not repeat, as with another framework's.
         held_out: The share of the rare prefixes that is kept for scoring.
@@ -72,12 +76,13 @@ def probe(
         raise ValueError("weights must be finite and at least 0.")
     shares = np.broadcast_to(shares.reshape(len(x), -1), real.shape)
     y = y.reshape(*real.shape, -1)
-    real = real & (shares > 0) & ~is_padding(x, y)
+    last = None if tokens is None else _last_tokens(tokens, *real.shape)
+    real = real & (shares > 0) & (~is_padding(x, y) if last is None else last != PAD)
     if not real.any():
         raise ValueError("The mask and the weights leave no rows.")
     if not (np.isfinite(x[real]).all() and np.isfinite(y[real]).all()):
         raise ValueError("Some rows are not finite. Leave them out with mask=.")
-    ids = prefixes(x, real)
+    ids = inferred(x, y, real) if last is None else from_tokens(last)
     rng = np.random.default_rng(count(seed, "seed"))
     branch = branches(ids, np.max(shares * real, axis=1))[real]
     rank, test = _split(branch, positive(held_out, "held_out"), rng)
@@ -101,6 +106,17 @@ def probe(
     return Probe(r2, control, slopes, bias, x[test] @ slopes + bias, y[test])
 
 
+def _last_tokens(tokens: TableLike, texts: int, rows: int) -> Int[np.ndarray, "sequence row"]:
+    """The token that each row follows. A row before the first token has 0 in every text."""
+    ids = np.asarray(as_tokens(as_batch(tokens), np.iinfo(np.int32).max))
+    if ids.shape not in ((texts, rows - 1), (texts, rows)):
+        raise ValueError(
+            f"tokens has shape {ids.shape}, but activations has {texts} sequences of {rows} rows. "
+            "There must be a row after each token, and there may be one before the first."
+        )
+    return np.pad(ids, [(0, 0), (rows - ids.shape[1], 0)])
+
+
 def _split(
     branch: Int[np.ndarray, " row"], held_out: float, rng: np.random.Generator
 ) -> tuple[Int[np.ndarray, " row"], Bool[np.ndarray, " row"]]:
@@ -109,8 +125,8 @@ def _split(
     fitted = len(names) - int(np.ceil(held_out * len(names)))
     if fitted < 2:
         raise ValueError(
-            f"The activations tell only {len(names)} texts apart, and held_out = {held_out} leaves "
-            "too few to fit. Pass more texts or longer ones, with all their rows."
+            f"Only {len(names)} texts can be told apart, and held_out = {held_out} leaves too few "
+            "to fit. Pass more texts or longer ones, with all their rows and their tokens=."
         )
     rank = np.full(len(branch), -1)
     rank[branch >= 0] = rng.permutation(len(names))[index]

@@ -1,6 +1,7 @@
 """Errors by the number of examples, and which rule a model follows."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from .._evaluation import simplex
 from .._evaluation.foreign import is_foreign
 from .._evaluation.intervals import with_intervals
 from .._evaluation.strategies import named
+from .._inference.errors import ImpossibleEvidence
 from .._numerics.limits import choice, require
 from .._numerics.tables import as_array, as_known_table, is_traced
 from .._text.columns import Columns, combine
@@ -142,4 +144,32 @@ def _guesses(predictor: Any, points: Points) -> np.ndarray:
     """A mask that only pads the ends changes no guess that counts, so a user's own needs none."""
     holes = np.any(~points.mask[:, :-1] & points.mask[:, 1:])
     mask = points.mask if holes or not is_foreign(predictor) else None
-    return as_known_table(means_of(predictor, points.x, points.y, mask), "The guesses")
+
+    def given(y: Any) -> np.ndarray:
+        return as_known_table(means_of(predictor, points.x, y, mask), "The guesses")
+
+    means = given(points.y)
+    if is_foreign(predictor):
+        _require_blind(given, means, points, type(predictor).__name__)
+    return means
+
+
+def _require_blind(
+    given: Callable[[Any], np.ndarray], means: np.ndarray, points: Points, name: str
+) -> None:
+    """Refuse a predictor whose guesses move with each prompt's last y, which none may read."""
+
+    def moves(y: Any) -> bool:
+        gaps = np.abs(given(y) - means)
+        return bool((gaps > 1e-2 * size).any(where=points.mask))
+
+    size = np.abs(points.y).max().item() or 1.0
+    last = points.mask & (np.cumsum(points.mask[:, ::-1], axis=1)[:, ::-1] == 1)
+    # A wrapper of a noiseless prior may refuse the changed y, and a random predictor always moves.
+    with contextlib.suppress(ImpossibleEvidence):
+        if moves(np.where(last, points.y + size, points.y)) and not moves(points.y):
+            raise ValueError(
+                f"{name} is not causal: its guesses moved when only the last y of each prompt was "
+                "changed, so its error could fall below the Bayes reader's. Column k of predict "
+                "must follow from x_k and the pairs before it."
+            )

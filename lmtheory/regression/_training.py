@@ -90,6 +90,8 @@ class Lessons:
 def means_of(predictor: Any, x: Any, y: Any, mask: Any = None) -> Any:
     """A predictor's guesses, checked. It may return them bare, and need take no mask."""
     name = type(predictor).__name__
+    if isinstance(predictor, type):
+        raise TypeError(f"{predictor.__name__} is a class. Pass a predictor that is made from it.")
     if not hasattr(predictor, "predict"):
         raise TypeError(
             f"A regression predictor needs a method predict(x, y), and {name} has none."
