@@ -196,3 +196,15 @@ def test_a_slow_belief_is_not_merged_with_an_earlier_one(period):
     changes = 0.5 * rate * (1 - rate) ** np.arange(length - 1)
     expected = stats.entropy([*changes, 1 - changes.sum()])
     assert lt.bayes_loss(language, length).sum() == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.usefixtures("float32")
+def test_larger_cells_serve_only_a_process_that_forgets(monkeypatch):
+    moves, emissions = [[0.6, 0.4], [0.3, 0.7]], [[0.8, 0.2], [0.2, 0.8]]
+    forgetful = lt.Language(lt.HMMTasks([[0.5, 0.5]], [moves], [emissions]))
+    expected = lt.bayes_loss(forgetful, 1000)
+    monkeypatch.setattr("lmtheory._evaluation.belief_states.MAX_NODES", 600)
+    np.testing.assert_allclose(lt.bayes_loss(forgetful, 1000), expected, atol=1e-5)
+    moves, emissions = [[1 - 1e-5, 0, 1e-5], [0, 1, 0], [0, 0, 1]], np.eye(2)[[0, 0, 1]]
+    with pytest.raises(ValueError, match="distinct states"):
+        lt.bayes_loss(lt.Language(lt.HMMTasks([[0.5, 0.5, 0]], [moves], [emissions])), 1000)

@@ -1,5 +1,6 @@
 """Every interval covers the truth at least 92% of the time where it says 95%, on skewed data."""
 
+import jax
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
@@ -8,6 +9,9 @@ from scipy import stats
 import lmtheory as lt
 from lmtheory import regression as rg
 from lmtheory._evaluation.intervals import quantile_with_intervals, with_intervals
+from lmtheory._numerics.logspace import with_x64
+
+from .families import coins
 
 pytestmark = pytest.mark.usefixtures("float32")
 
@@ -181,3 +185,33 @@ def test_too_few_texts_or_prompts_give_the_weights_no_interval(num):
     ):
         assert sum(fit.weights.values()) == pytest.approx(1)
         assert np.isnan([*fit.low.values(), *fit.high.values()]).all()
+
+
+@pytest.mark.slow
+def test_few_shot_curves_are_covered():
+    language, guess = (
+        lt.Language(lt.Delimited(coins().tasks, every=1)),
+        lt.DirichletPredictor(3, 0, 1.0),
+    )
+
+    def table(seed, num):
+        prompts = lt.sample_prompts(language, jax.random.key(seed), num, 4)
+        return lt.few_shot_curves(language, prompts, guess, demonstrations=[1, 4])
+
+    truth, tables = table(0, 2**16), [table(seed, 64) for seed in range(1, 151)]
+    for name in "accuracy", "error", "task_kl", "kl", "ambiguity", "log_ambiguity":
+        low, high = (np.array([x[f"{name}_{end}"] for x in tables]) for end in ("low", "high"))
+        covered = (low <= truth[name] + 1e-6) & (truth[name] - 1e-6 <= high)
+        assert covered.mean(axis=0).min() >= 0.92, name
+
+
+@pytest.mark.slow
+def test_the_sampled_split_of_a_loss_covers_the_exact_one():
+    with with_x64(True):
+        language, model = coins(), Counting(1, 1)
+        exact = lt.theory.split_loss(language, 6, model)
+        tables = [lt.theory.split_loss(language, 6, model, num=64, seed=i) for i in range(150)]
+    for name in "noise", "information", "entropy_drop", "own":
+        low, high = (np.array([x[f"{name}_{end}"] for x in tables]) for end in ("low", "high"))
+        covered = (low <= exact[name] + 1e-9) & (exact[name] - 1e-9 <= high)
+        assert covered.mean(axis=0).min() >= 0.92, name

@@ -87,5 +87,5 @@ def test_a_forked_worker_is_told_to_spawn_and_can_still_encode():
 
 def test_a_token_after_eos_is_refused_with_that_cause():
     language = lt.Language(lt.NGramTasks([[0.5, 0.5]]), eos=1)
-    with pytest.raises(lt.ImpossibleEvidence, match="position 2 .* text has ended with eos"):
+    with pytest.raises(lt.ImpossibleEvidence, match=r"position 2 .* text has ended with eos"):
         language.posterior([0, 1, 0])

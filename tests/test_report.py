@@ -122,7 +122,7 @@ SMALL = {
     "induction_circuit": {"num": 32, "steps": 2},
     "strategy_phases": {"pools": [2], "snapshots": [0, 2], "num": 32},
     "regression_diversity": {"pools": [2], "steps": 2, "num": 32},
-    "copying_deviations": {"lengths": [256, 1024], "num": 32},
+    "copying_deviations": {"lengths": [256, 262_144], "num": 32},
     "english_deviations": {"lengths": [256, 262_144], "num": 32},
     "printed_bound_failures": {"num": 64},
     "steps_and_answers": {"demonstrations": [0, 1], "num": 64},

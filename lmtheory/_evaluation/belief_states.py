@@ -38,10 +38,10 @@ class BeliefTree(NamedTuple):
 def bayes_loss(language: Language, length: int) -> Float[np.ndarray, " length"]:
     """The least loss that any model can have at each position: the floor under a training curve.
 
-    Nothing is sampled. Histories that leave the reader in one state are merged, so long lengths
-    work wherever there are few such states. Two states are one if they are so close that, over the
-    whole length, merging can move a log-probability by about 1e-6, or 1e-3 in float32. It moves
-    far less in a process that forgets. Call it outside `jit`.
+    Histories that leave the reader in one state are merged, so long lengths work wherever there are
+    few such states. Two states are one if they are so close that, over the whole length, merging
+    can move a log-probability by about 1e-6, or 1e-3 in float32. It moves far less in a process
+    that forgets. Call it outside `jit`.
 
     Args:
         language: The language.
@@ -57,8 +57,7 @@ def bayes_loss(language: Language, length: int) -> Float[np.ndarray, " length"]:
         # [0.6931 0.5158 0.4621]
         ```
     """
-    graph = _Graph(language, count(length, "length"))
-    losses = np.zeros(length)
+    graph, losses = _explored(language, count(length, "length"), length - 1), np.zeros(length)
     for t, (nodes, probs) in zip(range(length), graph.levels(), strict=False):
         laws = graph.laws.rows[nodes]
         logs = np.log(laws, where=laws > 0, out=np.zeros_like(laws))
@@ -85,16 +84,36 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
         # (36, 1, 5)
         ```
     """
-    graph = _Graph(language, count(length, "length"))
-    count_beliefs(graph.tasks)  # Without hidden states, fail before the work.
+    graph = _explored(language, count(length, "length"), length, needs_beliefs=True)
     levels = [level for _, level in zip(range(length + 1), graph.levels(), strict=False)]
     log_beliefs = graph.in_chunks(_log_beliefs, np.arange(len(graph.ids)))
     ids: dict[bytes, int] = {}
-    merged = np.array([ids.setdefault(key, len(ids)) for key in _keys([log_beliefs], 0)])
+    merged = np.array([ids.setdefault(key, len(ids)) for key in _keys([log_beliefs], _scale(0))])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
     probs = [np.bincount(merged[nodes], weights, len(ids)) for nodes, weights in levels]
     first = np.unique(merged, return_index=True)[1]
     return BeliefTree(np.exp(log_beliefs[first]), np.array(probs))
+
+
+def _explored(language: Language, length: int, depth: int, needs_beliefs: bool = False) -> "_Graph":
+    """The graph of the texts of up to `depth` tokens, with cells that suit the length."""
+    graph = _Graph(language, length, length)
+    if needs_beliefs:  # Without hidden states, fail before the work.
+        count_beliefs(graph.tasks)
+    try:
+        return graph.explore(depth)
+    except _TooManyStates:
+        # A process that forgets also forgets what merging did, so larger cells may serve. They do
+        # if the graph stays with the exact reader along some texts.
+        if _scale(0) < _scale(length):
+            graph = _Graph(language, length, 0).explore(depth)
+            if graph.drift(language, depth) <= _tolerance():
+                return graph
+        raise
+
+
+class _TooManyStates(ValueError):
+    pass
 
 
 class _Growing:
@@ -117,32 +136,48 @@ class _Growing:
 class _Graph:
     """Nodes are the reader's states, numbered as they are found. Each is expanded once."""
 
-    def __init__(self, language: Language, length: int) -> None:
+    def __init__(self, language: Language, length: int, steps: int) -> None:
         require(language, Language, "language")
         if is_traced(language):
             raise TypeError("The number of beliefs depends on the tables. Call this outside jit.")
         require_length(language.tasks, length)
-        self._length = length
+        self._scale = _scale(steps)
         self.tasks, self._eos = lawful(language.tasks)._sized(length), language.eos
         start = self.tasks.initial_state(), as_laws(language.log_prior).astype(float_dtype()), False
         leaves, self._structure = jax.tree.flatten(start)
         self._leaves = [_Growing(np.asarray(leaf)[None]) for leaf in leaves]
         self._size = size_of([leaf.rows for leaf in self._leaves])
-        self.ids = dict.fromkeys(_keys([leaf.rows for leaf in self._leaves], length), 0)
+        self.ids = dict.fromkeys(_keys([leaf.rows for leaf in self._leaves], self._scale), 0)
         self.laws = _Growing(np.zeros((0, language.vocab_size)))
         self._children = _Growing(np.zeros((0, language.vocab_size), np.int64))
 
+    def explore(self, depth: int) -> "_Graph":
+        """Find the nodes of up to `depth` tokens, and their laws."""
+        for read in range(depth + 1):
+            if not len(new := np.arange(len(self.laws.rows), len(self.ids))):
+                break
+            self.laws.extend(np.exp(self.in_chunks(_log_law, new).astype(np.float64)))
+            for start in range(0, len(new) if read < depth else 0, self._width):
+                self._expand(new[start : start + self._width], read + 1)
+        return self
+
+    def drift(self, language: Language, depth: int) -> float:
+        """The most that a log-probability differs from the exact reader's, on some texts."""
+        tokens = np.asarray(language.sample(jax.random.key(0), 64, depth).tokens)
+        nodes = np.zeros((len(tokens), depth + 1), np.int64)
+        for t, column in enumerate(tokens.T):
+            nodes[:, t + 1] = np.where(
+                column < 0, nodes[:, t], self._children.rows[nodes[:, t], column]
+            )
+        exact = np.asarray(language.next_log_probs(tokens))
+        possible = (exact > -np.inf) & (self.laws.rows[nodes] > 0)
+        return float(np.abs(np.log(self.laws.rows[nodes][possible]) - exact[possible]).max())
+
     def levels(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """The nodes after 0, 1, ... tokens, with their probabilities. Their laws are known."""
-        nodes, probs, depth = np.zeros(1, np.int64), np.ones(1), 0
+        """The nodes after 0, 1, ... tokens, with their probabilities, as far as was explored."""
+        nodes, probs = np.zeros(1, np.int64), np.ones(1)
         while True:
-            new = np.arange(len(self.laws.rows), len(self.ids))
-            if len(new):
-                self.laws.extend(np.exp(self.in_chunks(_log_law, new).astype(np.float64)))
             yield nodes, probs
-            depth += 1
-            for start in range(0, len(new), self._width):
-                self._expand(new[start : start + self._width], depth)
             laws = self.laws.rows[nodes]
             ended = ~laws.any(axis=1)
             reached = np.append(self._children.rows[nodes][laws > 0], nodes[ended])
@@ -169,10 +204,10 @@ class _Graph:
     def _expand(self, nodes: np.ndarray, depth: int) -> None:
         live, known = self.laws.rows[nodes] > 0, len(self.ids)
         leaves = [leaf[live] for leaf in jax.tree.leaves(self._call(_children, nodes))]
-        keys = _keys(leaves, self._length)
+        keys = _keys(leaves, self._scale)
         found = np.array([self.ids.setdefault(key, len(self.ids)) for key in keys], int)
         if len(self.ids) > min(MAX_NODES, _MOST_NUMBERS // self._size):
-            raise ValueError(
+            raise _TooManyStates(
                 f"The reader has over {known:,} distinct states within {depth} tokens, which is "
                 "the limit. Lower the length, or average over texts from language.sample."
             )
@@ -184,14 +219,23 @@ class _Graph:
         self._children.extend(children)
 
 
-def _keys(leaves: list[np.ndarray], steps: int) -> list[bytes]:
-    """One for each row. Floats go on a grid, shifted so that round numbers are far from an edge.
+def _tolerance() -> float:
+    """How far merging may move a log-probability in all."""
+    return 2.0**-20 if float_dtype() == np.float64 else 2.0**-10
+
+
+def _scale(steps: int) -> float:
+    """The cells to a unit.
 
     Each of the `steps` moves a state to the first that was found in its cell. Where a belief drifts
     slowly, those moves all go one way and add up, so the cells shrink as the steps grow.
     """
-    one, in_all = (2**30, 2**20) if float_dtype() == np.float64 else (2**15, 2**10)
-    scale = float(max(one, in_all << max(steps - 1, 0).bit_length()))
+    least = 2.0**30 if float_dtype() == np.float64 else 2.0**15
+    return max(least, 2 ** max(steps - 1, 0).bit_length() / _tolerance())
+
+
+def _keys(leaves: list[np.ndarray], scale: float) -> list[bytes]:
+    """One for each row. Floats go on a grid, shifted so that round numbers are far from an edge."""
     flat = [leaf.reshape(len(leaf), leaf[:1].size).astype(np.float64) for leaf in leaves]
     return list(map(bytes, np.floor(np.hstack(flat) * scale + 0.5)))
 
