@@ -181,8 +181,9 @@ class Stream(Module, Generic[L]):
             row = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape)[sequence]
             text = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence]
             start = rows_of(self._cursor, own, np.array([row]))
-            offset = int(cursor.possible_tokens(self.language._reader, start, Batch(text).tokens))
-            ended = offset > 0 and int(text[offset - 1]) == self.language.eos
+            reader = self.language._reader
+            offset = int(cursor.possible_tokens(reader, start, Batch(text).tokens))
+            ended = offset > 0 and int(text[offset - 1]) == reader.eos
             return int(start.length[0]) + offset, int(text[offset]), ended
 
         if throw:  # A sequence that was let through as impossible before is not this call's fault.
