@@ -11,7 +11,7 @@ import functools
 import math
 import weakref
 from collections.abc import Callable
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ from jaxtyping import Array, Float
 from .module import Module, replaced
 
 T = TypeVar("T")
+L = TypeVar("L", bound="Lawful")
 
 _NOTES: dict[int, Any] = {}
 """What is known of some arrays, by identity. JAX's arrays never change, so it stays true."""
@@ -127,7 +128,7 @@ class Lawful(Module):
 
     _is_twin: bool = eqx.field(static=True, default=False, init=False, repr=False)
 
-    def _twin(self) -> Self:
+    def _twin(self: L) -> L:
         fields = {}
         for field in dataclasses.fields(self):
             value, read = getattr(self, field.name), field.metadata.get("read_with")
