@@ -417,7 +417,7 @@ class Language(Lawful):
         key: PRNGKeyArray,
         num: int,
         length: int,
-        tasks: Int[ArrayLike, " #num"] | str | Sequence[int | str] | None = None,
+        tasks: Int[ArrayLike, " #num"] | int | str | Sequence[int | str] | None = None,
     ) -> Sample:
         """Draw documents: for each a task, and then its tokens. They are padded after `eos`.
 
@@ -443,7 +443,7 @@ class Language(Lawful):
         key: PRNGKeyArray,
         num: int,
         length: int,
-        tasks: Int[ArrayLike, " #num"] | str | Sequence[int | str] | None = None,
+        tasks: Int[ArrayLike, " #num"] | int | str | Sequence[int | str] | None = None,
     ) -> StateSample:
         """Draw the documents of `sample`, and keep the hidden states that wrote them.
 
