@@ -38,7 +38,7 @@ def sample(
     key: PRNGKeyArray,
     num: int,
     length: int,
-    tasks: Int[Array, " #num"] | None,
+    tasks: Int[Array, " #num"] | Int[Array, ""] | None,
     with_states: bool = False,
 ) -> Any:
     family = reader.tasks._sized(length)
