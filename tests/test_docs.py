@@ -18,6 +18,7 @@ OUTDATED = [name for name, old in RELEASED.items() if not set(old) <= set(CURREN
 """The other released pages are still in the manual, block for block, and are run there."""
 
 CORRECTED = {
+    "steps  [0 1 2 4] [0.23 0.55 0.82 0.97]": "steps  [0 1 2 4] [0.23 0.56 0.82 0.97]",
     "[0 1 2 4] [0.34 0.82 0.95 0.99]": "[0 1 2 4] [0.33 0.81 0.94 0.98]",
     "untrained 0.83 0.96 0.95": "untrained 0.79 0.93 0.91",
     "trained 0.83 1.00 1.00": "trained 0.79 0.99 1.00",
