@@ -1,6 +1,7 @@
 """Families whose tasks are whole paths, so that a `Language` can sample and score them."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple, cast, final
 
 import equinox as eqx
@@ -194,7 +195,7 @@ class HiddenPathTasks(AbstractTasks):
 
     @classmethod
     def _restore(
-        cls, full: PathTasks, shown_steps: list[int], rows: SavedLogs | None = None
+        cls, full: PathTasks, shown_steps: Sequence[int], rows: SavedLogs | None = None
     ) -> "HiddenPathTasks":
         require(full, PathTasks, "full")
         if any(count(step, "A shown step") >= full.roles.steps for step in shown_steps):
