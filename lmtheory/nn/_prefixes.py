@@ -16,8 +16,9 @@ def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray,
 def from_tokens(tokens: Int[np.ndarray, "sequence row"]) -> Int[np.ndarray, "sequence row"]:
     """An id for each row, which two rows share if their tokens have agreed up to there."""
     ids, parents = np.zeros(tokens.shape, int), np.zeros(len(tokens), int)
+    base = np.ptp(tokens).item() + 1
     for row, column in enumerate(tokens.T):
-        keys = parents * (np.ptp(tokens).item() + 1) + column
+        keys = parents * base + column
         _, first, group = np.unique(keys, return_index=True, return_inverse=True)
         parents = ids[:, row] = first[group] * tokens.shape[1] + row
     return ids
