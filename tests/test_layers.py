@@ -18,8 +18,9 @@ LAYERS = [
     ["paths", "markov", "nn"],
     ["zoo", "pretrained", "regression"],
     ["theory"],
-    ["_io", "plot"],
+    ["_io", "_drawing"],
     ["experiments"],
+    ["plot"],
     ["_cli"],
 ]
 RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
@@ -62,9 +63,7 @@ def test_no_files_import_each_other():
     assert len(list(graph.static_order())) > 100  # It raises at a cycle, and names the files.
 
 
-def test_a_public_package_is_entered_by_its_public_names_or_by_internal():
-    entered = {b for a, b, _ in IMPORTS if a[0] != b[0] and not b[0].startswith("_")}
-    assert {module[1:] for module in entered} == {("__init__",), ("internal",)}
+def test_no_private_name_is_imported():
     assert [(a, name) for a, _, name in IMPORTS if name.startswith("_")] == []
 
 

@@ -1,15 +1,18 @@
 """`lmtheory report`: its page, its record, and resuming."""
 
+import ast
 import base64
 import csv
 import inspect
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 from importlib import metadata
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -18,8 +21,9 @@ import pytest
 import lmtheory as lt
 from lmtheory._cli import app
 from lmtheory._cli.report import plan
-from lmtheory._cli.report.page import Chart, Section, write_report
-from lmtheory._cli.report.results import Result, Store
+from lmtheory._cli.report.page import write_report
+from lmtheory._cli.report.results import Store, code_digest
+from lmtheory.experiments._report import Result, Section
 
 from . import compiler
 from .families import exhaustive
@@ -40,17 +44,65 @@ def tables(folder):
 
 def test_the_plan_the_help_and_the_library_agree():
     assert app._SECTIONS.split(", ") == list(plan.SECTIONS)
-    used = [name for recipe in plan.SECTIONS.values() for name in recipe.experiments]
+    used = [name for names in plan.SECTIONS.values() for name in names]
     assert sorted(used) == sorted(plan.FULL) == sorted(lt.experiments.__all__)
     for name, sizes in [*plan.FULL.items(), *plan.QUICK.items()]:
         assert set(sizes) <= set(inspect.signature(getattr(lt.experiments, name)).parameters)
         assert name == "verdicts" or name in lt.plot.__all__
+    for name, experiment in plan.EXPERIMENTS.items():
+        assert experiment.run is getattr(lt.experiments, name)
+        assert experiment.draw is getattr(lt.plot, name, None)
+
+
+def test_results_are_kept_across_edits_to_how_they_are_shown(tmp_path):
+    root = shutil.copytree(
+        Path(lt.__file__).parent, tmp_path / "copy", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    for file, text, kept in [
+        ("experiments/_ginc.py", 'The Bayes reader on GINC"', True),
+        ("experiments/_ginc.py", 'by="k"', True),
+        ("experiments/_ginc.py", "10_000", True),
+        ("experiments/_report.py", "set_ylim", True),
+        ("_drawing/style.py", "alpha", True),
+        ("experiments/_ginc.py", "fold_in", False),
+        ("experiments/_training.py", "batch_size", False),
+    ]:
+        before, source = code_digest(root), (root / file).read_text("utf-8")
+        assert text in source
+        (root / file).write_text(source.replace(text, text + " "), "utf-8")
+        assert (code_digest(root) == before) == kept, text
+
+
+def test_no_run_uses_what_the_digest_leaves_out():
+    folder = Path(lt.experiments.__file__).parent
+    for name, experiments in plan.SECTIONS.items():
+        above, cut, below = (folder / f"_{name}.py").read_text("utf-8").partition("\n@figure(")
+        nodes = list(ast.walk(ast.parse(above)))
+        used = {x.id for x in nodes if isinstance(x, ast.Name)} | set(experiments)
+        left_out = set(defined_in(cut + below))
+        for node in (x for x in nodes if isinstance(x, ast.ImportFrom) and x.level == 1):
+            source = (folder / f"{node.module}.py").read_text("utf-8")
+            shown = (
+                source if node.module == "_report" else "".join(source.partition("\n@figure(")[1:])
+            )
+            left_out |= set(defined_in(shown)) & {x.name for x in node.names}
+        assert used & left_out == set(), name
+
+
+def defined_in(source):
+    """The functions, classes and constants that it defines."""
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            names = (x for x in ast.walk(node) if isinstance(x, ast.Name))
+            yield from (x.id for x in names if isinstance(x.ctx, ast.Store))
 
 
 def test_names_stay_text_in_the_page_and_its_data(tmp_path):
     table = {"k": HOSTILE, "demonstrations": range(5), "accuracy": [0.5] * 5, "=y": [-1.5] * 5}
     result = Result("ginc_accuracy", {"x": "<script>"}, table, 0)
-    section = Section(*["<script>"] * 4, [Chart(result, "<script>")], [HOSTILE, HOSTILE])
+    section = Section(*["<script>"] * 4, [result.chart("<script>")], [HOSTILE, HOSTILE])
     run = {"seed": 0, "full": False, "device": "<script>", "versions": {}}
     page = write_report(tmp_path, {"one": section}, [result], run).read_text("utf-8")
     assert "<script" not in page

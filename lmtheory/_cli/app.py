@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
+from ..experiments._listing import SECTION_NAMES
 from .output import printable
 from .process import set_up
 
@@ -25,10 +26,7 @@ app = typer.Typer(
 _Language = Annotated[
     str, typer.Argument(help="A built-in language, such as einstein or ginc, or a file.")
 ]
-_SECTIONS = (
-    "einstein, ginc, steps, separation, pretraining, trained, diversity, beliefs, composed, "
-    "circuit, phases, regression, markov, counterexample, information, theorems"
-)
+_SECTIONS = ", ".join(SECTION_NAMES)
 _Seed = Annotated[int, typer.Option(min=0, max=2**31 - 1, help="The seed of all random draws.")]
 
 _UsageError: Any = typer.BadParameter.__base__  # Click's, which newer Typers keep private.

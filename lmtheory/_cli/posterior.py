@@ -65,9 +65,11 @@ def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]
             "dominant": dominant,
             "task": names[dominant] if possible else None,
             "probs": result.probs[i].tolist() if possible else None,
+            "ambiguity": finite(float(result.ambiguity[i])),
+            "log_ambiguity": finite(float(result.log_ambiguity[i])),
+            "entropy": finite(float(result.entropy[i])),
+            "log_evidence": finite(float(result.log_evidence[i])),
         }
-        for field in ("ambiguity", "log_ambiguity", "entropy", "log_evidence"):
-            answer[field] = finite(float(getattr(result, field)[i]))
         if rows is not None and not possible:
             position = int(np.argmin(rows[i])) - 1
             token = language.vocabulary[tokens[i, position]]

@@ -1,17 +1,19 @@
 """Readers of composed languages, with a trained transformer beside each."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from jax import random
 
 from .. import zoo
+from .._drawing.style import Axes
 from .._evaluation.intervals import with_intervals
 from .._inference.language import Language
 from .._numerics.limits import count
 from .._tasks.dirichlet import DirichletTasks
 from .._tasks.switching import SwitchingTasks
-from .._text.columns import Columns, combine
+from .._text.columns import Columns, combine, rows_where
+from ._report import Experiment, Result, Section, figure, lines
 from ._training import trained
 
 
@@ -76,3 +78,68 @@ def order_and_switch(
         "switch loss": losses(switching, switched),
     }
     return combine("measure", measures)
+
+
+@figure(order_and_switch)
+def draw(
+    table: Columns,
+    *,
+    measure: Literal["order", "order loss", "switch", "switch loss"] = "order",
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """One of the four measures, token by token.
+
+    Args:
+        table: From `lt.experiments.order_and_switch`.
+        measure: Which measure to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
+    labels = {"order": "posterior of the true order", "switch": "belief in the second chain"}
+    rows = rows_where(table, measure=measure)
+    label = labels.get(measure, "loss on the next token (nats)")
+    return lines(rows, "value", label, x=("tokens", "tokens read"), by="curve", ax=ax)
+
+
+EXPERIMENTS = [Experiment(order_and_switch, draw, full={"num": 4096, "steps": 2000}, cost=2)]
+
+
+def section(result: Result) -> Section:
+    table, settings = result.table, result.settings
+    middle = settings["length"] // 2
+
+    def values(measure: str, curve: str) -> np.ndarray:
+        return rows_where(table, measure=measure, curve=curve)["value"]
+
+    def noticed(curve: str) -> str:
+        after = np.flatnonzero(values("switch", curve)[middle + 1 :] > 0.5)
+        return f"token {middle + 1 + after[0]}" if len(after) else "no token"
+
+    orders = [values("order", f"order {order}")[-1] for order in range(3)]
+    excess = {
+        x: (values(f"{x} loss", "transformer") - values(f"{x} loss", "Bayes reader")).mean()
+        for x in ("order", "switch")
+    }
+    return Section(
+        "Finding the order of a chain, and the place of a switch",
+        "A Bayes reader weighs kinds of explanation as it weighs tasks. It should find how much "
+        "context a new chain uses, and notice a switch late, but place it well in hindsight.",
+        f"The true order ends with a mean posterior of {np.mean(orders):.2f}. A switch at token "
+        f"{middle + 1} is noticed at {noticed('so far')}, and placed at {noticed('in hindsight')} "
+        "in hindsight.",
+        f"The texts have {settings['length']} tokens of 4 kinds, and each point is a mean over "
+        f"{settings['num']:,} of them, or over a third of them for one order. A switch counts as "
+        "noticed where the mean belief passes 1/2. Each transformer is trained once, for "
+        f"{settings['steps']:,} steps.",
+        [
+            result.chart("A new chain in every text: the posterior of its order."),
+            result.chart("The loss on those texts.", measure="order loss"),
+            result.chart("A switch in the middle: who wrote each token?", measure="switch"),
+            result.chart("The loss around that switch.", measure="switch loss"),
+        ],
+        figures={
+            f"The transformer's excess loss in nats, {k}": f"{x:.3f}" for k, x in excess.items()
+        },
+    )

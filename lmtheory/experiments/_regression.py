@@ -1,14 +1,17 @@
 """The threshold of task diversity in linear regression."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from jax import random
 
 from .. import nn, regression
+from .._drawing.style import Axes
 from .._evaluation.intervals import with_intervals
 from .._numerics.limits import choice, counts
-from .._text.columns import Columns, combine
+from .._text.columns import Columns, cell, combine, distinct, rows_where
+from ._report import Experiment, Result, Section, figure, lines
 from ._training import DEFAULTS
 
 _SETTINGS = {  # The dimension and the points, the model, and the batch.
@@ -69,3 +72,60 @@ def regression_diversity(
             )
         tables[size] = combine("tasks", parts)
     return combine("pool", tables)
+
+
+@figure(regression_diversity)
+def draw(
+    table: Columns, *, tasks: Literal["seen", "fresh"] = "fresh", ax: "Axes | None" = None
+) -> "Axes":
+    """The distance from each reader to the model, on the pool's tasks or on fresh ones.
+
+    Args:
+        table: From `lt.experiments.regression_diversity`.
+        tasks: Which prompts to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
+    rows, label = rows_where(table, tasks=tasks), f"squared distance on {tasks} tasks"
+    x = "pool", "tasks in the pool"
+    return lines(rows, "distance", label, x, by="reader", log_y=True, ax=ax)
+
+
+EXPERIMENTS = [
+    Experiment(
+        regression_diversity,
+        draw,
+        full={"pools": (2, 4, 8, 16, 32, 64, 128, 256), "steps": 2000, "num": 4096},
+        cost=2,
+    )
+]
+
+
+def section(result: Result) -> Section:
+    table, pools = result.table, distinct(result.table, "pool")
+
+    def distances(pool: int) -> list[float]:
+        rows = rows_where(table, pool=pool, tasks="fresh")
+        return [cell(rows, "distance", reader=name) for name in ("pool", "ridge")]
+
+    ridge = [str(pool) for pool in pools if distances(pool)[1] < distances(pool)[0]]
+    return Section(
+        "Regression: the threshold of task diversity",
+        "A model trained on a pool of linear tasks should become that pool's Bayes reader, but "
+        "Raventós et al. (2023) find that past a threshold it does ridge regression instead.",
+        "On fresh tasks, the model is nearer to ridge than to the pool's reader for "
+        + (f"these pool sizes: {', '.join(ridge)}." if ridge else "no pool."),
+        "The tasks have 3 dimensions, a prompt has 8 points, and the noise has a deviation of 0.5. "
+        "The model has two blocks, and is trained once for each pool, on the posterior mean. The "
+        "threshold grows with the model and its training: theirs lies between 2^14 and 2^15.",
+        [
+            result.chart(f"The squared distance from each reader, on {x} tasks.", tasks=x)
+            for x in ("seen", "fresh")
+        ],
+        [
+            ["Pool", "From the pool's reader", "From ridge"],
+            *([str(pool), *(f"{x:.3f}" for x in distances(pool))] for pool in pools),
+        ],
+    )

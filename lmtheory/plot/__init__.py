@@ -4,32 +4,30 @@ Those that share a name with a function of `lt.experiments` draw its table as th
 Matplotlib is imported when a figure is drawn.
 """
 
-from ._curves import curves
-from ._experiments import (
-    arithmetic_accuracy,
-    belief_probe,
-    bounds_by_prompt,
-    copying_deviations,
-    einstein_demonstrations,
-    english_deviations,
-    ginc_accuracy,
-    hamming_shells,
-    induction_circuit,
-    loss_split,
-    order_and_switch,
-    pretraining_error,
-    printed_bound_failures,
-    regression_diversity,
-    separated_paths,
-    steps_and_answers,
-    strategy_phases,
-    task_diversity,
-    trained_chain_of_thought,
-    trained_few_shot,
-)
-from ._maps import attention, patching, phases
-from ._simplex import simplex
-from ._trajectory import trajectory
+from .._drawing.curves import curves
+from .._drawing.maps import attention, patching, phases
+from .._drawing.simplex import simplex
+from .._drawing.trajectory import trajectory
+from ..experiments._beliefs import draw as belief_probe
+from ..experiments._circuit import draw as induction_circuit
+from ..experiments._composed import draw as order_and_switch
+from ..experiments._counterexample import draw as printed_bound_failures
+from ..experiments._diversity import draw as task_diversity
+from ..experiments._einstein import draw as einstein_demonstrations
+from ..experiments._ginc import draw as ginc_accuracy
+from ..experiments._information import draw_ambiguity as steps_and_answers
+from ..experiments._information import draw_loss as loss_split
+from ..experiments._markov import draw_copying as copying_deviations
+from ..experiments._markov import draw_english as english_deviations
+from ..experiments._phases import draw as strategy_phases
+from ..experiments._pretraining import draw as pretraining_error
+from ..experiments._regression import draw as regression_diversity
+from ..experiments._separation import draw_paths as separated_paths
+from ..experiments._separation import draw_shells as hamming_shells
+from ..experiments._steps import draw as arithmetic_accuracy
+from ..experiments._theorems import draw as bounds_by_prompt
+from ..experiments._trained import draw_chain as trained_chain_of_thought
+from ..experiments._trained import draw_few_shot as trained_few_shot
 
 __all__ = [
     "arithmetic_accuracy",

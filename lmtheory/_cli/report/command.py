@@ -10,18 +10,20 @@ import jax
 from ..._execution.cores import cores
 from ..._storage.atomic import prepare_folder
 from ..._text.names import find
+from ...experiments._report import Result
 from ..progress import tracked
 from . import plan, workers
 from .page import check_folder, write_report
-from .results import Result, Store, environment
+from .results import Store, environment
 
 
 def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None) -> None:
     for name in names:
         find(name, list(plan.SECTIONS), "section")
-    recipes = {name: x for name, x in plan.SECTIONS.items() if name in names or not names}
-    needed = {name for recipe in recipes.values() for name in recipe.experiments}
-    settings = {name: plan.settings(name, seed, full) for name in plan.FULL if name in needed}
+    chosen = {name: x for name, x in plan.SECTIONS.items() if name in names or not names}
+    needed = [name for each in chosen.values() for name in each]
+    longest_first = sorted(needed, key=lambda name: -plan.EXPERIMENTS[name].cost)
+    settings = {name: plan.settings(name, seed, full) for name in longest_first}
     # Find out that the folder cannot be written before the work, not after it.
     check_folder(folder := folder.expanduser(), settings)
     for each in folder, folder / "cache":
@@ -33,9 +35,8 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     machine = environment()
     results = _results(settings, Store(folder / "cache", machine), jobs)
 
-    used = {name: [results[x] for x in recipe.experiments] for name, recipe in recipes.items()}
-    sections = {name: recipe.write(*used[name]) for name, recipe in recipes.items()}
-    in_order = [result for each in used.values() for result in each]
+    sections = {name: plan.WRITERS[name](*(results[x] for x in chosen[name])) for name in chosen}
+    in_order = [results[name] for name in needed]
     print(write_report(folder, sections, in_order, {"seed": seed, "full": full, **machine}))
 
 

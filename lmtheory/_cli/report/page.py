@@ -1,12 +1,10 @@
-"""The parts of the report, and how they become files."""
+"""How the sections and their results become files."""
 
 import base64
 import contextlib
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from importlib import resources
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,44 +12,11 @@ import jinja2
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from ... import plot
 from ..._io.spreadsheet import to_csv
 from ..._storage.atomic import write_atomically
 from ..._text.documents import read_document
-from .results import Result
-
-
-@dataclass(frozen=True)
-class Chart:
-    """A result, drawn by the function of `lt.plot` that has its experiment's name."""
-
-    result: Result
-    caption: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-
-    def svg(self) -> bytes:
-        draw: Callable = getattr(plot, self.result.experiment)
-        out, same_bytes = io.BytesIO(), {"svg.hashsalt": self.caption}
-        with matplotlib.style.context(["default", same_bytes]):  # Not the user's matplotlibrc.
-            figure = Figure(figsize=(4.6, 3.7), layout="constrained")
-            draw(self.result.table, ax=figure.add_subplot(), **self.options)
-            figure.savefig(out, format="svg", dpi=200, metadata=dict.fromkeys(["Date", "Creator"]))
-        return out.getvalue()
-
-
-@dataclass(frozen=True)
-class Section:
-    title: str
-    predicted: str
-    """What the theory says, in a sentence."""
-    measured: str
-    """What the run found, as a conclusion short enough for the table of findings."""
-    setup: str
-    charts: Sequence[Chart]
-    rows: Sequence[Sequence[str]] = ()
-    """A small table of figures, its headings first."""
-    figures: Mapping[str, str] = field(default_factory=dict)
-    """Single measurements, each by what it is."""
+from ...experiments._report import Chart, Result, Section
+from .plan import EXPERIMENTS
 
 
 def check_folder(folder: Path, experiments: Iterable[str]) -> None:
@@ -73,10 +38,12 @@ def write_report(
     folder: Path, sections: Mapping[str, Section], results: Sequence[Result], run: dict[str, Any]
 ) -> Path:
     """Write each table, the record of the run, and the page, which needs no other file."""
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["base64"] = lambda data: base64.b64encode(data).decode()
-    source = resources.files("lmtheory._cli.report").joinpath("page.html").read_text("utf-8")
-    page = environment.from_string(source).render(sections=sections, results=results, run=run)
+    loader = jinja2.PackageLoader("lmtheory._cli.report", "")
+    environment = jinja2.Environment(
+        loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
+    )
+    environment.filters["base64_svg"] = _base64_svg
+    page = environment.get_template("page.html").render(sections=sections, results=results, run=run)
     each = {x.experiment: {"settings": x.settings, "seconds": round(x.seconds, 1)} for x in results}
     files = {
         # The record goes first, so that `check_folder` knows the rest after a crash.
@@ -88,3 +55,14 @@ def write_report(
     for name, text in files.items():
         write_atomically(folder / name, text.encode())
     return folder / "index.html"
+
+
+def _base64_svg(chart: Chart) -> str:
+    draw = EXPERIMENTS[chart.result.experiment].draw
+    assert draw is not None, f"{chart.result.experiment} has no figure."
+    out, same_bytes = io.BytesIO(), {"svg.hashsalt": chart.caption}
+    with matplotlib.style.context(["default", same_bytes]):  # Not the user's matplotlibrc.
+        figure = Figure(figsize=(4.6, 3.7), layout="constrained")
+        draw(chart.result.table, ax=figure.add_subplot(), **chart.options)
+        figure.savefig(out, format="svg", dpi=200, metadata=dict.fromkeys(["Date", "Creator"]))
+    return base64.b64encode(out.getvalue()).decode()

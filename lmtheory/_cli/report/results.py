@@ -5,39 +5,36 @@ import json
 import platform
 from importlib import metadata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from ..._storage.atomic import write_atomically
-from ..._text.columns import Columns
+from ...experiments._report import Result
 
 _PACKAGES = "lmtheory", "jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "mpmath"
-
-
-class Result(NamedTuple):
-    experiment: str
-    settings: dict[str, Any]
-    table: Columns
-    seconds: float
-
-    @property
-    def call(self) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in self.settings.items())
-        return f"lt.experiments.{self.experiment}({arguments})"
+_NO_RESULT_DEPENDS_ON = "_cli/", "_drawing/", "_io/", "_storage/", "plot/", "experiments/_report.py"
 
 
 def environment() -> dict[str, Any]:
     """What a result depends on, beside its settings."""
-    root, elsewhere = Path(__file__).parents[2], ("_cli", "_io", "_storage", "plot")
-    files = [x for x in sorted(root.rglob("*.py")) if x.relative_to(root).parts[0] not in elsewhere]
     versions = {name: metadata.version(name) for name in _PACKAGES}
     return {
         "versions": versions | {"Python": platform.python_version()},
-        "code": _digest(b"".join(map(Path.read_bytes, files))),  # A checkout keeps its version.
+        "code": code_digest(Path(__file__).parents[2]),  # A checkout keeps its version.
         "device": jax.devices()[0].device_kind,
     }
+
+
+def code_digest(root: Path) -> str:
+    """Of the code that computes, so that a new figure, size or caption keeps the results."""
+    sources = (
+        path.read_bytes().partition(b"\n@figure(")[0]
+        for path in sorted(root.rglob("*.py"))
+        if not path.relative_to(root).as_posix().startswith(_NO_RESULT_DEPENDS_ON)
+    )
+    return _digest(b"".join(sources))
 
 
 class Store:

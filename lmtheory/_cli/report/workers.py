@@ -82,8 +82,8 @@ def _set_up() -> None:
 
 
 def _run(name: str, settings: dict[str, Any]) -> Finished:
-    from ... import experiments
+    from .plan import EXPERIMENTS
 
     start = time.perf_counter()
-    table = getattr(experiments, name)(**settings)
+    table = EXPERIMENTS[name].run(**settings)
     return name, settings, table, time.perf_counter() - start

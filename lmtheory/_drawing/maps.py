@@ -1,17 +1,14 @@
 """Heat maps: attention, patching, and the phases of training."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from .._numerics.limits import choice
 from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.columns import column_of, distinct, numbers_of
-from ._style import STYLES, axes, finish
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .style import STYLES, Axes, axes, finish
 
 _MOST_NAMED = 40
 

@@ -2,15 +2,12 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._text.columns import Columns, column_of, numbers_of
-from ._style import DASHES, STYLES, axes, finish
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .style import DASHES, STYLES, Axes, axes, finish
 
 _MOST_MARKERS = 16
 _AXIS_CHARACTERS = 48

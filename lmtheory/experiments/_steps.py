@@ -1,4 +1,4 @@
-"""What showing the steps buys, and what separating the paths buys."""
+"""What showing the steps buys."""
 
 from collections.abc import Sequence
 
@@ -6,20 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Float, Int, PRNGKeyArray
+from jaxtyping import Int, PRNGKeyArray
 
 from .. import paths, zoo
+from .._drawing.style import Axes
 from .._evaluation.fewshot import best_answers, most_likely
 from .._evaluation.intervals import with_intervals
 from .._inference.language import Language
 from .._numerics.limits import count, counts
 from .._numerics.logspace import log_matmul
-from .._tasks.delimited import Delimited
-from .._tasks.ngram import NGramTasks
-from .._text.columns import Columns, combine
-
-_TASKS, _STEPS, _OWN = 5, 4, 0.6
-"""In the toy language, each task emits its own token with probability `_OWN`."""
+from .._text.columns import Columns, cell, combine, distinct
+from ._report import Experiment, Result, Section, accuracy_at, figure
 
 
 def arithmetic_accuracy(
@@ -83,63 +80,6 @@ def arithmetic_accuracy(
     return combine("leak", tables)
 
 
-def separated_paths(
-    *,
-    distances: Sequence[int] = (1, 2, 3, 4),
-    demonstrations: Sequence[int] = (0, 20, 40, 60, 80, 100),
-    num: int = 400,
-    seed: int = 0,
-) -> Columns:
-    """The mean log-ambiguity under codebooks whose paths are K apart.
-
-    A rival pays for each step at which it differs, so the slope should be proportional to K.
-
-    Args:
-        distances: The values of K to try.
-        demonstrations: The numbers of demonstrations to try.
-        num: The prompts or texts that each point is a mean over.
-        seed: Fixes everything that is random.
-
-    Returns:
-        A table, which `lt.plot.separated_paths` draws.
-    """
-    tables = _noisy_step_tables(random.key(seed), num, demonstrations)
-    results = {}
-    for distance in distances:
-        prior = paths.separated_codebook(_TASKS, _STEPS, distance)
-        values = np.asarray(prior.posterior(tables).log_ambiguity)
-        results[distance] = {"demonstrations": np.array(demonstrations)} | with_intervals(
-            "log_ambiguity", values
-        )
-    return combine("K", results)
-
-
-def hamming_shells(
-    *, demonstrations: Sequence[int] = (0, 1, 2, 4, 8, 16), num: int = 2000, seed: int = 0
-) -> Columns:
-    """The mean mass at each Hamming distance from the true path, under a uniform prior.
-
-    Args:
-        demonstrations: The numbers of demonstrations to try.
-        num: The prompts or texts that each point is a mean over.
-        seed: Fixes everything that is random.
-
-    Returns:
-        A table, which `lt.plot.hamming_shells` draws.
-    """
-    tables = _noisy_step_tables(random.key(seed), num, demonstrations)
-    prior = paths.Product(np.full((_STEPS, _TASKS), 1 / _TASKS))
-    masses = np.exp(prior.posterior(tables).log_shells([0] * _STEPS))
-    return combine(
-        "distance",
-        {
-            distance: {"demonstrations": np.array(demonstrations)}
-            | with_intervals("mass", masses[..., distance], within=(0, 1))
-            for distance in range(_STEPS + 1)
-        },
-    )
-
-
 def composed_paths(
     key: PRNGKeyArray, num: int
 ) -> tuple[Int[np.ndarray, "path steps"], Int[np.ndarray, " num"]]:
@@ -150,19 +90,56 @@ def composed_paths(
     return listed, composed[drawn]
 
 
-def _noisy_step_tables(
-    key: PRNGKeyArray, num: int, demonstrations: Sequence[int]
-) -> Float[np.ndarray, "point num steps task"]:
-    """Step tables of the toy language, from demonstrations of the path (0, 0, 0, 0).
+@figure(arithmetic_accuracy)
+def draw(table: Columns, *, leak: float | None = None, ax: "Axes | None" = None) -> "Axes":
+    """The accuracy of each kind of prompt at one leak, by default the table's last.
 
-    The tasks are symmetric and the codebooks linear, so any other true path would do the same.
+    Args:
+        table: From `lt.experiments.arithmetic_accuracy`.
+        leak: Which leak to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
     """
-    rows = np.where(np.eye(_TASKS), _OWN, (1 - _OWN) / (_TASKS - 1))
-    atomic = Language(Delimited(NGramTasks(rows, order=0), every=_STEPS))
-    language = paths.World(atomic, paths.Codebook([[0] * _STEPS])).as_language(query_length=0)
-    most, num = max(counts(demonstrations, "demonstrations")), count(num, "num", 1)
-    examples = language.sample(key, num * most, _STEPS + 1).tokens
-    each = np.asarray(paths.step_log_likelihoods(language, examples)).reshape(
-        most, num, _STEPS, _TASKS
+    return accuracy_at(table, leak, "prompt", ax)
+
+
+EXPERIMENTS = [
+    Experiment(
+        arithmetic_accuracy, draw, full={"demonstrations": (0, 1, 2, 4, 8, 16), "num": 40_000}
     )
-    return np.cumsum(np.pad(each, [(1, 0)] + [(0, 0)] * 3), axis=0)[list(demonstrations)]
+]
+
+
+def section(result: Result) -> Section:
+    table = result.table
+    leaks, shown = distinct(table, "leak"), distinct(table, "demonstrations")
+
+    def at(leak: float, prompt: str, m: int) -> str:
+        return f"{cell(table, 'accuracy', leak=leak, prompt=prompt, demonstrations=m):.0%}"
+
+    return Section(
+        "What showing the steps buys",
+        "By Theorem 26, demonstrations of every step identify a composition of tasks, but nothing "
+        "is promised for one that the reader's prior rules out.",
+        f"If pretraining has a few compositions, four demonstrations give "
+        f"{at(leaks[1], 'every step', 4)} with the steps and {at(leaks[1], 'answer only', 4)} "
+        f"without. If it has none, the steps give {at(0, 'every step', 4)}, where chance is "
+        f"{1 / 7:.0%}.",
+        f"Each of {result.settings['num']:,} prompts composes three maps modulo 7, and the reader "
+        "must give the final answer. Pretraining repeats one map, except that with probability "
+        "leak it composes any three.",
+        [
+            result.chart(f"Leak {leak:g}: how often the final answer is right.", leak=leak)
+            for leak in leaks
+        ],
+        [
+            ["Demonstrations", *map(str, shown)],
+            *(
+                [f"Accuracy, leak {leak:g}, {prompt}", *(at(leak, prompt, m) for m in shown)]
+                for leak in leaks
+                for prompt in ("answer only", "every step")
+            ),
+        ],
+    )

@@ -9,9 +9,11 @@ from jax import random
 from jaxtyping import Float, Int
 
 from .. import markov
-from .._evaluation.intervals import quantile_with_intervals, with_intervals
+from .._drawing.style import Axes
+from .._evaluation.intervals import quantile_with_intervals
 from .._numerics.limits import count, counts
-from .._text.columns import Columns, combine
+from .._text.columns import Columns, cell, combine, distinct, numbers_of, rows_where
+from ._report import Experiment, Result, Section, figure, lines
 
 _LENGTHS = tuple(4**power for power in range(4, 10))
 _TOKENS_AT_ONCE = 2**25
@@ -46,7 +48,10 @@ def copying_deviations(
     tables = np.stack([1 - ones, ones], axis=-1)
     return combine(
         "flip",
-        {flip: _curves(_copying(2, flip), tables, lengths, delta, num, seed) for flip in flips},
+        {
+            flip: _curves(copying_source(2, flip), tables, lengths, delta, num, seed)
+            for flip in flips
+        },
     )
 
 
@@ -89,68 +94,13 @@ def english_deviations(
     return {name: np.concatenate([column, last[name]]) for name, column in table.items()}
 
 
-def printed_bound_failures(
-    *,
-    order: int = 4,
-    flip: float = 1e-7,
-    accuracy: float = 0.5,
-    delta: float = 0.1,
-    num: int = 4096,
-    seed: int = 0,
-) -> Columns:
-    """The `rate` of texts that deviate by more than each `threshold`, at Theorem 4's length.
-
-    The source copies the bit `order` back, n is 1, and the class is the constants 0 and 1. The
-    theorem of Snoeck (2025) says that the rate at `accuracy` is at most delta, which is the column
-    `promised`. The estimate "any subsample" counts only the constant texts, on which every choice
-    of windows deviates by 1.
-
-    Args:
-        order: The tokens of context that the source has.
-        flip: The probability of flipping the copied bit.
-        accuracy: The deviation that the theorem is asked for.
-        delta: The share of texts that may deviate by more.
-        num: The prompts or texts that each point is a mean over.
-        seed: Fixes everything that is random.
-
-    Returns:
-        A table, which `lt.plot.printed_bound_failures` draws.
-    """
-    source, constants = _copying(order, flip), np.eye(2)[:, None].repeat(2, axis=1)
-    printed = markov.tokens_for(source, 1, accuracy, delta, class_size=2, method="printed")
-    if printed.tokens == math.inf:
-        raise ValueError(f"With a flip of {flip}, the source never mixes.")
-    chunk = max(order, 2 + int(printed.gap or 0))
-
-    def deviations(texts: np.ndarray) -> np.ndarray:
-        every = markov.windows(texts, 1)
-        measured = (
-            markov.largest_deviation(source, chosen, constants, loss="shifted")
-            for chosen in (every[:, chunk::chunk], every)
-        )
-        return np.stack([*measured, (texts == texts[:, :1]).all(axis=1)])
-
-    found = np.hstack([deviations(x) for x in _texts(source, seed, num, int(printed.tokens))])
-    thresholds = np.union1d([0.1, 0.25, 0.4, 0.6, 0.75, 0.9], [accuracy])
-    columns = {"tokens": np.full(len(thresholds), printed.tokens), "threshold": thresholds}
-    columns["promised"] = np.where(thresholds >= accuracy, delta, 1.0)
-    names = "the proof's subsample", "all windows", "any subsample"
-    return combine(
-        "estimate",
-        {
-            name: columns | with_intervals("rate", values > thresholds[:, None])
-            for name, values in zip(names, found, strict=True)
-        },
-    )
-
-
-def _copying(order: int, flip: float) -> markov.Source:
+def copying_source(order: int, flip: float) -> markov.Source:
     after = np.array([[1 - flip, flip], [flip, 1 - flip]])
     rows = after.repeat(2 ** (count(order, "order", 1) - 1), axis=0)
     return markov.Source(rows.reshape((2,) * (order + 1)))
 
 
-def _texts(
+def sampled_texts(
     source: markov.Source, seed: int, num: int, length: int
 ) -> Iterator[Int[np.ndarray, "text time"]]:
     size = min(max(_TOKENS_AT_ONCE // length, 1), count(num, "num", 1))
@@ -191,7 +141,7 @@ def _curves(
             [deviation(texts[:, :length], gap), deviation(texts[:, :length], None)]
             for length, gap in zip(lengths, gaps, strict=True)
         ]
-        for texts in _texts(source, seed, num, max(lengths))
+        for texts in sampled_texts(source, seed, num, max(lengths))
     ]
     blocks, every = (
         quantile_with_intervals("deviation", values, 1 - delta)
@@ -214,3 +164,90 @@ def _curve(lengths: Sequence[int], deviations: Sequence | np.ndarray, gaps: Sequ
         **dict.fromkeys(["deviation", "deviation_low", "deviation_high"], values),
         "gap": np.array(gaps, float),
     }
+
+
+@figure(copying_deviations)
+def draw_copying(table: Columns, *, flip: float | None = None, ax: "Axes | None" = None) -> "Axes":
+    """The measured and the promised deviations at one flip, by default the table's last.
+
+    Args:
+        table: From `lt.experiments.copying_deviations`.
+        flip: Which source to draw.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
+    flip = numbers_of(table, "flip")[-1] if flip is None else flip
+    return _deviations(rows_where(table, flip=flip), f"largest deviation, flip {flip:g}", ax)
+
+
+@figure(english_deviations)
+def draw_english(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
+    """The measured and the promised deviations, and that of the real text.
+
+    Args:
+        table: From `lt.experiments.english_deviations`.
+        ax: Where to draw; a new figure by default.
+
+    Returns:
+        The axes.
+    """
+    return _deviations(table, "largest deviation", ax)
+
+
+_CURVES = "all windows", "block subsample", "corrected bound", "printed bound"
+_LONGER = (*_LENGTHS, 4**10)
+EXPERIMENTS = [
+    Experiment(copying_deviations, draw_copying, full={"lengths": _LONGER, "num": 1024}),
+    Experiment(english_deviations, draw_english, full={"lengths": _LONGER, "num": 512}),
+]
+
+
+def section(copying: Result, english: Result) -> Section:
+    flips = dict(zip(("fast", "slow"), distinct(copying.table, "flip"), strict=True))
+    tables = {name: rows_where(copying.table, flip=flip) for name, flip in flips.items()}
+    tables["English"], longest = english.table, max(english.table["tokens"])
+
+    def at_longest(name: str, curve: str, column: str = "deviation") -> float:
+        if curve not in tables[name]["curve"]:
+            return np.nan
+        return cell(tables[name], column, curve=curve, tokens=longest)
+
+    def looseness(curve: str) -> str:
+        factors = [at_longest(name, "corrected bound") / at_longest(name, curve) for name in tables]
+        return f"{min(factors):.1f} to {max(factors):.1f}"
+
+    return Section(
+        "Learning from one long text",
+        "By the corrected Theorem 4 of Snoeck (2025), on windows that are a mixing time apart, the "
+        "empirical risk of every hypothesis at once stays within a bound of its true risk.",
+        f"On three sources, the corrected bound is {looseness('block subsample')} times the real "
+        "deviation.",
+        f"A measured curve is the deviation that {1 - copying.settings['delta']:.0%} of texts stay "
+        f"within, from {copying.settings['num']:,} texts, and {english.settings['num']:,} of "
+        "English. The first two sources copy the bit two back, sometimes flipped, and their class "
+        "is 25 tables. For English the class is all tables with a context of one character; the "
+        "real text is not Markov, and no bound covers it. A bound is drawn where it promises less "
+        f"than the loss's range, 2. The table is for {longest:,} tokens.",
+        [
+            *(copying.chart(f"A {name} source.", flip=x) for name, x in flips.items()),
+            english.chart("A source of 32 characters and order 2, fitted to Python's help text."),
+        ],
+        [
+            ["Source", "Gap", *(curve.capitalize() for curve in _CURVES)],
+            *(
+                [
+                    name,
+                    f"{at_longest(name, 'block subsample', 'gap'):.0f}",
+                    *(f"{at_longest(name, x):#.2g}".replace("nan", "none") for x in _CURVES),
+                ]
+                for name in tables
+            ),
+        ],
+        figures={"The bound over the deviation of all windows": looseness("all windows")},
+    )
+
+
+def _deviations(table: Columns, label: str, ax: "Axes | None") -> "Axes":
+    return lines(table, "deviation", label, x=("tokens", "tokens N"), by="curve", log_y=True, ax=ax)

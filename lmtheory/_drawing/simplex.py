@@ -1,15 +1,11 @@
 """Laws over three outcomes, as points in a triangle."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._numerics.tables import TableLike, as_known_table, check_shape
-from ._style import axes
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .style import Axes, axes
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])
 _COLOURS = np.array([[0, 114, 178], [213, 94, 0], [40, 40, 40]]) / 255

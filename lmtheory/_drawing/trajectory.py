@@ -1,7 +1,5 @@
 """A posterior, token by token."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from .._inference.language import Language
@@ -9,10 +7,7 @@ from .._inference.posterior import Posterior
 from .._numerics.tables import TableLike, as_known_table
 from .._text.tokens import PAD
 from .._text.vocabulary import Text
-from ._style import DASHES, STYLES, axes, finish
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
+from .style import DASHES, STYLES, Axes, axes, finish
 
 _NAMED_TOKENS = 40
 

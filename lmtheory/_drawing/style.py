@@ -7,6 +7,8 @@ from .._numerics.limits import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+else:  # For annotations alone, so that Matplotlib is not imported before a figure is drawn.
+    Axes = Any
 
 # Okabe and Ito's colours, each with its own marker, so that no line is told by colour alone.
 STYLES = list(
