@@ -1,4 +1,5 @@
 from . import experiments as experiments
+from . import extend as extend
 from . import markov as markov
 from . import nn as nn
 from . import paths as paths
@@ -26,18 +27,20 @@ from ._evaluation.strategies import StrategyWeights as StrategyWeights
 from ._evaluation.strategies import kl_curves as kl_curves
 from ._evaluation.strategies import strategy_weights as strategy_weights
 from ._execution.programs import cache_programs as cache_programs
-from ._inference.errors import ImpossibleEvidence as ImpossibleEvidence
-from ._inference.hindsight import Decoding as Decoding
-from ._inference.language import Language as Language
-from ._inference.posterior import Posterior as Posterior
-from ._inference.sampling import Sample as Sample
-from ._inference.sampling import StateSample as StateSample
-from ._inference.sharding import shard as shard
-from ._inference.stream import Stream as Stream
+from ._interface.structure import TextStructure as TextStructure
+from ._interface.tasks import AbstractTasks as AbstractTasks
+from ._interface.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
 from ._io.files import load as load
 from ._io.files import save as save
+from ._language.language import Language as Language
+from ._language.sampling import Sample as Sample
+from ._language.sampling import StateSample as StateSample
+from ._language.stream import Stream as Stream
 from ._numerics.tables import Logs as Logs
-from ._tasks.base import AbstractTasks as AbstractTasks
+from ._reader.errors import ImpossibleEvidence as ImpossibleEvidence
+from ._reader.operations import Decoding as Decoding
+from ._reader.posterior import Posterior as Posterior
+from ._reader.sharding import shard as shard
 from ._tasks.change_point import ChangePointTasks as ChangePointTasks
 from ._tasks.context_tree import ContextTreeTasks as ContextTreeTasks
 from ._tasks.delimited import Delimited as Delimited
@@ -46,11 +49,9 @@ from ._tasks.edge_hmm import EdgeHMMTasks as EdgeHMMTasks
 from ._tasks.generated import GeneratedTasks as GeneratedTasks
 from ._tasks.hmm import HMMTasks as HMMTasks
 from ._tasks.ngram import NGramTasks as NGramTasks
-from ._tasks.structure import TextStructure as TextStructure
 from ._tasks.switching import SwitchingTasks as SwitchingTasks
 from ._tasks.table import TableTasks as TableTasks
 from ._tasks.union import UnionTasks as UnionTasks
-from ._tasks.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
 from ._text.prompt import Prompt as Prompt
 from ._text.tokens import PAD as PAD
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import lmtheory as lt
 
 NAMESPACES = (
+    "extend",
     "zoo",
     "paths",
     "nn",

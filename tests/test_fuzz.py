@@ -19,9 +19,9 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
+from lmtheory._interface.tasks import AbstractTasks
 from lmtheory._io.sequences import read_sequences
 from lmtheory._storage import container, saving
-from lmtheory._tasks.base import AbstractTasks
 
 from .families import draw, everyday
 from .test_files import DATA, OTHER_FAMILIES, WEATHER

@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from scipy.special import logsumexp
 
 import lmtheory as lt
-from lmtheory._execution.options import Execution
 from lmtheory._numerics.logspace import log_matmul
 
 from . import oracles
@@ -42,7 +41,9 @@ def ragged(rng, tokens):
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_each_kind_of_table_gets_its_kernel(kernel):
     tasks = lt.HMMTasks(*random_hmm(kernel, np.random.default_rng(0), 1))
-    assert tasks._as_kernel(Execution())._algorithm(64).__name__.lower() == kernel.replace("_", "")
+    assert tasks.choose_solver(lt.extend.Execution()).algorithm(
+        64
+    ).__name__.lower() == kernel.replace("_", "")
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._inference import responses
+from lmtheory._language import responses
 from lmtheory._numerics.logspace import with_x64
 
 from . import oracles

@@ -11,9 +11,12 @@ LAYERS = [
     ["_numerics"],
     ["_storage", "_execution"],
     ["_text"],
-    ["_kernels"],
+    ["_interface"],
+    ["_solvers"],
+    ["_reader"],
+    ["extend"],
     ["_tasks"],
-    ["_inference"],
+    ["_language"],
     ["_evaluation", "testing"],
     ["paths", "markov", "nn"],
     ["zoo", "pretrained", "regression"],
@@ -52,7 +55,7 @@ IMPORTS = list(imports())
 
 def test_imports_follow_the_layers():
     edges = {(a[0], b[0]) for a, b, _ in IMPORTS if a[0] != b[0]}
-    assert ("_inference", "_tasks") in edges
+    assert ("_language", "_tasks") in edges
     assert [(a, b) for a, b in edges if RANK[a] <= RANK[b]] == []
 
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory._inference import reader
-from lmtheory._kernels.forward import Space
+from lmtheory._reader import operations
+from lmtheory._solvers.hmm.forward import Space
 
 from . import oracles
 from .families import assert_close, coins, everyday, laws
@@ -98,8 +98,8 @@ def test_only_the_text_that_underflows_is_read_again_in_log_space(float32, monke
 @pytest.mark.parametrize("method", ["log_prob", "posterior"])
 @pytest.mark.parametrize("is_padded", [False, True])
 def test_one_long_text_does_not_make_the_short_ones_costly(method, is_padded, monkeypatch):
-    read, kernel = [], getattr(reader, method)
-    monkeypatch.setattr(reader, method, lambda m, x: read.append(x.size) or kernel(m, x))
+    read, kernel = [], getattr(operations, method)
+    monkeypatch.setattr(operations, method, lambda m, x: read.append(x.size) or kernel(m, x))
     rng = np.random.default_rng(0)
     texts = [rng.integers(2, size=20_000 if i == 700 else 10 + i % 20) for i in range(2000)]
     found = getattr(coins(), method)(coins().encode(texts) if is_padded else texts)

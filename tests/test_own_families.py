@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory._inference import reader
 
 from .families import FAMILIES, Forwarded, Rewritten, ScalableUrn, Urn, assert_close, draw, everyday
 
@@ -118,8 +117,8 @@ def test_a_million_urns_keep_to_the_budget():
     language = lt.Language(ScalableUrn(jnp.asarray(balls))).with_execution(memory_budget=budget)
     texts = np.zeros((64, 256), np.int32)
     for function, *arguments in (
-        (reader.log_prob, language._reader, texts),
-        (reader.next_log_probs, language._reader, texts),
+        (lt.Language.log_prob, language, texts),
+        (lt.Language.next_log_probs, language, texts),
         (lambda language, key: language.sample(key, 4096, 16), language, jax.random.key(0)),
     ):
         program = jax.jit(lambda *x, f=function: f(*x)).lower(*arguments).compile()

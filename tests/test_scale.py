@@ -12,10 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._execution import tiling
-from lmtheory._inference import reader
+from lmtheory._language.core import next_log_probs
 from lmtheory._numerics.logspace import with_x64
-from lmtheory._tasks.base import footprint
+from lmtheory._reader import operations
+from lmtheory._reader.bayes import core_of
 
 from . import oracles
 from .families import FAMILIES, assert_close, coins, draw, everyday, same
@@ -78,8 +78,8 @@ def test_uneven_tiles_predict_as_enumeration_does(seed):
     tables = rng.dirichlet(np.ones(3), (7, 3)) * (rng.random((7, 3, 3)) < 0.6) + [1e-3, 0, 0]
     tables, prior = tables / tables.sum(-1, keepdims=True), np.array([0, 0, 0, 1, 2, 3, 4]) / 10
     language = lt.Language(lt.NGramTasks(tables), prior).with_execution(memory_budget=5000)
-    run = language._execution
-    assert tiling.tile_shape((8, 7), footprint(language.tasks, run, 16, True), run) == (4, 3)
+    (block,) = core_of(language).blocks(16)
+    assert block.tiling("predictions", 16).tile_shape((8, 7)) == (4, 3)
     law = oracles.ngram(tables, np.full((7, 3), 1 / 3))
     tokens = some_sequences(law, prior, 3, seed)
     expected = [[oracles.prediction(law, prior, x[:t]) for t in range(6)] for x in tokens]
@@ -142,7 +142,7 @@ def random_hmms(tasks, states):
 
 
 @slow
-@pytest.mark.parametrize("kernel", [reader.log_prob, reader.next_log_probs], ids=["scores", "laws"])
+@pytest.mark.parametrize("kernel", [operations.log_prob, next_log_probs], ids=["scores", "laws"])
 @pytest.mark.parametrize(
     "tasks",
     [
@@ -157,9 +157,9 @@ def random_hmms(tasks, states):
 )
 def test_compiled_programs_keep_to_the_budget(tasks, kernel):
     budget = 2**25
-    model = lt.Language(tasks()).with_execution(memory_budget=budget)._reader
+    model = core_of(lt.Language(tasks()).with_execution(memory_budget=budget))
     compiled = jax.jit(lambda *x: kernel(*x)).lower(model, np.zeros((64, 256), np.int32)).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes <= budget + 8 * model.tasks.num_tasks
+    assert compiled.memory_analysis().temp_size_in_bytes <= budget + 8 * model.parts.num_tasks
 
 
 @slow

@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Int
 
 from .. import zoo
-from .._inference.language import Language
 from .._io.sequences import read_sequences
+from .._language.language import Language
 from .._text.names import quote, suggest
 
 _BUILT_IN = {

@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .._inference import reader
-from .._inference.language import Language
+from .._language.language import Language
+from .._reader.bayes import core_of
+from .._reader.cursor import possible_rows
 from .._storage.text import one_line
 from .._text.batch import bucket
 from .._text.tokens import PAD
@@ -56,7 +57,7 @@ def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]
     result = jax.device_get(language.posterior(tokens, throw=False))
     rows = None
     if not result.possible.all():
-        rows = np.asarray(reader.possible_rows(language._reader, jax.device_put(tokens)))
+        rows = np.asarray(possible_rows(core_of(language), jax.device_put(tokens)))
     names, answers = language.task_names, []
     for i, possible in enumerate(result.possible.tolist()):
         dominant = int(result.dominant[i])

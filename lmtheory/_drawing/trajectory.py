@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._inference.language import Language
-from .._inference.posterior import Posterior
+from .._language.language import Language
 from .._numerics.tables import TableLike, as_known_table
+from .._reader.posterior import Posterior
 from .._text.tokens import PAD
 from .._text.vocabulary import Text
 from .style import DASHES, STYLES, Axes, axes, finish

@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._inference.language import Language
-from .._inference.reader import count_beliefs
-from .._kernels.base import Progress, State
+from .._interface.process import count_beliefs, require_length
+from .._interface.steps import State
+from .._interface.tasks import AbstractTasks
+from .._language.core import Progress
+from .._language.language import Language
 from .._numerics.arrays import size_of
 from .._numerics.compiling import compiled
 from .._numerics.laws import as_laws, lawful
@@ -18,7 +20,6 @@ from .._numerics.limits import check_size, count, require
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
 from .._numerics.tables import is_traced
-from .._tasks.base import AbstractTasks, require_length
 
 MAX_NODES = 2**21
 _MOST_NUMBERS = 2**27
@@ -142,7 +143,7 @@ class _Graph:
             raise TypeError("The number of beliefs depends on the tables. Call this outside jit.")
         require_length(language.tasks, length)
         self._scale = _scale(steps)
-        self.tasks, self._eos = lawful(language.tasks)._sized(length), language.eos
+        self.tasks, self._eos = lawful(language.tasks).sized_for(length), language.eos
         start = self.tasks.initial_state(), as_laws(language.log_prior).astype(float_dtype()), False
         leaves, self._structure = jax.tree.flatten(start)
         self._leaves = [_Growing(np.asarray(leaf)[None]) for leaf in leaves]

@@ -57,7 +57,7 @@ class CountPredictor(Module):
         self.counts = jnp.asarray(counts)
 
     @classmethod
-    def _restore(cls, counts: np.ndarray, alpha: float) -> "CountPredictor":
+    def from_saved(cls, counts: np.ndarray, alpha: float) -> "CountPredictor":
         if counts.ndim != 2 or counts.dtype != np.int32 or (counts < 0).any():
             raise ValueError("counts must be a table of whole numbers.")
         if np.count_nonzero(counts) + 2 > len(counts) or counts[-1].any():

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._inference.errors import ImpossibleEvidence
-from .._inference.language import Language
-from .._inference.stream import Stream
+from .._language.language import Language
+from .._language.stream import Stream
 from .._numerics.limits import counts, require
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.tables import Table
 from .._numerics.ties import tied_for_best
+from .._reader.errors import ImpossibleEvidence
 from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
 from .fewshot import PromptSet
@@ -177,7 +177,7 @@ def _responses(
     ways = np.array(list(np.ndindex((size,) * steps)), np.int32).reshape(size**steps, steps)
     written = np.tile(ways, (len(prompts), 1))
     texts = np.hstack([prompts.repeat(len(ways), axis=0), written])
-    rows = np.asarray(predictions(predictor, texts, size, run=language._execution))
+    rows = np.asarray(predictions(predictor, texts, size, run=language.execution))
     rows = rows[:, prompts.shape[1] :]
     log_steps = np.take_along_axis(rows[:, :-1], written[..., None], axis=-1)
     ruled_out = np.isneginf(log_steps).any(axis=1)  # The rows after such a step may be NaN.

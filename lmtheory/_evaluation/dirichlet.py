@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._kernels.counting import dirichlet_log_probs, earlier_counts
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
 from .._numerics.module import Module, replaced
 from .._numerics.tables import SavedLogs, TableLike, as_parameter, as_table, to_log
 from .._storage.saving import saved_as
+from .._tasks.counting import dirichlet_log_probs, earlier_counts
 from .._text.batch import Batch
 from .._text.tokens import as_tokens, repeat_last_row, screen
 
@@ -46,7 +46,7 @@ class DirichletPredictor(Module):
         self.log_alpha = to_log(value)
 
     @classmethod
-    def _restore(cls, vocab_size: int, order: int, alpha: SavedLogs) -> "DirichletPredictor":
+    def from_saved(cls, vocab_size: int, order: int, alpha: SavedLogs) -> "DirichletPredictor":
         with np.errstate(over="ignore"):
             checked = cls(vocab_size, order, np.exp(alpha.values, dtype=np.float64))
         return replaced(checked, log_alpha=as_parameter(alpha.values))

@@ -8,13 +8,15 @@ from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._execution.options import Execution
-from .._inference.language import Language
-from .._kernels.base import State
+from .._interface.solver import solved
+from .._interface.steps import Request, State, Steps
+from .._interface.tasks import AbstractTasks
+from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of, in_pieces, size_of
 from .._numerics.compiling import compiled
 from .._numerics.draws import categorical
+from .._numerics.laws import lawful
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
-from .._tasks.base import AbstractTasks, kernel_of
 from .._tasks.delimited import example_tasks
 from .._text.tokens import PAD
 
@@ -37,11 +39,12 @@ def answer_laws_alone(
     run: Execution,
 ) -> Float[Array, "num vocab"]:
     """log q(answer | query, task), each query under its own task."""
-    family = family._sized(queries.shape[1] + steps + 1)
+    family = family.sized_for(queries.shape[1] + steps + 1)
     padded = jnp.pad(queries, ((0, 0), (0, 1)), constant_values=PAD)
 
     def laws(rows: Int[Array, " piece"]) -> Float[Array, "piece vocab"]:
-        _, states = kernel_of(family, Execution(run.memory_budget)).read(padded[rows])
+        solver = lawful(family).choose_solver(Execution(run.memory_budget))
+        states = solved(solver, Request("states", Steps.of_tokens(padded[rows]))).state
         return jax.vmap(lambda x, task: _answer_law(family, x, task, steps))(states, tasks[rows])
 
     return in_pieces(laws, len(queries), _at_once(family, steps, run))
@@ -63,11 +66,11 @@ def joined_examples(
     drawn from the law after the text so far.
     """
     examples, length = shape
-    family, keys = family._sized(examples * (length + 1)), random.split(key, len(tasks))
+    family, keys = family.sized_for(examples * (length + 1)), random.split(key, len(tasks))
 
     def narrowed(task: Int[Array, ""]) -> tuple[AbstractTasks, Int[Array, ""]]:
         alone = family.subfamily(task[None])
-        return (family, task) if alone is None else (alone._built(), jnp.zeros_like(task))
+        return (family, task) if alone is None else (alone.with_tables(), jnp.zeros_like(task))
 
     def document(key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array]:
         writer, task = narrowed(task)

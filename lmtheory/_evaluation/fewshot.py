@@ -9,16 +9,16 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._inference import naming
-from .._inference.language import Language
+from .._interface.process import require_length
+from .._interface.structure import TextStructure
+from .._language import naming
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
 from .._numerics.laws import lawful
 from .._numerics.limits import check_power, check_size, count, require
 from .._numerics.tables import Table, namespace, on_device
 from .._numerics.ties import first_maximum, tied_for_best
-from .._tasks.base import require_length
-from .._tasks.structure import TextStructure
 from .._text.prompt import Prompt
 from .._text.tokens import Tokens
 from .examples import answer_laws_alone, joined_examples, separate_examples
@@ -176,7 +176,7 @@ def sample_prompts(
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
     family = lawful(language.tasks)
-    structure, run = family.text_structure(), language._execution
+    structure, run = family.text_structure(), language.execution
     length = _example_length(structure, length)
     shown = length - 1 if query_length is None else count(query_length, "query_length")
     if (steps := length - 1 - shown) < 0:

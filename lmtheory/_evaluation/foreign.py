@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._execution.options import Execution
-from .._inference.errors import ImpossibleEvidence
 from .._numerics.logspace import float_dtype
 from .._numerics.tables import Table, namespace, on_device
+from .._reader.errors import ImpossibleEvidence
 from .._text.tokens import PAD, Tokens, lengths, screen
 from .parts import in_parts
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens

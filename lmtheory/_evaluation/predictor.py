@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._execution.options import Execution
-from .._inference.language import Language
+from .._language.language import Language, require_possible
 from .._numerics.logspace import float_dtype, log_normalize
 from .._numerics.tables import Table, is_traced, namespace, on_device
 from .._text.labelled import require_same_tokens
@@ -119,7 +119,7 @@ def kl(
     languages = [model for model in (reference, predictor) if isinstance(model, Language)]
     require_same_tokens(reference, predictor, "the reference", "the predictor")
     ids = languages[0].encode(tokens) if languages else as_tokens(as_batch(tokens), _ANY_ID)
-    run = languages[0]._execution if languages else Execution()
+    run = languages[0].execution if languages else Execution()
     *batch, time = ids.shape
     texts = ids.reshape(math.prod(batch), time)
 
@@ -143,7 +143,7 @@ def kl(
         result = in_parts(lambda rows: compare(texts[rows]), len(texts), run.room // size)
     result = jax.tree.map(lambda x: x.reshape(*batch, time + 1), result)
     if throw and isinstance(reference, Language):
-        reference._require_possible(~result.impossible.any(axis=-1), ids)
+        require_possible(reference, ~result.impossible.any(axis=-1), ids)
     return jax.tree.map(on_device, result)
 
 

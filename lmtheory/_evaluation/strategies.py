@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.tables import is_traced
 from .._text.columns import Columns, combine
 from .._text.labelled import require_same_tokens

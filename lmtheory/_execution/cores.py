@@ -28,10 +28,12 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def could_share(rows: int) -> bool:
+    return rows >= 2 * _LEAST_ROWS and jax.default_backend() == "cpu"
+
+
 def count_parts(rows: int, effort: int) -> int:
     """Into how many equal parts to cut rows that take so many operations in all."""
-    if effort < 2 * _LEAST_EFFORT or jax.default_backend() != "cpu":
-        return 1
     most = min(cores(), _MOST_PARTS, rows // _LEAST_ROWS, effort // _LEAST_EFFORT)
     return max((parts for parts in range(1, most + 1) if rows % parts == 0), default=1)
 
@@ -51,8 +53,6 @@ def in_parts(function: Callable[[Any], T], rows: Any, parts: int, pieces: int) -
 
     The programs that one thread starts run in turn, so each part gets a thread.
     """
-    if parts == 1:
-        return function(rows)
     rows, x64 = jax.device_get(rows), float_dtype() == np.float64
     size, whole, lock = len(jax.tree.leaves(rows)[0]) // pieces, [], threading.Lock()
 

@@ -5,17 +5,17 @@ from typing import NamedTuple
 import jax
 
 from .._numerics.logspace import float_dtype
-from .placement import Placement
 
 
 class Execution(NamedTuple):
-    """The arguments of `Language.with_execution`, and what `shard` decided."""
+    """How a reader is run, as `with_execution` and `lt.shard` have set it."""
 
     memory_budget: int = 2**29
+    """The bytes on each device for work on pairs of a sequence and a task."""
     parallel_in_time: bool | None = None
-    placement: Placement | None = None
-    hopeful: bool = False
-    """Whether a kernel gives NaN for a text that needs its slow route, which is not compiled."""
+    """Whether to use an associative scan where there is one. None leaves it to the solver."""
+    mesh: jax.sharding.Mesh | None = None
+    """The devices over which the tasks are split."""
 
     @property
     def room(self) -> int:
@@ -26,7 +26,3 @@ class Execution(NamedTuple):
     def cache(self) -> int:
         """On a CPU, larger tiles than this leave the cache, and take two or three times as long."""
         return min(self.room, 2**23) if jax.default_backend() == "cpu" else self.room
-
-    @property
-    def mesh(self) -> jax.sharding.Mesh | None:
-        return self.placement and self.placement.mesh

@@ -1,7 +1,7 @@
 """Splitting tasks over the devices of a mesh."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from .._numerics.compiling import compiled
 from .._numerics.devices import along, place
 from .tile import Tile
 
@@ -26,13 +25,8 @@ class Placement(NamedTuple):
     mesh: Mesh
     num_tasks: int
     """Without the copies."""
-    axes: tuple[int | None, ...] | None
-    """For each array of the family, 0 if it has a task axis. If the family cannot say, this is
-    None: every device then keeps all the tables, and XLA splits the work."""
-
-    def whole(self, tasks: T) -> T:
-        """The family as it was, gathered on every device."""
-        return tasks if self.axes is None else _gather(tasks, self.num_tasks, self.mesh)
+    axes: tuple[int | None, ...]
+    """For each array of the process, 0 if it has a task axis."""
 
     def on_each(self, work: Callable[[Tile], T], tile: Tile, axes: Any) -> T:
         """`work` on each device's own tasks. `axes` says where its results have a task axis."""
@@ -47,7 +41,7 @@ class Placement(NamedTuple):
 
         in_specs, out_specs = jax.tree.map(
             lambda axis: along(self.mesh, axis),
-            ((list(self.axes or ()), last, None, 1), axes),
+            ((list(self.axes), last, None, 1), axes),
             is_leaf=lambda axis: axis is None,
         )
         mapped = jax.shard_map(
@@ -61,21 +55,23 @@ class Placement(NamedTuple):
         return jax.tree.map(lambda x: lax.slice_in_dim(x, 0, self.num_tasks, axis=axis), whole)
 
 
-def split(tasks: Any, mesh: Mesh) -> tuple[Any, Placement]:
-    """The family on the mesh, and how it lies there."""
-    size = tasks.num_tasks
+def placement_of(tasks: Any, mesh: Mesh) -> Placement | None:
+    """None if the tasks cannot be taken apart. XLA then splits the work, with the tables whole."""
     one, two = (eqx.filter_eval_shape(tasks.subfamily, np.zeros(n, np.int32)) for n in (1, 2))
     if one is None:
-        return place(tasks, mesh), Placement(mesh, size, None)
+        return None
     pairs = zip(jax.tree.leaves(one), jax.tree.leaves(two), strict=True)
     axes = tuple(0 if np.shape(x) != np.shape(y) else None for x, y in pairs)
+    return Placement(mesh, tasks.num_tasks, axes)
+
+
+def split(tasks: T, mesh: Mesh) -> T:
+    """The tasks as their `placement_of` lays them out."""
+    if (placement := placement_of(tasks, mesh)) is None:
+        return place(tasks, mesh)
+    size, some = placement.num_tasks, cast(Any, tasks)
     if copies := -size % mesh.size:
-        tasks = tasks.subfamily(np.minimum(np.arange(size + copies, dtype=np.int32), size - 1))
-    leaves, structure = jax.tree.flatten(tasks)
-    placed = [place(leaf, mesh, axis) for leaf, axis in zip(leaves, axes, strict=True)]
-    return jax.tree.unflatten(structure, placed), Placement(mesh, size, axes)
-
-
-@compiled
-def _gather(tasks: Any, size: int, mesh: Mesh) -> Any:
-    return place(tasks.subfamily(jnp.arange(size, dtype=jnp.int32)), mesh)
+        some = some.subfamily(np.minimum(np.arange(size + copies, dtype=np.int32), size - 1))
+    leaves, structure = jax.tree.flatten(some)
+    placed = [place(leaf, mesh, axis) for leaf, axis in zip(leaves, placement.axes, strict=True)]
+    return jax.tree.unflatten(structure, placed)

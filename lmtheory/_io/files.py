@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
+from .. import extend, markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
 from .._evaluation import counts, dirichlet  # noqa: F401
 from .._numerics.limits import PrecisionError
 from .._storage import container, saving

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from jaxtyping import Int
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._storage.text import one_line, read_text
 from .._text.names import canonical, suggest
 from .._text.records import json_records

@@ -1,6 +1,5 @@
 """Arithmetic on log-probabilities. Zero is `-inf`, and gradients stay finite around it."""
 
-import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -11,8 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from equinox.internal import unvmap_all
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
+
+from .underflow import least_finite, trusted
 
 HIGHEST = lax.Precision.HIGHEST
 """For every inference matmul: the default is TF32 on a GPU and bfloat16 on a TPU."""
@@ -74,46 +74,6 @@ def log_normalize(x: Float[Array, "*batch outcome"]) -> Float[Array, "*batch out
     return x - jnp.where(jnp.isneginf(total), 0.0, total)
 
 
-def least_finite(x: Float[Array, "..."], axis: int | None = None) -> Float[Array, "..."]:
-    """The least entry above `-inf`, capped at 0: the log of the smallest live probability."""
-    x = lax.stop_gradient(x)
-    return jnp.min(jnp.where(jnp.isneginf(x), 0.0, x), axis=axis, initial=0.0)
-
-
-def range_of(dtype: DTypeLike) -> Any:
-    """The `finfo` whose `tiny` and `max` hold for this dtype on the device.
-
-    A TPU has no float64 of its own. It adds two float32s, for more digits and no more range.
-    """
-    return jnp.finfo(jnp.float32 if jax.default_backend() == "tpu" else dtype)
-
-
-def is_wide(dtype: DTypeLike) -> bool:
-    """Whether this dtype has the range of float64 on the device."""
-    return range_of(dtype).bits == 64
-
-
-def trusted_floor(dtype: DTypeLike) -> float:
-    """The least linear-space sum that underflow cannot have changed by more than rounding.
-
-    XLA flushes a product below `tiny` to zero. A sum of at least `2^20 tiny / eps` is right to
-    one rounding error even if a million of its terms were flushed.
-    """
-    return 2.0**20 * float(range_of(dtype).tiny) / float(jnp.finfo(dtype).eps)
-
-
-def least_safe_log(dtype: DTypeLike) -> float:
-    """The log of the least normal number that leaves room for its reciprocal's gradient."""
-    own = range_of(dtype)
-    # Where two floats stand for one, the smaller is flushed first, and takes its digits with it.
-    second = (jnp.finfo(dtype).nmant - own.nmant) * math.log(2)
-    return math.log(own.tiny) + max(10.0, second)
-
-
-def cannot_underflow(log_least: Float[Array, "*shape"]) -> Bool[Array, "*shape"]:
-    return log_least > least_safe_log(log_least.dtype)
-
-
 def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> T:
     """`fast` if all of `safe` holds, and otherwise `exact()`.
 
@@ -155,8 +115,6 @@ def log_matmul(
     sums = jnp.einsum(
         "...i,...ij->...j", jnp.exp(log_scaled), jnp.exp(log_table), precision=HIGHEST
     )
-    large = jnp.all(sums >= trusted_floor(sums.dtype), axis=-1)
-    intact = cannot_underflow(least_finite(log_scaled, axis=-1) + least_finite(log_table))
-    return unless_unsafe(
-        large | intact, safe_log(sums) + shift, lambda: log_matmul_exactly(log_x, log_table)
-    )
+    log_least = least_finite(log_scaled, axis=-1) + least_finite(log_table)
+    safe = trusted(sums, log_least[..., None])
+    return unless_unsafe(safe, safe_log(sums) + shift, lambda: log_matmul_exactly(log_x, log_table))

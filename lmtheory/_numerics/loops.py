@@ -12,16 +12,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .arrays import in_blocks, size_of, take
-from .logspace import unless_unsafe
 
 C = TypeVar("C")
 T = TypeVar("T")
 
 _KEPT = 2**24
 """About how many numbers a gradient may keep of a loop's past before it recomputes them."""
-
-_PIECES = 32
-_LEAST_PIECE = 8
 
 
 def long_scan(
@@ -68,24 +64,3 @@ def on_chosen(
     done = lax.map(jax.checkpoint(piece, prevent_cse=False), in_blocks(order, size, 0))
     places = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=jnp.int32))
     return jax.tree.map(lambda leaf: take(lax.collapse(leaf, 0, 2), places), done)
-
-
-def redone(
-    safe: Bool[Array, " batch"],
-    fast: T,
-    exact: Callable[[Any], T],
-    texts: Any,
-    least: int = 0,
-) -> T:
-    """`fast`, with `exact` run again on the texts that were not safe, and on few others.
-
-    `texts` is a pytree of rows. `least` is how many texts `exact` needs at once to be efficient.
-    """
-    size = max(-(-len(safe) // _PIECES), _LEAST_PIECE, least)
-    if size >= len(safe):
-        return unless_unsafe(safe, fast, lambda: exact(texts))
-
-    def again(_: T, rows: Int[Array, " some"]) -> T:
-        return exact(jax.tree.map(lambda x: take(jnp.asarray(x), rows), texts))
-
-    return unless_unsafe(safe, fast, lambda: on_chosen(again, fast, ~safe, size))

@@ -83,5 +83,16 @@ def on_rows(function: Any, batch: Any, shape: tuple[int, ...]) -> Any:
     return joined([function(rows_of(batch, shape, filled(rows)))], [rows], shape)
 
 
+def on_flat(function: Any, batch: Any, shape: tuple[int, ...]) -> Any:
+    """The same for a function that takes exactly one batch axis, with at least one row."""
+    size = math.prod(shape)
+    flat = jax.tree.map(lambda x: x.reshape(size, *x.shape[len(shape) :]), batch)
+    if not size:
+        flat = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), flat)
+    elif not is_traced(batch) and size < row_bucket(size):
+        flat = rows_of(flat, (size,), filled(np.arange(size)))
+    return jax.tree.map(lambda leaf: trimmed(leaf, shape, leaf.shape[1:]), function(flat))
+
+
 def _home(tree: Any) -> ModuleType:
     return jnp if stays_on_devices(tree) else np

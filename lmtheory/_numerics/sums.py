@@ -5,16 +5,15 @@ that. So a sum is kept as two floats, and only a difference between sums is roun
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
-from .logspace import finite_max
+from .logspace import finite_max, logsumexp
 
 T = TypeVar("T")
 
@@ -23,45 +22,104 @@ _NATS = 16.0
 
 
 class RunningSum(NamedTuple):
-    """A sum, and what rounding has left out of it. The gradient goes through `total` alone."""
+    """A sum of logs, kept as two floats so that a long one does not lose its last digits."""
 
     total: Float[Array, "*shape"]
+    """The gradient goes through this alone."""
     error: Float[Array, "*shape"]
+    """What rounding has left out of `total`."""
+    hits: Int[Array, "*shape"] | None = None
+    """How many of the terms were point masses of a real number. A task that gave an observation a
+    probability is infinitely more likely than one that gave it a density, so more hits win."""
 
     @classmethod
-    def of(cls, value: Float[Array, "*shape"]) -> "RunningSum":
-        return cls(value, jnp.zeros_like(value))
+    def of(cls, value: Float[Array, "*shape"], hits: Any = None) -> "RunningSum":
+        """A sum of one term."""
+        hits = None if hits is None else jnp.asarray(hits, jnp.int32)
+        return cls(value, jnp.zeros_like(value), hits)
 
     def add(self, term: Float[Array, "..."]) -> "RunningSum":
-        """Knuth's two-sum."""
+        """This sum with one more term, by Knuth's two-sum."""
         term = term.astype(self.total.dtype)
         rounded = self.total + term
         old, new, term, error = lax.stop_gradient((self.total, rounded, term, self.error))
         taken, finite = new - old, jnp.isfinite(new)
         error = jnp.where(finite, error + ((old - (new - taken)) + (term - taken)), 0.0)
-        if rounded.dtype == jnp.float64:
-            return RunningSum(rounded, error)
-        # In float32 the error would grow until it was rounded itself, so it moves into the total.
-        return RunningSum(rounded + error, jnp.where(finite, error - ((new + error) - new), 0.0))
+        if rounded.dtype != jnp.float64:
+            # The error would grow until it was rounded itself, so it moves into the total.
+            rounded, error = rounded + error, jnp.where(finite, error - ((new + error) - new), 0.0)
+        return RunningSum(rounded, error, self.hits)
 
     def plus(self, other: "RunningSum") -> "RunningSum":
-        return self._replace(error=self.error + other.error).add(other.total)
+        """This sum and another."""
+        hits = [x for x in (self.hits, other.hits) if x is not None]
+        both = RunningSum(self.total, self.error + other.error, sum(hits) if hits else None)  # pyright: ignore[reportArgumentType]
+        return both.add(other.total)
+
+    def minus(self, other: "RunningSum") -> "RunningSum":
+        """What this sum has gained since it was `other`, as one term. `-inf` stays."""
+        change = jax.tree.map(jnp.subtract, self, other.where(self.total > -jnp.inf))
+        return RunningSum.of(change.value, change.hits)
 
     def only_if(self, possible: Array) -> "RunningSum":
-        """`-inf` elsewhere."""
+        """This sum where `possible`, and `-inf` elsewhere."""
         return self._replace(total=jnp.where(possible, self.total, -jnp.inf))
 
-    def astype(self, dtype: DTypeLike) -> "RunningSum":
-        return RunningSum(self.total.astype(dtype), self.error.astype(dtype))
+    def where(self, counted: Array) -> "RunningSum":
+        """This sum where `counted`, and 0 elsewhere, in the precision that inference runs in."""
+        own = self._replace(total=self.total.astype(float), error=self.error.astype(float))
+        return jax.tree.map(lambda x: jnp.where(counted, x, 0), own)
 
     @property
     def value(self) -> Float[Array, "*shape"]:
         return self.total + self.error
 
     def split(self) -> tuple[Float[Array, "*batch task"], Float[Array, " *batch"]]:
-        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts."""
-        shift = finite_max(self.total)
-        return (self.total - shift) + self.error, shift[..., 0]
+        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts.
+
+        A task that has fewer hits than another gets `-inf`.
+        """
+        total = self.total
+        if self.hits is not None:
+            total = jnp.where(self.hits == self._most_hits[..., None], total, -jnp.inf)
+        shift = finite_max(total)
+        return (total - shift) + self.error, shift[..., 0]
+
+    def summed(self) -> "RunningSum":
+        """The log of the sum of the exponentials, over the last axis."""
+        relative, shift = self.split()
+        hits = None if self.hits is None else self._most_hits
+        return RunningSum.of(shift, hits).add(logsumexp(relative))
+
+    @property
+    def _most_hits(self) -> Int[Array, " *batch"]:
+        return jnp.max(jnp.where(self.total > -jnp.inf, self.hits, 0), axis=-1)  # pyright: ignore[reportArgumentType, reportCallIssue]
+
+
+def over_time(terms: RunningSum, *, rows: bool = False, steps: int | None = None) -> RunningSum:
+    """The sum of terms `[batch, time, ...]` over time, or with `rows` the sum before each.
+
+    `steps` is how many steps they stand for, if each is itself a sum.
+    """
+
+    def total(x: Array) -> Array:
+        if not rows:
+            return jnp.sum(x, axis=1, dtype=x.dtype)
+        earlier = jnp.concatenate([jnp.zeros_like(x[:, :1]), x[:, :-1]], axis=1)
+        return jnp.cumsum(earlier, axis=1, dtype=x.dtype)
+
+    sums = add_up(total, terms.value, steps or terms.total.shape[1])
+    return sums._replace(hits=None if terms.hits is None else total(terms.hits))
+
+
+def side_by_side(each: Sequence[RunningSum]) -> RunningSum:
+    """The sums of several sets of tasks, side by side on the last axis."""
+    if any(x.hits is not None for x in each):
+        each = [
+            x._replace(hits=jnp.zeros(x.total.shape, jnp.int32)) if x.hits is None else x
+            for x in each
+        ]
+    return jax.tree.map(lambda *x: jnp.concatenate(x, axis=-1), *each)
 
 
 def add_up(total: Callable[[T], Array], terms: T, tokens: int) -> RunningSum:

@@ -7,7 +7,7 @@ goes through the constructors, so a file is checked like any other input.
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import numpy as np
 
@@ -35,6 +35,12 @@ class Format(NamedTuple):
     optional: Sequence[str]
 
 
+@runtime_checkable
+class _Restored(Protocol):
+    @classmethod
+    def from_saved(cls, **saved: Any) -> Any: ...
+
+
 FORMATS: dict[str, Format] = {}
 
 
@@ -50,7 +56,7 @@ def saved_as(
 ) -> Callable[[C], C]:
     """Declare which attributes of a class `save` writes.
 
-    `load` passes them by name to the class's `_restore` if it has one, or else to its constructor.
+    `load` passes them by name to the class's `from_saved` if it has one, or else to its constructor.
     A class whose tensors have no fixed names gives `_describe` and `_rebuild` instead.
 
     Args:
@@ -120,7 +126,7 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     arrays = {name: tensors[prefix + name] for name in own.arrays}
     _check(description["settings"], logs, arrays)
     parts = [part.lstrip("_") for part in own.parts]
-    return getattr(own.cls, "_restore", own.cls)(
+    return (own.cls.from_saved if issubclass(own.cls, _Restored) else own.cls)(
         **description["settings"],
         **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in parts},
         **arrays,

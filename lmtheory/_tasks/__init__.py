@@ -1,1 +1,1 @@
-"""Families of laws q(token | history, task), and the kernels that score them."""
+"""The built-in families, written on `lt.extend`."""

@@ -6,6 +6,8 @@ its parent context one token earlier. So a token costs O(depth * V), with no has
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
@@ -15,14 +17,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel, Texts
-from .._kernels.bulk import Bulk, Laws, sweep
-from .._kernels.counting import dirichlet_probs
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
-from .._numerics.laws import LAWS, Lawful, lawful, read_with
+from .._numerics.laws import LAWS, lawful, read_with
 from .._numerics.limits import check_size, count
 from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
@@ -34,9 +34,18 @@ from .._numerics.tables import (
     log_table,
     one_each,
 )
-from .._storage.saving import saved_as
-from .base import AbstractTasks
-from .structure import TextStructure
+from ..extend import (
+    Categorical,
+    Execution,
+    Request,
+    RowsSolver,
+    Solution,
+    Solver,
+    saved_as,
+    sweep,
+)
+from .built_in import AbstractBuiltInTasks
+from .counting import dirichlet_probs
 
 _ALPHAS = 1e-20, 1e20
 """Within these, no probability in the tree can leave float32's range."""
@@ -65,7 +74,7 @@ class _Tree(NamedTuple):
     logs=["log_alpha", "log_split"],
 )
 @final
-class ContextTreeTasks(AbstractTasks, Lawful):
+class ContextTreeTasks(AbstractBuiltInTasks):
     """Each text comes from a new Markov source whose contexts have different lengths.
 
     The source is a random tree. A node splits with probability `split`, down to `depth`, and each
@@ -118,7 +127,7 @@ class ContextTreeTasks(AbstractTasks, Lawful):
         check_size((len(alphas), *self._shape), "The state of one text", remedy, _MOST_NUMBERS)
 
     @classmethod
-    def _restore(cls, alpha: SavedLogs, split: SavedLogs, **sizes: Any) -> "ContextTreeTasks":
+    def from_saved(cls, alpha: SavedLogs, split: SavedLogs, **sizes: Any) -> "ContextTreeTasks":
         with np.errstate(over="ignore"):
             tasks = cls(alpha=np.exp(alpha.values, dtype=np.float64), **sizes)
         log_split = log_table(split, "split", task_=tasks.num_tasks, side=2)
@@ -165,21 +174,20 @@ class ContextTreeTasks(AbstractTasks, Lawful):
         token = categorical(key, fast_log(self._step(alpha, log_odds, carry, jnp.int32(0))[1]))
         return token, self._step(alpha, log_odds, carry, jnp.maximum(token, 0))[0]
 
-    def _sized(self, length: int) -> AbstractTasks:
+    def sized_for(self, length: int) -> AbstractTasks:
         return replaced(self, _room=max(min(length, self._room), 1))
 
-    def _how_to_lengthen(self) -> str:
-        return "Raise max_length in ContextTreeTasks."
+    def length_limit(self) -> tuple[int, str]:
+        return self.max_length, "Raise max_length in ContextTreeTasks."
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        def log_laws(tokens: Texts) -> Laws:
+    def choose_solver(self, execution: Execution) -> Solver:
+        def probs(tokens: Int[Array, "batch time"]) -> Array:
             def one(alpha: Array, log_odds: Array) -> Array:
                 return sweep(lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens)
 
-            return fast_log(jax.vmap(one, out_axes=2)(*self._parameters))
+            return jax.vmap(one, out_axes=2)(*self._parameters)
 
-        _, *node = self._shape
-        return Bulk(self, run, log_laws, lambda time: (time + _FIRST) * node[0] * node[1])
+        return _Weighting(self, execution, probs=probs, row=math.prod(self._shape[1:]))
 
     @property
     def _shape(self) -> tuple[int, int, int]:
@@ -230,3 +238,20 @@ class ContextTreeTasks(AbstractTasks, Lawful):
         return _Tree(nodes, path, tree.length + 1), jnp.where(
             tree.length < self.max_length, law, 0.0
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Weighting(RowsSolver):
+    probs: Callable[[Int[Array, "batch time"]], Float[Array, "batch time task vocab"]]
+    row: int
+    """The numbers that the tree keeps for one position."""
+
+    def rows(self, request: Request) -> Solution:
+        return Solution(law=Categorical(fast_log(self.probs(jnp.maximum(request.steps.y, 0)))))
+
+    def memory(self, want: Any, length: int) -> int:
+        copies = 6 if want == "states" else 1
+        return copies * (length + _FIRST) * self.row + 2 * length * self.process.vocab_size
+
+    def operations(self, want: Any) -> int:
+        return 64 * self.process.num_tasks * self.row

@@ -8,15 +8,15 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel
-from .._kernels.segments import Carried, DelimitedState, Kinds, Segments
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import AbstractWrappedTasks, bare
 from .._numerics.arrays import select
 from .._numerics.containers import require_no_names
 from .._numerics.draws import categorical
-from .._numerics.laws import LAWS, Lawful, lawful
+from .._numerics.laws import LAWS, lawful
 from .._numerics.limits import count
-from .._numerics.logspace import logaddexp
+from .._numerics.logspace import log_normalize, logaddexp
 from .._numerics.module import replaced
 from .._numerics.tables import (
     SavedLogs,
@@ -26,12 +26,14 @@ from .._numerics.tables import (
     namespace,
     probability,
 )
-from .._storage.saving import saved_as
 from .._text.tokens import PAD
-from .base import AbstractTasks, kernel_of
-from .contract import check_tasks
-from .structure import TextStructure
-from .wrapped import Uninterrupted, bare
+from ..extend import (
+    Execution,
+    Solver,
+    saved_as,
+)
+from .built_in import AbstractBuiltInTasks, check_tasks
+from .segments import DelimitedState, Segments
 
 
 @saved_as(
@@ -41,7 +43,7 @@ from .wrapped import Uninterrupted, bare
     parts=["tasks"],
 )
 @final
-class Delimited(AbstractTasks, Lawful):
+class Delimited(AbstractBuiltInTasks):
     """Tasks with a delimiter that carries no evidence and resets their state.
 
     A token's law is `(1 - carry) * fresh + carry * unreset`, where the fresh state has seen the
@@ -107,7 +109,7 @@ class Delimited(AbstractTasks, Lawful):
             )
 
     @classmethod
-    def _restore(
+    def from_saved(
         cls, tasks: Any, every: int | None, token: int, kinds: Any = None, **coins: SavedLogs
     ) -> "Delimited":
         check_tasks(tasks)
@@ -154,17 +156,26 @@ class Delimited(AbstractTasks, Lawful):
         if own.log_carry is not None:
             log_unreset = own.tasks.next_log_probs(state.unreset)
             log_probs = logaddexp(own.log_carry[0] + log_probs, own.log_carry[1] + log_unreset)
-        extra = self.vocab_size - self.tasks.vocab_size
-        log_probs = jnp.pad(log_probs, ((0, 0), (0, extra)), constant_values=-jnp.inf)
-        is_delimiter = jnp.arange(self.vocab_size)[None] == self.token
-        log_delimiters = jnp.where(is_delimiter, 0.0, -jnp.inf)
-        if own.log_kinds is not None:
-            is_delimiter = jnp.arange(self.vocab_size)[None] >= self.token
-            log_delimiters = jnp.pad(own.log_kinds, (self.token, 0), constant_values=-jnp.inf)[None]
-        if own.log_rate is not None:
-            log_stay, log_stop = own.log_rate
-            return jnp.where(is_delimiter, log_stop + log_delimiters, log_stay + log_probs)
-        return jnp.where(state.position[:, None] == self.every, log_delimiters, log_probs)
+        return own.with_delimiters(log_probs, state.position)
+
+    def with_delimiters(
+        self, log_probs: Float[Array, "*batch inner"], position: Int[Array, " *batch"]
+    ) -> Float[Array, "*batch vocab"]:
+        """The laws of all tokens, from the inner family's, so many tokens into an example."""
+        own, size = lawful(self), log_probs.shape[-1]
+        widths = [(0, 0)] * position.ndim + [(0, self.vocab_size - size)]
+        log_probs = jnp.pad(log_probs, widths, constant_values=-jnp.inf)
+        log_kinds = jnp.zeros(1) if own.log_kinds is None else own.log_kinds
+        log_ends = jnp.full(self.vocab_size, -jnp.inf, log_probs.dtype)
+        log_ends = log_ends.at[self.token : self.token + self._kinds].set(
+            log_kinds.astype(log_ends.dtype)
+        )
+        log_ends = jnp.broadcast_to(log_ends, log_probs.shape)
+        if own.log_rate is None:
+            return jnp.where(position[..., None] == self.every, log_ends, log_probs)
+        log_stay, log_stop = own.log_rate.astype(log_probs.dtype)
+        is_delimiter = jnp.broadcast_to(jnp.arange(self.vocab_size) >= size, log_probs.shape)
+        return jnp.where(is_delimiter, log_stop + log_ends, log_stay + log_probs)
 
     def advance(self, state: DelimitedState, token: Int[Array, ""]) -> DelimitedState:
         if self.every is None:
@@ -217,26 +228,39 @@ class Delimited(AbstractTasks, Lawful):
         inner, position = carry
         return jnp.where(position == 0, PAD, self.tasks.sampler_hidden(task, inner))
 
-    def _sized(self, length: int) -> AbstractTasks:
+    def sized_for(self, length: int) -> AbstractTasks:
         resets = self.every is not None and self.log_carry is None
         return replaced(
-            self, tasks=self.tasks._sized(min(length, self.every or 0) if resets else length)
+            self, tasks=self.tasks.sized_for(min(length, self.every or 0) if resets else length)
         )
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        inner = kernel_of(self.tasks, run)
-        if self.log_carry is not None:
-            return Carried(self, run, inner)
-        one = replaced(self, log_kinds=None)
-        kernel = Segments(one, run, inner, self.token, self.every, self.log_rate)
-        return kernel if self.log_kinds is None else Kinds(self, run, kernel, self.log_kinds)
+    def task_blocks(self) -> tuple[AbstractTasks, ...]:
+        blocks = self.tasks.task_blocks()
+        return (
+            (self,) if blocks[0] is self.tasks else tuple(replaced(self, tasks=x) for x in blocks)
+        )
+
+    def choose_solver(self, execution: Execution) -> Solver:
+        if self.log_carry is not None:  # Two inner states must go a token at a time.
+            return Solver(self, execution)
+        return Segments(self, execution, inner=self.tasks.choose_solver(execution))
 
     @property
     def _kinds(self) -> int:
         return 1 if self.log_kinds is None else self.log_kinds.shape[-1]
 
-    def _built(self) -> AbstractTasks:
-        return replaced(self, tasks=self.tasks._built())
+
+@final
+class Uninterrupted(AbstractWrappedTasks):
+    """The law of each token given that no delimiter falls by chance in its place."""
+
+    def next_log_probs(self, state: Any) -> Float[Array, "task vocab"]:
+        is_delimiter = self.tasks.text_structure().is_delimiter(jnp.arange(self.vocab_size))
+        log_probs = self.tasks.next_log_probs(state)
+        return log_normalize(jnp.where(is_delimiter[None], -jnp.inf, log_probs))
+
+    def text_structure(self) -> TextStructure:
+        return self.tasks.text_structure()
 
 
 def example_tasks(tasks: AbstractTasks) -> AbstractTasks:

@@ -10,20 +10,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel, PlainLaws, Texts
-from .._kernels.bulk import Bulk, Laws
-from .._kernels.counting import dirichlet_log_prob, dirichlet_log_probs, earlier_counts, own_counts
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.limits import check_size, check_work, count, counts
 from .._numerics.logspace import float_dtype
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, as_parameter, log_positives, one_each
-from .._storage.saving import saved_as
-from .._text.tokens import PAD
-from .base import AbstractTasks
-from .structure import TextStructure
+from ..extend import (
+    Categorical,
+    Execution,
+    Request,
+    RowsSolver,
+    RunningSum,
+    Solution,
+    Solver,
+    saved_as,
+)
+from .built_in import AbstractBuiltInTasks
+from .counting import dirichlet_log_prob, dirichlet_log_probs, earlier_counts, own_counts
 
 MAX_ORDER = 256
 _MOST_CELLS = 2**22
@@ -48,7 +54,7 @@ class _History(NamedTuple):
     "dirichlet-tasks", settings=["vocab_size", "max_length"], logs=["log_alpha"], arrays=["order"]
 )
 @final
-class DirichletTasks(AbstractTasks):
+class DirichletTasks(AbstractBuiltInTasks):
     """Each text comes from a new Markov chain, whose rows are drawn from Dirichlet(alpha).
 
     Its reader counts what has followed the last `order` tokens so far, and predicts
@@ -91,7 +97,7 @@ class DirichletTasks(AbstractTasks):
         self._room = self.max_length
 
     @classmethod
-    def _restore(cls, alpha: SavedLogs, **rest: Any) -> "DirichletTasks":
+    def from_saved(cls, alpha: SavedLogs, **rest: Any) -> "DirichletTasks":
         with np.errstate(over="ignore"):
             tasks = cls(alpha=np.exp(alpha.values, dtype=np.float64), **rest)
         return replaced(tasks, log_alpha=as_parameter(alpha.values.reshape(tasks.num_tasks)))
@@ -127,8 +133,7 @@ class DirichletTasks(AbstractTasks):
         return _History(empty, empty, zeros)
 
     def next_log_probs(self, state: _Table | _History) -> Float[Array, "task vocab"]:
-        log_probs = dirichlet_log_probs(self._counts(state), self.log_alpha)
-        return jnp.where(self._ended(state.length)[:, None], -jnp.inf, log_probs)
+        return self._finished(dirichlet_log_probs(self._counts(state), self.log_alpha), state)
 
     def token_log_probs(
         self, state: _Table | _History, token: Int[Array, ""]
@@ -140,7 +145,7 @@ class DirichletTasks(AbstractTasks):
             same = self._same_context(state)
             own, totals = jnp.sum(same & (state.tokens == token), axis=1), jnp.sum(same, axis=1)
         log_probs = dirichlet_log_prob(own, totals, self.log_alpha, self.vocab_size)
-        return jnp.where(self._ended(state.length), -jnp.inf, log_probs)
+        return self._finished(log_probs, state)
 
     def advance(self, state: _Table | _History, token: Int[Array, ""]) -> _Table | _History:
         token, length = jnp.asarray(token, jnp.int32), state.length + 1
@@ -184,21 +189,19 @@ class DirichletTasks(AbstractTasks):
         token = categorical(key, one.next_log_probs(carry)[0])
         return token, one.advance(carry, jnp.maximum(token, 0))
 
-    def _sized(self, length: int) -> AbstractTasks:
+    def sized_for(self, length: int) -> AbstractTasks:
         return replaced(self, _room=max(min(length, self._room or length), 1))
 
-    def _how_to_lengthen(self) -> str | None:
-        return None if self.max_length is None else "Raise max_length in DirichletTasks."
+    def length_limit(self) -> tuple[int, str] | None:
+        remedy = "Raise max_length in DirichletTasks."
+        return None if self.max_length is None else (self.max_length, remedy)
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return _Counting(self, run, self._log_laws, lambda time: 2 * time * self.vocab_size)
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _Counting(self, execution, orders=self._orders, counts=self._counts, room=self._room)
 
     @property
     def _cells(self) -> int:
         return self.vocab_size ** (self._orders[-1] + 1)
-
-    def _ended(self, length: Array) -> Array:
-        return length >= (self.max_length or np.iinfo(np.int32).max)
 
     def _counts(self, state: _Table | _History) -> Int[Array, "task vocab"]:
         if isinstance(state, _Table):
@@ -212,50 +215,66 @@ class DirichletTasks(AbstractTasks):
         places = jnp.arange(state.tokens.shape[1], dtype=jnp.int32)[None]
         return (state.matched >= self._order[:, None]) & (places < state.length[:, None])
 
-    def _by_order(self, counted: Callable[[int], Array]) -> Array:
-        """For each task the counts `[batch, time, ...]` of its order, on a new third axis."""
-        found = counted(self._orders[0])[:, :, None]
-        for order in self._orders[1:]:
-            own = jnp.expand_dims(self._order == order, (0, 1, *range(3, found.ndim)))
-            found = jnp.where(own, counted(order)[:, :, None], found)
-        return found
-
-    def _log_laws(self, tokens: Texts) -> Laws:
-        found = self._by_order(lambda order: earlier_counts(tokens, order, self.vocab_size))
-        ended = self._ended(jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32))[None, :, None, None]
-        return jnp.where(ended, -jnp.inf, dirichlet_log_probs(found, self.log_alpha[None, None]))
+    def _finished(self, log_probs: Array, state: _Table | _History) -> Array:
+        length = jnp.expand_dims(state.length, range(1, log_probs.ndim))
+        if isinstance(state, _History):  # A wrapper has fed it more than it was sized for.
+            log_probs = jnp.where(length > state.tokens.shape[1], jnp.nan, log_probs)
+        return jnp.where(_ended(self, length), -jnp.inf, log_probs)
 
 
-@dataclass(frozen=True)
-class _Counting(Bulk):
-    tasks: DirichletTasks
+def _ended(tasks: DirichletTasks, length: Array) -> Array:
+    return length >= (tasks.max_length or np.iinfo(np.int32).max)
 
-    def terms(self, tokens: Texts) -> Float[Array, "batch time task"]:
-        tasks, size = self.tasks, self.tasks.vocab_size
-        found = tasks._by_order(lambda order: jnp.stack(own_counts(tokens, order, size), axis=2))
-        terms = dirichlet_log_prob(found[..., 0], found[..., 1], tasks.log_alpha[None, None], size)
-        ended = tasks._ended(jnp.arange(tokens.shape[1], dtype=jnp.int32))[None, :, None]
-        return jnp.where(tokens[..., None] == PAD, 0.0, jnp.where(ended, -jnp.inf, terms))
 
-    def lane(self, time: int, predicting: bool) -> int:
-        whole = super().lane(time, predicting)
-        return whole if predicting else min(whole, time * (64 + 2 * self.tasks._orders[-1]))
+@dataclass(frozen=True, kw_only=True)
+class _Counting(RowsSolver):
+    """Counts by sorting or in one table, with no loop over the whole state."""
 
-    def effort(self, predicting: bool) -> int:
-        whole = super().effort(predicting)
-        return whole if predicting else min(whole, 1024 * self.tasks.num_tasks)
+    orders: tuple[int, ...]
+    counts: Callable[[Any], Int[Array, "task vocab"]]
+    room: int | None
 
-    def plain_laws(self) -> PlainLaws:
-        tasks, log_alpha = self.tasks, self.tasks.log_alpha.astype(float_dtype())
+    def rows(self, request: Request) -> Solution:
+        tasks, tokens, size = self.process, request.steps.y, self.process.vocab_size
+        ended = _ended(tasks, jnp.arange(tokens.shape[1], dtype=jnp.int32))[None, :, None]
+        log_alpha = tasks.log_alpha[None, None]
+        if request.want == "predictions":
+            found = self._by_order(lambda order: earlier_counts(tokens[:, :-1], order, size))
+            log_laws = dirichlet_log_probs(found, log_alpha)
+            return Solution(law=Categorical(jnp.where(ended[..., None], -jnp.inf, log_laws)))
+        found = self._by_order(lambda order: jnp.stack(own_counts(tokens, order, size), axis=2))
+        terms = dirichlet_log_prob(found[..., 0], found[..., 1], log_alpha, size)
+        return Solution(log_probs=RunningSum.of(jnp.where(ended, -jnp.inf, terms)))
+
+    def memory(self, want: Any, length: int) -> int:
+        whole = 4 * length * self.process.vocab_size
+        if want == "states":
+            return Solver.memory(self, want, length)
+        return whole if want == "predictions" else min(whole, length * (64 + 2 * self.orders[-1]))
+
+    def operations(self, want: Any) -> int:
+        each = 48 * self.process.vocab_size
+        return self.process.num_tasks * (each if want == "predictions" else min(each, 1024))
+
+    def linear_laws(self) -> Callable[[Any], tuple[Array, Array]]:
+        tasks, log_alpha = self.process, self.process.log_alpha.astype(float_dtype())
         alpha = jnp.exp(log_alpha)[:, None]
-        most = (tasks._room or 2.0**31) + tasks.vocab_size * alpha.max()
+        most = (self.room or 2.0**31) + tasks.vocab_size * alpha.max()
         log_least = jax.lax.stop_gradient(log_alpha.min() - jnp.log(most))
 
         def laws(state: _Table | _History) -> tuple[Array, Array]:
-            weights = tasks._counts(state).astype(alpha.dtype) + alpha
+            weights = self.counts(state).astype(alpha.dtype) + alpha
             # A short reduction would end a fused loop.
             columns = jnp.split(weights, tasks.vocab_size, axis=1) if tasks.vocab_size <= 4 else []
             weights = weights / (sum(columns) if columns else weights.sum(axis=1, keepdims=True))
-            return jnp.where(tasks._ended(state.length)[:, None], 0.0, weights), log_least
+            return jnp.where(_ended(tasks, state.length)[:, None], 0.0, weights), log_least
 
         return laws
+
+    def _by_order(self, counted: Callable[[int], Array]) -> Array:
+        """For each task the counts `[batch, time, ...]` of its order, on a new third axis."""
+        found = counted(self.orders[0])[:, :, None]
+        for order in self.orders[1:]:
+            own = jnp.expand_dims(self.process.order == order, (0, 1, *range(3, found.ndim)))
+            found = jnp.where(own, counted(order)[:, :, None], found)
+        return found

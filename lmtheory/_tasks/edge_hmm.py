@@ -1,15 +1,11 @@
 """Hidden Markov models whose edges emit the tokens."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel
-from .._kernels.forms import EdgesEmit
-from .._kernels.hidden import Hidden
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.laws import LAWS, lawful, laws_over
@@ -23,8 +19,13 @@ from .._numerics.tables import (
     log_laws,
     log_table,
 )
-from .._storage.saving import saved_as
-from .._text.axes import Order, with_saved_labels
+from .._text.axes import Order
+from ..extend import (
+    Execution,
+    HMMSolver,
+    Solver,
+    saved_as,
+)
 from .labelled import AbstractLabelledTasks, lined_up
 
 
@@ -58,10 +59,6 @@ class EdgeHMMTasks(AbstractLabelledTasks):
         check_shape(table, "edges", task=tasks, token=None, state=states, state_=states)
         by_state = log_laws(table.swapaxes(1, 2), edges, "edges.swapaxes(1, 2)", outcome_axes=2)
         self.log_edges = as_parameter(by_state.swapaxes(1, 2))
-
-    @classmethod
-    def _restore(cls, labels: Any = (), **tables: TableLike) -> "EdgeHMMTasks":
-        return with_saved_labels(cls(**tables), labels)
 
     @property
     def num_tasks(self) -> int:
@@ -117,5 +114,5 @@ class EdgeHMMTasks(AbstractLabelledTasks):
     def sampler_hidden(self, task: Int[Array, ""], carry: Int[Array, ""]) -> Int[Array, ""]:
         return carry
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return Hidden(self, run, EdgesEmit(self.log_initial, self.log_edges))
+    def choose_solver(self, execution: Execution) -> Solver:
+        return HMMSolver.of_edges(self, execution, self.log_initial, self.log_edges)

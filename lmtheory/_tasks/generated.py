@@ -9,20 +9,22 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._kernels.base import State
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_pieces, size_of
 from .._numerics.laws import lawful
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
-from .._storage.saving import saved_as
+from .._numerics.module import replaced
 from .._text.axes import labels_in
-from .base import AbstractTasks
-from .contract import check_tasks
-from .structure import TextStructure
+from ..extend import (
+    saved_as,
+)
+from .built_in import AbstractBuiltInTasks, check_tasks
 
 
 @saved_as("generated", arrays=["indices"], parts=["make"])
 @final
-class GeneratedTasks(AbstractTasks):
+class GeneratedTasks(AbstractBuiltInTasks):
     """`make(indices)` gives the family of the tasks with these indices.
 
     Inference makes the tasks a chunk at a time, so only numbers such as the posterior take memory
@@ -37,8 +39,11 @@ class GeneratedTasks(AbstractTasks):
     make: Any
     indices: Int[Array, " task"]
     vocab_size: int = eqx.field(static=True)
-    _lengthen: str | None = eqx.field(static=True, repr=False)
-    """The made family's `_how_to_lengthen`. Every call asks, and `make` is slow to trace."""
+    # Every call asks for these two, and `make` is slow to trace.
+    _structure: TextStructure = eqx.field(static=True, repr=False)
+    _limit: tuple[int, str] | None = eqx.field(static=True, repr=False)
+    _length: int | None = eqx.field(static=True, repr=False, default=None)
+    """What each family is sized for as it is made."""
 
     def __init__(
         self, make: Callable[[Int[Array, " chunk"]], AbstractTasks], num_tasks: int
@@ -55,21 +60,21 @@ class GeneratedTasks(AbstractTasks):
                     "make gives tables with labels, which a language cannot put in its order. "
                     "Pass their .to_numpy(), in the order of the vocabulary."
                 )
-            leading = {
-                leaf.shape[:1] for leaf in jax.tree.leaves(jax.eval_shape(family.initial_state))
-            }
+            state = jax.eval_shape(family.sized_for(1).initial_state)
+            leading = {leaf.shape[:1] for leaf in jax.tree.leaves(state)}
             if family.num_tasks != size or leading - {(size,)}:
                 raise ValueError(
                     "make must return one task for each index, with a leading task axis on its "
                     f"state. For {size} indices it gave {family.num_tasks} tasks."
                 )
-            self.vocab_size, self._lengthen = family.vocab_size, family._how_to_lengthen()
+            self.vocab_size, self._limit = family.vocab_size, family.length_limit()
+            self._structure = family.text_structure()
         is_pytree = isinstance(make, eqx.Module | jax.tree_util.Partial)
         self.make = make if is_pytree else jax.tree_util.Partial(make)
         self.indices = jax.device_put(np.arange(num_tasks, dtype=np.int32))
 
     @classmethod
-    def _restore(cls, make: Any, indices: np.ndarray) -> "GeneratedTasks":
+    def from_saved(cls, make: Any, indices: np.ndarray) -> "GeneratedTasks":
         """Only a built-in maker, which is tables and no code, can have been saved."""
         whole = cls(make, make.num_tasks)
         if indices.ndim != 1 or not np.isin(indices, np.arange(whole.num_tasks)).all():
@@ -81,21 +86,21 @@ class GeneratedTasks(AbstractTasks):
         return self.indices.shape[0]
 
     def text_structure(self) -> TextStructure:
-        return self._shape().text_structure()
+        return self._structure
 
-    def initial_state(self) -> State:
+    def initial_state(self) -> Any:
         return self._in_chunks(lambda family, _: family.initial_state(), None)
 
-    def next_log_probs(self, state: State) -> Float[Array, "task vocab"]:
+    def next_log_probs(self, state: Any) -> Float[Array, "task vocab"]:
         return self._in_chunks(lambda family, now: family.next_log_probs(now), state)
 
-    def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
+    def token_log_probs(self, state: Any, token: Int[Array, ""]) -> Float[Array, " task"]:
         return self._in_chunks(lambda family, now: family.token_log_probs(now, token), state)
 
-    def advance(self, state: State, token: Int[Array, ""]) -> State:
+    def advance(self, state: Any, token: Int[Array, ""]) -> Any:
         return self._in_chunks(lambda family, now: family.advance(now, token), state)
 
-    def log_beliefs(self, state: State) -> Float[Array, "task hidden"]:
+    def log_beliefs(self, state: Any) -> Float[Array, "task hidden"]:
         return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
@@ -118,19 +123,23 @@ class GeneratedTasks(AbstractTasks):
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return eqx.tree_at(lambda tasks: tasks.indices, self, self.indices[indices])
 
-    def _how_to_lengthen(self) -> str | None:
-        return self._lengthen
+    def sized_for(self, length: int) -> AbstractTasks:
+        return replaced(self, _length=length)
 
-    def _built(self) -> AbstractTasks:
-        return self._made(self.indices)
+    def length_limit(self) -> tuple[int, str] | None:
+        return self._limit
+
+    def with_tables(self) -> AbstractTasks:
+        return self._made(self.indices).with_tables()
 
     def _made(self, indices: Int[Array, " chunk"]) -> AbstractTasks:
-        return lawful(self.make(indices))
+        family = lawful(self.make(indices))
+        return family if self._length is None else family.sized_for(self._length)
 
     def _shape(self) -> AbstractTasks:
         return eqx.filter_eval_shape(self._made, np.zeros(1, np.int32))
 
-    def _in_chunks(self, function: Callable[[AbstractTasks, State], Any], state: State) -> Any:
+    def _in_chunks(self, function: Callable[[AbstractTasks, Any], Any], state: Any) -> Any:
         def chunk(rows: Int[Array, " chunk"]) -> Any:
             return function(self._made(self.indices[rows]), jax.tree.map(lambda x: x[rows], state))
 

@@ -1,32 +1,39 @@
 """Hidden Markov models whose states emit the tokens."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel
-from .._kernels.forms import HMMState, StatesEmit
-from .._kernels.hidden import Hidden, sparse_width
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.laws import LAWS, lawful
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.module import replaced
 from .._numerics.tables import (
+    Table,
     TableLike,
     as_parameter,
     check_shape,
     entries,
+    is_traced,
     log_laws,
     log_table,
 )
-from .._storage.saving import saved_as
-from .._text.axes import Order, with_saved_labels
+from .._text.axes import Order
+from ..extend import (
+    Execution,
+    HMMSolver,
+    Solver,
+    saved_as,
+)
 from .labelled import AbstractLabelledTasks, lined_up
+
+_Pair = tuple[Float[Array, "task state"], Float[Array, "task state"]]
+"""The log-laws of the state that emitted the last token, and of that which will emit the next."""
 
 
 @saved_as("hmm", logs=["log_initial", "log_transitions", "log_emissions"], optional=["_labels"])
@@ -35,7 +42,7 @@ class HMMTasks(AbstractLabelledTasks):
     """One hidden Markov model for each task. The initial state emits the first token.
 
     Scoring costs O(state^2) a token and task, or O(width^2) when each token has at most `width`
-    states that can emit it. The kernel is chosen from the tables; `docs/performance.md` lists them.
+    states that can emit it. The algorithm is chosen from the tables; `docs/performance.md` lists them.
 
     Args:
         initial: `[task, state]`.
@@ -47,7 +54,7 @@ class HMMTasks(AbstractLabelledTasks):
     log_transitions: Float[Array, "task state state"] = eqx.field(metadata=LAWS)
     log_emissions: Float[Array, "task state vocab"] = eqx.field(metadata=LAWS)
     _width: int | None = eqx.field(static=True, repr=False)
-    """How sparse the emissions were when this was built: a hint, which the kernel checks."""
+    """How sparse the emissions were when this was built: a hint, which the solver checks."""
 
     def __init__(self, initial: TableLike, transitions: TableLike, emissions: TableLike) -> None:
         (initial, transitions, emissions), self._labels = lined_up(
@@ -66,10 +73,6 @@ class HMMTasks(AbstractLabelledTasks):
         check_shape(table, "emissions", task=tasks, state=states, token=None)
         logs = log_laws(table, emissions, "emissions")
         self.log_emissions, self._width = as_parameter(logs), sparse_width(logs)
-
-    @classmethod
-    def _restore(cls, labels: Any = (), **tables: TableLike) -> "HMMTasks":
-        return with_saved_labels(cls(**tables), labels)
 
     @property
     def num_tasks(self) -> int:
@@ -91,24 +94,24 @@ class HMMTasks(AbstractLabelledTasks):
     def emissions(self) -> Float[Array, "task state vocab"]:
         return jnp.exp(lawful(self).log_emissions)
 
-    def initial_state(self) -> HMMState:
+    def initial_state(self) -> _Pair:
         log_initial = lawful(self).log_initial
-        return HMMState(log_initial, log_initial)
+        return (log_initial, log_initial)
 
-    def next_log_probs(self, state: HMMState) -> Float[Array, "task vocab"]:
-        return log_matmul(state.log_next, lawful(self).log_emissions)
+    def next_log_probs(self, state: _Pair) -> Float[Array, "task vocab"]:
+        return log_matmul(state[1], lawful(self).log_emissions)
 
-    def token_log_probs(self, state: HMMState, token: Int[Array, ""]) -> Float[Array, " task"]:
-        return logsumexp(state.log_next + lawful(self).log_emissions[:, :, token])
+    def token_log_probs(self, state: _Pair, token: Int[Array, ""]) -> Float[Array, " task"]:
+        return logsumexp(state[1] + lawful(self).log_emissions[:, :, token])
 
-    def advance(self, state: HMMState, token: Int[Array, ""]) -> HMMState:
-        log_joint = state.log_next + lawful(self).log_emissions[:, :, token]
+    def advance(self, state: _Pair, token: Int[Array, ""]) -> _Pair:
+        log_joint = state[1] + lawful(self).log_emissions[:, :, token]
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
-        log_last = log_normalize(jnp.where(ruled_out, state.log_next, log_joint))
-        return HMMState(log_last, log_matmul(log_last, lawful(self).log_transitions))
+        log_last = log_normalize(jnp.where(ruled_out, state[1], log_joint))
+        return (log_last, log_matmul(log_last, lawful(self).log_transitions))
 
-    def log_beliefs(self, state: HMMState) -> Float[Array, "task state"]:
-        return state.log_last
+    def log_beliefs(self, state: _Pair) -> Float[Array, "task state"]:
+        return state[0]
 
     def _with_tokens(self, order: Order) -> "HMMTasks":
         return replaced(self, log_emissions=self.log_emissions[:, :, order])
@@ -128,6 +131,17 @@ class HMMTasks(AbstractLabelledTasks):
     def sampler_hidden(self, task: Int[Array, ""], carry: tuple[Array, Array]) -> Int[Array, ""]:
         return carry[0]
 
-    def _as_kernel(self, run: Execution) -> Kernel:
+    def choose_solver(self, execution: Execution) -> Solver:
         tables = self.log_initial, self.log_transitions, self.log_emissions
-        return Hidden(self, run, StatesEmit(*tables, self._width))
+        return HMMSolver.of_states(self, execution, *tables, self._width)
+
+
+def sparse_width(log_emissions: Float[Table, "task state vocab"]) -> int | None:
+    """The most states that can emit one token, if that is known and at most a third of them.
+
+    Dense tables all get None, so that they share their compiled programs.
+    """
+    if is_traced(log_emissions):
+        return None
+    width = int((np.asarray(log_emissions) > -np.inf).sum(axis=1).max())
+    return width if log_emissions.shape[1] > 6 and width <= log_emissions.shape[1] // 3 else None

@@ -6,18 +6,18 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int
 
-from .._numerics.laws import Lawful
+from .._interface.tasks import AbstractTasks
 from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, axis_of, without_labels
-from .base import AbstractTasks
+from .built_in import AbstractBuiltInTasks
 
 
-class AbstractLabelledTasks(AbstractTasks, AbstractLabelled, Lawful):
+class AbstractLabelledTasks(AbstractBuiltInTasks, AbstractLabelled):
     """Every array has a leading task axis."""
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "AbstractLabelledTasks":
         return without_labels(jax.tree.map(lambda table: table[indices], self), "task")
 
-    def _permuted(self, kind: str, order: Order) -> "AbstractLabelledTasks":
+    def permuted(self, kind: str, order: Order) -> "AbstractLabelledTasks":
         return self.subfamily(order) if kind == "task" else self._with_tokens(order)
 
     @abc.abstractmethod

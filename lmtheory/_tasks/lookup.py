@@ -11,15 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel
-from .._kernels.lookup import Lookup, walk
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.laws import lawful
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs
 from .._text.axes import Order
+from ..extend import (
+    Execution,
+    LookupSolver,
+    Solver,
+)
 from .labelled import AbstractLabelledTasks
 
 
@@ -45,10 +47,6 @@ class AbstractLookupTasks(AbstractLabelledTasks):
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
     ) -> Int[Array, "*shape"]:
         """The row after `token`."""
-
-    def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:
-        """The row after each prefix of tokens that hold no padding."""
-        return walk(self._next_row, tokens)
 
     @property
     def num_tasks(self) -> int:
@@ -91,5 +89,5 @@ class AbstractLookupTasks(AbstractLabelledTasks):
         token = categorical(key, take(lawful(self).log_rows, task, carry))
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return Lookup(self, run, self.log_rows, self._rows, self._next_row)
+    def choose_solver(self, execution: Execution) -> Solver:
+        return LookupSolver(self, execution, log_rows=self.log_rows, next_row=self._next_row)

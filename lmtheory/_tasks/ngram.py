@@ -20,8 +20,13 @@ from .._numerics.tables import (
     log_table,
     namespace,
 )
-from .._storage.saving import saved_as
 from .._text.axes import rank_of, with_saved_labels
+from ..extend import (
+    Execution,
+    LookupSolver,
+    Solver,
+    saved_as,
+)
 from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
@@ -63,7 +68,7 @@ class NGramTasks(AbstractLookupTasks):
         self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
 
     @classmethod
-    def _restore(cls, rows: SavedLogs, order: int, labels: Any = ()) -> "NGramTasks":
+    def from_saved(cls, rows: SavedLogs, order: int, labels: Any = ()) -> "NGramTasks":
         tasks = cls(saved_levels(rows, count(order, "order") + 1)[-1], order=order)
         log_rows = log_table(rows, "rows", task_=None, row=tasks.log_rows.shape[1], token=None)
         return with_saved_labels(replaced(tasks, log_rows=log_rows), labels)
@@ -82,6 +87,11 @@ class NGramTasks(AbstractLookupTasks):
             level = log_rows[:, start:stop].reshape(*log_joint.shape, self.vocab_size)
             log_joint = log_joint[..., None] + level
         return jnp.exp(log_joint)
+
+    def choose_solver(self, execution: Execution) -> Solver:
+        return LookupSolver(
+            self, execution, log_rows=self.log_rows, next_row=self._next_row, find_rows=self._rows
+        )
 
     def _next_row(
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]

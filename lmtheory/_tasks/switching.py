@@ -2,7 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -11,35 +11,42 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._execution.options import Execution
-from .._kernels import hindsight
-from .._kernels.base import Decoded, Kernel, Predictions, Restarts, Smoothed, State, Texts
-from .._kernels.bulk import guarded_mixture, sweep
-from .._kernels.faint import Faint, gentle
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_dtypes_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
-from .._numerics.laws import LAWS, Lawful, lawful
+from .._numerics.laws import LAWS, lawful
 from .._numerics.logspace import (
     HIGHEST,
     float_dtype,
-    least_finite,
     log_normalize,
     logaddexp,
     logsumexp,
 )
 from .._numerics.module import replaced
 from .._numerics.tables import SavedLogs, TableLike, log_coins, log_table, one_each
-from .._storage.saving import saved_as
+from .._numerics.underflow import Faint, least_finite
 from .._text.labelled import by_name
-from .base import AbstractTasks, kernel_of
-from .contract import check_tasks
+from ..extend import (
+    Categorical,
+    Chain,
+    Execution,
+    Request,
+    RowsSolver,
+    Solution,
+    Solver,
+    Steps,
+    saved_as,
+    sweep,
+    trusted,
+)
+from .built_in import AbstractBuiltInTasks, check_tasks
 from .labelled import task_labels
-from .structure import TextStructure
 
 
 class _Switching(NamedTuple):
-    inner: State
+    inner: Any
     """Shared by all the rates, since every inner task reads the whole text."""
     log_last: Float[Array, "task inner"]
     """The law of the inner task that emitted the last token."""
@@ -56,7 +63,7 @@ def log_inner_prior(tasks: AbstractTasks, prior: Any) -> Float[Array, " inner"]:
 
 @saved_as("switching", logs=["log_rate", "log_prior"], parts=["tasks"])
 @final
-class SwitchingTasks(AbstractTasks, Lawful):
+class SwitchingTasks(AbstractBuiltInTasks):
     """Before each token but the first, the task in force may be drawn again.
 
     The new draw may be the same task. Every inner task follows the whole text with its own state,
@@ -88,7 +95,7 @@ class SwitchingTasks(AbstractTasks, Lawful):
         self.log_rate = log_coins(one_each(rate=rate)[0], "rate")
 
     @classmethod
-    def _restore(cls, tasks: Any, rate: SavedLogs, prior: SavedLogs) -> "SwitchingTasks":
+    def from_saved(cls, tasks: Any, rate: SavedLogs, prior: SavedLogs) -> "SwitchingTasks":
         return replaced(cls(tasks, 0, prior), log_rate=log_table(rate, "rate", task_=None, side=2))
 
     @property
@@ -108,17 +115,17 @@ class SwitchingTasks(AbstractTasks, Lawful):
 
     def initial_state(self) -> _Switching:
         # A new draw leaves the prior as it is, so the first token needs no rule of its own.
-        return _Switching(self.tasks.initial_state(), self._log_initial)
+        return _Switching(self.tasks.initial_state(), _log_initial(self))
 
     def next_log_probs(self, state: _Switching) -> Float[Array, "task vocab"]:
         log_laws = self.tasks.next_log_probs(state.inner).astype(float_dtype())
-        return logsumexp(self._moved(state.log_last)[..., None] + log_laws[None], axis=1)
+        return logsumexp(_moved(self, state.log_last)[..., None] + log_laws[None], axis=1)
 
     def token_log_probs(self, state: _Switching, token: Int[Array, ""]) -> Float[Array, " task"]:
-        return logsumexp(self._moved(state.log_last) + self._emitted(state.inner, token))
+        return logsumexp(_moved(self, state.log_last) + self._emitted(state.inner, token))
 
     def advance(self, state: _Switching, token: Int[Array, ""]) -> _Switching:
-        log_next = self._moved(state.log_last)
+        log_next = _moved(self, state.log_last)
         log_joint = log_next + self._emitted(state.inner, token)
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
         log_last = log_normalize(jnp.where(ruled_out, log_next, log_joint))
@@ -129,12 +136,12 @@ class SwitchingTasks(AbstractTasks, Lawful):
     def log_beliefs(self, state: _Switching) -> Float[Array, "task inner"]:
         return state.log_last
 
-    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[State, Array]:
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Any, Array]:
         return self.tasks.initial_state(), categorical(key, self.log_prior)
 
     def sampler_step(
-        self, key: PRNGKeyArray, task: Int[Array, ""], carry: tuple[State, Array]
-    ) -> tuple[Int[Array, ""], tuple[State, Array]]:
+        self, key: PRNGKeyArray, task: Int[Array, ""], carry: tuple[Any, Array]
+    ) -> tuple[Int[Array, ""], tuple[Any, Array]]:
         (inner, which), (switch_key, task_key, token_key) = carry, random.split(key, 3)
         again = categorical(switch_key, self.log_rate[task]) == 1
         which = jnp.where(again, categorical(task_key, self.log_prior), which)
@@ -142,52 +149,53 @@ class SwitchingTasks(AbstractTasks, Lawful):
         after = self.tasks.advance(inner, jnp.maximum(token, 0))
         return token, (in_dtypes_of(inner, after), which)
 
-    def sampler_hidden(self, task: Int[Array, ""], carry: tuple[State, Array]) -> Int[Array, ""]:
+    def sampler_hidden(self, task: Int[Array, ""], carry: tuple[Any, Array]) -> Int[Array, ""]:
         return carry[1]
 
-    def _sized(self, length: int) -> AbstractTasks:
-        return replaced(self, tasks=self.tasks._sized(length))
+    def sized_for(self, length: int) -> AbstractTasks:
+        return replaced(self, tasks=self.tasks.sized_for(length))
 
-    def _how_to_lengthen(self) -> str | None:
-        return self.tasks._how_to_lengthen()
+    def length_limit(self) -> tuple[int, str] | None:
+        return self.tasks.length_limit()
 
-    def _built(self) -> AbstractTasks:
-        return replaced(self, tasks=self.tasks._built())
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _Switches(self, execution, inner=self.tasks.choose_solver(execution))
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return _Switches(self, run, kernel_of(self.tasks, run))
-
-    @property
-    def _log_initial(self) -> Float[Array, "task inner"]:
-        return jnp.tile(lawful(self).log_prior.astype(float_dtype()), (self.num_tasks, 1))
-
-    def _log_moves(self, like: Array) -> tuple[Array, Array]:
-        """The logs of no new draw, and of drawing each inner task, with the rank of `like`."""
-        log_rate = lawful(self).log_rate.astype(float_dtype())
-        moves = log_rate[:, :1], log_rate[:, 1:] + self._log_initial
-        return jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, like.ndim), moves)
-
-    def _moved(self, log_weights: Float[Array, "*batch task inner"]) -> Array:
-        log_stay, log_drawn = self._log_moves(log_weights)
-        return logaddexp(log_stay + log_weights, log_drawn + logsumexp(log_weights)[..., None])
-
-    def _emitted(self, inner: State, token: Int[Array, ""]) -> Float[Array, "1 inner"]:
+    def _emitted(self, inner: Any, token: Int[Array, ""]) -> Float[Array, "1 inner"]:
         return self.tasks.token_log_probs(inner, token).astype(float_dtype())[None]
 
 
-@dataclass(frozen=True)
-class _Switches(Kernel):
-    tasks: SwitchingTasks
-    inner: Kernel
+def _log_initial(tasks: SwitchingTasks) -> Float[Array, "task inner"]:
+    return jnp.tile(lawful(tasks).log_prior.astype(float_dtype()), (tasks.num_tasks, 1))
 
-    def predict(self, log_prior: Float[Array, " task"], tokens: Texts) -> Predictions:
-        family, plain_laws = self.tasks.tasks, self.inner.plain_laws()
-        log_stay, log_drawn = self.tasks._log_moves(self.tasks._log_initial)
+
+def _log_moves(tasks: SwitchingTasks, rank: int = 2) -> tuple[Array, Array]:
+    """The logs of no new draw, and of drawing each inner task."""
+    log_rate = lawful(tasks).log_rate.astype(float_dtype())
+    moves = log_rate[:, :1], log_rate[:, 1:] + _log_initial(tasks)
+    return jax.tree.map(lambda x: jax.lax.broadcast_to_rank(x, rank), moves)
+
+
+def _moved(tasks: SwitchingTasks, log_weights: Float[Array, "*batch task inner"]) -> Array:
+    log_stay, log_drawn = _log_moves(tasks, log_weights.ndim)
+    return logaddexp(log_stay + log_weights, log_drawn + logsumexp(log_weights)[..., None])
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Switches(RowsSolver):
+    """A move is a multiple of the identity plus a matrix of rank 1, so none is ever built."""
+
+    inner: Solver
+    serves: ClassVar = ("predictions",)  # A score needs no whole laws.
+
+    def rows(self, request: Request) -> Solution:
+        family, linear_laws = self.process.tasks, self.inner.linear_laws()
+        log_stay, log_drawn = _log_moves(self.process)
         stay, drawn = jnp.exp(log_stay), jnp.exp(log_drawn)
         log_moves = least_finite(log_stay) + least_finite(log_drawn)
 
-        def step(now: tuple[State, Faint], token: Array) -> tuple[tuple, tuple[Array, Array]]:
-            (state, weights), (laws, log_least) = now, plain_laws(now[0])
+        def step(now: tuple[Any, Faint], token: Array) -> tuple[tuple, tuple[Array, Array]]:
+            (state, weights), (laws, log_least) = now, linear_laws(now[0])
             masses = jnp.matmul(weights.values, laws, precision=HIGHEST)
             mass = take(masses, slice(None), token)[:, None]
             taken = weights.values * take(laws, slice(None), token)[None]
@@ -195,42 +203,28 @@ class _Switches(Kernel):
             state = in_dtypes_of(state, family.advance(state, token))
             return (state, after.lifted()), (
                 masses,
-                weights.harmless(masses) & gentle(log_least + log_moves),
+                weights.harmless(masses, log_least + log_moves),
             )
 
-        start = family.initial_state(), Faint.of(jnp.exp(self.tasks._log_initial))
-        masses, safe = sweep(step, start, tokens)
-        safe = jnp.all(safe, axis=1) & gentle(least_finite(self.tasks._log_initial))
-        return guarded_mixture(self, log_prior, fast_log(masses), safe, tokens)
+        log_initial = _log_initial(self.process)
+        start = family.initial_state(), Faint.of(jnp.exp(log_initial))
+        masses, ok = sweep(step, start, jnp.maximum(request.steps.y, 0))
+        ok = jnp.all(ok, axis=1) & trusted(0.0, least_finite(log_initial))
+        return Solution(law=Categorical(fast_log(masses)), ok=ok)
 
-    def smoothed(self, tokens: Texts, restarts: Restarts = None) -> Smoothed:
-        return hindsight.smooth(self._trellis(tokens, restarts), tokens, restarts)
+    def memory(self, want: Any, length: int) -> int:
+        size, inner = self.process.vocab_size, self.process.tasks.num_tasks
+        if want in ("smoothed", "best"):
+            return 4 * length * inner
+        return 8 + 6 * self.state_size + (want == "predictions") * 2 * size * (inner + length)
 
-    def decoded(self, tokens: Texts, restarts: Restarts = None) -> Decoded:
-        return hindsight.decode(self._trellis(tokens, restarts), tokens, restarts)
+    def operations(self, want: Any) -> int:
+        return 4 * self.process.num_tasks * self.process.tasks.num_tasks * self.process.vocab_size
 
-    def lane(self, time: int, predicting: bool) -> int:
-        size, inner = self.tasks.vocab_size, self.inner.tasks.num_tasks
-        return self._state_lane() + predicting * size * (2 * inner + 2 * time)
-
-    def effort(self, predicting: bool) -> int:
-        return 4 * self.tasks.num_tasks * self.inner.tasks.num_tasks * self.tasks.vocab_size
-
-    def _trellis(self, tokens: Texts, restarts: Restarts) -> hindsight.Trellis:
-        tasks, inner, ids = self.tasks, self.inner.tasks, tokens
-        if restarts is not None:
-            inner, ids = (
-                self.inner.restarting().tasks,
-                jnp.where(restarts, inner.vocab_size, tokens),
-            )
-
-        def step(state: State, token: Array) -> tuple[State, Array]:
-            after = in_dtypes_of(state, inner.advance(state, token))
-            return after, inner.token_log_probs(state, token).astype(float_dtype())[None]
-
-        emitted = sweep(step, inner.initial_state(), ids)[:, :-1].swapaxes(0, 1)
-        log_stay, log_drawn = tasks._log_moves(emitted[0])
-        log_same = logaddexp(log_stay, log_drawn)
+    def chain(self, steps: Steps, restarts: Any = None) -> Chain:
+        emitted = self.inner.at_each_step(self.process.tasks.step_log_probs, steps, restarts)
+        log_stay, log_drawn = _log_moves(self.process, 3)
+        log_same = logaddexp(log_stay, log_drawn)  # A draw of the same task shows in no state.
 
         def best(before: Array, emitted: Array) -> Array:
             top = jnp.max(before, axis=2, keepdims=True)
@@ -241,6 +235,8 @@ class _Switches(Kernel):
             to = (jnp.take_along_axis(x, state[..., None], axis=2) for x in (log_same, log_drawn))
             return jnp.where(same, *to)
 
-        return hindsight.Trellis(
-            tasks._log_initial, emitted, lambda x, y: tasks._moved(x) + y, best, into, lambda y: y
-        )
+        def total(before: Array, emitted: Array) -> Array:
+            return _moved(self.process, before) + emitted
+
+        emitted = emitted.astype(float_dtype())[:, :, None]
+        return Chain(_log_initial(self.process), emitted, total, best, into, lambda x: x)

@@ -7,13 +7,15 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._interface.structure import TextStructure
 from .._numerics.laws import LAWS, lawful
 from .._numerics.tables import SavedLogs, TableLike, as_parameter, check_shape, entries, log_table
-from .._storage.saving import saved_as
 from .._text.axes import with_saved_labels
+from ..extend import (
+    saved_as,
+)
 from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
-from .structure import TextStructure
 
 
 @saved_as("table", settings=["max_length"], logs=["log_rows"], optional=["_labels"])
@@ -56,7 +58,7 @@ class TableTasks(AbstractLookupTasks):
         self.max_length = len(tables)
 
     @classmethod
-    def _restore(cls, rows: SavedLogs, max_length: int, labels: Any = ()) -> "TableTasks":
+    def from_saved(cls, rows: SavedLogs, max_length: int, labels: Any = ()) -> "TableTasks":
         return with_saved_labels(cls(saved_levels(rows, max_length)), labels)
 
     @property

@@ -54,8 +54,12 @@ class AbstractLabelled(Module):
 
     _labels: tuple[Axis, ...] = eqx.field(static=True, default=(), repr=False, kw_only=True)
 
+    @classmethod
+    def from_saved(cls, labels: Any = (), **saved: Any) -> Any:
+        return with_saved_labels(cls(**saved), labels)
+
     @abc.abstractmethod
-    def _permuted(self, kind: str, order: Order) -> "AbstractLabelled":
+    def permuted(self, kind: str, order: Order) -> "AbstractLabelled":
         """The same tables, with entry `order[i]` of that kind in place i."""
 
 
@@ -87,7 +91,7 @@ def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> 
             return part
         moved = axis._replace(labels=tuple(axis.labels[place] for place in order))
         labels = tuple(moved if x is axis else x for x in part._labels)
-        return replaced(part._permuted(kind, order), _labels=labels)
+        return replaced(part.permuted(kind, order), _labels=labels)
 
     return jax.tree.map(ordered, tree, is_leaf=_is_labelled)
 

@@ -5,7 +5,7 @@ the host, so that input of every shape shares a handful of compiled programs.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Int
 
 from .._numerics.precision import MOST_TOKENS, warn_of_tokens
-from .._numerics.rows import filled, joined, row_bucket, trimmed
+from .._numerics.rows import filled, row_bucket, trimmed
 from .._numerics.tables import is_traced
 from .tokens import PAD, Ragged, Tokens, lengths, longest, pad_to, stack
 
@@ -54,24 +54,19 @@ class Batch:
         return jax.tree.map(lambda x: trimmed(x, self.shape, (rows, *x.shape[2:])), results)
 
 
-def per_sequence(
-    kernel: Callable[[Any, Int[np.ndarray, " batch"]], T],
-    texts: Tokens | Ragged,
-    *,
-    exact_length: bool = False,
-) -> T:
-    """`kernel(tokens, their rows in the flat batch)`, for results with no time axis.
+def by_length(
+    texts: Tokens | Ragged, *, exact_length: bool = False
+) -> tuple[list[Int[np.ndarray, " _"]], Iterator[Any]]:
+    """Groups of rows of the flat batch, and the padded tokens of each, for results with no time axis.
 
     Texts of like length go together, so that a long one does not make all the others as costly.
     """
     shape = texts.shape[:-1]
     groups = [np.arange(math.prod(shape))]
     if not is_traced(texts) and math.prod(texts.shape) > _FREE_TOKENS:
-        groups = _by_length(
-            np.ravel(texts.lengths if isinstance(texts, Ragged) else lengths(texts))
-        )
+        groups = _grouped(np.ravel(texts.lengths if isinstance(texts, Ragged) else lengths(texts)))
 
-    def run(rows: Int[np.ndarray, " row"]) -> T:
+    def tokens_of(rows: Int[np.ndarray, " row"]) -> Any:
         if isinstance(texts, Ragged):
             tokens = stack([texts[row,] for row in rows.tolist()])
         elif len(groups) > 1:
@@ -79,10 +74,9 @@ def per_sequence(
             tokens = tokens[:, : lengths(tokens).max()]
         else:
             tokens = texts
-        flat = Batch(tokens, exact_length=exact_length).tokens
-        return kernel(flat, np.resize(rows, len(flat)))
+        return Batch(tokens, exact_length=exact_length).tokens
 
-    return joined([run(rows) for rows in groups], groups, shape)
+    return groups, map(tokens_of, groups)
 
 
 def warn_of_length(texts: Tokens | Ragged) -> None:
@@ -91,7 +85,7 @@ def warn_of_length(texts: Tokens | Ragged) -> None:
         warn_of_tokens(longest(texts))
 
 
-def _by_length(sizes: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _"]]:
+def _grouped(sizes: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _"]]:
     """The longest texts first, as many together as leave about half of the group real tokens."""
     if len(sizes) * int(sizes.max()) <= 2 * int(sizes.sum(dtype=np.int64)) + _FREE_TOKENS:
         return [np.arange(len(sizes))]

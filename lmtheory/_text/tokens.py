@@ -160,8 +160,8 @@ def lengths(tokens: Tokens) -> Any:
 
 
 def repeat_last_row(rows: Array, tokens: Int[Array, "batch time"]) -> Array:
-    """Per-position results `[batch, time + 1, ...]`, with the last real row over the padding."""
-    positions = jnp.arange(tokens.shape[1] + 1, dtype=jnp.int32)
+    """Results `[batch, prefix, ...]`, with the row after the last real token over the padding."""
+    positions = jnp.arange(rows.shape[1], dtype=jnp.int32)
     return jax.vmap(lambda row, last: row[jnp.minimum(positions, last)])(rows, lengths(tokens))
 
 

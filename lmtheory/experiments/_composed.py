@@ -8,7 +8,7 @@ from jax import random
 from .. import zoo
 from .._drawing.style import Axes
 from .._evaluation.intervals import with_intervals
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import count
 from .._tasks.dirichlet import DirichletTasks
 from .._tasks.switching import SwitchingTasks

@@ -12,7 +12,7 @@ from .. import paths, zoo
 from .._drawing.style import Axes
 from .._evaluation.fewshot import best_answers, most_likely
 from .._evaluation.intervals import with_intervals
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import count, counts
 from .._numerics.logspace import log_matmul
 from .._text.columns import Columns, cell, combine, distinct

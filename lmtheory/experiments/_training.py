@@ -5,7 +5,7 @@ from typing import Any
 from jax import random
 
 from .. import nn
-from .._inference.language import Language
+from .._language.language import Language
 
 DEFAULTS: dict[str, Any] = {"targets": "exact", "batch_size": 32, "records": 1, "progress": False}
 

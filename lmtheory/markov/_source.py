@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._evaluation.predictor import Predictor
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.draws import as_key
 from .._numerics.forking import require_threads
 from .._numerics.limits import check_power, check_size, choice, count, positive
@@ -174,7 +174,7 @@ class Source:
         return cls.from_text(text, order, **options)
 
     @classmethod
-    def _restore(cls, transitions: np.ndarray, **settings: Any) -> "Source":
+    def from_saved(cls, transitions: np.ndarray, **settings: Any) -> "Source":
         source = cls(transitions, **settings)
         rows = transitions.reshape(-1, source.vocab_size)
         if rows.dtype == np.float64 and np.allclose(rows.sum(axis=1), 1, rtol=0, atol=1e-14):

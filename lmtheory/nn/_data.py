@@ -12,10 +12,11 @@ from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._evaluation.predictor import predictions, relative_entropy
-from .._inference import reader
-from .._inference.language import Language
+from .._language.core import next_log_probs
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, check_size, choice, count, require
+from .._reader.bayes import core_of
 from .._text.tokens import PAD, as_corpus, pad_to
 from ._causality import require_causal
 from ._layers import Matmul
@@ -141,7 +142,7 @@ class Data(eqx.Module):
 
 
 def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:
-    return reader.next_log_probs(language._reader, documents)[0][:, :-1]
+    return next_log_probs(core_of(language), documents)[0][:, :-1]
 
 
 @compiled

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 
 from .._evaluation.predictor import predictions, relative_entropy
 from .._execution.options import Execution
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.arrays import in_blocks, in_pieces
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, choice, require
@@ -90,7 +90,7 @@ def patch(
     if not (texts := math.prod(batch)):
         raise ValueError("There are no texts to patch.")
     first, second = first.reshape(texts, time), second.reshape(texts, time)
-    run = Execution() if language is None else language._execution
+    run = Execution() if language is None else language.execution
     axis, places = (head, model.heads) if by_head and head else (position, time + 1)
     sweep = _Sweep(site, axis, places, texts_at_once(model, time, run) // 2 or 1)
     laws = (time + 1) * model.vocab_size

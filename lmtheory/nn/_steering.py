@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._evaluation.predictor import relative_entropy
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import choice, count, require
 from .._numerics.tables import on_device
 from .._text.tokens import PAD, lengths
@@ -76,7 +76,7 @@ def steer(
         )
     if count(depth, "depth", -model.depth - 1) > model.depth:
         raise ValueError(f"depth is {depth}, and the model's streams run from 0 to {model.depth}.")
-    at_once = texts_at_once(model, ids.shape[1], language._execution)
+    at_once = texts_at_once(model, ids.shape[1], language.execution)
 
     def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
         parts = zip(*(_parts(x, at_once) for x in arrays), strict=True)

@@ -14,7 +14,7 @@ from jax import random
 from jaxtyping import PRNGKeyArray
 
 from .._evaluation.predictor import Predictor, predictions
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.devices import Devices, as_mesh, wait_for_all
 from .._numerics.draws import as_keys
 from .._numerics.forking import require_threads
@@ -122,11 +122,7 @@ def train(
     several = type(model) in (list, tuple)
     models = _alike(model if several else (model,))
     _require_one_source(language)
-    # A regression prior, from a later layer, brings its own batches and records.
-    own: Any = getattr(language, "_training_data", None)
-    data = (own or functools.partial(_text_data, language))(
-        models[0], reference, length, batch_size, targets
-    )
+    data = training_data(language, models[0], reference, length, batch_size, targets)
     stated = _learning_rate(optimizer, learning_rate)
     key = _keys(key, len(models) if several else None)
     kept = _snapshots(snapshots, steps)
@@ -146,7 +142,7 @@ def train(
     }
     parts = {
         "model": models,
-        "data": language if own else data.identity,
+        "data": data.identity,
         "reference": reference,
         "key": key,
         "optimizer": rate if optimizer is None else _trial(optimizer, weights, steps),
@@ -192,7 +188,8 @@ def train(
     return result
 
 
-def _text_data(
+@functools.singledispatch
+def training_data(
     source: Any, model: Any, reference: Any, length: int | None, batch_size: int, targets: str
 ) -> Data:
     if hasattr(model, "max_points"):

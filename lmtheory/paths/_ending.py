@@ -6,13 +6,13 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._kernels.base import State
+from .._interface.steps import State
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
 from .._numerics.limits import count
 from .._storage.saving import saved_as
-from .._tasks.base import AbstractTasks
-from .._tasks.contract import check_tasks
-from .._tasks.structure import TextStructure
+from .._tasks.built_in import AbstractBuiltInTasks, check_tasks
 
 
 class EndingState(NamedTuple):
@@ -22,7 +22,7 @@ class EndingState(NamedTuple):
 
 @saved_as("ending", settings=["eos"], parts=["tasks"], alone=False)
 @final
-class Ending(AbstractTasks):
+class Ending(AbstractBuiltInTasks):
     """Tasks that write `eos` for ever once it has come, whichever of them wrote the first."""
 
     tasks: AbstractTasks

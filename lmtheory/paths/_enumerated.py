@@ -28,6 +28,7 @@ from .._numerics.logspace import (
 from .._numerics.module import replaced
 from .._numerics.tables import is_traced
 from .._numerics.ties import first_maximum
+from .._reader.sharding import split_over
 from ._arrays import best, digits, refuse_to_list, score
 from ._distance import least_distance
 from ._listed import log_shells_of
@@ -209,6 +210,9 @@ class Enumerated(AbstractPrior):
 
     def _separation(self, allowed: Allowed) -> int:
         return least_distance(self._support(allowed))
+
+
+split_over.register(Enumerated, Enumerated._sharded)
 
 
 @compiled

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
-from .._inference import naming
-from .._inference.language import Language
+from .._language import naming
+from .._language.language import Language
 from .._numerics.limits import check_size, count
 from .._text.names import find
 from .._text.prompt import Prompt

@@ -147,12 +147,12 @@ class Stationary(AbstractListedPrior, AbstractLabelled):
         self.paths = on_device(np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape))
 
     @classmethod
-    def _restore(cls, probs: SavedLogs, steps: int, labels: Any = ()) -> "Stationary":
+    def from_saved(cls, probs: SavedLogs, steps: int, labels: Any = ()) -> "Stationary":
         shape = probs.values.size, count(steps, "steps", 1)
         check_size(shape, "The stationary paths", "Use fewer steps.", 2**26)
         return with_saved_labels(cls(probs, steps), labels)
 
-    def _permuted(self, kind: str, order: Order) -> "Stationary":
+    def permuted(self, kind: str, order: Order) -> "Stationary":
         return replaced(self, log_probs=self.log_probs[order])
 
     @property

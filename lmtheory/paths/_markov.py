@@ -1,6 +1,6 @@
 """Steps whose task depends on the task of the step before."""
 
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from .._numerics.module import replaced
 from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
-from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
+from .._text.axes import AbstractLabelled, Order, aligned
 from ._arrays import best, one_further, refuse_to_list, score
 from ._prior import AbstractPrior, Allowed
 from ._weights import Steps, Summary
@@ -52,11 +52,7 @@ class Markov(AbstractPrior, AbstractLabelled):
         self.log_transitions = log_table(transitions, "transitions", task_=tasks, task__=tasks)
         self.steps = count(steps, "steps", 1)
 
-    @classmethod
-    def _restore(cls, labels: Any = (), **saved: Any) -> "Markov":
-        return with_saved_labels(cls(**saved), labels)
-
-    def _permuted(self, kind: str, order: Order) -> "Markov":
+    def permuted(self, kind: str, order: Order) -> "Markov":
         moves = self.log_transitions[order[:, None], order[None]]
         return replaced(self, log_initial=self.log_initial[order], log_transitions=moves)
 

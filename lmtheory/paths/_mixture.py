@@ -58,7 +58,7 @@ class Mixture(AbstractPrior):
             part._check_tasks(self.num_tasks)
 
     @classmethod
-    def _restore(cls, listed: Any, other: Any, shares: SavedLogs) -> "Mixture":
+    def from_saved(cls, listed: Any, other: Any, shares: SavedLogs) -> "Mixture":
         return replaced(cls(listed, other, 0.5), log_shares=log_table(shares, "shares", part=2))
 
     @property

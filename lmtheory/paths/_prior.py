@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._inference.errors import ImpossibleEvidence
 from .._numerics.compiling import compiled
 from .._numerics.laws import lawful
 from .._numerics.rows import on_rows
 from .._numerics.tables import Table, TableLike, as_table, is_traced
+from .._reader.errors import ImpossibleEvidence
 from .._text.axes import labels_in
 from .._text.labelled import by_name
 from . import _posterior

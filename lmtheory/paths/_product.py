@@ -1,7 +1,7 @@
 """Steps that choose their tasks independently."""
 
 import math
-from typing import Any, final
+from typing import final
 
 import equinox as eqx
 import jax
@@ -17,7 +17,7 @@ from .._numerics.module import replaced
 from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
-from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
+from .._text.axes import AbstractLabelled, Order, aligned
 from ._arrays import best, one_further, refuse_to_list, score
 from ._prior import AbstractPrior, Allowed
 from ._weights import Steps, Summary
@@ -40,11 +40,7 @@ class Product(AbstractPrior, AbstractLabelled):
         (probs,), self._labels = aligned({"probs": (probs, [None, "task"])})
         self.log_probs = log_table(probs, "probs", steps=None, task=None)
 
-    @classmethod
-    def _restore(cls, probs: TableLike, labels: Any = ()) -> "Product":
-        return with_saved_labels(cls(probs), labels)
-
-    def _permuted(self, kind: str, order: Order) -> "Product":
+    def permuted(self, kind: str, order: Order) -> "Product":
         return replaced(self, log_probs=self.log_probs[:, order])
 
     @property

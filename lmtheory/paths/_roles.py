@@ -12,7 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from .._kernels.base import State
+from .._interface.steps import State
+from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
 from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import check_size, count, require
@@ -22,8 +23,7 @@ from .._numerics.module import replaced
 from .._numerics.sums import RunningSum
 from .._numerics.tables import Table, log_table, namespace, on_device
 from .._storage.saving import saved_as
-from .._tasks.base import AbstractTasks
-from .._tasks.contract import check_tasks
+from .._tasks.built_in import check_tasks
 from .._text.tokens import PAD
 from ._arrays import score
 from ._ending import EndingState
@@ -67,7 +67,7 @@ class Roles(Lawful):
     steps: int = eqx.field(static=True)
 
     @classmethod
-    def _restore(
+    def from_saved(
         cls, families: Any, query_step: int, steps: int, query_probs: Any = None
     ) -> "Roles":
         require(families, tuple, "families")

@@ -10,26 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._execution.options import Execution
-from .._kernels.base import Kernel
+from .._interface.structure import TextStructure
 from .._numerics.compiling import compiled
 from .._numerics.laws import lawful
 from .._numerics.limits import count, require
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.module import replaced
-from .._numerics.sums import RunningSum, add_up
+from .._numerics.sums import add_up
 from .._numerics.tables import (
     Logs,
     SavedLogs,
     on_device,
 )
 from .._storage.saving import MAX_STEPS, saved_as
-from .._tasks.base import AbstractTasks
+from .._tasks.built_in import AbstractBuiltInTasks
 from .._tasks.delimited import Delimited
-from .._tasks.structure import TextStructure
 from .._tasks.table import TableTasks
 from .._text.batch import Batch, warn_of_length
 from .._text.tokens import PAD, Tokens, screen
+from ..extend import Execution, Request, Solution, Solver
 from . import _scoring
 from ._arrays import as_paths, score
 from ._layout import HOLE, Layout
@@ -45,7 +44,7 @@ class PathState(NamedTuple):
 
 @saved_as("paths", settings=["lengths", "delimiter"], arrays=["paths"], parts=["roles"])
 @final
-class PathTasks(AbstractTasks):
+class PathTasks(AbstractBuiltInTasks):
     """Documents `query step ... step ; query step ... step ; ...` that follow one path each."""
 
     roles: Roles
@@ -61,7 +60,9 @@ class PathTasks(AbstractTasks):
         roles.check_example_length(self.every, "An example of these lengths")
 
     @classmethod
-    def _restore(cls, roles: Roles, paths: np.ndarray, lengths: Any, delimiter: int) -> "PathTasks":
+    def from_saved(
+        cls, roles: Roles, paths: np.ndarray, lengths: Any, delimiter: int
+    ) -> "PathTasks":
         require(roles, Roles, "roles")
         sizes = tuple(count(length, "A length") for length in lengths)
         if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_STEPS:
@@ -122,8 +123,8 @@ class PathTasks(AbstractTasks):
         reading = reading._replace(table=state.reading.table, by_path=state.reading.by_path)
         return PathState(reading, (state.position + 1) % (self.every + 1))
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return _BySteps(self, run)
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _BySteps(self, execution)
 
     def misplaces_delimiter(self, tokens: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
         due = tokens[:, self.every :: self.every + 1]
@@ -142,20 +143,22 @@ class PathTasks(AbstractTasks):
 
 
 @dataclasses.dataclass(frozen=True)
-class _BySteps(Kernel):
+class _BySteps(Solver):
     """Scores the atomic tasks once, and adds up each path's entries of their step table."""
 
-    tasks: PathTasks
+    def solve(self, request: Request) -> Solution:
+        if request.want != "scores":
+            return super().solve(request)
+        tasks, tokens = self.process, request.steps.y
 
-    def sums(self, tokens: Int[Array, "batch time"]) -> RunningSum:
         def by_path(tables: Float[Array, "batch steps task"]) -> Float[Array, "batch path"]:
-            return jax.vmap(score, (0, None))(tables, self.tasks.paths)
+            return jax.vmap(score, (0, None))(tables, tasks.paths)
 
-        labels = jnp.broadcast_to(self.tasks.labels(tokens.shape[1]), tokens.shape)
-        tables, queries = _scoring.read_sums(self.tasks.roles, tokens, labels)
+        labels = jnp.broadcast_to(tasks.labels(tokens.shape[1]), tokens.shape)
+        tables, queries = _scoring.read_sums(tasks.roles, tokens, labels)
         sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
         sums = sums if queries is None else sums.plus(queries)
-        return sums.only_if(~self.tasks.misplaces_delimiter(tokens)[:, None])
+        return Solution(sums.only_if(~tasks.misplaces_delimiter(tokens)[:, None]))
 
 
 @compiled
@@ -168,7 +171,7 @@ def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "
 
 @saved_as("hidden-paths", settings=["shown_steps"], logs=["log_rows"], parts=["full"])
 @final
-class HiddenPathTasks(AbstractTasks):
+class HiddenPathTasks(AbstractBuiltInTasks):
     """`PathTasks` with some steps left out of the text, tabulated with those steps summed out."""
 
     full: PathTasks
@@ -194,7 +197,7 @@ class HiddenPathTasks(AbstractTasks):
         self.table = Delimited(TableTasks(levels), every=length, token=full.delimiter)
 
     @classmethod
-    def _restore(
+    def from_saved(
         cls, full: PathTasks, shown_steps: Sequence[int], rows: SavedLogs | None = None
     ) -> "HiddenPathTasks":
         require(full, PathTasks, "full")
@@ -205,7 +208,7 @@ class HiddenPathTasks(AbstractTasks):
             return tasks
         if rows.values.shape != tasks._rows.shape:
             raise ValueError(f"rows must have shape {tasks._rows.shape}, not {rows.values.shape}.")
-        table = TableTasks._restore(rows, tasks.every or 0)
+        table = TableTasks.from_saved(rows, tasks.every or 0)
         return replaced(tasks, table=replaced(tasks.table, tasks=table))
 
     @property
@@ -251,5 +254,5 @@ class HiddenPathTasks(AbstractTasks):
     def advance(self, state: Any, token: Int[Array, ""]) -> Any:
         return self.table.advance(state, token)
 
-    def _as_kernel(self, run: Execution) -> Kernel:
-        return self.table._as_kernel(run)
+    def choose_solver(self, execution: Execution) -> Solver:
+        return self.table.choose_solver(execution)

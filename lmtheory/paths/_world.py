@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from .._inference.errors import ImpossibleEvidence
-from .._inference.language import Language
-from .._inference.naming import in_named_order
-from .._inference.sharding import shard
+from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import bare
+from .._language.language import Language
+from .._language.naming import in_named_order
 from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import check_power, choice, count, require
 from .._numerics.logspace import log_normalize, logsumexp
@@ -27,11 +27,11 @@ from .._numerics.tables import (
     log_laws,
     log_table,
 )
+from .._reader.errors import ImpossibleEvidence
+from .._reader.sharding import split_over
 from .._storage.saving import saved_as
-from .._tasks.base import AbstractTasks
-from .._tasks.contract import check_tasks
+from .._tasks.built_in import check_tasks
 from .._tasks.delimited import without_chance_delimiters
-from .._tasks.wrapped import bare
 from .._text.axes import in_order_of, unlabelled
 from .._text.prompt import Prompt
 from . import _layout, _scoring
@@ -330,7 +330,7 @@ class World(Module):
         return Roles(families, log_probs, self._query_step or 0, self.prior.steps)
 
     @classmethod
-    def _restore(cls, language: Language, prior: AbstractPrior, roles: Roles) -> "World":
+    def from_saved(cls, language: Language, prior: AbstractPrior, roles: Roles) -> "World":
         world = cls(language, prior)
         require(roles, Roles, "roles")
         sizes = language.num_tasks, language.vocab_size, prior.steps
@@ -368,9 +368,6 @@ class World(Module):
         """log q(prompt | path), with every step shown."""
         (text,) = self._pieces(prompt, 1)
         return np.asarray(_scoring.path_log_likelihoods(self._roles, text, paths)[0])
-
-    def _sharded(self, mesh: Mesh) -> "World":
-        return replaced(self, prior=shard(self.prior, mesh))
 
     def _told(self, path: Any) -> "World":
         path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)
@@ -464,3 +461,8 @@ def step_tables(language: Language, roles: Roles, prompt: Any, *, with_queries: 
 
 def _as_list(prompt: Any) -> list[Any]:
     return list(prompt) if isinstance(prompt, list | tuple) and prompt else [prompt]
+
+
+@split_over.register
+def _(world: World, mesh: Mesh) -> World:
+    return replaced(world, prior=split_over(world.prior, mesh))

@@ -13,9 +13,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._evaluation.teaching import MAX_SHOWN, MAX_SUBSETS, Lesson, teach
-from .._inference.posterior import Posterior, summarize
 from .._numerics.limits import choice, require
 from .._numerics.sums import RunningSum
+from .._reader.posterior import Posterior, summarize
 from .._text.names import find
 from ..paths import AbstractPrior, PathPosterior, Product
 from . import _wording

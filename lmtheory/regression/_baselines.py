@@ -13,10 +13,11 @@ from .._numerics.arrays import in_pieces
 from .._numerics.compiling import compiled
 from .._numerics.limits import WORKING_ELEMENTS, count, positive
 from .._numerics.module import Module
+from .._numerics.rows import on_flat
 from .._numerics.tables import TableLike
 from .._storage.saving import saved_as
 from ._least_squares import least_squares
-from ._points import PointEstimate, Points, as_points, each_prompt
+from ._points import PointEstimate, Points, as_points
 from ._priors import Gaussian
 
 
@@ -33,7 +34,7 @@ class _AbstractRule(Module):
             The guesses, as `.mean`.
         """
         points = as_points(x, y, mask)
-        return PointEstimate(each_prompt(lambda flat: _means(self, flat), points, 0, alone=True))
+        return PointEstimate(on_flat(lambda flat: _means(self, flat), points, points.y.shape[:-1]))
 
     @abc.abstractmethod
     def _one(self, points: Points) -> Array:

@@ -10,9 +10,9 @@ from .._evaluation import simplex
 from .._evaluation.foreign import is_foreign
 from .._evaluation.intervals import with_intervals
 from .._evaluation.strategies import named
-from .._inference.errors import ImpossibleEvidence
 from .._numerics.limits import choice, require
 from .._numerics.tables import as_array, as_known_table, is_traced
+from .._reader.errors import ImpossibleEvidence
 from .._text.columns import Columns, combine
 from ._points import Points, Prompts, as_points
 from ._prior import AbstractRegressionPrior
@@ -83,7 +83,7 @@ def error_curves(
     for name, predictor in predictors.items():
         means, tables[name] = _guesses(predictor, points), {"examples": np.arange(len(counted))}
         for column, wanted in (("error", targets), ("distance", bayes)):
-            errors = np.take_along_axis((means - wanted) ** 2, order, axis=1).T / prior._scale
+            errors = np.take_along_axis((means - wanted) ** 2, order, axis=1).T / prior.error_scale
             tables[name] |= with_intervals(column, errors, confidence, counted, within=(0, np.inf))
     return combine("predictor", tables)
 

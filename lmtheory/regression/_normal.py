@@ -8,8 +8,9 @@ from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.limits import check_size
-from .._numerics.logspace import HIGHEST, float_dtype, range_of
+from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.tables import Table, as_parameter, as_table
+from .._numerics.underflow import range_of
 
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:

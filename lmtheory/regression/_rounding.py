@@ -51,7 +51,7 @@ class Rounding(NamedTuple):
         zeros = jnp.zeros_like(root)
         return cls(sizes, mean**2, zeros, zeros, zeros[0, 0])
 
-    def margins(self, x: Vector, y: Array, eps: float) -> Margins:
+    def margins(self, x: Vector, y: Array, eps: Array) -> Margins:
         # x is known only as well as the points that it is a sum of.
         shares = before(x, self.echoes)
         reach = x**2 + after(self.points, shares**2)
@@ -60,7 +60,8 @@ class Rounding(NamedTuple):
         # Each earlier y takes the blame for a residual in proportion to its own rounding.
         blame = shares * before(self.mean, self.points)
         gain = after(self.echoes, blame / jnp.where(residual > 0, residual, 1.0)[None])
-        return Margins((SLACK * eps) ** 2 * spread, (SLACK * eps) ** 2 * residual, shares, gain)
+        slack = (SLACK * eps) ** 2
+        return Margins(slack[None] * spread, slack * residual, shares, gain)
 
     def learned(
         self, x: Vector, shares: Vector, update: Update, mean: Vector, surprise: Number

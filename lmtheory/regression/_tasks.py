@@ -7,64 +7,74 @@ has a variance of some multiple of the noise's, and the log holds the density th
 """
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.fast_log import fast_log
-from .._numerics.logspace import HIGHEST
+from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.module import replaced
-from ._points import Points
+from ..extend import AbstractProcess, Execution, Moments, RunningSum, Solver, Steps
 from ._roots import Matrix, Vector, before, observe, total, triangular, zeroed
-from ._rounding import SLACK, Rounding
+from ._rounding import SLACK, Margins, Rounding
+
+_IN_CACHE = 8
+"""A tile is read several times for each point, so it is made this much smaller than the budget."""
 
 
-class Guess(NamedTuple):
-    """What each task, or each set of tasks, said of one point. The first two may broadcast."""
-
-    mean: Float[Array, "batch task"]
-    variance: Float[Array, "#batch #task"]
-    log_density: Float[Array, "batch task"]
-    hits: Int[Array, "batch task"] | None
-
-
-@final
-class Known(eqx.Module):
-    """Each task is one weight vector."""
-
-    weights: Float[Array, "task dimension"]
+class AbstractLinear(AbstractProcess):
     noise: Float[Array, ""]
     noiseless: bool = eqx.field(static=True)
     """Whether the noise may be 0."""
+
+    def with_tables(self) -> Any:
+        return jax.tree.map(
+            lambda x: x.astype(float_dtype()) if eqx.is_inexact_array(x) else x, self
+        )
+
+
+@final
+class Known(AbstractLinear):
+    """Each task is one weight vector, so there is nothing to keep."""
+
+    weights: Float[Array, "task dimension"]
 
     @property
     def num_tasks(self) -> int:
         return len(self.weights)
 
-    @property
-    def lane(self) -> int:
-        return 16
+    def initial_state(self) -> None:
+        return None
+
+    def next_law(self, state: None, x: Float[Array, " dimension"]) -> Moments:
+        mean = jnp.matmul(x, self.weights.T, precision=HIGHEST)
+        return Moments(mean, jnp.broadcast_to(self.noise**2, mean.shape))
+
+    def after_step(self, state: None, step: Steps) -> None:
+        return None
+
+    def step_log_probs(self, state: None, step: Steps) -> Float[Array, " task"]:
+        residual = step.y - self.next_law(state, step.x).mean
+        return _log_density(self.noise**2, residual, self.step_hits(state, step))
+
+    def step_hits(self, state: None, step: Steps) -> Array | None:
+        if not self.noiseless:
+            return None
+        sizes = jnp.matmul(jnp.abs(step.x), jnp.abs(self.weights.T), precision=HIGHEST)
+        residual = step.y - self.next_law(state, step.x).mean
+        return (self.noise**2 == 0) & (jnp.abs(residual) <= SLACK * step.eps * sizes)
 
     def subfamily(self, indices: Any) -> "Known":
         return replaced(self, weights=self.weights[indices])
 
-    def start(self, points: Points) -> None:
-        return None
-
-    def step(self, _: None, x: Array, y: Array, counts: Array, eps: float) -> tuple[None, Guess]:
-        weights, variance = (
-            self.weights.astype(x.dtype),
-            self.noise.astype(x.dtype)[None, None] ** 2,
-        )
-        mean = jnp.matmul(x, weights.T, precision=HIGHEST)
-        residual, hit = y[:, None] - mean, None
-        if self.noiseless:
-            sizes = jnp.matmul(jnp.abs(x), jnp.abs(weights.T), precision=HIGHEST)
-            hit = (variance == 0) & (jnp.abs(residual) <= SLACK * eps * sizes)
-        return None, _guess(mean, variance, residual, hit)
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _InCache(self, execution, lane=16)
 
 
 class _Belief(NamedTuple):
@@ -77,65 +87,156 @@ class _Belief(NamedTuple):
     rounding: Rounding | None
 
 
-@final
-class Normal(eqx.Module):
-    """Each task has normal weights on some coordinates, which a square-root filter learns."""
+class _View(NamedTuple):
+    """What a belief says of one x, before its y is seen."""
 
-    mean: Float[Array, " size"]
-    root: Float[Array, "size size"]
+    x: Vector
+    centre: Array
+    spread: Vector
+    variance: Array
+    margins: Margins | None
+
+
+@final
+class Filtered(AbstractLinear):
+    """Each task has normal weights on some coordinates, which a square-root filter learns.
+
+    The filter is written for a whole batch, with the prompts and the tasks on the last two axes.
+    One prompt is read as a batch of one.
+    """
+
+    mean: Float[Array, " size"] | None
+    root: Float[Array, "size size"] | None
+    """These two are None for standard normal weights."""
     supports: Int[Array, "task size"] | None
     """Each task's coordinates, or None for one task on all of them."""
-    noise: Float[Array, ""]
-    noiseless: bool = eqx.field(static=True)
 
     @property
     def num_tasks(self) -> int:
         return 1 if self.supports is None else len(self.supports)
 
-    @property
-    def lane(self) -> int:
-        return 16 + (12 if self.noiseless else 6) * self.root.size
+    def initial_state(self) -> _Belief:
+        size = self._size
+        parts = (jnp.zeros(size), jnp.eye(size)) if self.root is None else (self.mean, self.root)
+        mean, root = (
+            jnp.tile(jnp.asarray(x, float)[..., None, None], self.num_tasks) for x in parts
+        )
+        return _alone(self.fresh(mean, root))
 
-    def subfamily(self, indices: Any) -> "Normal | None":
+    def next_law(self, state: _Belief, x: Float[Array, " dimension"]) -> Moments:
+        step = Steps(x[None], jnp.zeros(1), None, jnp.full(1, jnp.finfo(x.dtype).eps))
+        view = self.view(_as_batch(state), step)
+        return Moments(view.centre[0], view.variance[0])
+
+    def after_step(self, state: _Belief, step: Steps) -> _Belief:
+        return _alone(self._one(state, step)[0])
+
+    def step_log_probs(self, state: _Belief, step: Steps) -> Float[Array, " task"]:
+        return self._one(state, step)[1].total[0]
+
+    def step_hits(self, state: _Belief, step: Steps) -> Array | None:
+        return self._one(state, step)[1].hits[0] > 0 if self.noiseless else None  # pyright: ignore[reportOptionalSubscript]
+
+    def subfamily(self, indices: Any) -> "Filtered | None":
         return None if self.supports is None else replaced(self, supports=self.supports[indices])
 
-    def start(self, points: Points) -> _Belief:
-        lanes = len(points.y), self.num_tasks
-        mean, root = (
-            jnp.broadcast_to(x[..., None, None], x.shape + lanes) for x in (self.mean, self.root)
-        )
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _Filtering(self, execution, lane=16 + (12 if self.noiseless else 6) * self._size**2)
+
+    def fresh(self, mean: Vector, root: Matrix) -> _Belief:
         if not self.noiseless:
             return _Belief(mean, root, None, None)
-        if self.supports is None:
-            scales = jnp.max(jnp.abs(points.x), axis=1, where=points.mask[..., None], initial=0)
-            root = triangular(root, scales.T[..., None])
-        rounding = lax.stop_gradient(Rounding.of(mean, root))
-        return _Belief(mean, root, jnp.zeros_like(root), rounding)
+        return _Belief(mean, root, jnp.zeros_like(root), lax.stop_gradient(Rounding.of(mean, root)))
 
-    def step(
-        self, belief: _Belief, x: Array, y: Array, counts: Array, eps: float
-    ) -> tuple[_Belief, Guess]:
-        x = x.T[..., None] if self.supports is None else x[:, self.supports.T].swapaxes(0, 1)
-        noise, y, counts = self.noise.astype(x.dtype), y[:, None], counts[:, None]
+    def view(self, belief: _Belief, step: Steps) -> _View:
+        x = (
+            step.x.T[..., None]
+            if self.supports is None
+            else step.x[:, self.supports.T].swapaxes(0, 1)
+        )
+        centre, spread, margins = total(x * belief.mean), before(x, belief.root), None
+        if belief.rounding is not None:
+            margins = lax.stop_gradient(
+                belief.rounding.margins(x, step.y[:, None], step.eps[:, None])
+            )
+            spread = zeroed(spread, (self.noise == 0) & (spread**2 <= margins.spread))
+        return _View(x, centre, spread, total(spread**2) + self.noise**2, margins)
+
+    def learned(self, belief: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
+        view, counts = self.view(belief, step), step.mask[:, None]
+        residual = step.y[:, None] - view.centre
         if self.noiseless:
-            return _exact_step(belief, x, y, counts, noise, eps)
-        centre, spread = total(x * belief.mean), before(x, belief.root)
-        update, residual = observe(belief.root, spread, noise, counts), y - centre
+            return _exact_step(belief, view, residual, counts, self.noise)
+        update = observe(belief.root, view.spread, self.noise, counts)
         belief = belief._replace(mean=belief.mean + update.gain * residual[None], root=update.root)
-        return belief, _guess(centre, total(spread**2) + noise**2, residual)
+        return belief, RunningSum.of(_log_density(view.variance, residual))
+
+    @property
+    def _size(self) -> int:
+        return self.mean.shape[0] if self.supports is None else self.supports.shape[1]  # pyright: ignore[reportOptionalMemberAccess]
+
+    def _one(self, state: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
+        return self.learned(_as_batch(state), jax.tree.map(lambda x: jnp.asarray(x)[None], step))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InCache(Solver):
+    lane: int
+
+    def memory(self, want: Any, length: int) -> int:
+        return _IN_CACHE * self.lane
+
+    def operations(self, want: Any) -> int:
+        return 2 * self.process.num_tasks * self.lane
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Filtering(_InCache):
+    """Keeps the filter's own layout from the first point to the last."""
+
+    def step(self, states: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
+        return self.process.learned(states, step)
+
+    def next_laws(self, states: _Belief, step: Steps) -> Moments:
+        view = self.process.view(states, step)
+        return Moments(view.centre, view.variance)
+
+    def along(
+        self, steps: Steps, observe: Callable, log_prior: Any = None, start: Any = None
+    ) -> tuple:
+        sums, belief, rows = super().along(steps, observe, log_prior, start)
+        return sums, jax.tree.map(lambda x: jnp.moveaxis(x, (-2, -1), (0, 1)), belief), rows
+
+    def opening(self, steps: Steps, log_prior: Any, start: Any) -> tuple[RunningSum, _Belief]:
+        sums, start = super().opening(steps, log_prior, start)
+        belief = jax.tree.map(lambda x: jnp.moveaxis(x, (0, 1), (-2, -1)), start)
+        if belief.rounding is None or self.process.supports is not None:
+            return sums, belief
+        # The root is turned to suit the units of x, for as long as nothing has been learned in it.
+        scales = jnp.max(jnp.abs(steps.x), axis=1, where=steps.mask[..., None], initial=0)
+        turned = self.process.fresh(belief.mean, triangular(belief.root, scales.T[..., None]))
+        new = jnp.all(belief.rounding.points == 0, axis=(0, 1))
+        return sums, jax.tree.map(
+            lambda x, y: jnp.where(jnp.broadcast_to(new, x.shape), x, y), turned, belief
+        )
+
+
+def _as_batch(state: _Belief) -> _Belief:
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1)[..., None, :], state)
+
+
+def _alone(belief: _Belief) -> _Belief:
+    return jax.tree.map(lambda x: jnp.moveaxis(x[..., 0, :], -1, 0), belief)
 
 
 def _exact_step(
-    belief: _Belief, x: Vector, y: Array, counts: Array, noise: Array, eps: float
-) -> tuple[_Belief, Guess]:
+    belief: _Belief, view: _View, residual: Array, counts: Array, noise: Array
+) -> tuple[_Belief, RunningSum]:
     """The step for a noise that may be 0. Then a new x is learned from, and an old one tests."""
-    mean, root, fine, rounding = belief
+    (mean, root, fine, rounding), (x, _, spread, variance, margins) = belief, view
     assert fine is not None
-    assert rounding is not None
-    centre, spread, heard = total(x * mean), before(x, root), before(x, fine)
-    margins = lax.stop_gradient(rounding.margins(x, y, eps))
-    spread = zeroed(spread, (noise == 0) & (spread**2 <= margins.spread))
-    residual, variance = y - centre, total(spread**2) + noise**2
+    assert margins is not None
+    heard = before(x, fine)
     hit, learns = (variance == 0) & (residual**2 <= margins.residual), counts & (variance > 0)
 
     def learn(mean: Vector, root: Matrix, fine: Matrix, rounding: Rounding) -> _Belief:
@@ -153,18 +254,15 @@ def _exact_step(
     fine = observe(fine, heard, jnp.ones_like(noise), hit & counts).root
     # Once the weights are settled, which takes few points, half of the work can be left out.
     belief = lax.cond(learns.any(), learn, _Belief, mean, root, fine, rounding)
-    return belief, _guess(centre, variance, residual, hit, 1 + total(heard**2))
+    return belief, RunningSum.of(_log_density(variance, residual, hit, 1 + total(heard**2)), hit)
 
 
-def _guess(
-    mean: Array, variance: Array, residual: Array, hit: Array | None = None, multiple: Any = 1.0
-) -> Guess:
+def _log_density(variance: Array, residual: Array, hit: Any = None, multiple: Any = 1.0) -> Array:
     """A hit, if the variance may be 0, has that `multiple` of a small noise's variance."""
     wide = 2 * math.pi * variance
     wide = wide if hit is None else jnp.where(variance == 0, multiple, wide)
     log_height = -0.5 * fast_log(wide)
     log_density = log_height + residual**2 * (-math.pi / wide)
     if hit is None:
-        return Guess(mean, variance, log_density, None)
-    log_density = jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), log_density)
-    return Guess(mean, variance, log_density, hit.astype(jnp.int32))
+        return log_density
+    return jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), log_density)

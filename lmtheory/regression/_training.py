@@ -13,7 +13,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, choice, count
+from ..nn._train import training_data
 from ..nn.internal import Matmul, cut_points, in_halves, require_unmoved, widened
+from ._prior import AbstractRegressionPrior
 from ._transformer import Transformer
 
 _PROMPTS = 1024
@@ -38,12 +40,21 @@ class _Pairs(NamedTuple):
         return 2 * self.targets.size * model.body.width if isinstance(model, Transformer) else 0
 
 
+@training_data.register(AbstractRegressionPrior)
 class Lessons:
     """A prior, as a function from the number of a block to its batches."""
 
     def __init__(
-        self, prior: Any, model: Any, length: int | None, batch_size: int, targets: str
+        self,
+        prior: Any,
+        model: Any,
+        reference: Any,
+        length: int | None,
+        batch_size: int,
+        targets: str,
     ) -> None:
+        if reference is not None and not isinstance(reference, AbstractRegressionPrior):
+            raise TypeError("For regression, reference must be a prior of lt.regression.")
         if not hasattr(model, "predict") or not any(
             map(eqx.is_inexact_array, jax.tree.leaves(model))
         ):
@@ -54,7 +65,8 @@ class Lessons:
         length = getattr(model, "max_points", None) if length is None else length
         if length is None:
             raise ValueError("This model has no max_points, so pass length=.")
-        self._prior, self.length = prior, count(length, "length", 1)
+        self._prior = self.identity = prior
+        self.length = count(length, "length", 1)
         self.batch_size = count(batch_size, "batch_size", 1)
         self._exact = choice(targets, "targets", "sampled", "exact") == "exact"
         self.block_size = max(_PROMPTS // self.batch_size, 1)

@@ -14,12 +14,13 @@ from .._numerics.compiling import compiled
 from .._numerics.draws import as_key
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
 from .._numerics.module import Module
+from .._numerics.rows import on_flat
 from .._numerics.tables import TableLike, is_traced
 from .._storage import trees
 from .._storage.container import Tensors
 from .._storage.saving import Saved, saved_as
 from ..nn.internal import Edits, Hook, Matmul, Recorder, by_length, checked_edits, unhooked
-from ._points import PointEstimate, Points, as_points, each_prompt
+from ._points import PointEstimate, Points, as_points
 
 
 @saved_as("regression-transformer")
@@ -97,7 +98,7 @@ class Transformer(Module):
             The guesses, as `.mean`.
         """
         points = self._checked(x, y, mask)
-        return PointEstimate(each_prompt(lambda flat: _means(self, flat), points, 0, alone=True))
+        return PointEstimate(on_flat(lambda flat: _means(self, flat), points, points.y.shape[:-1]))
 
     def run(
         self, x: TableLike, y: TableLike, edits: Edits | None = None, *, mask: Any = None

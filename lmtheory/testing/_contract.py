@@ -10,11 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy import stats
 
-from .._inference.language import Language
+from .._interface.process import has_hidden_states
+from .._interface.tasks import AbstractTasks
+from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of
 from .._numerics.compiling import compiled
 from .._numerics.limits import check_size, count
-from .._tasks.base import AbstractTasks, has_hidden_states
 from .._text.tokens import PAD
 
 _TEXTS = 16
@@ -45,7 +46,7 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
         ValueError: If a method returns the wrong shape, as `Language` would say.
     """
     language, length = Language(tasks), count(length, "length", 1)
-    if tasks._how_to_lengthen():
+    if tasks.length_limit():
         length = min(length, tasks.text_structure().max_length or length)
     shape = _TEXTS, length + 1, tasks.num_tasks, tasks.vocab_size
     check_size(shape, "The laws", "Test a smaller instance of the family.", _MOST_NUMBERS)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._evaluation.teaching import log_of_target
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.laws import as_laws
 from .._numerics.limits import check_size, count, counts, require, require_float64

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.tables import Table, namespace
 from . import _responses
 from ._check import RESOLUTION

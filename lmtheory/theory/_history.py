@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from .._evaluation.reachable import Supremum, supremum
-from .._inference.language import Language
-from .._kernels.base import State
+from .._interface.steps import State
+from .._interface.tasks import AbstractTasks
+from .._language.language import Language
 from .._numerics.limits import count, require_float64
 from .._numerics.logspace import float_dtype
-from .._tasks.base import AbstractTasks
 from ..paths import World
 
 

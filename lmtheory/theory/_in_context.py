@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from .._evaluation.predictor import Predictor
-from .._inference import naming
-from .._inference.language import Language
+from .._language import naming
+from .._language.language import Language
 from .._numerics.laws import as_laws
 from .._numerics.limits import require, require_float64
 from .._numerics.ties import tied_for_best

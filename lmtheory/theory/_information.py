@@ -11,15 +11,16 @@ from jaxtyping import Array, Float, Int
 from .._evaluation.histories import exact_error, possible_histories
 from .._evaluation.intervals import with_intervals
 from .._evaluation.predictor import Predictor, kl, predictions, relative_entropy
-from .._execution.options import Execution
-from .._inference.language import Language
-from .._kernels.base import Kernel, Progress
+from .._interface.solver import Solver
+from .._interface.steps import Steps
+from .._interface.tasks import AbstractTasks
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.laws import as_laws
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require, require_float64
-from .._numerics.logspace import logsumexp
+from .._numerics.logspace import log_normalize, logsumexp
+from .._numerics.sums import RunningSum
 from .._numerics.tables import Table
-from .._tasks.base import AbstractTasks
 from .._text.columns import Columns
 from .._text.tokens import PAD, as_corpus, lengths
 from . import _responses
@@ -161,13 +162,17 @@ def _entropy(log_probs: Array) -> Table:
 def _along(
     tasks: AbstractTasks, log_prior: Array, texts: Int[Table, "text time"]
 ) -> Float[Array, "3 text time+1"]:
-    kernel = Kernel(tasks, Execution())
+    solver = Solver(tasks)
 
-    def observe(now: Progress) -> Array:
-        return at_one_history(now.log_posterior, tasks.next_log_probs(now.state).astype(float))
+    def observe(log_joint: RunningSum, states: Any, step: Steps) -> Array:
+        log_laws = solver.next_laws(states, step).log_probs.astype(float)  # pyright: ignore[reportAttributeAccessIssue]
+        return jax.vmap(at_one_history)(log_normalize(log_joint.split()[0]), log_laws)
 
-    size = max(1, WORKING_ELEMENTS // (tasks.num_tasks * kernel.lane(1, True)))
-    rows = lax.map(lambda x: kernel.rows(log_prior, x[None], observe)[0], texts, batch_size=size)
+    def read(text: Array) -> Array:
+        return solver.along(Steps.of_tokens(jnp.append(text, PAD)[None]), observe, log_prior)[2][0]
+
+    size = max(1, WORKING_ELEMENTS // (tasks.num_tasks * solver.memory("predictions", 1)))
+    rows = lax.map(read, texts, batch_size=size)
     return rows.transpose(2, 0, 1)
 
 

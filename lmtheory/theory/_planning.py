@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Float
 
 from .._evaluation.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
-from .._inference import naming
-from .._inference.language import Language
+from .._language import naming
+from .._language.language import Language
 from .._numerics.laws import as_laws
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
 from .._text.prompt import Prompt

@@ -15,7 +15,7 @@ from .._evaluation.histories import (
     possible_histories,
 )
 from .._evaluation.predictor import Predictor
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import positive, require, require_float64, spell
 from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.batch import bucket

@@ -8,10 +8,10 @@ from jaxtyping import Float, Int
 
 from .._evaluation.histories import last_rows
 from .._evaluation.predictor import Predictor, predictions
-from .._inference.errors import ImpossibleEvidence
-from .._inference.language import Language
-from .._inference.responses import check_responses
+from .._language.language import Language
+from .._language.responses import check_responses
 from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._reader.errors import ImpossibleEvidence
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from .._inference import naming
-from .._inference.language import Language
+from .._language import naming
+from .._language.language import Language
 from .._numerics.laws import as_laws
 from .._numerics.limits import check_size, require, require_float64
 from .._numerics.module import replaced

@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import check_size, count
 from .._numerics.tables import probability
 from .._tasks.delimited import Delimited

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import count, real
 from .._numerics.tables import Table, is_traced, probability
 from .._tasks.delimited import Delimited

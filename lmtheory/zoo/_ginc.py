@@ -13,8 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._evaluation.examples import answer_laws_alone
 from .._evaluation.fewshot import PromptSet, draw_examples
 from .._execution.options import Execution
-from .._inference.language import Language
-from .._kernels.hidden import sparse_width
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.laws import LAWS, Lawful, lawful
 from .._numerics.limits import check_size, count
@@ -23,7 +22,7 @@ from .._numerics.tables import Logs, check_shape, log_table
 from .._storage.saving import saved_as
 from .._tasks.delimited import Delimited
 from .._tasks.generated import GeneratedTasks
-from .._tasks.hmm import HMMTasks
+from .._tasks.hmm import HMMTasks, sparse_width
 
 _PUBLISHED_SEED = 1111
 _MOST_STORED = 2**23

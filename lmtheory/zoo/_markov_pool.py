@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.limits import MAX_ELEMENTS, check_power, check_size, choice, count, positive
 from .._numerics.tables import Logs, TableLike
 from .._tasks.ngram import NGramTasks

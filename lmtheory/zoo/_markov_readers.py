@@ -9,7 +9,8 @@ from jaxtyping import Array, Float
 
 from .._evaluation.dirichlet import DirichletPredictor
 from .._evaluation.predictor import Predictor
-from .._inference.language import Language
+from .._interface.wrapped import bare
+from .._language.language import Language
 from .._numerics.compiling import compiled
 from .._numerics.laws import as_laws, lawful
 from .._numerics.limits import positive, require
@@ -17,7 +18,6 @@ from .._numerics.logspace import log_matmul
 from .._numerics.module import Module
 from .._numerics.tables import Logs
 from .._tasks.ngram import NGramTasks
-from .._tasks.wrapped import bare
 from .._text.batch import Batch
 from .._text.tokens import repeat_last_row
 from .._text.vocabulary import Text

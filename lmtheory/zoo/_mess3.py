@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.tables import TableLike, as_table, namespace
 from .._tasks.hmm import HMMTasks
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._inference.language import Language
+from .._language.language import Language
 from .._numerics.tables import namespace, probability
 from .._tasks.edge_hmm import EdgeHMMTasks
 

@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from ..._inference.posterior import Posterior, summarize
 from ..._numerics.logspace import logsumexp
 from ..._numerics.sums import RunningSum
+from ..._reader.posterior import Posterior, summarize
 from .._draw import Draw
 from .._search import Sides, search_each
 from .._trial import Evidence, Trial

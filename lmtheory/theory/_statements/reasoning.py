@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ..._inference.language import Language
+from ..._language.language import Language
 from ..._tasks.delimited import Delimited
 from ..._tasks.ngram import NGramTasks
 from ..._text.prompt import Prompt

@@ -1,1 +1,0 @@
-"""The Bayes reader: `Language`, and what it returns."""

@@ -1,0 +1,1 @@
+"""What a process states and what a solver does. `lt.extend` exports it."""

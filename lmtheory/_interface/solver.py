@@ -1,0 +1,291 @@
+"""The solver that serves every process, and that the faster ones extend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._execution import retry
+from .._execution.options import Execution
+from .._numerics.arrays import in_dtypes_of, select, size_of
+from .._numerics.limits import check_work
+from .._numerics.logspace import float_dtype
+from .._numerics.loops import long_scan
+from .._numerics.sums import RunningSum
+from .._numerics.underflow import least_finite
+from .chain import Chain, Restarts
+from .laws import AbstractLaw, Categorical
+from .steps import Request, Solution, State, Steps, Want
+
+T = TypeVar("T")
+
+_BUSY_STEP = 2**15
+"""The operations from which a step of a loop is more than its overhead."""
+
+
+@dataclass(frozen=True)
+class Solver:
+    """Reads a batch of sequences under every task of a process, a step at a time in log space.
+
+    A subclass overrides `solve` for the requests that it can answer faster, and passes the others
+    to `super()`. A solver is made inside a compiled function, so it may hold traced arrays.
+    """
+
+    process: Any
+    """The `AbstractProcess`, with the tasks of one tile."""
+    execution: Execution = field(default_factory=Execution)
+
+    def solve(self, request: Request) -> Solution:
+        """Answer a request.
+
+        Args:
+            request: What is wanted, and of which steps.
+
+        Returns:
+            The fields that answer it, and the sequences for which they can be trusted.
+        """
+        want, steps = request.want, request.steps
+        if want == "predictions":
+            return self._predicted(request)
+        if want in ("smoothed", "best"):
+            chain = self.chain(steps)
+            return (chain.smooth if want == "smoothed" else chain.decode)(steps.mask)
+
+        def observe(sums: RunningSum, states: State, _: Steps) -> Solution | None:
+            if want == "beliefs":
+                log_beliefs = jax.vmap(self.process.log_beliefs, axis_size=len(steps.y))(states)
+                return Solution(sums, hidden=jnp.exp(log_beliefs.astype(float_dtype())))
+            return Solution(sums) if want == "trajectory" else None
+
+        sums, states, rows = self.along(steps, observe, start=request.start)
+        return rows or Solution(sums, states if want == "states" else None)
+
+    def fallback(self) -> "Solver":
+        """The solver for the sequences that this one marks as not `ok`. It must be right for all.
+
+        Returns:
+            By default, the plain solver of the same process.
+        """
+        return Solver(self.process, self.execution)
+
+    def memory(self, want: Want, length: int) -> int:
+        """About how many numbers `solve` holds at once for one sequence and one task.
+
+        Args:
+            want: What is asked for.
+            length: The steps in a sequence.
+
+        Returns:
+            The number by which tiles are cut to fit the memory budget.
+        """
+        lane = 8 + 6 * self.state_size + 3 * self.process.law_size
+        if want not in ("smoothed", "best"):
+            return lane
+        return lane + 3 * length * (self.hidden_size + 1) ** 2
+
+    def operations(self, want: Want) -> int:
+        """About how many operations one step of one sequence takes, under all the tasks.
+
+        Args:
+            want: What is asked for.
+
+        Returns:
+            The number by which a batch is shared among a CPU's cores. It must be quick to find.
+        """
+        return 8 * self.process.num_tasks * self.process.law_size
+
+    @property
+    def state_size(self) -> int:
+        """The numbers in one task's state."""
+        size = size_of(jax.eval_shape(lambda: self.process.initial_state()))
+        return -(-size // self.process.num_tasks)
+
+    @property
+    def hidden_size(self) -> int:
+        """The number of one task's hidden states."""
+        process = self.process
+        return jax.eval_shape(lambda: process.log_beliefs(process.initial_state())).shape[1]
+
+    def step(self, states: State, step: Steps) -> tuple[State, RunningSum]:
+        """Read one step of every sequence. Override it if a batch is faster in a layout of its own.
+
+        Args:
+            states: One for each sequence.
+            step: Arrays `[batch, ...]`. A masked step must leave its state as it is.
+
+        Returns:
+            The new states, and the log-probability of each observation, `[batch, task]`.
+        """
+
+        def one(state: State, step: Steps) -> tuple[State, RunningSum]:
+            step, process = _readable(step), self.process
+            terms = RunningSum.of(
+                process.step_log_probs(state, step), process.step_hits(state, step)
+            )
+            return select(step.mask, process.after_step(state, step), state), terms
+
+        return jax.vmap(one)(states, step)
+
+    def next_laws(self, states: State, step: Steps) -> AbstractLaw:
+        """What each task predicts for one step of every sequence, for states as `step` has them.
+
+        Args:
+            states: One for each sequence.
+            step: Arrays `[batch, ...]`, whose y must not be read.
+
+        Returns:
+            A law with the leading axes `[batch, task]`.
+        """
+        return jax.vmap(self.process.next_law, axis_size=len(step.y))(states, step.x)
+
+    def along(
+        self,
+        steps: Steps,
+        observe: Callable[[RunningSum, State, Steps], T],
+        log_prior: Float[Array, "*batch task"] | None = None,
+        start: State = None,
+    ) -> tuple[RunningSum, State, T]:
+        """The loop over the steps, and Bayes' rule.
+
+        Args:
+            steps: What is read.
+            observe: Called before each step, with the sums so far, the states and that step.
+            log_prior: What the sums start from, by default 0.
+            start: The states to go on from, by default the initial one.
+
+        Returns:
+            The last sums `[batch, task]`, the last states, and what was observed `[batch, time]`.
+        """
+        check_work(
+            steps.y.shape[1] * self.state_size,  # The choice of state at a masked step copies it.
+            "Reading a text of this length",
+            "Every token passes over these tasks' whole state. Use shorter texts.",
+        )
+
+        def advance(now: tuple[RunningSum, State], step: Steps) -> tuple[tuple, T]:
+            states, terms = self.step(now[1], step)
+            return (now[0].plus(terms.where(step.mask[:, None])), states), observe(*now, step)
+
+        sums, states = self.opening(steps, log_prior, start)
+        by_time = _swapped(steps)
+        end, rows = long_scan(advance, (sums, states), by_time, jax.tree.map(lambda _: 0, by_time))
+        return *end, _swapped(rows)
+
+    def opening(self, steps: Steps, log_prior: Any, start: State) -> tuple[RunningSum, State]:
+        """What `along` begins with, from its arguments: the sums and states of a whole batch."""
+        batch = len(steps.y)
+        log_prior = jnp.zeros((), float_dtype()) if log_prior is None else log_prior
+        if start is None:
+            start = self.process.initial_state()
+            start = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *jnp.shape(x))), start)
+        sums = jnp.broadcast_to(log_prior, (batch, self.process.num_tasks))
+        hits = jax.eval_shape(jax.vmap(self.process.step_hits), start, _first(steps))
+        return RunningSum.of(sums, None if hits is None else jnp.zeros(sums.shape)), start
+
+    def chain(self, steps: Steps, restarts: Restarts = None) -> Chain:
+        """How these steps move the hidden states. By default, by the process's `hidden_moves`.
+
+        Args:
+            steps: What is read.
+            restarts: Steps that are not read, and after which every task starts afresh.
+
+        Returns:
+            What the smoother and the decoder work on.
+        """
+        process = self.process
+        log_initial = process.log_beliefs(process.initial_state()).astype(float_dtype())
+        moves = self.at_each_step(process.hidden_moves, steps, restarts).astype(float_dtype())
+        return Chain.of_matrices(log_initial, moves, lambda here: here)
+
+    def at_each_step(
+        self, function: Callable[[State, Steps], T], steps: Steps, restarts: Restarts = None
+    ) -> T:
+        """A function of one sequence's state and its next step, stacked to `[time, batch, ...]`."""
+
+        def advance(states: State, here: tuple[Steps, Array]) -> tuple[State, T]:
+            (step, again), after = here, self.step(states, here[0])[0]
+            if restarts is not None:
+                after = jax.vmap(select)(again, first, after)
+            return after, jax.vmap(function)(states, _readable(step))
+
+        _, first = self.opening(steps, None, None)
+        return jax.lax.scan(advance, first, _swapped((steps, restarts)))[1]
+
+    def restarting(self, process: Any) -> "Solver":
+        """For `lt.Delimited`: the solver of these tasks with a token that starts them afresh.
+
+        Args:
+            process: The family with that one more token, which has weight 1 under every task.
+
+        Returns:
+            By default, the plain solver of that family.
+        """
+        return Solver(process, self.execution)
+
+    def linear_laws(self) -> Callable[[State], tuple[Float[Array, "task vocab"], Array]]:
+        """For a family that reads these tasks in linear space, as `lt.SwitchingTasks` does.
+
+        Returns:
+            A function from a state to the next token's probabilities, and a floor under the logs
+            of those above 0. What can be made before the loop is made here.
+        """
+
+        def laws(state: State) -> tuple[Array, Array]:
+            log_laws = self.process.next_law(state, None).log_probs.astype(float_dtype())
+            return jnp.exp(log_laws), least_finite(log_laws)
+
+        return laws
+
+    def _predicted(self, request: Request) -> Solution:
+        def observe(sums: RunningSum, states: State, step: Steps) -> tuple[AbstractLaw, RunningSum]:
+            return self.next_laws(states, step).mixed(sums.split()[0]), sums.summed()
+
+        end, _, (law, before) = self.along(request.steps, observe, request.log_prior)
+        if isinstance(law, Categorical):
+            return Solution(law=law)
+        # A density is the ratio of two evidences. That needs no more exponentials than the mixing.
+        after = jax.tree.map(lambda x, y: jnp.hstack([x[:, 1:], y[:, None]]), before, end.summed())
+        return Solution(law=law, log_probs=after.minus(before))
+
+
+def solved(solver: Solver, request: Request) -> Solution:
+    """The solution with every sequence right, from a program that holds the fallback too."""
+    fast = solver.solve(request)
+    if fast.ok is None:
+        return fast
+    ok, fast, slow = fast.ok, completed(fast, request), solver.fallback()
+
+    def again(rows: tuple[Steps, State]) -> Solution:
+        some = request._replace(steps=rows[0], start=rows[1])
+        return in_dtypes_of(fast, completed(slow.solve(some), some))
+
+    # A piece should keep a loop busy, and fit the budget though the tile was cut for the fast route.
+    size = max(retry.piece_size(len(ok)), _BUSY_STEP // max(solver.operations(request.want), 1))
+    lane = slow.memory(request.want, request.steps.y.shape[1]) * slow.process.num_tasks
+    size = min(size, max(solver.execution.room // lane, 1))
+    return retry.in_program(ok, fast, again, (request.steps, request.start), size)
+
+
+def completed(solution: Solution, request: Request) -> Solution:
+    """In the one structure that all solvers' answers to this request share, without `ok`."""
+    state = solution.state if request.want == "states" else None
+    if request.want != "predictions":
+        return Solution(solution.log_likelihoods, state, solution.hidden)
+    terms = solution.log_probs or RunningSum.of(solution.law.log_prob(request.steps.y))
+    return Solution(law=solution.law, log_probs=terms.where(request.steps.mask))
+
+
+def _readable(step: Steps) -> Steps:
+    """A process never sees padding, which as an index would wrap around."""
+    return step._replace(y=jnp.where(step.mask, step.y, jnp.zeros_like(step.y)))
+
+
+def _first(steps: Steps) -> Steps:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct((len(x), *x.shape[2:]), x.dtype), steps)
+
+
+def _swapped(tree: T) -> T:
+    return jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), tree)

@@ -1,0 +1,1 @@
+"""The face of the reader for text: `Language`, and what it returns."""

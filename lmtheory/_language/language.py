@@ -1,0 +1,534 @@
+"""A mixture of latent tasks, and what its Bayes reader believes."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, TypeVar, final
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+
+from .._interface.process import count_beliefs, require_length
+from .._interface.tasks import AbstractTasks
+from .._numerics.arrays import size_of
+from .._numerics.draws import as_key
+from .._numerics.limits import check_size, count
+from .._numerics.module import replaced
+from .._numerics.precision import warn_of_evidence
+from .._numerics.rows import joined, trimmed
+from .._numerics.tables import (
+    TableLike,
+    is_traced,
+    log_table,
+)
+from .._reader import cursor, operations
+from .._reader.bayes import AbstractBayes, core_of
+from .._reader.errors import raise_if_impossible
+from .._reader.operations import Decoding
+from .._reader.posterior import Posterior
+from .._storage.saving import saved_as
+from .._tasks.built_in import check_tasks
+from .._tasks.labelled import task_labels
+from .._text.batch import Batch, by_length, warn_of_length
+from .._text.characters import Unit
+from .._text.labelled import by_name
+from .._text.names import find
+from .._text.prompt import Prompt
+from .._text.tokens import (
+    Ragged,
+    Tokens,
+    concatenate,
+    is_sample,
+    longest,
+    padded,
+    require_no_column,
+)
+from .._text.vocabulary import Text, Vocabulary
+from . import naming, responses, sampling
+from .core import TextCore, next_log_probs
+from .sampling import Sample, StateSample
+from .stream import Stream
+
+T = TypeVar("T")
+
+
+@saved_as(
+    "language",
+    settings=["vocabulary", "_task_names", "delimiter", "eos"],
+    logs=["log_prior"],
+    parts=["tasks"],
+    optional=["_unit"],
+)
+@final
+class Language(AbstractBayes):
+    """Tasks with a prior over them, and the exact Bayes reader of their texts.
+
+    A document is written by one task that is drawn from the prior. So the probability of a text x
+    is q(x) = the sum over tasks of q(task) q(x | task), as in Section 3 of Jiao et al. (2026).
+
+    Methods take tokens `[..., time]` padded on the right with `PAD`, or anything that `encode`
+    takes, and work under `jit`, `vmap` and `grad`. Row t of a per-position result follows the
+    first t tokens, and the last real row repeats over padding.
+
+    Conditioning on a sequence of probability zero raises `ImpossibleEvidence`. With `throw=False`,
+    or under a trace, the rows from that token on are NaN and the rest are unaffected.
+
+    Args:
+        tasks: The family of tasks.
+        prior: q(task), uniform by default. A dict or a pandas Series is read by name.
+        vocabulary: A name for each token; "0", "1", ... by default. If it lacks only the delimiter
+            that `Delimited` added, that is named `delimiter`, or else ";". Further kinds of
+            delimiter are then ";2", ";3", ... Tables with labels are put in its order.
+        task_names: A name for each task; "0", "1", ... by default.
+        delimiter: The token, by name or id, that joins a `Prompt`. `Delimited` tasks give theirs.
+        eos: The token, by name or id, that ends a document. No token can follow it.
+        unit: Whether a string spells its tokens as "words" with white space between them, or as
+            "characters". The default is words, unless a token of `vocabulary` is white space.
+
+    Example:
+        ```python
+        coins = lt.NGramTasks([[0.9, 0.1], [0.1, 0.9]], order=0)
+        language = lt.Language(coins, vocabulary=["H", "T"])
+        print(f"{language.posterior('H H T').probs[0]:.1f}")
+        # 0.9
+        ```
+    """
+
+    vocabulary: Vocabulary = eqx.field(static=True)
+    """A tuple of the tokens' names, in the order of their ids."""
+    delimiter: int | None = eqx.field(static=True)
+    eos: int | None = eqx.field(static=True)
+    _task_names: tuple[str, ...] | None = eqx.field(static=True)
+    # Vocabularies compare as tuples, so without this `jit` would take one unit for the other.
+    _unit: str | None = eqx.field(static=True, default=None, repr=False)
+
+    def __init__(
+        self,
+        tasks: AbstractTasks,
+        prior: TableLike | Mapping[str, Any] | None = None,
+        *,
+        vocabulary: Sequence[str] | None = None,
+        task_names: Sequence[str] | None = None,
+        delimiter: str | int | None = None,
+        eos: str | int | None = None,
+        unit: Unit | None = None,
+    ) -> None:
+        check_tasks(tasks)
+        if prior is None:
+            prior = np.full(tasks.num_tasks, 1 / tasks.num_tasks)
+        self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter, unit)
+        self._unit = None if self.unit == "words" else self.unit
+        self._task_names = naming.name_tasks(tasks, task_names)
+        tokens = None if vocabulary is None else self.vocabulary
+        self._tasks = naming.in_named_order(tasks, tokens, self._task_names)
+        names = self._task_names or task_labels(tasks)
+        table = by_name(prior, names, tasks.num_tasks, "task", "prior")
+        self.log_prior = log_table(table, "prior", task_=tasks.num_tasks)
+        self.eos = None if eos is None else find(eos, self.vocabulary, "eos")
+        if self.eos is not None and (
+            self.eos == self.delimiter or tasks.text_structure().is_delimiter(self.eos)
+        ):
+            raise ValueError("eos and delimiter must differ: no token can follow eos.")
+
+    @property
+    def tasks(self) -> AbstractTasks:
+        """The family. If the language is sharded, this gathers it."""
+        return self._whole
+
+    @property
+    def vocab_size(self) -> int:
+        return self._tasks.vocab_size
+
+    @property
+    def unit(self) -> str:
+        """Whether strings are read and written by "words" or by "characters"."""
+        return self.vocabulary.unit
+
+    @property
+    def task_names(self) -> tuple[str, ...]:
+        return self._task_names or tuple(map(str, range(self.num_tasks)))
+
+    def encode(self, text: Text) -> Tokens:
+        """Checked int32 tokens `[..., time]`, as a NumPy array unless they are traced.
+
+        Takes ids, a string, a `Prompt`, or a possibly ragged list of these, which is padded. Of a
+        `Sample`, it takes the tokens. In a list, each string is a whole text.
+
+        Args:
+            text: What to turn into ids.
+
+        Returns:
+            The ids.
+        """
+        return padded(self._read(text))
+
+    def decode(self, tokens: Text) -> Any:
+        """The text of the tokens: a string, or nested lists of strings for a batch.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            The names of the tokens, with spaces between them if they are words.
+        """
+        return self.vocabulary.decode(self.encode(tokens))
+
+    def task_log_likelihoods(self, tokens: Text) -> Float[Array, "*batch task"]:
+        """How well each task explains a text x: log q(x | task), or `-inf` if it cannot.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            One number for each text and task.
+        """
+        return self._per_sequence(operations.log_likelihoods, self._read(tokens))
+
+    def log_prob(self, tokens: Text) -> Float[Array, " *batch"]:
+        """The log-probability that a document starts with a text x, over all tasks: log q(x).
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+
+        Returns:
+            One number for each text.
+        """
+        return self._per_sequence(operations.log_prob, self._read(tokens), 1)
+
+    def posterior(
+        self, tokens: Text, *, history: Text | None = None, throw: bool = True
+    ) -> Posterior:
+        """What the Bayes reader believes about the task after a text x: q(task | x).
+
+        With a `history` h it is q(task | h x) (Definition 19). Their batch axes broadcast.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            history: Text that came before.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            The probability of each task, the dominant one, and the ambiguity: the mass off that
+            one.
+
+        Example:
+            ```python
+            language = lt.zoo.einstein()
+            print(language.task_names[language.posterior("Curie was Polish ;").dominant])
+            # nationality
+            ```
+        """
+        texts = self._read(tokens)
+        if history is not None:
+            texts = self._checked(concatenate(self._read(history), texts))
+        result = self._per_sequence(operations.posterior, texts)
+        warn_of_evidence(result.log_evidence)
+        if throw:
+            require_possible(self, result.possible, texts)
+        return result
+
+    def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
+        """The posterior over tasks after every prefix of a text.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A posterior over `[..., time + 1, task]`, whose row t follows the first t tokens.
+        """
+        return self._per_position(_trajectory, tokens, 2 * self.num_tasks, throw)
+
+    def next_log_probs(
+        self, tokens: Text, *, throw: bool = True
+    ) -> Float[Array, "*batch time+1 vocab"]:
+        """What the Bayes reader predicts after every prefix of a text.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Row t is log q(token | the first t tokens). After `eos` the whole row is `-inf`.
+
+        Example:
+            ```python
+            print(lt.zoo.mess3().next_log_probs("A B B").shape)
+            # (4, 3)
+            ```
+        """
+        return self._per_position(next_log_probs, tokens, self.vocab_size, throw)
+
+    def beliefs(
+        self, tokens: Text, *, throw: bool = True
+    ) -> Float[Array, "*batch time+1 task state"]:
+        """What the reader believes of the task and its hidden state, after each token.
+
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives NaN.
+
+        Returns:
+            Row t is q(task, the state behind token t | the first t tokens), counting from 1. Row 0
+            is the start law, and so is each task's part of the row after a delimiter.
+        """
+        return self._per_position(operations.beliefs, tokens, count_beliefs(self._tasks), throw)
+
+    def smoothed_beliefs(
+        self, tokens: Text, *, throw: bool = True
+    ) -> Float[Array, "*batch time+1 task state"]:
+        """The same beliefs in hindsight: where was the process, now that the whole text is known?
+
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives NaN.
+
+        Returns:
+            The rows of `beliefs`, each given the whole text.
+        """
+        width = count_beliefs(self._tasks)
+        return self._per_position(operations.smoothed, self._whole_texts(tokens), width, throw)
+
+    def most_likely_states(self, tokens: Text, *, throw: bool = True) -> Decoding:
+        """The one task and sequence of hidden states that best explain a text (Viterbi).
+
+        Args:
+            tokens: Texts, in any form that `encode` takes.
+            throw: Whether an impossible text is an error, or gives -1.
+
+        Returns:
+            The task, a state for each token, and their joint log-probability with the text.
+        """
+        ids, _ = self._whole_texts(tokens), count_beliefs(self._tasks)
+        check_size((*ids.shape, self.num_tasks), "Each task's best states", _fewer(ids))
+        warn_of_length(ids)
+        batch = Batch(ids)
+        task, states, log_prob = operations.decoded(self._core(), batch.tokens)
+        task, log_prob = batch.per_sequence((task, log_prob))
+        if throw and not is_traced(task):
+            require_possible(self, np.asarray(task) >= 0, ids)
+        return Decoding(task, trimmed(states, batch.shape, (batch.length,)), log_prob)
+
+    def condition(
+        self, tokens: Text = (), *, task: str | int | None = None, throw: bool = True
+    ) -> "Stream[Language]":
+        """Read a prefix once, to go on from it at a constant cost for each token.
+
+        With a `task`, by name or id, the reader is told the task and the prior plays no part.
+
+        Args:
+            tokens: Texts, in any form that `Language.encode` takes.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            A stream, which can be extended, branched and asked for predictions.
+
+        Example:
+            ```python
+            stream = lt.zoo.mess3().condition("A B").advance("B")
+            print(stream.length, stream.log_probs.argmax())
+            # 3 1
+            ```
+        """
+        language, subject = self, "No task can"
+        if task is not None:
+            log_prior = naming.point_mass(task, self._task_names, self.num_tasks)
+            language = replaced(self, log_prior=log_prior)
+            subject = f"Task {task!r} cannot"
+        texts = self._read(tokens)
+        size = size_of(jax.eval_shape(self._tasks.initial_state))
+        core = core_of(language)
+        here = self._per_sequence(cursor.condition, texts, self.num_tasks + size, core)
+        if throw and not is_traced(here):
+            log_top = np.asarray(here.log_joint.total).max(axis=-1)
+            warn_of_evidence(log_top)
+            require_possible(language, np.asarray(~np.isneginf(log_top)), texts, subject)
+        return Stream(language, here)
+
+    def response_log_prob(
+        self, prompt: Text, response: Text, *, task: str | int | None = None, throw: bool = True
+    ) -> Float[Array, " *batch"]:
+        """How likely a response y is after a prompt x: log q(y | x). Batch axes broadcast.
+
+        Args:
+            prompt: What has been read, in any form that `Language.encode` takes.
+            response: The tokens that follow, in any form that `Language.encode` takes.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            One number for each pair of a prompt and a response.
+        """
+        return self.condition(prompt, task=task, throw=throw).response_log_prob(response)
+
+    def all_response_log_probs(
+        self, prompt: Text, length: int, *, task: str | int | None = None, throw: bool = True
+    ) -> Float[Array, "*batch_then_response"]:
+        """The whole law of the next few tokens after a prompt.
+
+        See `Stream.all_response_log_probs` for the cost, the limit and responses that end early.
+
+        Args:
+            prompt: What has been read, in any form that `Language.encode` takes.
+            length: The tokens in a response.
+            task: The task to tell the reader, by name or id.
+            throw: Whether impossible input is an error, or is marked with NaN.
+
+        Returns:
+            Log-probabilities `[..., V, ..., V]`, with one axis for each token of the response.
+        """
+        tokens = self.encode(prompt)
+        responses.check_responses(self.vocab_size, length, tokens.shape[:-1])
+        return self.condition(tokens, task=task, throw=throw).all_response_log_probs(length)
+
+    def sample(
+        self,
+        key: PRNGKeyArray,
+        num: int,
+        length: int,
+        tasks: Int[ArrayLike, " #num"] | int | str | Sequence[int | str] | None = None,
+    ) -> Sample:
+        """Draw documents: for each a task, and then its tokens. They are padded after `eos`.
+
+        Args:
+            key: A JAX random key.
+            num: The number of documents.
+            length: The tokens in each.
+            tasks: The task of all or of each; by default they are drawn.
+
+        Returns:
+            The `tokens`, and the true `tasks`.
+
+        Example:
+            ```python
+            print(lt.zoo.mess3().sample(jax.random.key(0), 4, 16).tokens.shape)
+            # (4, 16)
+            ```
+        """
+        return self._sample(key, num, length, tasks, False)
+
+    def sample_states(
+        self,
+        key: PRNGKeyArray,
+        num: int,
+        length: int,
+        tasks: Int[ArrayLike, " #num"] | int | str | Sequence[int | str] | None = None,
+    ) -> StateSample:
+        """Draw the documents of `sample`, and keep the hidden states that wrote them.
+
+        Args:
+            key: A JAX random key. It gives the same tokens as in `sample`.
+            num: The number of documents.
+            length: The tokens in each.
+            tasks: As in `sample`.
+
+        Returns:
+            The tokens, the tasks, and the true state behind each token.
+        """
+        return self._sample(key, num, length, tasks, True)
+
+    def with_prior(self, prior: TableLike | Mapping[str, Any]) -> "Language":
+        """The same language under another prior over its tasks.
+
+        Args:
+            prior: A probability for each task, in order or by name. It may be traced.
+
+        Returns:
+            A language with the same tasks, names, budget and devices.
+        """
+        return super().with_prior(self._by_task(prior, "prior"))
+
+    def _sample(self, key: Any, num: int, length: int, tasks: Any, with_states: bool) -> Any:
+        num, length = count(num, "num"), count(length, "length")
+        check_size((num, length), "The sample", "Draw it in parts, each with its own key.")
+        ids: Any = None
+        if tasks is not None:
+            ids = naming.task_ids(tasks, self._task_names, self.num_tasks, num)
+        return sampling.sample(self._core(), as_key(key), num, length, ids, with_states)
+
+    def _core(self) -> TextCore:
+        return TextCore(*self._core_fields(), self.eos)
+
+    def _by_task(self, values: Any, name: str) -> Any:
+        return by_name(values, self._task_names, self.num_tasks, "task", name)
+
+    def _read(self, text: Text) -> Tokens | Ragged:
+        return self._checked(naming.read(text, self._tasks, self.vocabulary, self.delimiter))
+
+    def _checked(self, texts: Tokens | Ragged) -> Tokens | Ragged:
+        if self._tasks.length_limit() and not is_traced(texts):
+            require_length(self._tasks, longest(texts))
+        return texts
+
+    def _whole_texts(self, text: Text) -> Tokens:
+        """`encode`, for hindsight, which has nothing to add to a text of one token."""
+        tokens = self.encode(text)
+        is_list = isinstance(text, list | tuple)
+        if not (is_sample(text) or (is_list and any(isinstance(x, Prompt) for x in text))):
+            require_no_column(tokens, "tokens")
+        return tokens
+
+    def _per_sequence(
+        self,
+        operation: Callable[[TextCore, Array], T],
+        tokens: Tokens | Ragged,
+        width: int | None = None,
+        core: TextCore | None = None,
+    ) -> T:
+        remedy = "Pass fewer sequences at a time. log_prob needs no axis for the tasks."
+        check_size((*tokens.shape[:-1], width or self.num_tasks), "The result", remedy)
+        warn_of_length(tokens)
+        core, (groups, batches) = core or self._core(), by_length(tokens)
+        return joined(list(map(partial(operation, core), batches)), groups, tokens.shape[:-1])
+
+    def _per_position(
+        self,
+        operation: Callable[[TextCore, Array], tuple[T, Array]],
+        text: Text,
+        width: int,
+        throw: bool,
+    ) -> T:
+        tokens = self.encode(text)
+        check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _fewer(tokens))
+        warn_of_length(tokens)
+        batch = Batch(tokens)
+        result, possible = batch.per_position(operation(self._core(), batch.tokens))
+        if isinstance(result, Posterior):
+            warn_of_evidence(result.log_evidence)
+        if throw and not is_traced(possible):
+            require_possible(self, np.asarray(possible)[..., -1], tokens)
+        return result
+
+
+def require_possible(
+    language: Language,
+    possible: Array | np.ndarray,
+    tokens: Tokens | Ragged,
+    subject: str = "No task can",
+) -> None:
+    """Raise `ImpossibleEvidence` for the first text that is not `possible`, and name its token."""
+    if is_traced(language):  # `grad` knows the values, but should behave as every other trace does.
+        return
+
+    def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
+        rows = cursor.possible_rows(core_of(language), Batch(tokens[sequence]).tokens)
+        position = int(np.argmin(np.asarray(rows)[0])) - 1
+        ended = position > 0 and int(tokens[sequence][position - 1]) == language.eos
+        return position, int(tokens[sequence][position]), ended
+
+    raise_if_impossible(possible, culprit, language.vocabulary, subject)
+
+
+def _trajectory(core: TextCore, tokens: Array) -> tuple[Posterior, Array]:
+    result = operations.trajectory(core, tokens)
+    return result, result.possible
+
+
+def _fewer(tokens: Tokens) -> str:
+    """The way round a result with too many rows."""
+    if math.prod(tokens.shape[:-1]) > 1:
+        return "Pass fewer or shorter sequences at a time."
+    return "Pass a shorter text. posterior and log_prob keep no rows, and take this one."

@@ -1,0 +1,1 @@
+"""The one Bayes reader, of steps of any kind."""

@@ -1,0 +1,1 @@
+"""The fast solvers that any process may name."""

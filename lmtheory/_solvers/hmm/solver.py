@@ -1,0 +1,216 @@
+"""The solver of hidden Markov models, which picks an algorithm for the tables and the input."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from equinox.internal import unvmap_all
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._execution.options import Execution
+from ..._interface.chain import Chain, Restarts, max_plus
+from ..._interface.solver import Solver
+from ..._interface.steps import Request, Solution, State, Steps, Texts, Want
+from ..._numerics.arrays import take
+from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
+from ..._numerics.sums import RunningSum
+from ..._text.tokens import PAD
+from . import filtering, smoothing
+from .forms import EdgesEmit, Form, StatesEmit
+from .forward import MAX_UNROLLED_STATES, Space
+from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords, Recursion
+from .windows import in_windows
+
+T = TypeVar("T")
+
+_FEW_STATES = 6
+_LONGEST_WINDOW = 2**13
+_LONG = 256
+_IDLE = 2**18
+"""Up to this many terms in the products for one token, an accelerator has arithmetic to spare."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class HMMSolver(Solver):
+    """For any family that is a hidden Markov model. Make it with `of_states` or `of_edges`."""
+
+    form: Form
+    """The tables."""
+    in_logs: bool = False
+    """Whether it keeps to log space, as its fallback does."""
+
+    @classmethod
+    def of_states(
+        cls,
+        process: Any,
+        execution: Execution,
+        log_initial: Float[Array, "task state"],
+        log_transitions: Float[Array, "task state state"],
+        log_emissions: Float[Array, "task state vocab"],
+        width: int | None = None,
+    ) -> "HMMSolver":
+        """The solver of a family with the law of `lt.HMMTasks`.
+
+        Args:
+            process: The family. Its state must be a pair of log-laws `[task, state]`: that of the
+                state which emitted the last token, and that of the one which will emit the next.
+            execution: The reader's settings.
+            log_initial: As in `lt.HMMTasks`, but as logs.
+            log_transitions: Likewise.
+            log_emissions: Likewise.
+            width: The most states that can emit one token, if that is known.
+
+        Returns:
+            The solver.
+        """
+        states = log_initial.shape[1]
+        is_sparse = states > _FEW_STATES and (width or states) <= min(
+            states // 3, MAX_UNROLLED_STATES
+        )
+        form = StatesEmit(log_initial, log_transitions, log_emissions, width if is_sparse else None)
+        return cls(process, execution, form=form)
+
+    @classmethod
+    def of_edges(
+        cls,
+        process: Any,
+        execution: Execution,
+        log_initial: Float[Array, "task state"],
+        log_edges: Float[Array, "task vocab state state"],
+    ) -> "HMMSolver":
+        """The solver of a family with the law of `lt.EdgeHMMTasks`.
+
+        Args:
+            process: The family. Its state must be the log-law of the hidden state, `[task, state]`.
+            execution: The reader's settings.
+            log_initial: As in `lt.EdgeHMMTasks`, but as logs.
+            log_edges: Likewise.
+
+        Returns:
+            The solver.
+        """
+        return cls(process, execution, form=EdgesEmit(log_initial, log_edges))
+
+    def solve(self, request: Request) -> Solution:
+        want, tokens, form = request.want, request.steps.y, self._form
+        if want == "smoothed" and isinstance(form, StatesEmit) and not self.in_logs:
+            return smoothing.smooth(form, tokens)
+        if not self._recurs(want, *tokens.shape):
+            return super().solve(request)
+        recursion = self.algorithm(tokens.size)(form, Space(self.in_logs), tokens)
+        if want == "predictions":
+            return filtering.predictions(recursion, jnp.asarray(request.log_prior))
+        if want in ("trajectory", "beliefs"):
+            return filtering.trajectories(recursion, want == "beliefs")
+
+        start = self.opening(request.steps, None, request.start)[1]
+        log_start = form.log_vector(start).astype(float_dtype())
+        score = partial(filtering.scores, log_start=log_start, ends=want == "states")
+        if self.in_logs and isinstance(recursion, ByEmitters):  # Its width may be what failed.
+            dense = ByMatmul(recursion.form, recursion.space, tokens)  # pyright: ignore[reportArgumentType]
+            found = lax.cond(
+                unvmap_all(recursion.suits), lambda: score(recursion), lambda: score(dense)
+            )
+        else:
+            found = score(recursion)
+        if want == "scores":
+            return found
+        # A task that is ruled out has weight zero from there on, so any valid state will do.
+        kept = ((tokens[:, :1] == PAD) | jnp.isneginf(found.log_likelihoods.total))[..., None]
+        states = jax.vmap(form.state)(log_normalize(found.state))
+        states = jax.tree.map(lambda x, y: jnp.where(kept, x, y.astype(x.dtype)), start, states)
+        return found._replace(state=states)
+
+    def algorithm(self, num_tokens: int) -> Callable[[Any, Space, Texts], Recursion]:
+        """The class of the recursion that reads a batch of so many tokens in all."""
+        if isinstance(self.form, EdgesEmit):
+            return ByWords
+        tasks, states, vocab_size = self.form.log_emissions.shape
+        if self.form.width:
+            # The packed table must fit, and cost less to make than the matmuls that it saves.
+            packed = vocab_size * self.form.width
+            if tasks * states * packed <= MAX_OPERATOR_ELEMENTS and packed <= num_tokens * states:
+                return ByEmitters
+        few = states - self.form.restarts <= _FEW_STATES
+        fits = tasks * vocab_size * states**2 <= MAX_OPERATOR_ELEMENTS
+        return ByWords if few and fits else ByMatmul
+
+    def fallback(self) -> Solver:
+        return dataclasses.replace(self, in_logs=True)
+
+    def memory(self, want: Want, length: int) -> int:
+        if want in ("smoothed", "best"):
+            return 4 * length * self._states
+        matrix = self._states**2 if isinstance(self.form, EdgesEmit) else 0
+        laws = self.process.vocab_size * (want == "predictions")
+        return 8 + 6 * self.state_size + 3 * (laws + matrix)
+
+    def operations(self, want: Want) -> int:
+        width = (isinstance(self.form, StatesEmit) and self.form.width) or self._states
+        laws = self.process.vocab_size * (want == "predictions")
+        return self.process.num_tasks * width * (width + laws)
+
+    def along(
+        self,
+        steps: Steps,
+        observe: Callable[[RunningSum, State, Steps], T],
+        log_prior: Any = None,
+        start: State = None,
+    ) -> tuple[RunningSum, State, T]:
+        if window := self._window(*steps.y.shape):
+            first = self.opening(steps, log_prior, start)
+            return in_windows(self.process, self.form, first, steps.y, observe, window)
+        return super().along(steps, observe, log_prior, start)
+
+    def chain(self, steps: Steps, restarts: Restarts = None) -> Chain:
+        form, ids = self._form, jnp.maximum(steps.y, 0).T
+        if isinstance(form, EdgesEmit):
+            return Chain.of_matrices(
+                form.log_initial, ids, partial(take, form.log_edges.swapaxes(0, 1))
+            )
+        moves, emissions = form.log_transitions, jnp.moveaxis(form.log_emissions, 2, 0)
+        back, tasks = moves.mT, jnp.arange(len(moves))[None]
+        return Chain(
+            form.log_initial,
+            ids,
+            total=lambda x, token: log_matmul_exactly(x, moves[None]) + take(emissions, token),
+            best=lambda x, token: max_plus(x, moves[None]) + take(emissions, token),
+            into=lambda state, _: take(back, tasks, state),
+            emitted=partial(take, emissions),
+        )
+
+    def restarting(self, process: Any) -> Solver:
+        execution, form = self.execution._replace(parallel_in_time=False), self.form.restarting()
+        return dataclasses.replace(self, process=process, execution=execution, form=form)
+
+    @property
+    def _states(self) -> int:
+        return self.form.log_initial.shape[1]
+
+    @property
+    def _form(self) -> Form:
+        return jax.tree.map(lambda x: x.astype(float_dtype()) if eqx.is_array(x) else x, self.form)
+
+    def _recurs(self, want: Want, batch: int, time: int) -> bool:
+        """Whether a recursion serves, and there are enough tokens to repay making its tables."""
+        if want in ("smoothed", "best") or self._window(batch, time):
+            return False
+        if want in ("scores", "states"):
+            return want == "scores" or (time > 1 and batch > 0)
+        return not self.in_logs and batch * (time - 1) >= self._states // 8
+
+    def _window(self, batch: int, time: int) -> int:
+        """How many tokens are filtered at once, or 0 for one after another."""
+        lanes, states = batch * self.process.num_tasks, self._states
+        suits = jax.default_backend() != "cpu" and time >= _LONG and lanes * states**3 <= _IDLE
+        asked = self.execution.parallel_in_time
+        if time < 2 or not lanes or not (suits if asked is None else asked):
+            return 0
+        cost = lanes * (states**3 + 8 * states**2 + 4 * self.process.vocab_size + 32)
+        return max(2, min(self.execution.room // cost, time, _LONGEST_WINDOW))

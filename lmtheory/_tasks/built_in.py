@@ -1,0 +1,22 @@
+"""What the built-in families share."""
+
+from typing import Any
+
+from .._interface.tasks import AbstractTasks
+from .._numerics.laws import Lawful
+
+
+class AbstractBuiltInTasks(AbstractTasks, Lawful):
+    """A family whose tables an optimiser may move, and which the project's own tests check."""
+
+    def check_contract(self) -> None:
+        """Nothing, since the check would cost every new language a trace and a compilation."""
+
+
+def check_tasks(tasks: Any) -> None:
+    if not isinstance(tasks, AbstractTasks):
+        raise TypeError(
+            "tasks must be a family such as lt.NGramTasks or lt.HMMTasks, but is a "
+            f"{type(tasks).__name__}."
+        )
+    tasks.check_contract()

@@ -1,0 +1,45 @@
+"""The interface for processes and solvers, on which every built-in family is written.
+
+A *process* says what the law is, one step at a time. A *solver* says how to read a batch under it,
+and is optional. A `Reader` gives the exact Bayesian answers for any process, as `lt.Language` does
+for text. The page "Processes and solvers" shows how these fit together.
+"""
+
+from ._execution.options import Execution
+from ._interface.chain import Chain
+from ._interface.laws import AbstractLaw, Categorical, Moments, Normal
+from ._interface.process import AbstractProcess
+from ._interface.solver import Solver
+from ._interface.steps import Request, Solution, Steps
+from ._numerics.sums import RunningSum
+from ._numerics.underflow import trusted
+from ._reader.operations import Forecast
+from ._reader.reader import Reader, StepStream
+from ._solvers.hmm.solver import HMMSolver
+from ._solvers.lookup import LookupSolver
+from ._solvers.rows import RowsSolver, sweep
+from ._storage.saving import saved_as
+
+__all__ = [
+    "AbstractLaw",
+    "AbstractProcess",
+    "Categorical",
+    "Chain",
+    "Execution",
+    "Forecast",
+    "HMMSolver",
+    "LookupSolver",
+    "Moments",
+    "Normal",
+    "Reader",
+    "Request",
+    "RowsSolver",
+    "RunningSum",
+    "Solution",
+    "Solver",
+    "StepStream",
+    "Steps",
+    "saved_as",
+    "sweep",
+    "trusted",
+]
