@@ -16,7 +16,7 @@ from harness import print_row
 from scipy.special import log_softmax
 
 import lmtheory as lt
-from lmtheory._evaluation.intervals import with_intervals
+from lmtheory._statistics.intervals import with_intervals
 
 FAMILIES = tomllib.loads(Path(__file__).with_name("prompt_tasks.toml").read_text("utf-8")).values()
 IN_HEADERS, SHOWN = 2, 3

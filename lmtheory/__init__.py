@@ -6,7 +6,7 @@ starts without waiting for JAX.
 
 import lazy_loader
 
-from ._numerics import forking as _forking  # noqa: F401  It must be there to see a fork.
+from . import _forking  # noqa: F401  It must be there to see a fork.
 
 __version__ = "0.3.0"
 

@@ -203,7 +203,7 @@ def test_larger_cells_serve_only_a_process_that_forgets(monkeypatch):
     moves, emissions = [[0.6, 0.4], [0.3, 0.7]], [[0.8, 0.2], [0.2, 0.8]]
     forgetful = lt.Language(lt.HMMTasks([[0.5, 0.5]], [moves], [emissions]))
     expected = lt.bayes_loss(forgetful, 1000)
-    monkeypatch.setattr("lmtheory._evaluation.belief_states.MAX_NODES", 600)
+    monkeypatch.setattr("lmtheory._searches.belief_states.MAX_NODES", 600)
     np.testing.assert_allclose(lt.bayes_loss(forgetful, 1000), expected, atol=1e-5)
     moves, emissions = [[1 - 1e-5, 0, 1e-5], [0, 1, 0], [0, 0, 1]], np.eye(2)[[0, 0, 1]]
     with pytest.raises(ValueError, match="distinct states"):

@@ -201,7 +201,7 @@ def test_the_small_processes_have_their_published_figures(dtype):
 def test_the_loss_is_among_texts_that_go_on_and_too_many_states_are_refused(monkeypatch):
     ending = lt.Language(lt.NGramTasks([[0.25, 0.75]]), eos=0)
     assert_close(lt.bayes_loss(ending, 3), [stats.entropy([0.25, 0.75])] * 3)
-    monkeypatch.setattr("lmtheory._evaluation.belief_states.MAX_NODES", 100)
+    monkeypatch.setattr("lmtheory._searches.belief_states.MAX_NODES", 100)
     with pytest.raises(ValueError, match=r"within 4 tokens.*Lower the length"):
         lt.bayes_loss(lt.zoo.mess3(), 50)
 

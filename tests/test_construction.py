@@ -14,7 +14,7 @@ from scipy.spatial.distance import pdist
 
 import lmtheory as lt
 from lmtheory._numerics.logspace import with_x64
-from lmtheory.nn._paper_scales import log10_gap
+from lmtheory.nn._construction.paper_scales import log10_gap
 
 from .families import assert_close
 from .test_transformer import equations

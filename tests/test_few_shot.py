@@ -12,7 +12,7 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory._evaluation import curves
-from lmtheory._evaluation.intervals import quantile_with_intervals, with_intervals
+from lmtheory._statistics.intervals import quantile_with_intervals, with_intervals
 
 from . import oracles
 from .families import assert_close, coins, draw

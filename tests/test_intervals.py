@@ -8,8 +8,8 @@ from scipy import stats
 
 import lmtheory as lt
 from lmtheory import regression as rg
-from lmtheory._evaluation.intervals import quantile_with_intervals, with_intervals
 from lmtheory._numerics.logspace import with_x64
+from lmtheory._statistics.intervals import quantile_with_intervals, with_intervals
 
 from .families import coins
 

@@ -8,7 +8,9 @@ from pathlib import Path
 import lmtheory
 
 LAYERS = [
+    ["_forking"],
     ["_numerics"],
+    ["_arguments"],
     ["_storage", "_execution"],
     ["_text"],
     ["_interface"],
@@ -17,7 +19,8 @@ LAYERS = [
     ["extend"],
     ["_tasks"],
     ["_language"],
-    ["_evaluation", "testing"],
+    ["_predictors", "_statistics", "testing"],
+    ["_searches", "_evaluation"],
     ["paths", "markov", "nn"],
     ["zoo", "pretrained", "regression"],
     ["theory"],
@@ -30,7 +33,8 @@ RANK = {package: rank for rank, layer in enumerate(LAYERS) for package in layer}
 ROOT = Path(lmtheory.__file__).parent
 TREES = {
     path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text("utf-8"))
-    for path in ROOT.glob("*/**/*.py")
+    for path in ROOT.glob("**/*.py")
+    if path.parent != ROOT or not path.name.startswith("__")
 }
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory.nn import _train
+from lmtheory.nn._training import train as _train
 
 from . import released
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory._evaluation import teaching
+from lmtheory._searches import teaching
 
 HEADS = np.array([0.8, 0.5, 0.3])
 COINS = lt.NGramTasks(np.stack([HEADS, 1 - HEADS], axis=1), order=0)

@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import lmtheory as lt
-from lmtheory._evaluation import reachable
 from lmtheory._numerics.logspace import with_x64
+from lmtheory._searches import reachable
 
 from . import families, oracles
 from .families import TASKS, VOCAB, assert_close, laws

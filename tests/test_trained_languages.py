@@ -147,7 +147,7 @@ def test_an_alpha_far_out_of_range_still_gives_a_law(float32):
 
 
 def test_a_law_keeps_every_bit_and_is_not_copied(dtype):
-    from lmtheory._numerics.laws import as_laws, lawful
+    from lmtheory._arguments.parameters import as_laws, lawful
 
     for name in "trigram", "sparse-hmm", "edge-hmm", "table":
         tasks = jax.tree.map(lambda x: jax.device_put(np.array(x)), draw(name)[0].tasks())

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from .. import pretrained
-from .._evaluation.teaching import log_of_target
+from .._searches.teaching import log_of_target
 from .._text.names import find
 from ..pretrained.internal import counts_outputs, read_in_parts, written
 from .output import finite, print_table

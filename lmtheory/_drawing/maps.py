@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from .._numerics.limits import choice
-from .._numerics.tables import TableLike, as_known_table, check_shape
+from .._arguments.limits import choice
+from .._arguments.tables import TableLike, as_known_table, check_shape
 from .._text.columns import column_of, distinct, numbers_of
 from .style import STYLES, Axes, axes, finish
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._numerics.tables import TableLike, as_known_table, check_shape
+from .._arguments.tables import TableLike, as_known_table, check_shape
 from .style import Axes, axes
 
 _CORNERS = np.array([[0, 0], [1, 0], [0.5, 0.75**0.5]])

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .._numerics.limits import require
+from .._arguments.limits import require
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

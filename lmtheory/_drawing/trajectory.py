@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._arguments.tables import TableLike, as_known_table
 from .._language.language import Language
-from .._numerics.tables import TableLike, as_known_table
 from .._reader.posterior import Posterior
 from .._text.tokens import PAD
 from .._text.vocabulary import Text

@@ -1,1 +1,1 @@
-"""Predictors other than the Bayes reader, and the ways to hold one against it."""
+"""Few-shot prompts, their curves, and which strategy a model follows."""

@@ -7,19 +7,25 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import counts, require
+from .._arguments.tables import Table
 from .._language.language import Language
 from .._language.stream import Stream
-from .._numerics.limits import counts, require
 from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.tables import Table
 from .._numerics.ties import tied_for_best
+from .._predictors.parts import in_parts
+from .._predictors.predictor import (
+    Predictor,
+    mass_outside,
+    predictions,
+    relative_entropy,
+    require_predictor,
+)
 from .._reader.errors import ImpossibleEvidence
+from .._statistics.intervals import check_confidence, with_intervals
 from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
 from .fewshot import PromptSet
-from .intervals import check_confidence, with_intervals
-from .parts import in_parts
-from .predictor import Predictor, mass_outside, predictions, relative_entropy, require_predictor
 
 _TOKENS_PER_CALL = 2**18
 

@@ -9,15 +9,15 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import check_power, check_size, count, require
+from .._arguments.parameters import lawful
+from .._arguments.tables import Table, namespace, on_device
+from .._execution.compiling import compiled
 from .._interface.process import require_length
 from .._interface.structure import TextStructure
 from .._language import naming
 from .._language.language import Language
-from .._numerics.compiling import compiled
 from .._numerics.draws import as_key, categorical
-from .._numerics.laws import lawful
-from .._numerics.limits import check_power, check_size, count, require
-from .._numerics.tables import Table, namespace, on_device
 from .._numerics.ties import first_maximum, tied_for_best
 from .._text.prompt import Prompt
 from .._text.tokens import Tokens

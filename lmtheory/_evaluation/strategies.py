@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._arguments.tables import is_traced
 from .._language.language import Language
-from .._numerics.tables import is_traced
+from .._predictors.predictor import Predictor, kl, mass_outside, predictions
+from .._statistics import simplex
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, combine
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, as_batch, as_tokens
 from .._text.vocabulary import Text
-from . import simplex
-from .intervals import with_intervals
-from .predictor import Predictor, kl, mass_outside, predictions
 
 
 class StrategyWeights(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
-from .._numerics.devices import along, place
+from .devices import along, place
 from .tile import Tile
 
 T = TypeVar("T")

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array
 
 from .._numerics.arrays import in_pieces, size_of
-from .._numerics.devices import place
+from .devices import place
 from .options import Execution
 from .placement import Placement
 from .tile import Tile

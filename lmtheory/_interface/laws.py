@@ -5,9 +5,9 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from .._arguments.module import Module
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import finite_max, float_dtype, log_normalize
-from .._numerics.module import Module
 
 
 class AbstractLaw(Module):

@@ -8,8 +8,8 @@ import equinox as eqx
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.module import Module
 from .._execution.options import Execution
-from .._numerics.module import Module
 from .laws import AbstractLaw
 from .solver import Solver
 from .steps import State, Steps

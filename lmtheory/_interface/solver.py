@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._arguments.limits import check_work
 from .._execution import retry
 from .._execution.options import Execution
 from .._numerics.arrays import in_dtypes_of, select, size_of
-from .._numerics.limits import check_work
 from .._numerics.logspace import float_dtype
 from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum

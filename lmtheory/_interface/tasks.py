@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import count, require
+from .._arguments.parameters import lawful
+from .._arguments.tables import is_traced, normalized
 from .._execution.options import Execution
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
-from .._numerics.laws import lawful
-from .._numerics.limits import count, require
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
-from .._numerics.tables import is_traced, normalized
 from .._text.tokens import PAD
 from .laws import Categorical
 from .process import AbstractProcess

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.module import replaced
 from .._execution.options import Execution
-from .._numerics.module import replaced
 from .solver import Solver
 from .steps import State
 from .structure import TextStructure

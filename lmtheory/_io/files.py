@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import extend, markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
-from .._evaluation import counts, dirichlet  # noqa: F401
-from .._numerics.limits import PrecisionError
+from .._arguments.limits import PrecisionError
 from .._storage import container, saving
 from . import handwritten
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from .._arguments.limits import check_power, check_size
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
-from .._numerics.limits import check_power, check_size
 from .._tasks.change_point import ChangePointTasks
 from .._tasks.context_tree import ContextTreeTasks
 from .._tasks.delimited import Delimited

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.limits import check_size
-from .._numerics.tables import normalized
+from .._arguments.limits import check_size
+from .._arguments.tables import normalized
 from .._text.documents import number, show
 from .._text.names import canonical, quote, suggest
 from .._text.vocabulary import Vocabulary

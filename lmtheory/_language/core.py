@@ -6,10 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._execution.compiling import compiled
 from .._interface.steps import State, Steps, Texts
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
-from .._numerics.compiling import compiled
 from .._numerics.logspace import log_normalize
 from .._numerics.sums import RunningSum
 from .._reader import cursor, operations

@@ -10,19 +10,19 @@ import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._interface.process import count_beliefs, require_length
-from .._interface.tasks import AbstractTasks
-from .._numerics.arrays import size_of
-from .._numerics.draws import as_key
-from .._numerics.limits import check_size, count
-from .._numerics.module import replaced
-from .._numerics.precision import warn_of_evidence
-from .._numerics.rows import joined, trimmed
-from .._numerics.tables import (
+from .._arguments.limits import check_size, count
+from .._arguments.module import replaced
+from .._arguments.precision import warn_of_evidence
+from .._arguments.tables import (
     TableLike,
     is_traced,
     log_table,
 )
+from .._execution.rows import joined, trimmed
+from .._interface.process import count_beliefs, require_length
+from .._interface.tasks import AbstractTasks
+from .._numerics.arrays import size_of
+from .._numerics.draws import as_key
 from .._reader import cursor, operations
 from .._reader.bayes import AbstractBayes, core_of
 from .._reader.errors import raise_if_impossible

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.containers import as_list
+from .._arguments.module import replaced
+from .._arguments.tables import as_parameter, namespace
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._interface.wrapped import AbstractWrappedTasks
-from .._numerics.containers import as_list
-from .._numerics.module import replaced
-from .._numerics.tables import as_parameter, namespace
 from .._tasks.delimited import Delimited
 from .._tasks.union import UnionTasks
 from .._text.axes import AbstractLabelled, in_order_of, labels_in, unlabelled

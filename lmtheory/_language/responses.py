@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import WORKING_ELEMENTS, check_power, check_size, count
+from .._execution.compiling import compiled
 from .._interface.laws import Categorical
 from .._numerics.arrays import size_of
-from .._numerics.compiling import compiled
-from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, count
 from .._numerics.sums import RunningSum
 from .._reader.cursor import Cursor, ahead, flat
 from .._text.tokens import PAD

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Int, PRNGKeyArray
 
+from .._execution.compiling import compiled
+from .._execution.devices import place
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_pieces, size_of
-from .._numerics.compiling import compiled
-from .._numerics.devices import place
 from .._numerics.draws import categorical
 from .._text.tokens import PAD
 from .core import TextCore

@@ -8,13 +8,13 @@ from typing import Any, Generic, Protocol, TypeVar, cast, final, runtime_checkab
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
+from .._arguments.module import Module
+from .._arguments.precision import warn_of_evidence, warn_of_tokens
+from .._arguments.tables import is_traced
+from .._execution.compiling import compiled
+from .._execution.rows import joined, on_rows, row_bucket, rows_of, stays_on_devices
 from .._interface.process import require_length
-from .._numerics.compiling import compiled
 from .._numerics.logspace import float_dtype
-from .._numerics.module import Module
-from .._numerics.precision import warn_of_evidence, warn_of_tokens
-from .._numerics.rows import joined, on_rows, row_bucket, rows_of, stays_on_devices
-from .._numerics.tables import is_traced
 from .._reader import cursor
 from .._reader.bayes import core_of
 from .._reader.cursor import Cursor

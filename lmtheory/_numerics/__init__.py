@@ -1,1 +1,1 @@
-"""Log-space arithmetic, probability tables, random draws and limits."""
+"""Arithmetic on probabilities and their logs, and random draws."""

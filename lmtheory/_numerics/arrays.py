@@ -1,14 +1,29 @@
-"""Small array idioms that the kernels share."""
+"""Small array idioms that the solvers share."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import Any, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jaxtyping import Array, Bool, Int, Shaped
 
 T = TypeVar("T")
+
+Table: TypeAlias = np.ndarray | Array
+"""float64 on the host when the values are known, and a tracer when they are not."""
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def namespace(*arrays: Any) -> ModuleType:
+    """NumPy for known values, which then compile nothing, and `jax.numpy` under a trace."""
+    return jnp if is_traced(arrays) else np
 
 
 def take(table: Array, *index: Int[Array, "..."] | int | slice) -> Array:

@@ -10,8 +10,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, UInt32
 
+from .._forking import require_threads
 from .arrays import take
-from .forking import require_threads
 from .logspace import finite_max, float_dtype
 
 Words: TypeAlias = tuple[UInt32[Array, "..."], UInt32[Array, "..."]]

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Float
 
-from .tables import Table, namespace
+from .arrays import Table, namespace
 
 
 def tied_for_best(values: Float[Table, "*batch option"], magnitude: Any = None) -> Any:

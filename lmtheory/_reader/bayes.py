@@ -9,16 +9,16 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding
 from jaxtyping import Array, Float
 
+from .._arguments.limits import count, require
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, Lawful, as_laws, lawful
+from .._arguments.tables import log_table
+from .._execution.compiling import compiled
+from .._execution.devices import in_force, place
 from .._execution.options import Execution
 from .._execution.placement import Placement, placement_of, split
+from .._forking import require_threads
 from .._interface.process import map_blocks
-from .._numerics.compiling import compiled
-from .._numerics.devices import in_force, place
-from .._numerics.forking import require_threads
-from .._numerics.laws import LAWS, Lawful, as_laws, lawful
-from .._numerics.limits import count, require
-from .._numerics.module import replaced
-from .._numerics.tables import log_table
 from .core import Core
 from .sharding import split_over
 

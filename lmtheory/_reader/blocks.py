@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.parameters import lawful
 from .._execution.options import Execution
 from .._execution.placement import Placement
 from .._execution.tile import Tile
@@ -18,7 +19,6 @@ from .._interface.process import AbstractProcess
 from .._interface.solver import Solver, completed, solved
 from .._interface.steps import Request, Solution, State, Steps, Want
 from .._numerics.arrays import size_of
-from .._numerics.laws import lawful
 from .._numerics.logspace import finite_max, float_dtype, logsumexp
 from .._numerics.sums import RunningSum, side_by_side
 from .._solvers.rows import mixture

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.module import Module, replaced
 from .._execution.options import Execution
 from .._execution.placement import Placement
 from .._interface.process import AbstractProcess, has_hidden_states
 from .._interface.steps import Solution, State, Steps, Want
 from .._numerics.logspace import float_dtype
-from .._numerics.module import Module, replaced
 from .._numerics.sums import side_by_side
 from .._text.tokens import PAD
 from .blocks import Attempt, Block, all_ok

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._execution.compiling import compiled
 from .._execution.tile import Tile
 from .._interface.laws import AbstractLaw
 from .._interface.steps import State
-from .._numerics.compiling import compiled
 from .._numerics.logspace import logsumexp
 from .._numerics.sums import RunningSum
 from .blocks import Block, Ok, merged, stacked, with_prior

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Array, Bool
 
-from .._numerics.tables import is_traced
+from .._arguments.tables import is_traced
 from .._text.tokens import locate
 
 

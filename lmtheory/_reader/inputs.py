@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arguments.series import as_numbers, finite_steps, require_one_order
+from .._arguments.tables import Table, is_traced, namespace
 from .._interface.laws import Categorical
 from .._interface.process import AbstractProcess
 from .._interface.steps import Steps
-from .._numerics.series import as_numbers, finite_steps, require_one_order
-from .._numerics.tables import Table, is_traced, namespace
 from .._text.tokens import locate
 
 

@@ -7,15 +7,15 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.containers import require_no_names
+from .._arguments.limits import check_size, require
+from .._arguments.module import Module
+from .._arguments.series import as_numbers
+from .._arguments.tables import TableLike, is_traced, log_table, namespace
+from .._execution.rows import on_flat
 from .._interface.process import AbstractProcess, count_beliefs, require_length
 from .._interface.steps import Steps
 from .._interface.tasks import AbstractTasks
-from .._numerics.containers import require_no_names
-from .._numerics.limits import check_size, require
-from .._numerics.module import Module
-from .._numerics.rows import on_flat
-from .._numerics.series import as_numbers
-from .._numerics.tables import TableLike, is_traced, log_table, namespace
 from .._storage.saving import saved_as
 from .._text.tokens import broadcast_batches
 from . import cursor, operations

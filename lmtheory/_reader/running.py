@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import jax
 import numpy as np
 
+from .._arguments.module import replaced
+from .._arguments.tables import is_traced
 from .._execution import cores, retry
+from .._execution.compiling import compiled
 from .._interface.steps import Steps, Want
-from .._numerics.compiling import compiled
-from .._numerics.module import replaced
-from .._numerics.tables import is_traced
 from .blocks import Ok
 from .core import Core
 

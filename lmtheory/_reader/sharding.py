@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from jax.sharding import Mesh
 
-from .._numerics.devices import Devices, as_mesh
-from .._numerics.tables import is_traced
+from .._arguments.tables import is_traced
+from .._execution.devices import Devices, as_mesh
 
 T = TypeVar("T")
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checka
 
 import numpy as np
 
-from .._numerics.laws import Lawful, lawful
-from .._numerics.limits import MAX_ELEMENTS, require
-from .._numerics.tables import SavedLogs, is_traced
+from .._arguments.limits import MAX_ELEMENTS, require
+from .._arguments.parameters import Lawful, lawful
+from .._arguments.tables import SavedLogs, is_traced
 from .container import Tensors
 
 C = TypeVar("C", bound=type)

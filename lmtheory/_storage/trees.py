@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.tables import is_traced
+from .._arguments.tables import is_traced
 from .container import Tensors
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from .._arguments.parameters import Lawful
 from .._interface.tasks import AbstractTasks
-from .._numerics.laws import Lawful
 
 
 class AbstractBuiltInTasks(AbstractTasks, Lawful):

@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.containers import require_no_names
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
-from .._numerics.containers import require_no_names
 from .._numerics.draws import categorical
-from .._numerics.laws import LAWS, lawful
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
 from .._text.tokens import PAD
 from ..extend import (
     Execution,

@@ -17,16 +17,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._interface.structure import TextStructure
-from .._interface.tasks import AbstractTasks
-from .._numerics.arrays import take
-from .._numerics.draws import categorical
-from .._numerics.fast_log import fast_log
-from .._numerics.laws import LAWS, lawful, read_with
-from .._numerics.limits import check_size, count
-from .._numerics.logspace import float_dtype
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.limits import check_size, count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful, read_with
+from .._arguments.tables import (
     SavedLogs,
     as_parameter,
     log_coins,
@@ -34,6 +28,12 @@ from .._numerics.tables import (
     log_table,
     one_each,
 )
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
+from .._numerics.arrays import take
+from .._numerics.draws import categorical
+from .._numerics.fast_log import fast_log
+from .._numerics.logspace import float_dtype
 from ..extend import (
     Categorical,
     Execution,

@@ -8,17 +8,11 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._interface.structure import TextStructure
-from .._interface.tasks import AbstractTasks
-from .._interface.wrapped import AbstractWrappedTasks, bare
-from .._numerics.arrays import select
-from .._numerics.containers import require_no_names
-from .._numerics.draws import categorical
-from .._numerics.laws import LAWS, lawful
-from .._numerics.limits import count
-from .._numerics.logspace import log_normalize, logaddexp
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.containers import require_no_names
+from .._arguments.limits import count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import (
     SavedLogs,
     TableLike,
     log_coin,
@@ -26,6 +20,12 @@ from .._numerics.tables import (
     namespace,
     probability,
 )
+from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import AbstractWrappedTasks, bare
+from .._numerics.arrays import select
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_normalize, logaddexp
 from .._text.tokens import PAD
 from ..extend import (
     Execution,

@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import check_size, check_work, count, counts
+from .._arguments.module import replaced
+from .._arguments.tables import SavedLogs, as_parameter, log_positives, one_each
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.limits import check_size, check_work, count, counts
 from .._numerics.logspace import float_dtype
-from .._numerics.module import replaced
-from .._numerics.tables import SavedLogs, as_parameter, log_positives, one_each
 from ..extend import (
     Categorical,
     Execution,

@@ -6,12 +6,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.arrays import take
-from .._numerics.draws import categorical
-from .._numerics.laws import LAWS, lawful, laws_over
-from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful, laws_over
+from .._arguments.tables import (
     TableLike,
     as_parameter,
     check_shape,
@@ -19,6 +16,9 @@ from .._numerics.tables import (
     log_laws,
     log_table,
 )
+from .._numerics.arrays import take
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._text.axes import Order
 from ..extend import (
     Execution,

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count
+from .._arguments.module import replaced
+from .._arguments.parameters import lawful
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_pieces, size_of
-from .._numerics.laws import lawful
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count
-from .._numerics.module import replaced
 from .._text.axes import labels_in
 from ..extend import (
     saved_as,

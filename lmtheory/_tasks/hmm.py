@@ -8,12 +8,9 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.arrays import take
-from .._numerics.draws import categorical
-from .._numerics.laws import LAWS, lawful
-from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import (
     Table,
     TableLike,
     as_parameter,
@@ -23,6 +20,9 @@ from .._numerics.tables import (
     log_laws,
     log_table,
 )
+from .._numerics.arrays import take
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._text.axes import Order
 from ..extend import (
     Execution,

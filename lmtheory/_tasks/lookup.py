@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.module import replaced
+from .._arguments.parameters import lawful
+from .._arguments.tables import SavedLogs
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.laws import lawful
-from .._numerics.module import replaced
-from .._numerics.tables import SavedLogs
 from .._text.axes import Order
 from ..extend import (
     Execution,

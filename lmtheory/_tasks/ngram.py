@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from .._numerics.laws import LAWS, lawful
-from .._numerics.limits import count
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.limits import count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import (
     SavedLogs,
     Table,
     TableLike,

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.limits import MAX_ELEMENTS, check_size, check_work
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select, size_of, take
 from .._numerics.fast_log import fast_log
-from .._numerics.limits import MAX_ELEMENTS, check_size, check_work
 from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.ties import first_maximum
 from .._numerics.underflow import Faint, least_finite

@@ -11,12 +11,14 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import SavedLogs, TableLike, log_coins, log_table, one_each
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_dtypes_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
-from .._numerics.laws import LAWS, lawful
 from .._numerics.logspace import (
     HIGHEST,
     float_dtype,
@@ -24,8 +26,6 @@ from .._numerics.logspace import (
     logaddexp,
     logsumexp,
 )
-from .._numerics.module import replaced
-from .._numerics.tables import SavedLogs, TableLike, log_coins, log_table, one_each
 from .._numerics.underflow import Faint, least_finite
 from .._text.labelled import by_name
 from ..extend import (

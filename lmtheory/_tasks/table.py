@@ -7,9 +7,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._arguments.parameters import LAWS, lawful
+from .._arguments.tables import SavedLogs, TableLike, as_parameter, check_shape, entries, log_table
 from .._interface.structure import TextStructure
-from .._numerics.laws import LAWS, lawful
-from .._numerics.tables import SavedLogs, TableLike, as_parameter, check_shape, entries, log_table
 from .._text.axes import with_saved_labels
 from ..extend import (
     saved_as,

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.module import replaced
 from .._interface.process import has_hidden_states
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.logspace import float_dtype
-from .._numerics.module import replaced
 from .._text.tokens import PAD
 from ..extend import (
     saved_as,

@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from .._numerics.containers import labels_of
-from .._numerics.module import Module, replaced
-from .._numerics.tables import Logs
+from .._arguments.containers import labels_of
+from .._arguments.module import Module, replaced
+from .._arguments.tables import Logs
 from .names import canonical, quote, suggest
 
 T = TypeVar("T")

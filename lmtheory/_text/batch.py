@@ -12,9 +12,9 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from .._numerics.precision import MOST_TOKENS, warn_of_tokens
-from .._numerics.rows import filled, row_bucket, trimmed
-from .._numerics.tables import is_traced
+from .._arguments.precision import MOST_TOKENS, warn_of_tokens
+from .._arguments.tables import is_traced
+from .._execution.rows import filled, row_bucket, trimmed
 from .tokens import PAD, Ragged, Tokens, lengths, longest, pad_to, stack
 
 T = TypeVar("T")

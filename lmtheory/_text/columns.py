@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .._numerics.limits import require
+from .._arguments.limits import require
 from .names import quote, suggest
 
 Columns: TypeAlias = dict[str, np.ndarray]

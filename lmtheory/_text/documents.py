@@ -8,7 +8,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, TypeVar
 
-from .._numerics.limits import MAX_ELEMENTS
+from .._arguments.limits import MAX_ELEMENTS
 from .._storage.text import one_line, read_text
 from .names import quote, suggest
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._numerics.containers import labels_of
-from .._numerics.tables import Logs
+from .._arguments.containers import labels_of
+from .._arguments.tables import Logs
 from .axes import Axis, aligned, rank_of
 from .names import canonical, find, quote
 

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence, Set
 
-from .._numerics.limits import count
+from .._arguments.limits import count
 
 _MOST_COMPARED = 10_000
 _MOST_LISTED = 24

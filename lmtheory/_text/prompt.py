@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from .._numerics.containers import as_list
+from .._arguments.containers import as_list
 from .tokens import PAD, as_ids
 
 Part: TypeAlias = str | tuple[int, ...]

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from .._numerics.containers import as_list
-from .._numerics.limits import check_size
-from .._numerics.tables import as_array, is_traced, namespace
+from .._arguments.containers import as_list
+from .._arguments.limits import check_size
+from .._arguments.tables import as_array, is_traced, namespace
 
 PAD = -1
 """The id that fills a sequence on the right."""

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from .._numerics.containers import as_list
-from .._numerics.limits import choice
-from .._numerics.tables import is_traced
+from .._arguments.containers import as_list
+from .._arguments.limits import choice
+from .._arguments.tables import is_traced
 from .characters import MARKS_OR_CHARACTERS, UNKNOWN, is_character, split, written
 from .names import as_names, canonical, in_order, quote, require_distinct, suggest
 from .prompt import Joined, Part, Prompt

@@ -6,11 +6,11 @@ import numpy as np
 from jax import random
 
 from .. import nn
+from .._arguments.limits import count
 from .._drawing.maps import patching
 from .._drawing.style import Axes
-from .._evaluation.predictor import kl
-from .._inference.language import Language
-from .._numerics.limits import count
+from .._language.language import Language
+from .._predictors.predictor import kl
 from .._tasks.dirichlet import DirichletTasks
 from .._text.columns import Columns, combine, distinct, numbers_of, rows_where
 from ._report import Experiment, Result, Section, figure, runs_note, spread

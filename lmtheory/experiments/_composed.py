@@ -6,10 +6,10 @@ import numpy as np
 from jax import random
 
 from .. import zoo
+from .._arguments.limits import count
 from .._drawing.style import Axes
-from .._evaluation.intervals import with_intervals
 from .._language.language import Language
-from .._numerics.limits import count
+from .._statistics.intervals import with_intervals
 from .._tasks.dirichlet import DirichletTasks
 from .._tasks.switching import SwitchingTasks
 from .._text.columns import Columns, combine, rows_where

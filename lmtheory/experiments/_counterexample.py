@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import markov
 from .._drawing.style import Axes
-from .._evaluation.intervals import with_intervals
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, numbers_of
 from ._markov import copying_source, sampled_texts
 from ._report import Experiment, Result, Section, figure, lines

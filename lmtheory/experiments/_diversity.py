@@ -7,12 +7,12 @@ import numpy as np
 from jax import random
 
 from .. import zoo
+from .._arguments.limits import counts
 from .._drawing.style import Axes
-from .._evaluation.dirichlet import DirichletPredictor
-from .._evaluation.intervals import with_intervals
-from .._evaluation.predictor import kl
-from .._inference.language import Language
-from .._numerics.limits import counts
+from .._language.language import Language
+from .._predictors.dirichlet import DirichletPredictor
+from .._predictors.predictor import kl
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, distinct, rows_where
 from ._report import ONE_SEED, Experiment, Result, Section, figure, lines
 from ._training import trained

@@ -6,10 +6,10 @@ from typing import Literal
 from jax import random
 
 from .. import zoo
+from .._arguments.limits import choice, counts
 from .._drawing.style import Axes
 from .._evaluation.curves import few_shot_curves
 from .._evaluation.fewshot import sample_prompts
-from .._numerics.limits import choice, counts
 from .._text.columns import Columns, cell, combine
 from ._report import ERROR, Experiment, Result, Section, figure, lines
 

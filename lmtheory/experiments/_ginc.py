@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from jax import random
 
 from .. import zoo
+from .._arguments.limits import counts
 from .._drawing.style import Axes
 from .._evaluation.curves import few_shot_curves
-from .._numerics.limits import counts
 from .._text.columns import Columns, cell, combine, distinct
 from ._report import Experiment, Result, Section, figure, lines
 

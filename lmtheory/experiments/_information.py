@@ -6,9 +6,9 @@ import numpy as np
 from jax import random
 
 from .. import theory, zoo
+from .._arguments.limits import count, counts
 from .._drawing.style import Axes
-from .._evaluation.intervals import with_intervals
-from .._numerics.limits import count, counts
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine
 from ._report import Experiment, Result, Section, figure, lines
 from ._training import trained

@@ -9,9 +9,9 @@ from jax import random
 from jaxtyping import Float, Int
 
 from .. import markov
+from .._arguments.limits import count, counts
 from .._drawing.style import Axes
-from .._evaluation.intervals import quantile_with_intervals
-from .._numerics.limits import count, counts
+from .._statistics.intervals import quantile_with_intervals
 from .._text.columns import Columns, cell, combine, distinct, numbers_of, rows_where
 from ._report import Experiment, Result, Section, figure, lines
 

@@ -6,11 +6,11 @@ import numpy as np
 from jax import random
 
 from .. import nn, zoo
+from .._arguments.limits import count, counts
 from .._drawing.maps import phases
 from .._drawing.style import Axes
-from .._evaluation.seeds import across_seeds
 from .._evaluation.strategies import strategy_weights
-from .._numerics.limits import count, counts
+from .._statistics.seeds import across_seeds
 from .._text.columns import Columns, combine, distinct, rows_where
 from ._report import Experiment, Result, Section, figure, lines, runs_note, spread
 from ._training import DEFAULTS

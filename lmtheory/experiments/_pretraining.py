@@ -7,11 +7,11 @@ import numpy as np
 from jax import random
 
 from .. import zoo
+from .._arguments.limits import choice, count, counts
 from .._drawing.style import Axes
-from .._evaluation.counts import CountPredictor
-from .._evaluation.histories import exact_error
-from .._inference.language import Language
-from .._numerics.limits import choice, count, counts
+from .._language.language import Language
+from .._predictors.counts import CountPredictor
+from .._searches.histories import exact_error
 from .._tasks.table import TableTasks
 from .._text.columns import Columns, cell, combine, distinct, rows_where
 from ._report import Experiment, Result, Section, figure, lines

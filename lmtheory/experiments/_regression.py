@@ -7,9 +7,9 @@ import numpy as np
 from jax import random
 
 from .. import nn, regression
+from .._arguments.limits import choice, counts
 from .._drawing.style import Axes
-from .._evaluation.intervals import with_intervals
-from .._numerics.limits import choice, counts
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, distinct, rows_where
 from ._report import Experiment, Result, Section, figure, lines
 from ._training import DEFAULTS

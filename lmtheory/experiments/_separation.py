@@ -7,10 +7,10 @@ from jax import random
 from jaxtyping import Float, PRNGKeyArray
 
 from .. import paths
+from .._arguments.limits import count, counts
 from .._drawing.style import Axes
-from .._evaluation.intervals import with_intervals
-from .._inference.language import Language
-from .._numerics.limits import count, counts
+from .._language.language import Language
+from .._statistics.intervals import with_intervals
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 from .._text.columns import Columns, combine, distinct, rows_where

@@ -9,12 +9,12 @@ from jax import random
 from jaxtyping import Int, PRNGKeyArray
 
 from .. import paths, zoo
+from .._arguments.limits import count, counts
 from .._drawing.style import Axes
 from .._evaluation.fewshot import best_answers, most_likely
-from .._evaluation.intervals import with_intervals
 from .._language.language import Language
-from .._numerics.limits import count, counts
 from .._numerics.logspace import log_matmul
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, distinct
 from ._report import Experiment, Result, Section, accuracy_at, figure
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import theory
+from .._arguments.limits import counts
 from .._drawing.style import Axes
-from .._inference.language import Language
-from .._numerics.limits import counts
+from .._language.language import Language
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 from .._text.columns import Columns, cell, combine

@@ -9,12 +9,12 @@ from jax import random
 from jaxtyping import Int
 
 from .. import zoo
+from .._arguments.limits import choice, counts
 from .._drawing.style import Axes
 from .._evaluation.curves import few_shot_curves
 from .._evaluation.fewshot import most_likely, sample_prompts
-from .._evaluation.intervals import with_intervals
-from .._evaluation.predictor import Predictor
-from .._numerics.limits import choice, counts
+from .._predictors.predictor import Predictor
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, rows_where
 from .._text.tokens import pad_to
 from ._report import ERROR, ONE_SEED, Experiment, Result, Section, accuracy_at, figure, lines

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.limits import check_power, check_size
-from .._numerics.tables import namespace
+from .._arguments.limits import check_power, check_size
+from .._arguments.tables import namespace
 from ._shift import NotConverged
 from ._source import Source
 

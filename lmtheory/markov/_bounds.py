@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from .._numerics.limits import choice, count, positive, require
+from .._arguments.limits import choice, count, positive, require
 from ._all_windows import martingale
 from ._mixing import LEAST_XI
 from ._shift import NotConverged

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, final
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._numerics.limits import check_size
+from .._arguments.limits import check_size
 from ._classes import Classes, find_classes
 from ._shift import MAX_DENSE, MAX_ENTRIES, sparse_matrix
 from ._stationary import class_laws, gth, not_converged, step_budget

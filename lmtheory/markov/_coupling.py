@@ -6,9 +6,9 @@ import numpy as np
 from jax import random
 from jaxtyping import Bool, PRNGKeyArray
 
+from .._arguments.limits import check_size, count, require
+from .._arguments.tables import conditional
 from .._numerics.draws import as_key
-from .._numerics.limits import check_size, count, require
-from .._numerics.tables import conditional
 from ._mixing import Powers
 from ._sampling import Edges, draw
 from ._shift import MAX_DENSE, MAX_ENTRIES, NotConverged, next_windows

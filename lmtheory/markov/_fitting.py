@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._evaluation.histories import check_length, last_rows
-from .._evaluation.predictor import Predictor
-from .._numerics.limits import check_power
+from .._arguments.limits import check_power
+from .._predictors.predictor import Predictor
+from .._searches.histories import check_length, last_rows
 from .._text.characters import UNKNOWN
 from ._shift import MAX_ENTRIES
 

@@ -10,11 +10,11 @@ import optax
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import count
+from .._arguments.tables import Table, TableLike, conditional, is_traced
 from .._numerics.arrays import select
-from .._numerics.limits import count
 from .._numerics.logspace import float_dtype
 from .._numerics.optimize import State, initial_moments, update
-from .._numerics.tables import Table, TableLike, conditional, is_traced
 from .._numerics.ties import first_maximum
 from ._risk import empirical_risk, losses, model_laws
 from ._windows import Windows, as_windows, frequencies

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.limits import check_size
+from .._arguments.limits import check_size
 from ._chain import Analysis
 from ._shift import (
     MANY_TOKENS,

@@ -5,7 +5,7 @@ from functools import cached_property
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.limits import check_size
+from .._arguments.limits import check_size
 from ._chain import Analysis
 from ._mixing import TIE, Mixing, Powers
 from ._shift import MAX_ENTRIES, MAX_WORK, STEP_OVERHEAD, NotConverged, next_windows

@@ -17,10 +17,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from .._evaluation.predictor import Predictor, predictions
-from .._numerics.limits import check_size, choice, count, require
+from .._arguments.limits import check_size, choice, count, require
+from .._arguments.tables import Table, TableLike, as_table, namespace, normalized
 from .._numerics.logspace import HIGHEST, float_dtype
-from .._numerics.tables import Table, TableLike, as_table, namespace, normalized
+from .._predictors.predictor import Predictor, predictions
 from .._text.axes import aligned, rank_of
 from .._text.labelled import by_name, require_same_tokens
 from ._fitting import all_contexts, check_table

@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
-from .._numerics.compiling import compiled
+from .._arguments.tables import Table
+from .._execution.compiling import compiled
 from .._numerics.draws import Words, bisect
-from .._numerics.tables import Table
 
 _BLOCK = 64
 

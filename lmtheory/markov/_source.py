@@ -10,18 +10,18 @@ from typing import Any, TypeAlias, final
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._evaluation.predictor import Predictor
-from .._language.language import Language
-from .._numerics.draws import as_key
-from .._numerics.forking import require_threads
-from .._numerics.limits import check_power, check_size, choice, count, positive
-from .._numerics.tables import (
+from .._arguments.limits import check_power, check_size, choice, count, positive
+from .._arguments.tables import (
     TableLike,
     as_array,
     as_known_table,
     conditional,
     normalized,
 )
+from .._forking import require_threads
+from .._language.language import Language
+from .._numerics.draws import as_key
+from .._predictors.predictor import Predictor
 from .._storage.saving import saved_as
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks

@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float
 from numpy.lib.stride_tricks import sliding_window_view
 
-from .._numerics.limits import check_power, check_size, count
+from .._arguments.limits import check_power, check_size, count
+from .._arguments.tables import Table, is_traced
 from .._numerics.logspace import float_dtype
-from .._numerics.tables import Table, is_traced
 from .._text.tokens import PAD, Tokens, as_batch, as_ids, require_no_column
 from ._shift import MAX_ENTRIES
 

@@ -1,21 +1,27 @@
 """Transformers: the paper's architecture, built by hand or trained against the exact answer."""
 
-from ._boltzmann import boltzmann
-from ._contextual import ContextualMapping
-from ._editing import Edited, ablated, edited
-from ._export import to_tokenizer, to_transformers
-from ._inspecting import HeadScores, head_contributions, head_scores, logit_lens
-from ._interpolate import interpolate
-from ._layers import Attention, Block, FeedForward
-from ._memorize import MemorizationError, memorize
-from ._paper_scales import PaperMapping, paper_mapping
-from ._patching import patch
-from ._probe import Probe, probe
-from ._separation import Direction, Separation, Tokenwise, separating_direction, separation
-from ._steering import Steering, steer
-from ._train import train
-from ._training import Training, TrainingDiverged
-from ._transformer import Transformer
+from ._construction.contextual import ContextualMapping
+from ._construction.interpolate import interpolate
+from ._construction.memorize import MemorizationError, memorize
+from ._construction.paper_scales import PaperMapping, paper_mapping
+from ._construction.separation import (
+    Direction,
+    Separation,
+    Tokenwise,
+    separating_direction,
+    separation,
+)
+from ._inspection.editing import Edited, ablated, edited
+from ._inspection.inspecting import HeadScores, head_contributions, head_scores, logit_lens
+from ._inspection.patching import patch
+from ._inspection.probe import Probe, probe
+from ._inspection.steering import Steering, steer
+from ._models.boltzmann import boltzmann
+from ._models.export import to_tokenizer, to_transformers
+from ._models.layers import Attention, Block, FeedForward
+from ._models.transformer import Transformer
+from ._training.result import Training, TrainingDiverged
+from ._training.train import train
 
 __all__ = [
     "Attention",

@@ -1,13 +1,13 @@
 """What the layers above may use beside the public names. None of it is promised to users."""
 
-from ._causality import cut_points, require_unmoved
-from ._contextual import all_sequences
-from ._data import in_halves
-from ._layers import Hook, Matmul, unhooked
-from ._optimizer import widened
-from ._separation import greatest_norm, least_gap
-from ._sites import Edits, Recorder, by_length
-from ._sites import checked as checked_edits
+from ._construction.contextual import all_sequences
+from ._construction.separation import greatest_norm, least_gap
+from ._models.layers import Hook, Matmul, unhooked
+from ._models.sites import Edits, Recorder, by_length
+from ._models.sites import checked as checked_edits
+from ._training.causality import cut_points, require_unmoved
+from ._training.data import in_halves
+from ._training.optimizer import widened
 
 __all__ = [
     "Edits",

@@ -7,7 +7,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._numerics.limits import spell
+from .._arguments.limits import spell
 from .._numerics.logspace import logaddexp
 from .._text.tokens import as_ids, narrow
 

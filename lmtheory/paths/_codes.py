@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 from jaxtyping import Int
 
-from .._numerics.limits import check_size, count
+from .._arguments.limits import check_size, count
 from ._arrays import MAX_LISTED, counting
 from ._listed import Codebook
 

@@ -6,7 +6,7 @@ import math
 import numpy as np
 from jaxtyping import Int
 
-from .._numerics.limits import WORKING_ELEMENTS, spell
+from .._arguments.limits import WORKING_ELEMENTS, spell
 
 MAX_COMPARISONS = 2**34
 

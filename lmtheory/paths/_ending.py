@@ -6,11 +6,11 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.limits import count
 from .._interface.steps import State
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
-from .._numerics.limits import count
 from .._storage.saving import saved_as
 from .._tasks.built_in import AbstractBuiltInTasks, check_tasks
 

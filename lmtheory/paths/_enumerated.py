@@ -13,20 +13,20 @@ from jax import lax, random
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import check_power, count
+from .._arguments.module import replaced
+from .._arguments.parameters import lawful, note, noted
+from .._arguments.tables import is_traced
+from .._execution.compiling import compiled
+from .._execution.devices import Devices, as_mesh, place
 from .._numerics.arrays import select
-from .._numerics.compiling import compiled
-from .._numerics.devices import Devices, as_mesh, place
 from .._numerics.draws import categorical
-from .._numerics.laws import lawful, note, noted
-from .._numerics.limits import check_power, count
 from .._numerics.logspace import (
     float_dtype,
     log_normalize,
     logaddexp,
     logsumexp,
 )
-from .._numerics.module import replaced
-from .._numerics.tables import is_traced
 from .._numerics.ties import first_maximum
 from .._reader.sharding import split_over
 from ._arrays import best, digits, refuse_to_list, score

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from .._evaluation.reachable import Supremum, supremum
+from .._arguments.limits import count, require
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
-from .._numerics.limits import count, require
 from .._numerics.logspace import float_dtype
+from .._searches.reachable import Supremum, supremum
 from .._text.labelled import require_same_ids, require_same_tokens
 from ._world import World
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Int
 
+from .._arguments.limits import check_size, count
 from .._language import naming
 from .._language.language import Language
-from .._numerics.limits import check_size, count
 from .._text.names import find
 from .._text.prompt import Prompt
 from ._roles import DELIMITER, QUERY, Roles

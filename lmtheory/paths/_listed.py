@@ -8,18 +8,18 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.draws import categorical
-from .._numerics.laws import LAWS
-from .._numerics.limits import check_size, count
-from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.limits import check_size, count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS
+from .._arguments.tables import (
     SavedLogs,
     TableLike,
     is_traced,
     log_table,
     on_device,
 )
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
 from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels

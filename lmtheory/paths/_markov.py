@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS
+from .._arguments.tables import TableLike, log_table
 from .._numerics.draws import categorical
-from .._numerics.laws import LAWS
-from .._numerics.limits import count
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import TableLike, log_table
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
 from .._text.axes import AbstractLabelled, Order, aligned

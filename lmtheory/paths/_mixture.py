@@ -8,17 +8,17 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from .._numerics.draws import categorical
-from .._numerics.laws import LAWS
-from .._numerics.limits import WORKING_ELEMENTS
-from .._numerics.logspace import log_normalize, logaddexp, logsumexp
-from .._numerics.module import replaced
-from .._numerics.tables import (
+from .._arguments.limits import WORKING_ELEMENTS
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS
+from .._arguments.tables import (
     SavedLogs,
     log_coin,
     log_table,
     probability,
 )
+from .._numerics.draws import categorical
+from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
 from .._text.axes import in_order_of

@@ -11,14 +11,14 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._numerics.compiling import compiled
+from .._arguments.limits import check_size, count
+from .._arguments.module import Module
+from .._arguments.tables import is_traced
+from .._execution.compiling import compiled
+from .._execution.rows import on_rows
 from .._numerics.draws import as_key
-from .._numerics.limits import check_size, count
 from .._numerics.logspace import finite_max, float_dtype, logsumexp
-from .._numerics.module import Module
 from .._numerics.odds import Doubt
-from .._numerics.rows import on_rows
-from .._numerics.tables import is_traced
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths, score
 from ._weights import AbstractPathWeights

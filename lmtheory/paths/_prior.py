@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from .._numerics.compiling import compiled
-from .._numerics.laws import lawful
-from .._numerics.rows import on_rows
-from .._numerics.tables import Table, TableLike, as_table, is_traced
+from .._arguments.parameters import lawful
+from .._arguments.tables import Table, TableLike, as_table, is_traced
+from .._execution.compiling import compiled
+from .._execution.rows import on_rows
 from .._reader.errors import ImpossibleEvidence
 from .._text.axes import labels_in
 from .._text.labelled import by_name

@@ -12,16 +12,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import check_size, count, require
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, Lawful, lawful
+from .._arguments.tables import Table, log_table, namespace, on_device
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
-from .._numerics.laws import LAWS, Lawful, lawful
-from .._numerics.limits import check_size, count, require
 from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.loops import long_scan
-from .._numerics.module import replaced
 from .._numerics.sums import RunningSum
-from .._numerics.tables import Table, log_table, namespace, on_device
 from .._storage.saving import saved_as
 from .._tasks.built_in import check_tasks
 from .._text.tokens import PAD

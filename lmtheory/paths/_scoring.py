@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._numerics.compiling import compiled
-from .._numerics.laws import lawful
-from .._numerics.limits import WORKING_ELEMENTS, check_power, check_size, spell
+from .._arguments.limits import WORKING_ELEMENTS, check_power, check_size, spell
+from .._arguments.parameters import lawful
+from .._execution.compiling import compiled
 from .._numerics.logspace import logaddexp, logsumexp
 from .._numerics.sums import RunningSum
 from .._text.batch import Batch, bucket, warn_of_length

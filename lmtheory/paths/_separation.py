@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._numerics.limits import require
-from .._numerics.tables import TableLike, is_traced
+from .._arguments.limits import require
+from .._arguments.tables import TableLike, is_traced
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths
 from ._distance import least_distance

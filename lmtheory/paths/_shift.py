@@ -7,8 +7,8 @@ from typing import NamedTuple
 import equinox as eqx
 import numpy as np
 
-from .._numerics.limits import require
-from .._numerics.tables import TableLike
+from .._arguments.limits import require
+from .._arguments.tables import TableLike
 from .._text.prompt import Prompt
 from ._arrays import TooManyPaths
 from ._evidence_shift import check_comparable

@@ -10,18 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._interface.structure import TextStructure
-from .._numerics.compiling import compiled
-from .._numerics.laws import lawful
-from .._numerics.limits import count, require
-from .._numerics.logspace import log_matmul, log_normalize, logsumexp
-from .._numerics.module import replaced
-from .._numerics.sums import add_up
-from .._numerics.tables import (
+from .._arguments.limits import count, require
+from .._arguments.module import replaced
+from .._arguments.parameters import lawful
+from .._arguments.tables import (
     Logs,
     SavedLogs,
     on_device,
 )
+from .._execution.compiling import compiled
+from .._interface.structure import TextStructure
+from .._numerics.logspace import log_matmul, log_normalize, logsumexp
+from .._numerics.sums import add_up
 from .._storage.saving import MAX_STEPS, saved_as
 from .._tasks.built_in import AbstractBuiltInTasks
 from .._tasks.delimited import Delimited

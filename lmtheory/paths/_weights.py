@@ -6,7 +6,7 @@ from typing import NamedTuple
 import equinox as eqx
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._numerics.laws import Lawful
+from .._arguments.parameters import Lawful
 
 Steps = Float[Array, "steps task"]
 

@@ -10,15 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from .._interface.tasks import AbstractTasks
-from .._interface.wrapped import bare
-from .._language.language import Language
-from .._language.naming import in_named_order
-from .._numerics.laws import as_laws, lawful
-from .._numerics.limits import check_power, choice, count, require
-from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.module import Module, replaced
-from .._numerics.tables import (
+from .._arguments.limits import check_power, choice, count, require
+from .._arguments.module import Module, replaced
+from .._arguments.parameters import as_laws, lawful
+from .._arguments.tables import (
     Logs,
     TableLike,
     as_parameter,
@@ -27,6 +22,11 @@ from .._numerics.tables import (
     log_laws,
     log_table,
 )
+from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import bare
+from .._language.language import Language
+from .._language.naming import in_named_order
+from .._numerics.logspace import log_normalize, logsumexp
 from .._reader.errors import ImpossibleEvidence
 from .._reader.sharding import split_over
 from .._storage.saving import saved_as

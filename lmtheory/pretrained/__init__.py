@@ -4,7 +4,7 @@ A task is a header text, and q(text | task) is the model's probability of the te
 `Model` needs the extra `pretrained`, and torch is not imported until one is made.
 """
 
-from .._evaluation.teaching import Lesson
+from .._searches.teaching import Lesson
 from ._files import load_demonstrations
 from ._model import Model
 from ._predictor import ModelPredictor

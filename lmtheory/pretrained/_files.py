@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from .._numerics.limits import count
+from .._arguments.limits import count
 from .._storage.text import one_line, read_text
 from .._text.documents import MAX_BYTES, show
 from .._text.names import canonical, quote, suggest

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, final
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.limits import choice
+from .._arguments.limits import choice
 from .._text.names import quote
 from . import _chat, _loading, _positions
 from ._predictor import ModelPredictor

@@ -7,8 +7,8 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.tables import namespace, on_device
 from .._numerics.logspace import float_dtype
-from .._numerics.tables import namespace, on_device
 from .._text.names import quote
 from .._text.tokens import PAD, as_batch, as_tokens
 from ._tokens import Ids, Speller, TooLong

@@ -12,10 +12,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from .._evaluation.teaching import MAX_SHOWN, MAX_SUBSETS, Lesson, teach
-from .._numerics.limits import choice, require
+from .._arguments.limits import choice, require
 from .._numerics.sums import RunningSum
 from .._reader.posterior import Posterior, summarize
+from .._searches.teaching import MAX_SHOWN, MAX_SUBSETS, Lesson, teach
 from .._text.names import find
 from ..paths import AbstractPrior, PathPosterior, Product
 from . import _wording

@@ -10,8 +10,8 @@ from typing import Any, final
 
 import numpy as np
 
-from .._numerics.containers import labels_of
-from .._numerics.tables import normalized
+from .._arguments.containers import labels_of
+from .._arguments.tables import normalized
 from .._text.documents import check_keys, number, read_document, show
 from .._text.labelled import by_name
 from .._text.names import as_names, canonical

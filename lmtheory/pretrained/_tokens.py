@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from .._numerics.limits import count
+from .._arguments.limits import count
 from .._text.names import canonical, quote
 
 Ids: TypeAlias = tuple[int, ...]

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
+from .._arguments.limits import WORKING_ELEMENTS, count, positive
+from .._arguments.module import Module
+from .._arguments.tables import TableLike
+from .._execution.compiling import compiled
+from .._execution.rows import on_flat
 from .._numerics.arrays import in_pieces
-from .._numerics.compiling import compiled
-from .._numerics.limits import WORKING_ELEMENTS, count, positive
-from .._numerics.module import Module
-from .._numerics.rows import on_flat
-from .._numerics.tables import TableLike
 from .._storage.saving import saved_as
 from ._least_squares import least_squares
 from ._points import PointEstimate, Points, as_points

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._evaluation import simplex
-from .._evaluation.foreign import is_foreign
-from .._evaluation.intervals import with_intervals
+from .._arguments.limits import choice, require
+from .._arguments.tables import as_array, as_known_table, is_traced
 from .._evaluation.strategies import named
-from .._numerics.limits import choice, require
-from .._numerics.tables import as_array, as_known_table, is_traced
+from .._predictors.foreign import is_foreign
 from .._reader.errors import ImpossibleEvidence
+from .._statistics import simplex
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, combine
 from ._points import Points, Prompts, as_points
 from ._prior import AbstractRegressionPrior

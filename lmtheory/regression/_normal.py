@@ -7,9 +7,9 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics.limits import check_size
+from .._arguments.limits import check_size
+from .._arguments.tables import Table, as_parameter, as_table
 from .._numerics.logspace import HIGHEST, float_dtype
-from .._numerics.tables import Table, as_parameter, as_table
 from .._numerics.underflow import range_of
 
 

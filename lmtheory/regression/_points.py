@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._arguments.series import as_numbers, finite_steps, require_one_order
 from .._numerics.logspace import float_dtype
-from .._numerics.series import as_numbers, finite_steps, require_one_order
 from ..extend import Steps
 
 

@@ -9,12 +9,12 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from .._numerics.compiling import compiled
+from .._arguments.limits import check_size, count
+from .._arguments.parameters import lawful
+from .._arguments.tables import TableLike, as_table, check_shape
+from .._execution.compiling import compiled
 from .._numerics.draws import as_key
-from .._numerics.laws import lawful
-from .._numerics.limits import check_size, count
 from .._numerics.logspace import HIGHEST
-from .._numerics.tables import TableLike, as_table, check_shape
 from ..extend import Reader, Steps
 from ._normal import as_noise, normal, root_of
 from ._points import Prediction, Prompts, as_points, as_steps

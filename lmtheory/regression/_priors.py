@@ -12,10 +12,17 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import count, require, spell
+from .._arguments.tables import (
+    TableLike,
+    as_parameter,
+    check_shape,
+    is_traced,
+    log_table,
+    namespace,
+)
 from .._numerics.draws import categorical
-from .._numerics.limits import count, require, spell
 from .._numerics.logspace import HIGHEST
-from .._numerics.tables import TableLike, as_parameter, check_shape, is_traced, log_table, namespace
 from ..extend import saved_as
 from ._normal import as_noise, finite, normal, root_of
 from ._prior import AbstractRegressionPrior

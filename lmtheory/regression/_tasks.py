@@ -17,9 +17,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._arguments.module import replaced
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import HIGHEST, float_dtype
-from .._numerics.module import replaced
 from ..extend import AbstractProcess, Execution, Moments, RunningSum, Solver, Steps
 from ._roots import Matrix, Vector, before, observe, total, triangular, zeroed
 from ._rounding import SLACK, Margins, Rounding

@@ -11,9 +11,9 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from .._numerics.compiling import compiled
-from .._numerics.limits import check_size, choice, count
-from ..nn._train import training_data
+from .._arguments.limits import check_size, choice, count
+from .._execution.compiling import compiled
+from ..nn._training.train import training_data
 from ..nn.internal import Matmul, cut_points, in_halves, require_unmoved, widened
 from ._prior import AbstractRegressionPrior
 from ._transformer import Transformer

@@ -10,12 +10,12 @@ from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import nn
-from .._numerics.compiling import compiled
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count
+from .._arguments.module import Module
+from .._arguments.tables import TableLike, is_traced
+from .._execution.compiling import compiled
+from .._execution.rows import on_flat
 from .._numerics.draws import as_key
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count
-from .._numerics.module import Module
-from .._numerics.rows import on_flat
-from .._numerics.tables import TableLike, is_traced
 from .._storage import trees
 from .._storage.container import Tensors
 from .._storage.saving import Saved, saved_as

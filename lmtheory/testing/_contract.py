@@ -10,12 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy import stats
 
+from .._arguments.limits import check_size, count
+from .._execution.compiling import compiled
 from .._interface.process import has_hidden_states
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of
-from .._numerics.compiling import compiled
-from .._numerics.limits import check_size, count
 from .._text.tokens import PAD
 
 _TEXTS = 16

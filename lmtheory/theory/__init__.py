@@ -1,6 +1,6 @@
 """The theorems of Jiao et al. (2026) and Snoeck (2025), as checks that run. They need float64."""
 
-from .._evaluation.teaching import Lesson
+from .._searches.teaching import Lesson
 from ._ambiguity import AmbiguityBounds, ambiguity_bounds
 from ._chain_of_thought import (
     check_compositional_shift,

@@ -11,12 +11,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._evaluation.teaching import log_of_target
+from .._arguments.limits import check_size, count, counts, require, require_float64
+from .._arguments.parameters import as_laws
+from .._arguments.tables import Table
+from .._execution.compiling import compiled
 from .._language.language import Language
-from .._numerics.compiling import compiled
-from .._numerics.laws import as_laws
-from .._numerics.limits import check_size, count, counts, require, require_float64
-from .._numerics.tables import Table
+from .._searches.teaching import log_of_target
 from .._tasks.delimited import example_tasks
 from ..paths import World
 from . import _chernoff

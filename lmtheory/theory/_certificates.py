@@ -3,8 +3,8 @@
 import numpy as np
 from jaxtyping import Float
 
+from .._arguments.tables import Table, namespace
 from .._language.language import Language
-from .._numerics.tables import Table, namespace
 from . import _responses
 from ._check import RESOLUTION
 from ._responses import Law

@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from .._evaluation.predictor import Predictor
-from .._numerics.limits import choice
+from .._arguments.limits import choice
+from .._predictors.predictor import Predictor
 from .._text.prompt import Prompt
 from ..paths import AbstractPrior, World
 from . import _bounds, _certificates, _responses

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._numerics.limits import (
+from .._arguments.limits import (
     WORKING_ELEMENTS,
     check_size,
     count,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._numerics.limits import count
+from .._arguments.limits import count
 
 Shape = int | Sequence[int]
 Noise = tuple[Any, Any]

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import WORKING_ELEMENTS, check_size
+from .._arguments.tables import Table
+from .._execution.compiling import compiled
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
-from .._numerics.compiling import compiled
-from .._numerics.limits import WORKING_ELEMENTS, check_size
-from .._numerics.tables import Table
 
 MAX_ENTRIES = 2**25
 _REMEDY = "Use shorter examples or fewer tasks. N-grams, and paths over them, need no listing."

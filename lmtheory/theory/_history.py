@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._evaluation.reachable import Supremum, supremum
+from .._arguments.limits import count, require_float64
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
-from .._numerics.limits import count, require_float64
 from .._numerics.logspace import float_dtype
+from .._searches.reachable import Supremum, supremum
 from ..paths import World
 
 

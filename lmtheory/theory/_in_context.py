@@ -9,12 +9,12 @@ import jax
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._evaluation.predictor import Predictor
+from .._arguments.limits import require, require_float64
+from .._arguments.parameters import as_laws
 from .._language import naming
 from .._language.language import Language
-from .._numerics.laws import as_laws
-from .._numerics.limits import require, require_float64
 from .._numerics.ties import tied_for_best
+from .._predictors.predictor import Predictor
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack

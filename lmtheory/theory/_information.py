@@ -8,19 +8,19 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._evaluation.histories import exact_error, possible_histories
-from .._evaluation.intervals import with_intervals
-from .._evaluation.predictor import Predictor, kl, predictions, relative_entropy
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require, require_float64
+from .._arguments.parameters import as_laws
+from .._arguments.tables import Table
+from .._execution.compiling import compiled
 from .._interface.solver import Solver
 from .._interface.steps import Steps
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
-from .._numerics.compiling import compiled
-from .._numerics.laws import as_laws
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require, require_float64
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.sums import RunningSum
-from .._numerics.tables import Table
+from .._predictors.predictor import Predictor, kl, predictions, relative_entropy
+from .._searches.histories import exact_error, possible_histories
+from .._statistics.intervals import with_intervals
 from .._text.columns import Columns
 from .._text.tokens import PAD, as_corpus, lengths
 from . import _responses

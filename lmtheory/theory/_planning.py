@@ -8,11 +8,11 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from .._evaluation.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require_float64
+from .._arguments.parameters import as_laws
 from .._language import naming
 from .._language.language import Language
-from .._numerics.laws import as_laws
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
+from .._searches.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from . import _bounds

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
-from .._evaluation.counts import CountPredictor
-from .._evaluation.histories import (
+from .._arguments.limits import positive, require, require_float64, spell
+from .._arguments.tables import TableLike, as_known_table, check_shape
+from .._language.language import Language
+from .._predictors.counts import CountPredictor
+from .._predictors.predictor import Predictor
+from .._searches.histories import (
     MAX_ENTRIES,
     MAX_HISTORIES,
     check_length,
     last_rows,
     possible_histories,
 )
-from .._evaluation.predictor import Predictor
-from .._language.language import Language
-from .._numerics.limits import positive, require, require_float64, spell
-from .._numerics.tables import TableLike, as_known_table, check_shape
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus, lengths, pad_to

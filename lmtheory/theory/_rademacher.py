@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count, require_float64
-from .._numerics.tables import TableLike, as_known_table, check_shape
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require_float64
+from .._arguments.tables import TableLike, as_known_table, check_shape
 from .._text.tokens import PAD, as_corpus
 
 

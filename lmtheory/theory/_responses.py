@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._evaluation.histories import last_rows
-from .._evaluation.predictor import Predictor, predictions
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count
 from .._language.language import Language
 from .._language.responses import check_responses
-from .._numerics.limits import WORKING_ELEMENTS, check_size, count
+from .._predictors.predictor import Predictor, predictions
 from .._reader.errors import ImpossibleEvidence
+from .._searches.histories import last_rows
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to

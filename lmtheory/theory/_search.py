@@ -11,7 +11,7 @@ import optax
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from .._numerics.limits import check_size, count, require_float64
+from .._arguments.limits import check_size, count, require_float64
 from ._draw import REACH, Draw, Noise, sampler
 from ._precise import Machine
 from ._trial import Trial, ratio

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from .._numerics.limits import count, require_float64
+from .._arguments.limits import count, require_float64
 from .._text.names import find
 from ._statements import (
     ambiguity,

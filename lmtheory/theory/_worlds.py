@@ -10,11 +10,11 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from .._arguments.limits import check_size, require, require_float64
+from .._arguments.module import replaced
+from .._arguments.parameters import as_laws
 from .._language import naming
 from .._language.language import Language
-from .._numerics.laws import as_laws
-from .._numerics.limits import check_size, require, require_float64
-from .._numerics.module import replaced
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import ArrayLike
 
+from .._arguments.limits import check_size, count
+from .._arguments.tables import probability
 from .._language.language import Language
-from .._numerics.limits import check_size, count
-from .._numerics.tables import probability
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 from ..paths import Mixture, Product, Stationary, World

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from .._arguments.limits import count, real
+from .._arguments.tables import Table, is_traced, probability
 from .._language.language import Language
-from .._numerics.limits import count, real
-from .._numerics.tables import Table, is_traced, probability
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 

@@ -10,15 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.limits import check_size, count
+from .._arguments.module import replaced
+from .._arguments.parameters import LAWS, Lawful, lawful
+from .._arguments.tables import Logs, check_shape, log_table
 from .._evaluation.examples import answer_laws_alone
 from .._evaluation.fewshot import PromptSet, draw_examples
+from .._execution.compiling import compiled
 from .._execution.options import Execution
 from .._language.language import Language
-from .._numerics.compiling import compiled
-from .._numerics.laws import LAWS, Lawful, lawful
-from .._numerics.limits import check_size, count
-from .._numerics.module import replaced
-from .._numerics.tables import Logs, check_shape, log_table
 from .._storage.saving import saved_as
 from .._tasks.delimited import Delimited
 from .._tasks.generated import GeneratedTasks

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
+from .._arguments.limits import MAX_ELEMENTS, check_power, check_size, choice, count, positive
+from .._arguments.tables import Logs, TableLike
 from .._language.language import Language
-from .._numerics.limits import MAX_ELEMENTS, check_power, check_size, choice, count, positive
-from .._numerics.tables import Logs, TableLike
 from .._tasks.ngram import NGramTasks
 from ._stationary import log_stationary
 

@@ -7,16 +7,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._evaluation.dirichlet import DirichletPredictor
-from .._evaluation.predictor import Predictor
+from .._arguments.limits import positive, require
+from .._arguments.module import Module
+from .._arguments.parameters import as_laws, lawful
+from .._arguments.tables import Logs
+from .._execution.compiling import compiled
 from .._interface.wrapped import bare
 from .._language.language import Language
-from .._numerics.compiling import compiled
-from .._numerics.laws import as_laws, lawful
-from .._numerics.limits import positive, require
 from .._numerics.logspace import log_matmul
-from .._numerics.module import Module
-from .._numerics.tables import Logs
+from .._predictors.dirichlet import DirichletPredictor
+from .._predictors.predictor import Predictor
 from .._tasks.ngram import NGramTasks
 from .._text.batch import Batch
 from .._text.tokens import repeat_last_row

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from .._arguments.tables import TableLike, as_table, namespace
 from .._language.language import Language
-from .._numerics.tables import TableLike, as_table, namespace
 from .._tasks.hmm import HMMTasks
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import ArrayLike
 
+from .._arguments.tables import namespace, probability
 from .._language.language import Language
-from .._numerics.tables import namespace, probability
 from .._tasks.edge_hmm import EdgeHMMTasks
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 from jaxtyping import Float
 
-from .._numerics.limits import check_size
+from .._arguments.limits import check_size
 
 
 def log_stationary(

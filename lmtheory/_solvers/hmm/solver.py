@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from ..._execution.options import Execution
 from ..._interface.chain import Chain, Restarts, max_plus
 from ..._interface.solver import Solver
-from ..._interface.steps import Request, Solution, State, Steps, Texts, Want
+from ..._interface.steps import Request, Solution, State, Steps, Want
 from ..._numerics.arrays import take
 from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
 from ..._numerics.sums import RunningSum
@@ -24,7 +24,7 @@ from ..._text.tokens import PAD
 from . import filtering, smoothing
 from .forms import EdgesEmit, Form, StatesEmit
 from .forward import MAX_UNROLLED_STATES, Space
-from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords, Recursion
+from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords
 from .windows import in_windows
 
 T = TypeVar("T")
@@ -127,8 +127,15 @@ class HMMSolver(Solver):
         states = jax.tree.map(lambda x, y: jnp.where(kept, x, y.astype(x.dtype)), start, states)
         return found._replace(state=states)
 
-    def algorithm(self, num_tokens: int) -> Callable[[Any, Space, Texts], Recursion]:
-        """The class of the recursion that reads a batch of so many tokens in all."""
+    def algorithm(self, num_tokens: int) -> type:
+        """Which recursion reads a batch of so many tokens in all.
+
+        Args:
+            num_tokens: The texts times their length.
+
+        Returns:
+            A class whose name and docstring say what it does.
+        """
         if isinstance(self.form, EdgesEmit):
             return ByWords
         tasks, states, vocab_size = self.form.log_emissions.shape

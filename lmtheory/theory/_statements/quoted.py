@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from ..._evaluation.predictor import relative_entropy
+from ..._predictors.predictor import relative_entropy
 from ...nn import interpolate, separating_direction
 from .._complexity import covering_bound, dudley_bound, vc_bound
 from .._draw import Draw

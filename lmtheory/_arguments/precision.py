@@ -1,0 +1,46 @@
+"""Saying so when a text is more than float32 can hold."""
+
+import inspect
+import warnings
+from typing import Any
+
+import numpy as np
+
+from .._numerics.logspace import float_dtype
+from .tables import is_traced
+
+MOST_TOKENS = 2**17
+MOST_NATS = 2**18
+"""Each log in a float32 table is off by up to 6e-8 of its size, and the same way at each use. So
+the log-odds drift in proportion to the evidence, however exactly it is summed."""
+
+
+def warn_of_tokens(tokens: int) -> None:
+    if float_dtype() == np.float32 and tokens > MOST_TOKENS:
+        _warn()
+
+
+def warn_of_evidence(log_evidence: Any) -> None:
+    """For texts that are short enough, but of very unlikely tokens."""
+    if float_dtype() == np.float32 and not is_traced(log_evidence):
+        logs = np.asarray(log_evidence)
+        if ((logs < -MOST_NATS) & (logs > -np.inf)).any():
+            _warn()
+
+
+def _warn() -> None:
+    warnings.warn(
+        f"A text has more than {MOST_TOKENS:,} tokens, or a log-probability below -{MOST_NATS:,}. "
+        "There float32's rounding can move a posterior by 0.001, and more as the text grows. Run "
+        'jax.config.update("jax_enable_x64", True) at start-up, before the language is built.',
+        RuntimeWarning,
+        stacklevel=_own_frames(),
+    )
+
+
+def _own_frames() -> int:
+    """The `stacklevel` of the user's call."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("lmtheory."):
+        frame, level = frame.f_back, level + 1
+    return level

@@ -1,0 +1,46 @@
+"""Compiling for as many shapes as a long-lived process meets."""
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+
+from .._forking import require_threads
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_MAPPINGS = 48_000
+"""Linux allows a process 65,530 by default. A compiled CPU program keeps about 200."""
+
+_has_compiled = threading.Event()
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """`eqx.filter_jit`, which drops JAX's programs before they are too many for the process.
+
+    JAX would keep them all, and the one too many ends in a segmentation fault.
+    """
+
+    @eqx.filter_jit
+    @functools.wraps(function)
+    def traced(*args: P.args, **kwargs: P.kwargs) -> T:
+        _has_compiled.set()
+        return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        require_threads()
+        if _has_compiled.is_set():
+            _has_compiled.clear()
+            with contextlib.suppress(OSError):  # Other systems have neither the file nor the limit.
+                if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS:
+                    jax.clear_caches()
+        return traced(*args, **kwargs)
+
+    return call

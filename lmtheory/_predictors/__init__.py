@@ -1,0 +1,1 @@
+"""Anything that predicts the next token: calling one safely, KL, and the counting baselines."""

@@ -1,0 +1,212 @@
+"""Anything that predicts the next token, and the distance between two such things."""
+
+import math
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._arguments.tables import Table, is_traced, namespace, on_device
+from .._execution.options import Execution
+from .._language.language import Language, require_possible
+from .._numerics.logspace import float_dtype, log_normalize
+from .._text.labelled import require_same_tokens
+from .._text.tokens import PAD, Tokens, as_batch, as_tokens
+from .._text.vocabulary import Text
+from . import foreign
+from .parts import in_parts
+
+_ANY_ID = np.iinfo(np.int32).max
+_HALF_PRECISION = 0.03
+"""How far from 1 a law may sum after its logs were rounded to bfloat16."""
+
+
+@runtime_checkable
+class Predictor(Protocol):
+    """A `Language`, a baseline, a transformer or any other object with this one method.
+
+    lmtheory calls a user's own with 2-D batches of valid ids and no padding, and scales each row
+    to sum to 1. If it has a `vocabulary`, a list of the tokens' names, that is checked against the
+    names of whatever it is compared with.
+    """
+
+    def next_log_probs(
+        self, tokens: Int[Array, "*batch time"], /
+    ) -> Float[Array, "*batch time+1 vocab"]:
+        """Row t is the log-law of the token after the first t. Padding repeats the last row.
+
+        Args:
+            tokens: Ids `[..., time]`, padded on the right.
+
+        Returns:
+            Log-probabilities `[..., time + 1, vocab]`.
+        """
+        ...
+
+
+@runtime_checkable
+class _Restricted(Protocol):
+    """A predictor whose laws were scaled up from a part of a larger vocabulary."""
+
+    def outside(self, tokens: Int[Array, "*batch time"], /) -> Float[Table, "*batch time+1"]: ...
+
+
+class Divergence(NamedTuple):
+    """A divergence at each position, and which positions count."""
+
+    nats: Float[Array, "*batch time+1"]
+    mask: Bool[Array, "*batch time+1"]
+    """False over padding, after `eos`, and where the reference has ruled the text out."""
+    impossible: Bool[Array, "*batch time+1"]
+    """The rows of the texts that the reference has ruled out, which have no divergence."""
+    outside: Float[Array, "*batch time+1"] | None
+    """The probability that a pretrained model gave to tokens that are not the language's. `nats`
+    is for what is left, scaled up, and means little where this is large. For others it is None."""
+
+    @property
+    def left_out(self) -> Float[Array, ""]:
+        """The share of the texts' rows that the reference has ruled out."""
+        return self.impossible.mean(where=self.mask | self.impossible)
+
+    def mean(
+        self, axis: int | tuple[int, ...] | None = None, *, possible_only: bool = False
+    ) -> Float[Array, "..."]:
+        """The average over the texts' rows. It is NaN if the reference has ruled one of them out.
+
+        Args:
+            axis: The axes to average over; by default all.
+            possible_only: Whether to average over the other rows. Report `left_out` beside it.
+
+        Returns:
+            The mean, in nats.
+        """
+        counted = self.mask if possible_only else self.mask | self.impossible
+        return self.nats.mean(axis=axis, where=counted)
+
+
+def kl(
+    reference: Predictor, predictor: Predictor, tokens: Text, *, throw: bool = True
+) -> Divergence:
+    """How far a predictor is from a reference, after every prefix of some texts.
+
+    This is KL(reference || predictor) between their next-token laws, in nats.
+
+    It is `inf` where the predictor rules out a token that the reference allows, and from
+    there on. Tokens that a reference `Language` rules out raise `ImpossibleEvidence`; with
+    `throw=False`, or under a trace, their rows are NaN, and so is a mean over them. If either of
+    the two is a `Language`, `tokens` may be anything that it encodes, and outside `jit` the texts
+    are read in parts that fit its memory budget.
+
+    Args:
+        reference: The predictor that is taken as right, usually a `Language`.
+        predictor: The one that is measured.
+        tokens: Texts, in any form that `Language.encode` takes.
+        throw: Whether impossible input is an error, or is marked with NaN.
+
+    Returns:
+        The divergence after each prefix, with a mask of the rows that count, and `.mean()`.
+
+    Example:
+        ```python
+        fair, bent = (lt.Language(lt.NGramTasks([p])) for p in ([0.5, 0.5], [0.9, 0.1]))
+        print(f"{lt.kl(fair, bent, [0, 1, 1]).mean():.3f}")
+        # 0.511
+        ```
+    """
+    require_predictor(reference)
+    require_predictor(predictor)
+    languages = [model for model in (reference, predictor) if isinstance(model, Language)]
+    require_same_tokens(reference, predictor, "the reference", "the predictor")
+    ids = languages[0].encode(tokens) if languages else as_tokens(as_batch(tokens), _ANY_ID)
+    run = languages[0].execution if languages else Execution()
+    *batch, time = ids.shape
+    texts = ids.reshape(math.prod(batch), time)
+
+    def compare(part: Tokens) -> Divergence:
+        log_p = predictions(reference, part, None, run=run)
+        log_q = predictions(predictor, part, log_p.shape[-1], run=run)
+        xp = namespace(part, log_p, log_q)
+        real = xp.concatenate([xp.ones((len(part), 1), bool), part != PAD], axis=-1)
+        if isinstance(predictor, Language):
+            log_q = xp.where(xp.isnan(log_q), -np.inf, log_q)
+        impossible = real & xp.isnan(log_p).any(axis=-1)
+        mask = real & ~impossible & (log_p > -np.inf).any(axis=-1)
+        outside = mass_outside(part, reference, predictor)
+        fields: Any = relative_entropy(log_p, log_q), mask, impossible, outside
+        return Divergence(*fields)  # Known parts stay on the host until they are joined.
+
+    if is_traced((texts, reference, predictor)):
+        result = compare(texts)
+    else:  # Two laws for each row, and what it takes to compare them.
+        size = 8 * (time + 1) * (languages[0].vocab_size if languages else 1)
+        result = in_parts(lambda rows: compare(texts[rows]), len(texts), run.room // size)
+    result = jax.tree.map(lambda x: x.reshape(*batch, time + 1), result)
+    if throw and isinstance(reference, Language):
+        require_possible(reference, ~result.impossible.any(axis=-1), ids)
+    return jax.tree.map(on_device, result)
+
+
+def mass_outside(tokens: Tokens, *predictors: Any) -> Float[np.ndarray, "*batch time+1"] | None:
+    """The most probability that one of them dropped from each row, or None if none drops any."""
+    each = [x.outside(on_device(tokens)) for x in predictors if isinstance(x, _Restricted)]
+    return np.max(each, axis=0).astype(float_dtype()) if each else None
+
+
+def predictions(
+    predictor: Predictor,
+    tokens: Tokens,
+    vocab_size: int | None,
+    throw: bool = False,
+    run: Execution | None = None,
+) -> Table:
+    """A predictor's rows, checked and normalised, on the host unless they are traced."""
+    name = type(predictor).__name__
+    require_predictor(predictor)
+    if isinstance(predictor, Language):
+        rows = predictor.next_log_probs(tokens, throw=throw)
+        return foreign.with_shape(rows, predictor, tokens, vocab_size)
+    if foreign.is_foreign(predictor):
+        rows = foreign.call_plainly(predictor, tokens, vocab_size, run or Execution())
+    elif (rows := foreign.call(predictor, tokens, vocab_size)).dtype == float_dtype():
+        return rows
+    return _as_laws(rows.astype(float_dtype()), name)
+
+
+def require_predictor(thing: Any) -> None:
+    if isinstance(thing, type):
+        raise TypeError(f"{thing.__name__} is a class. Pass a predictor that is made from it.")
+    if isinstance(thing, Predictor):
+        return
+    need = "A predictor needs a method next_log_probs(tokens)"
+    if isinstance(owner := getattr(thing, "__self__", None), Predictor):
+        raise TypeError(f"{need}. Pass the {type(owner).__name__} itself, not one of its methods.")
+    way_round = (
+        " Wrap a function from ids [batch, time] to log-probabilities [batch, time + 1, vocab] "
+        "as types.SimpleNamespace(next_log_probs=function)."
+    )
+    raise TypeError(f"{need}, and {type(thing).__name__} has none.{way_round * callable(thing)}")
+
+
+def _as_laws(rows: Table, name: str) -> Table:
+    """Rows scaled to sum to 1, or a divergence would be off by as much as their sum."""
+    if not isinstance(rows, np.ndarray):
+        return log_normalize(rows)
+    with np.errstate(over="ignore"):
+        totals = np.where(np.isneginf(rows).all(axis=-1), 1, np.exp(rows).sum(axis=-1))
+    wrong = np.abs(totals - 1) > _HALF_PRECISION
+    if wrong.any():  # Logits or plain probabilities.
+        raise ValueError(
+            f"{name}.next_log_probs must return log-probabilities, but the exponentials of a row "
+            f"add up to {totals[wrong][0]:.3g}. Apply log_softmax to logits, or log to a law."
+        )
+    return rows - np.log(totals)[..., None]
+
+
+def relative_entropy(log_p: Table, log_q: Table) -> Table:
+    """The sum of p log(p / q) over the last axis, with 0 log(0 / q) = 0."""
+    xp = namespace(log_p, log_q)
+    absent, denied = xp.isneginf(log_p), xp.isneginf(log_q)
+    log_ratio = xp.where(absent, 0.0, log_p) - xp.where(denied, 0.0, log_q)
+    nats = xp.sum(xp.exp(log_p) * log_ratio, axis=-1)
+    return xp.where(xp.any(denied & (log_p > -np.inf), axis=-1), np.inf, nats)

@@ -1,0 +1,1 @@
+"""Exact searches over histories, states and demonstrations."""

@@ -1,0 +1,1 @@
+"""Intervals, means over seeds, and weights on a simplex."""

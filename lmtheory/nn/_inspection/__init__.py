@@ -1,0 +1,1 @@
+"""Looking inside a model: edits, patching, probes and steering."""

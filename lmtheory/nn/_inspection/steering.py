@@ -1,0 +1,137 @@
+"""Moving the residual stream until a probe reads another belief."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float, Int
+
+from ..._arguments.limits import choice, count, require
+from ..._arguments.tables import on_device
+from ..._language.language import Language
+from ..._predictors.predictor import relative_entropy
+from ..._text.tokens import PAD, lengths
+from ..._text.vocabulary import Text
+from .._models.sites import AnyLength
+from .._models.transformer import Transformer, streams, texts_at_once
+from .._training.data import same_vocabulary
+from .editing import edited
+from .probe import Probe
+
+
+class Steering(NamedTuple):
+    """Mean KL divergences, in nats, from the exact reader's prediction for the wanted belief."""
+
+    before: float
+    """To the model as it is."""
+    steered: float
+    """To the model with its stream moved, so that the probe reads the wanted belief."""
+    control: float
+    """To the model with its stream moved as far, along random directions."""
+    floor: float
+    """To the model on the text that really leads to that belief."""
+
+
+def steer(
+    model: Transformer,
+    language: Language,
+    probe: Probe,
+    tokens: Text,
+    *,
+    depth: int = -1,
+    move: Literal["shortest", "likeliest"] = "likeliest",
+    seed: int = 0,
+) -> Steering:
+    """Test whether a model uses the belief that a probe reads, by changing it.
+
+    Each text is paired with another. At its last position, the residual stream is moved until the
+    probe reads the other's belief. If the model uses what the probe reads, it now predicts what
+    the exact reader does after the other text. Call it outside `jit`.
+
+    Args:
+        model: The model.
+        language: The language whose beliefs were probed.
+        probe: Fitted from `model.activations(texts)[:, depth]` to `language.beliefs(texts)`.
+        tokens: Texts `[num, time]`, best not those of the fit. Those that have ended, as with
+            `eos`, have no next token to predict and are left out.
+        depth: Which of the `activations` to move.
+        move: Many moves change the probe's reading alike. "shortest" goes along the probe's own
+            weights, which can point where the stream hardly varies. "likeliest" goes along the
+            directions in which the stream varies with that reading.
+        seed: Fixes the pairs and the random directions.
+
+    Returns:
+        The divergence before and after the move, beside a control and the best to hope for.
+    """
+    require(model, Transformer, "model")
+    require(probe, Probe, "probe")
+    require(language, Language, "language")
+    choice(move, "move", "shortest", "likeliest")
+    ids = np.asarray(same_vocabulary(language, model.vocab_size).encode(tokens))
+    if ids.ndim != 2 or len(ids) < 2:
+        raise ValueError(
+            f"tokens must be two or more texts, [num, time], but has shape {ids.shape}."
+        )
+    if count(depth, "depth", -model.depth - 1) > model.depth:
+        raise ValueError(f"depth is {depth}, and the model's streams run from 0 to {model.depth}.")
+    at_once = texts_at_once(model, ids.shape[1], language.execution)
+
+    def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
+        parts = zip(*(_parts(x, at_once) for x in arrays), strict=True)
+        return np.concatenate([np.asarray(function(*x))[:, -1].astype(np.float64) for x in parts])
+
+    log_p = last_rows(language.next_log_probs, ids)
+    going_on = (log_p > -np.inf).any(axis=1)
+    if going_on.sum() < 2:
+        raise ValueError(
+            f"{np.sum(~going_on)} of the {len(ids)} texts have ended, and steering needs two with "
+            "a next token. Pass shorter texts."
+        )
+    ids, log_p = ids[going_on], log_p[going_on]
+    beliefs = last_rows(language.beliefs, ids).reshape(len(ids), -1)
+    if probe.weights.shape != (model.width, beliefs.shape[1]):
+        raise ValueError(
+            f"The probe maps {probe.weights.shape}, but this model's width and this language's "
+            f"beliefs are {model.width, beliefs.shape[1]}."
+        )
+    rng = np.random.default_rng(count(seed, "seed"))
+    order = rng.permutation(len(ids))
+    other = np.roll(order, 1)[np.argsort(order)]
+    last, covariance = _stream(model, _parts(ids, at_once), depth)
+    wanted = beliefs[other] - (last @ probe.weights + probe.bias)
+    directions = covariance @ probe.weights if move == "likeliest" else probe.weights
+    # Beliefs sum to 1, so the probe has a direction fewer than it has columns.
+    shift = wanted @ np.linalg.pinv(directions.T @ probe.weights, rcond=1e-8) @ directions.T
+    rotation = np.linalg.qr(rng.normal(size=(model.width, model.width)))[0]
+
+    def moved(ids: np.ndarray, shift: np.ndarray) -> Any:
+        is_last = (np.arange(ids.shape[1] + 1) == lengths(ids)[:, None])[..., None]
+        added = on_device((is_last * shift[:, None]).astype(model.embedding.dtype))
+        edit = AnyLength(jax.tree_util.Partial(jnp.add, added))
+        return edited(model, {streams(model)[depth]: edit}).next_log_probs(ids)
+
+    plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, shift @ rotation))
+    laws = plain, *others, plain[other]
+    return Steering(*(float(relative_entropy(log_p[other], log_q).mean()) for log_q in laws))
+
+
+def _parts(array: np.ndarray, size: int) -> list[np.ndarray]:
+    return np.split(array, range(size, len(array), size))
+
+
+def _stream(
+    model: Transformer, parts: list[Int[np.ndarray, "_ time"]], depth: int
+) -> tuple[Float[np.ndarray, "text width"], Float[np.ndarray, "width width"]]:
+    """The stream at each text's end, and its covariance over the rows that follow a token."""
+    last, moments = [], np.zeros((model.width + 1, model.width + 1))
+    for ids in parts:
+        stream = np.asarray(model.activations(ids))[:, depth]
+        last.append(stream[:, -1].astype(np.float64))
+        rows = np.pad(
+            stream[:, 1:][ids != PAD].astype(np.float64), [(0, 0), (0, 1)], constant_values=1
+        )
+        moments += rows.T @ rows
+    moments /= max(moments[-1, -1], 1)
+    return np.concatenate(last), moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1])

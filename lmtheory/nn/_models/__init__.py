@@ -1,0 +1,1 @@
+"""The transformer: its layers, its one forward pass and its sites."""

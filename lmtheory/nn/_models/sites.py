@@ -1,0 +1,156 @@
+"""The named places in a forward pass, and reading or editing the activations there."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from ..._arguments.tables import is_traced, namespace, on_device
+from ..._text.names import quote, suggest
+from .layers import Block
+
+Edits: TypeAlias = Mapping[str, Callable[[Array], Any]]
+
+IN_A_BLOCK = (
+    *("resid_pre", "q", "k", "v", "scores", "pattern", "z", "attn_out", "resid_mid"),
+    *("mlp_post", "mlp_out", "resid_post"),
+)
+"""In the order in which they are reached."""
+
+
+def sites(blocks: Sequence[Block]) -> tuple[str, ...]:
+    return "embed", *(
+        f"blocks.{i}.{name}"
+        for i, block in enumerate(blocks)
+        for name in IN_A_BLOCK
+        if block.feed_forward is not None or not name.startswith("mlp")
+    )
+
+
+def axes(site: str) -> tuple[int | None, int]:
+    """The axis of the heads, if there is one, and that of the positions which read."""
+    name = site.rpartition(".")[2]
+    return (-3, -2) if _is_square(site) else (-2, -3) if len(name) == 1 else (None, -2)
+
+
+def _is_square(site: str) -> bool:
+    return site.endswith(("scores", "pattern"))
+
+
+def require_site(site: Any, known: Sequence[str]) -> None:
+    if not isinstance(site, str):
+        raise TypeError(f"A site is a name such as {known[-1]!r}, not {site!r}.")
+    if site not in known:
+        lacking = "mlp" in site and not any("mlp" in name for name in known)
+        cause = " This model is attention-only." if lacking else ""
+        # TransformerLens spells its sites as in "blocks.0.attn.hook_z".
+        near = site.replace("hook_", "").replace("attn.", "").replace("mlp.", "mlp_")
+        raise ValueError(f"Unknown site {quote(site)}.{cause} {suggest(near, known)}")
+
+
+def checked(edits: Edits | None, known: Sequence[str]) -> dict[str, Callable[[Array], Any]]:
+    if edits is not None and not isinstance(edits, Mapping):
+        raise TypeError("edits must be a dict from a site to a function of its activation.")
+    for site, edit in (edits or {}).items():
+        require_site(site, known)
+        if not callable(edit):
+            raise TypeError(
+                f"The edit at {site} must be a function. To set a value: lambda _: value."
+            )
+    return dict(edits or {})
+
+
+@final
+class AnyLength(eqx.Module):
+    """An edit that padding cannot mislead, so that one call serves the whole batch."""
+
+    function: Callable[[Array], Any]
+
+    def __call__(self, activation: Array) -> Any:
+        return self.function(activation)
+
+
+def by_length(edits: Edits, rows: Int[Array | np.ndarray, " *batch"], most: int) -> Edits:
+    """Edits under which each text is changed as if it were alone, so that row -1 is its own last.
+
+    `rows` is the number of real rows of each text, and `most` that of the padded batch.
+    """
+    cuts = range(1, most)
+    if not is_traced(rows):
+        found = np.unique(rows[rows < most]).tolist()
+        # Where the lengths are many, taking them all lets other batches share the program.
+        cuts = cuts if 4 * len(found) > most else found
+    return {
+        site: edit
+        if isinstance(edit, AnyLength)
+        else AnyLength(_ByLength(edit, rows, axes(site)[1], _is_square(site), tuple(cuts)))
+        for site, edit in edits.items()
+    }
+
+
+@final
+class _ByLength(eqx.Module):
+    """The batch is cut short, and never split, as an edit may hold a value for each text."""
+
+    function: Callable[[Array], Any]
+    rows: Int[Array | np.ndarray, " *batch"]
+    axis: int = eqx.field(static=True)
+    is_square: bool = eqx.field(static=True)
+    cuts: tuple[int, ...] = eqx.field(static=True)
+
+    def __call__(self, activation: Array) -> Any:
+        edited = self.function(activation)
+        if edited is activation or getattr(edited, "shape", None) != activation.shape:
+            return edited  # It only looks, or `Recorder` refuses it.
+        xp = namespace(activation, edited, self.rows)
+        rows = self.rows.reshape(self.rows.shape + (1,) * (activation.ndim - self.rows.ndim))
+        for cut in self.cuts:
+            if xp is np and not (rows == cut).any():
+                continue
+            corner = [slice(None)] * activation.ndim
+            for axis in (self.axis, -1) if self.is_square else (self.axis,):
+                corner[axis] = slice(cut)
+            short = self._on_short(on_device(xp.asarray(activation)[tuple(corner)]))
+            if short is not None:
+                whole = _with_corner(activation, tuple(corner), short)
+                edited = xp.where(rows == cut, whole, xp.asarray(edited, activation.dtype))
+        return edited
+
+    def _on_short(self, activation: Array) -> Any:
+        """None if the edit holds a value for every padded row, and so says where each one goes."""
+        with contextlib.suppress(IndexError, TypeError, ValueError):
+            if (edited := self.function(activation)).shape == activation.shape:
+                return edited
+        return None
+
+
+def _with_corner(array: Array, corner: tuple[slice, ...], values: Any) -> Any:
+    if is_traced((array, values)):
+        return array.at[corner].set(jnp.asarray(values, array.dtype))
+    copy = np.array(array)  # On the host, where a new shape compiles nothing.
+    copy[corner] = values
+    return copy
+
+
+class Recorder:
+    """A hook that makes the edits, and keeps every activation as it is after them."""
+
+    def __init__(self, edits: Edits | None = None) -> None:
+        self._edits, self.cache = edits or {}, dict[str, Array]()
+
+    def __call__(self, site: str, activation: Array) -> Array:
+        if site in self._edits:
+            edited = self._edits[site](activation)
+            if getattr(edited, "shape", None) != activation.shape:
+                found = getattr(edited, "shape", f"a {type(edited).__name__}")
+                raise ValueError(
+                    f"The edit at {site} must keep the shape {activation.shape}, but returned "
+                    f"{found}. An edit sees the whole batch, with a first row for the start token."
+                )
+            activation = jnp.asarray(edited, activation.dtype)
+        self.cache[site] = activation
+        return activation

@@ -1,0 +1,1 @@
+"""Training, its records and its checkpoints."""

@@ -1,0 +1,151 @@
+"""Telling one run from another, by what a file would say of its parts and by what they compute."""
+
+import contextlib
+import dataclasses
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ..._numerics.arrays import size_of
+from ..._storage import trees
+from ..._storage.saving import FORMATS
+
+_OTHER = {
+    "model": "another model: its shape, its vocabulary or the seed of its weights differs",
+    "data": "another language or corpus",
+    "reference": "another reference",
+    "key": "another key",
+    "optimizer": "another optimizer",
+}
+_CODE = object()
+"""Stands for a function or a user's class, of which no description says all."""
+_RECORD_TOLERANCE = 1e-4
+"""A device that rounds differently may draw a token differently, which moves a record this much.
+Other documents altogether move it some thirty times as far."""
+
+
+class Identity:
+    """What must be the same for a checkpoint to be that of this run.
+
+    Args:
+        options: Plain settings, which must be equal.
+        parts: The model, the data and the others of `_OTHER`.
+        first_record: Measures the untrained model, as the run does at step 0.
+    """
+
+    def __init__(
+        self,
+        options: dict[str, Any],
+        parts: dict[str, Any],
+        first_record: Callable[[], dict[str, float]],
+    ) -> None:
+        self._options, self._parts, self._first_record = options, parts, first_record
+        described = {name: list(_described(part)) for name, part in parts.items()}
+        self._has_code = any(x is _CODE for values in described.values() for x in values)
+        signatures = {name: _signature(values) for name, values in described.items()}
+        self.settings: dict[str, Any] = options | signatures | {"described": True}
+
+    def difference(self, saved: dict[str, Any], history: Mapping[str, Any]) -> str | None:
+        """In words, how the run with these settings and records differs, if it does."""
+        for name, value in self._options.items():
+            if saved.get(name) != value:
+                return f"{name} = {saved.get(name)!r}, not {value!r}"
+        for name in self._parts:
+            if not self._agrees(name, saved):
+                return _OTHER[name]
+        if not (self._has_code or is_undescribed(saved)):
+            return None
+        for name, now in self._first_record().items():
+            then = float(history[name][0]) if name in history else math.nan
+            if not np.isclose(now, then, _RECORD_TOLERANCE, _RECORD_TOLERANCE):
+                return (
+                    f"another language, reference or model: its {name} at step 0 was {then:.5g}, "
+                    f"and this run's is {now:.5g}"
+                )
+        return None
+
+    def _agrees(self, name: str, saved: dict[str, Any]) -> bool:
+        old, new = saved[name], self.settings[name]
+        # The sums are compared loosely, so that a run can move to a device that rounds differently.
+        crc, size, mix = (
+            abs(x - y) <= slack
+            for x, y, slack in zip(old, new, (0, 1e-6 * new[1], 1e-6 * new[1]), strict=True)
+        )
+        if is_undescribed(saved):
+            if name in ("model", "optimizer"):
+                return size
+            if any(map(_is_module, jax.tree.leaves(self._parts[name], _is_module))):
+                return True  # Only the first record can tell.
+        return crc and size and mix
+
+
+def is_undescribed(settings: Mapping[str, Any]) -> bool:
+    """Whether lmtheory 0.2 or earlier began this run, and so signed objects by private fields.
+
+    Its signatures of plain arrays and the sizes of its weights can still be compared.
+    """
+    return "described" not in settings
+
+
+def _described(thing: Any) -> Iterator[Any]:
+    """The names, plain values and arrays of a thing, in an order that does not follow its class."""
+    own = next((each for each in FORMATS.values() if type(thing) is each.cls), None)
+    if thing is None or isinstance(thing, int | float | str) or eqx.is_array(thing):
+        yield thing
+    elif isinstance(thing, list | tuple):
+        for item in thing:
+            yield from _described(item)
+    elif isinstance(thing, Mapping):
+        for name in sorted(thing, key=str):
+            if thing[name] is not None:  # So that a format can gain an optional entry.
+                yield from _described((str(name), thing[name]))
+    elif own is not None and not hasattr(thing, "_describe"):
+        # `saving.describe` would give up at a part that is code, and leave the rest unsigned.
+        names = {x.lstrip("_"): x for x in (*own.logs, *own.arrays, *own.parts)} | {**own.settings}
+        yield from _described((own.kind, {k: getattr(thing, x) for k, x in names.items()}))
+    else:
+        yield from _described_whole(thing) if own else _described_code(thing)
+
+
+def _described_whole(model: Any) -> Iterator[Any]:
+    with contextlib.suppress(TypeError, ValueError):  # Its layers or its dtype were replaced.
+        return _described(model._describe())
+    return _described_code(model)
+
+
+def _described_code(thing: Any) -> Iterator[Any]:
+    yield _CODE
+    if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
+        fields = {x.name: getattr(thing, x.name, None) for x in dataclasses.fields(thing)}
+        # A private setting may be that of one of our base classes, which can change.
+        yield from _described({k: x for k, x in fields.items() if k[0] != "_" or size_of(x)})
+    else:
+        yield from filter(eqx.is_array, jax.tree.leaves(thing))
+
+
+def _signature(values: list[Any]) -> list[float]:
+    """A checksum of the plain values, shapes, integers and infinities, and two sums of the rest."""
+    plain = [x for x in values if x is not _CODE and not eqx.is_array(x)]
+    crc, size, mix, start = zlib.crc32(ascii(plain).encode()), 0.0, 0.0, 0
+    for leaf in trees.named(list(filter(eqx.is_array, values))).values():
+        crc = zlib.crc32(str(leaf.shape).encode(), crc)
+        if leaf.dtype.kind in "biu":
+            crc = zlib.crc32(np.ascontiguousarray(leaf).data, crc)
+            continue
+        numbers = leaf.astype(np.float64).ravel()
+        finite = np.isfinite(numbers)
+        crc = zlib.crc32(finite.data, crc)
+        numbers[~finite] = 0.0
+        size += float(np.linalg.norm(numbers))
+        # The phase runs on from array to array, or two arrays of one shape could change places.
+        mix += float(numbers @ np.cos(np.arange(start, start := start + len(numbers))))
+    return [crc, size, mix]
+
+
+def _is_module(thing: Any) -> bool:
+    return isinstance(thing, eqx.Module)

@@ -1,0 +1,134 @@
+"""The loss, and the compiled loop over a block of batches."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jax.sharding import Mesh
+from jaxtyping import Array, Float, Int
+
+from ..._execution.compiling import compiled
+from ..._execution.devices import place
+from ..._numerics.optimize import State, update
+from .data import Examples
+
+_CHUNK = 2**18
+"""The size of the residual stream beyond which a CPU's caches no longer help a whole batch."""
+
+
+def loss(
+    model: Any, batch: Examples, split: bool = False
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The loss on a batch, over all its rows and over those that count.
+
+    Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased. `split`
+    says that the batch is split over devices.
+    """
+    return _means(*_totals(model, batch, split), batch)
+
+
+def _means(total: Array, rows: Array, batch: Examples) -> tuple[Array, Array]:
+    return total / _all_rows(batch), total / jnp.maximum(rows, 1)
+
+
+def _all_rows(batch: Examples) -> int:
+    return batch.targets.shape[0] * batch.targets.shape[1]
+
+
+def _on_one_cpu(split: bool) -> bool:
+    return not split and jax.default_backend() == "cpu"
+
+
+def _totals(model: Any, batch: Examples, split: bool) -> tuple[Array, Array]:
+    return batch.totals(model, _cpu_matmul if _on_one_cpu(split) else None)
+
+
+def _gradient(weights: Any, rest: Any, batch: Examples, split: bool) -> tuple[tuple, Any]:
+    """`loss` and its gradient. On a CPU a large batch is taken in chunks, which are added up."""
+    stream, chunks, size = batch.stream_size(eqx.combine(weights, rest)), 1, len(batch.targets)
+    while _on_one_cpu(split) and stream > _CHUNK * chunks and size % (4 * chunks) == 0:
+        chunks *= 2
+
+    def of(part: Examples) -> Any:
+        def objective(weights: Any) -> tuple[Array, tuple[Array, Array]]:
+            totals = _totals(eqx.combine(weights, rest), part, split)
+            return totals[0] / _all_rows(batch), totals
+
+        return jax.grad(objective, has_aux=True)(weights)
+
+    if chunks == 1:
+        grads, totals = of(batch)
+    else:
+        parts = jax.tree.map(lambda x: x.reshape(chunks, size // chunks, *x.shape[1:]), batch)
+        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(of, jax.tree.map(lambda x: x[0], parts)))
+        (grads, totals), _ = lax.scan(
+            lambda x, y: (jax.tree.map(jnp.add, x, of(y)), None), zero, parts
+        )
+    return _means(totals[0], totals[1], batch), grads
+
+
+@jax.custom_vjp
+def _cpu_matmul(a: Array, b: Array) -> Array:
+    """`a @ b`, whose gradient copies its small transposes first.
+
+    XLA would fold them into the products, where its CPU kernels are two or three times slower.
+    """
+    return a @ b
+
+
+def _cpu_matmul_gradient(operands: tuple[Array, Array], g: Array) -> tuple[Array, Array]:
+    (a, b), copy = operands, lax.optimization_barrier
+    if b.ndim == 2:
+        return g @ copy(b.T), a.reshape(-1, len(b)).T @ g.reshape(-1, b.shape[1])
+    return g @ copy(b.mT), copy(copy(a.mT) @ g)
+
+
+_cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)
+
+
+@compiled
+def spot_check(weights: Any, rest: Any, block: Examples, several: bool) -> Float[Array, " *run"]:
+    """The loss on a few documents. Finite weights can be so large that it is not finite."""
+
+    def run(weights: Any, block: Examples) -> Array:
+        return loss(eqx.combine(weights, rest), jax.tree.map(lambda x: x[0, :4], block))[0]
+
+    return (jax.vmap(run) if several else run)(weights, block)
+
+
+@compiled
+def advance(
+    state: State,
+    rest: Any,
+    optimizer: optax.GradientTransformation,
+    block: Examples,
+    first: Int[Array, ""],
+    last: Int[Array, ""],
+    mesh: Mesh | None,
+    several: bool,
+) -> tuple[State, Float[Array, "*run batch"]]:
+    """A step on each of batches `first` to `last - 1`, and the loss before each.
+
+    The bounds are traced, so a run is the same program wherever it pauses. `rest` is the part of
+    the model that is not trained. Several runs have a leading axis on `state` and `block`.
+    On a mesh, each device takes a share of every batch and keeps the whole state.
+    """
+
+    def run(state: State, block: Examples) -> tuple[State, Array]:
+        def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
+            state, losses = carry
+            batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
+
+            def objective(weights: Any) -> Array:
+                return loss(eqx.combine(weights, rest), batch, mesh is not None)[0]
+
+            (value, per_row), grads = _gradient(state.weights, rest, batch, mesh is not None)
+            after, _ = update(optimizer, state, value, place(grads, mesh), objective)
+            return after, losses.at[index].set(per_row.astype(losses.dtype))
+
+        return lax.fori_loop(first, last, step, (state, jnp.zeros(len(block.targets), jnp.float32)))
+
+    return place((jax.vmap(run) if several else run)(state, block), mesh)
