@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -37,6 +37,8 @@ class Solver:
     process: Any
     """The `AbstractProcess`, with the tasks of one tile."""
     execution: Execution = field(default_factory=Execution)
+    is_short: ClassVar[bool] = False
+    """Whether sequences have at most some thousands of steps, which makes float64 sums cheaper."""
 
     def solve(self, request: Request) -> Solution:
         """Answer a request.
@@ -54,7 +56,7 @@ class Solver:
             chain = self.chain(steps)
             return (chain.smooth if want == "smoothed" else chain.decode)(steps.mask)
 
-        def observe(sums: RunningSum, states: State, _: Steps) -> Solution | None:
+        def observe(sums: RunningSum, states: State, _: Any) -> Solution | None:
             if want == "beliefs":
                 log_beliefs = jax.vmap(self.process.log_beliefs, axis_size=len(steps.y))(states)
                 return Solution(sums, hidden=jnp.exp(log_beliefs.astype(float_dtype())))
@@ -109,52 +111,42 @@ class Solver:
         process = self.process
         return jax.eval_shape(lambda: process.log_beliefs(process.initial_state())).shape[1]
 
-    def step(self, states: State, step: Steps) -> tuple[State, RunningSum]:
-        """Read one step of every sequence. Override it if a batch is faster in a layout of its own.
+    def step(self, states: State, step: Steps) -> tuple[State, RunningSum, AbstractLaw]:
+        """Read one step of every sequence. Override it if a batch is faster in its own layout.
 
         Args:
             states: One for each sequence.
             step: Arrays `[batch, ...]`. A masked step must leave its state as it is.
 
         Returns:
-            The new states, and the log-probability of each observation, `[batch, task]`.
+            The new states. Then the log-probability of each observation and the law that was
+            predicted for it, both `[batch, task]`. XLA leaves out what is not used.
         """
 
-        def one(state: State, step: Steps) -> tuple[State, RunningSum]:
-            step, process = _readable(step), self.process
-            terms = RunningSum.of(
-                process.step_log_probs(state, step), process.step_hits(state, step)
-            )
-            return select(step.mask, process.after_step(state, step), state), terms
+        def one(state: State, step: Steps) -> tuple[State, RunningSum, AbstractLaw]:
+            step, own = _readable(step), self.process
+            terms = RunningSum.of(own.step_log_probs(state, step), own.step_hits(state, step))
+            after = select(step.mask, own.after_step(state, step), state)
+            return after, terms, own.next_law(state, step.x)
 
         return jax.vmap(one)(states, step)
-
-    def next_laws(self, states: State, step: Steps) -> AbstractLaw:
-        """What each task predicts for one step of every sequence, for states as `step` has them.
-
-        Args:
-            states: One for each sequence.
-            step: Arrays `[batch, ...]`, whose y must not be read.
-
-        Returns:
-            A law with the leading axes `[batch, task]`.
-        """
-        return jax.vmap(self.process.next_law, axis_size=len(step.y))(states, step.x)
 
     def along(
         self,
         steps: Steps,
-        observe: Callable[[RunningSum, State, Steps], T],
+        observe: Callable[[RunningSum, State, Any], T],
         log_prior: Float[Array, "*batch task"] | None = None,
         start: State = None,
+        relative: bool = False,
     ) -> tuple[RunningSum, State, T]:
         """The loop over the steps, and Bayes' rule.
 
         Args:
             steps: What is read.
-            observe: Called before each step, with the sums so far, the states and that step.
+            observe: Called before each step, with the sums so far, the states and the tasks' laws.
             log_prior: What the sums start from, by default 0.
             start: The states to go on from, by default the initial one.
+            relative: Whether to take the leading task's sum off all of them after each `observe`.
 
         Returns:
             The last sums `[batch, task]`, the last states, and what was observed `[batch, time]`.
@@ -165,9 +157,15 @@ class Solver:
             "Every token passes over these tasks' whole state. Use shorter texts.",
         )
 
+        # float64 needs no second float for a sum that stays small, or that has few terms.
+        plainly = float_dtype() == jnp.float64 and (relative or self.is_short)
+
         def advance(now: tuple[RunningSum, State], step: Steps) -> tuple[tuple, T]:
-            states, terms = self.step(now[1], step)
-            return (now[0].plus(terms.where(step.mask[:, None])), states), observe(*now, step)
+            sums = now[0].add(-now[0].split()[1][:, None]) if relative else now[0]
+            states, terms, law = self.step(now[1], step)
+            sums = sums.plus(terms.where(step.mask[:, None]))
+            sums = sums._replace(error=now[0].error) if plainly else sums
+            return (sums, states), observe(*now, law)
 
         sums, states = self.opening(steps, log_prior, start)
         by_time = _swapped(steps)
@@ -240,15 +238,17 @@ class Solver:
         return laws
 
     def _predicted(self, request: Request) -> Solution:
-        def observe(sums: RunningSum, states: State, step: Steps) -> tuple[AbstractLaw, RunningSum]:
-            return self.next_laws(states, step).mixed(sums.split()[0]), sums.summed()
+        def observe(sums: RunningSum, _: State, law: AbstractLaw) -> tuple:
+            relative, shift = sums.split()
+            return law.mixed(relative), sums.summed(), shift
 
-        end, _, (law, before) = self.along(request.steps, observe, request.log_prior)
+        end, _, rows = self.along(request.steps, observe, request.log_prior, relative=True)
+        law, before, shifts = rows
         if isinstance(law, Categorical):
             return Solution(law=law)
         # A density is the ratio of two evidences. That needs no more exponentials than the mixing.
         after = jax.tree.map(lambda x, y: jnp.hstack([x[:, 1:], y[:, None]]), before, end.summed())
-        return Solution(law=law, log_probs=after.minus(before))
+        return Solution(law=law, log_probs=after.minus(before.add(-shifts)))
 
 
 def solved(solver: Solver, request: Request) -> Solution:

@@ -166,7 +166,10 @@ def merged(
 
 
 def with_prior(sums: RunningSum, log_prior: Float[Array, " task"]) -> RunningSum:
-    return sums.add(lax.broadcast_to_rank(log_prior, sums.total.ndim))
+    log_prior = lax.broadcast_to_rank(log_prior, sums.total.ndim).astype(sums.total.dtype)
+    if sums.total.dtype == jnp.float64:  # One more rounding there is not worth another pass.
+        return sums._replace(total=sums.total + log_prior)
+    return sums.add(log_prior)
 
 
 def stacked(each: Sequence[RunningSum]) -> RunningSum:

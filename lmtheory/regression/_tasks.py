@@ -7,9 +7,8 @@ has a variance of some multiple of the noise's, and the log holds the density th
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, final
+from typing import Any, ClassVar, NamedTuple, final
 
 import equinox as eqx
 import jax
@@ -125,17 +124,20 @@ class Filtered(AbstractLinear):
 
     def next_law(self, state: _Belief, x: Float[Array, " dimension"]) -> Moments:
         step = Steps(x[None], jnp.zeros(1), None, jnp.full(1, jnp.finfo(x.dtype).eps))
-        view = self.view(_as_batch(state), step)
+        view = self._view(_as_batch(state), step)
         return Moments(view.centre[0], view.variance[0])
 
     def after_step(self, state: _Belief, step: Steps) -> _Belief:
-        return _alone(self._one(state, step)[0])
+        return _alone(self.learned(_as_batch(state), _of_one(step))[0])
 
     def step_log_probs(self, state: _Belief, step: Steps) -> Float[Array, " task"]:
-        return self._one(state, step)[1].total[0]
+        return self.learned(_as_batch(state), _of_one(step))[1].total[0]
 
     def step_hits(self, state: _Belief, step: Steps) -> Array | None:
-        return self._one(state, step)[1].hits[0] > 0 if self.noiseless else None  # pyright: ignore[reportOptionalSubscript]
+        if not self.noiseless:
+            return None
+        view = self._view(_as_batch(state), _of_one(step))
+        return _hits(view, step.y - view.centre)[0]
 
     def subfamily(self, indices: Any) -> "Filtered | None":
         return None if self.supports is None else replaced(self, supports=self.supports[indices])
@@ -148,7 +150,7 @@ class Filtered(AbstractLinear):
             return _Belief(mean, root, None, None)
         return _Belief(mean, root, jnp.zeros_like(root), lax.stop_gradient(Rounding.of(mean, root)))
 
-    def view(self, belief: _Belief, step: Steps) -> _View:
+    def _view(self, belief: _Belief, step: Steps) -> _View:
         x = (
             step.x.T[..., None]
             if self.supports is None
@@ -162,26 +164,24 @@ class Filtered(AbstractLinear):
             spread = zeroed(spread, (self.noise == 0) & (spread**2 <= margins.spread))
         return _View(x, centre, spread, total(spread**2) + self.noise**2, margins)
 
-    def learned(self, belief: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
-        view, counts = self.view(belief, step), step.mask[:, None]
-        residual = step.y[:, None] - view.centre
+    def learned(self, belief: _Belief, step: Steps) -> tuple[_Belief, RunningSum, Moments]:
+        view, counts = self._view(belief, step), step.mask[:, None]
+        residual, law = step.y[:, None] - view.centre, Moments(view.centre, view.variance)
         if self.noiseless:
-            return _exact_step(belief, view, residual, counts, self.noise)
+            return *_exact_step(belief, view, residual, counts, self.noise), law
         update = observe(belief.root, view.spread, self.noise, counts)
         belief = belief._replace(mean=belief.mean + update.gain * residual[None], root=update.root)
-        return belief, RunningSum.of(_log_density(view.variance, residual))
+        return belief, RunningSum.of(_log_density(view.variance, residual)), law
 
     @property
     def _size(self) -> int:
         return self.mean.shape[0] if self.supports is None else self.supports.shape[1]  # pyright: ignore[reportOptionalMemberAccess]
 
-    def _one(self, state: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
-        return self.learned(_as_batch(state), jax.tree.map(lambda x: jnp.asarray(x)[None], step))
-
 
 @dataclass(frozen=True, kw_only=True)
 class _InCache(Solver):
     lane: int
+    is_short: ClassVar[bool] = True
 
     def memory(self, want: Any, length: int) -> int:
         return _IN_CACHE * self.lane
@@ -194,17 +194,11 @@ class _InCache(Solver):
 class _Filtering(_InCache):
     """Keeps the filter's own layout from the first point to the last."""
 
-    def step(self, states: _Belief, step: Steps) -> tuple[_Belief, RunningSum]:
+    def step(self, states: _Belief, step: Steps) -> tuple[_Belief, RunningSum, Moments]:
         return self.process.learned(states, step)
 
-    def next_laws(self, states: _Belief, step: Steps) -> Moments:
-        view = self.process.view(states, step)
-        return Moments(view.centre, view.variance)
-
-    def along(
-        self, steps: Steps, observe: Callable, log_prior: Any = None, start: Any = None
-    ) -> tuple:
-        sums, belief, rows = super().along(steps, observe, log_prior, start)
+    def along(self, *args: Any, **options: Any) -> tuple:
+        sums, belief, rows = super().along(*args, **options)
         return sums, jax.tree.map(lambda x: jnp.moveaxis(x, (-2, -1), (0, 1)), belief), rows
 
     def opening(self, steps: Steps, log_prior: Any, start: Any) -> tuple[RunningSum, _Belief]:
@@ -225,6 +219,15 @@ def _as_batch(state: _Belief) -> _Belief:
     return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1)[..., None, :], state)
 
 
+def _of_one(step: Steps) -> Steps:
+    return jax.tree.map(lambda x: jnp.asarray(x)[None], step)
+
+
+def _hits(view: _View, residual: Array) -> Array:
+    assert view.margins is not None
+    return (view.variance == 0) & (residual**2 <= view.margins.residual)
+
+
 def _alone(belief: _Belief) -> _Belief:
     return jax.tree.map(lambda x: jnp.moveaxis(x[..., 0, :], -1, 0), belief)
 
@@ -237,7 +240,7 @@ def _exact_step(
     assert fine is not None
     assert margins is not None
     heard = before(x, fine)
-    hit, learns = (variance == 0) & (residual**2 <= margins.residual), counts & (variance > 0)
+    hit, learns = _hits(view, residual), counts & (variance > 0)
 
     def learn(mean: Vector, root: Matrix, fine: Matrix, rounding: Rounding) -> _Belief:
         update = observe(root, spread, noise, counts)

@@ -164,8 +164,8 @@ def _along(
 ) -> Float[Array, "3 text time+1"]:
     solver = Solver(tasks)
 
-    def observe(log_joint: RunningSum, states: Any, step: Steps) -> Array:
-        log_laws = solver.next_laws(states, step).log_probs.astype(float)  # pyright: ignore[reportAttributeAccessIssue]
+    def observe(log_joint: RunningSum, _: Any, law: Any) -> Array:
+        log_laws = law.log_probs.astype(float)
         return jax.vmap(at_one_history)(log_normalize(log_joint.split()[0]), log_laws)
 
     def read(text: Array) -> Array:

@@ -166,14 +166,15 @@ class HMMSolver(Solver):
     def along(
         self,
         steps: Steps,
-        observe: Callable[[RunningSum, State, Steps], T],
+        observe: Callable[[RunningSum, State, Any], T],
         log_prior: Any = None,
         start: State = None,
+        relative: bool = False,
     ) -> tuple[RunningSum, State, T]:
-        if window := self._window(*steps.y.shape):
+        if window := self._window(*steps.y.shape):  # Only a density needs the sums relative.
             first = self.opening(steps, log_prior, start)
             return in_windows(self.process, self.form, first, steps.y, observe, window)
-        return super().along(steps, observe, log_prior, start)
+        return super().along(steps, observe, log_prior, start, relative)
 
     def chain(self, steps: Steps, restarts: Restarts = None) -> Chain:
         form, ids = self._form, jnp.maximum(steps.y, 0).T

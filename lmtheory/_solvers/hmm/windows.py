@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._interface.steps import State, Steps, Texts
+from ..._interface.steps import State, Texts
 from ..._numerics.arrays import in_blocks
 from ..._numerics.logspace import finite_max, log_normalize, logsumexp
 from ..._numerics.loops import long_scan
@@ -29,7 +29,7 @@ def in_windows(
     form: Form,
     start: tuple[RunningSum, State],
     tokens: Texts,
-    observe: Callable[[RunningSum, State, Steps], T],
+    observe: Callable[[RunningSum, State, Any], T],
     window: int,
 ) -> tuple[RunningSum, State, T]:
     """What `Solver.along` gives."""
@@ -38,7 +38,8 @@ def in_windows(
     def step(now: tuple, tokens: Int[Array, "window batch"]) -> tuple[tuple, T]:
         rows = prefixes(*now, tokens)
         before, after = (jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1))
-        return after, jax.vmap(observe)(*before, Steps.of_tokens(tokens))
+        laws = jax.vmap(jax.vmap(lambda state: tasks.next_law(state, None)))(before[1])
+        return after, jax.vmap(observe)(*before, laws)
 
     end, seen = long_scan(step, start, in_blocks(tokens.T, window, PAD), PAD)
     time = tokens.shape[1]
