@@ -6,11 +6,11 @@ for text. The page "Processes and solvers" shows how these fit together.
 """
 
 from ._execution.options import Execution
-from ._interface.chain import Chain
 from ._interface.laws import AbstractLaw, Categorical, Moments, Normal
 from ._interface.process import AbstractProcess
 from ._interface.solver import Solver
 from ._interface.steps import Request, Solution, Steps
+from ._interface.trellis import Trellis
 from ._numerics.sums import RunningSum
 from ._numerics.underflow import trusted
 from ._reader.operations import Forecast
@@ -24,7 +24,6 @@ __all__ = [
     "AbstractLaw",
     "AbstractProcess",
     "Categorical",
-    "Chain",
     "Execution",
     "Forecast",
     "HMMSolver",
@@ -39,6 +38,7 @@ __all__ = [
     "Solver",
     "StepStream",
     "Steps",
+    "Trellis",
     "saved_as",
     "sweep",
     "trusted",

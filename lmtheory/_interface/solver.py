@@ -12,13 +12,13 @@ from .._arguments.limits import check_work
 from .._execution import retry
 from .._execution.options import Execution
 from .._numerics.arrays import in_dtypes_of, select, size_of
-from .._numerics.logspace import float_dtype
+from .._numerics.logspace import float_dtype, safe_log
 from .._numerics.loops import long_scan
 from .._numerics.sums import RunningSum
 from .._numerics.underflow import least_finite
-from .chain import Chain, Restarts
 from .laws import AbstractLaw, Categorical
 from .steps import Request, Solution, State, Steps, Want
+from .trellis import Restarts, Trellis
 
 T = TypeVar("T")
 
@@ -53,7 +53,7 @@ class Solver:
         if want == "predictions":
             return self._predicted(request)
         if want in ("smoothed", "best"):
-            chain = self.chain(steps)
+            chain = self.trellis(steps)
             return (chain.smooth if want == "smoothed" else chain.decode)(steps.mask)
 
         def observe(sums: RunningSum, states: State, _: Any) -> Solution | None:
@@ -183,7 +183,7 @@ class Solver:
         hits = jax.eval_shape(jax.vmap(self.process.step_hits), start, _first(steps))
         return RunningSum.of(sums, None if hits is None else jnp.zeros(sums.shape)), start
 
-    def chain(self, steps: Steps, restarts: Restarts = None) -> Chain:
+    def trellis(self, steps: Steps, restarts: Restarts = None) -> Trellis:
         """How these steps move the hidden states. By default, by the process's `hidden_moves`.
 
         Args:
@@ -196,7 +196,7 @@ class Solver:
         process = self.process
         log_initial = process.log_beliefs(process.initial_state()).astype(float_dtype())
         moves = self.at_each_step(process.hidden_moves, steps, restarts).astype(float_dtype())
-        return Chain.of_matrices(log_initial, moves, lambda here: here)
+        return Trellis.of_matrices(log_initial, moves, lambda here: here)
 
     def at_each_step(
         self, function: Callable[[State, Steps], T], steps: Steps, restarts: Restarts = None
@@ -240,7 +240,11 @@ class Solver:
     def _predicted(self, request: Request) -> Solution:
         def observe(sums: RunningSum, _: State, law: AbstractLaw) -> tuple:
             relative, shift = sums.split()
-            return law.mixed(relative), sums.summed(), shift
+            if relative.dtype != jnp.float64:
+                return law.mixed(relative), sums.summed(), shift
+            # With no second float, one maximum and one exponential serve the law and the evidence.
+            rest = safe_log(jnp.sum(jnp.exp(sums.leading - shift[:, None]), axis=1))
+            return law.mixed(sums.leading), RunningSum.of(shift, sums.most_hits).add(rest), shift
 
         end, _, rows = self.along(request.steps, observe, request.log_prior, relative=True)
         law, before, shifts = rows

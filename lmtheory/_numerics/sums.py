@@ -75,25 +75,28 @@ class RunningSum(NamedTuple):
         return self.total + self.error
 
     def split(self) -> tuple[Float[Array, "*batch task"], Float[Array, " *batch"]]:
-        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts.
+        """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts."""
+        shift = finite_max(self.leading)
+        return (self.leading - shift) + self.error, shift[..., 0]
 
-        A task that has fewer hits than another gets `-inf`.
-        """
-        total = self.total
-        if self.hits is not None:
-            total = jnp.where(self.hits == self._most_hits[..., None], total, -jnp.inf)
-        shift = finite_max(total)
-        return (total - shift) + self.error, shift[..., 0]
+    @property
+    def leading(self) -> Float[Array, "*batch task"]:
+        """`total`, with `-inf` for a task that has fewer hits than another."""
+        if self.hits is None:
+            return self.total
+        return jnp.where(self.hits == self.most_hits[..., None], self.total, -jnp.inf)  # pyright: ignore[reportOptionalSubscript]
 
     def summed(self) -> "RunningSum":
         """The log of the sum of the exponentials, over the last axis."""
         relative, shift = self.split()
-        hits = None if self.hits is None else self._most_hits
-        return RunningSum.of(shift, hits).add(logsumexp(relative))
+        return RunningSum.of(shift, self.most_hits).add(logsumexp(relative))
 
     @property
-    def _most_hits(self) -> Int[Array, " *batch"]:
-        return jnp.max(jnp.where(self.total > -jnp.inf, self.hits, 0), axis=-1)  # pyright: ignore[reportArgumentType, reportCallIssue]
+    def most_hits(self) -> Int[Array, " *batch"] | None:
+        """The hits of the leading tasks."""
+        if self.hits is None:
+            return None
+        return jnp.max(jnp.where(self.total > -jnp.inf, self.hits, 0), axis=-1)
 
 
 def over_time(terms: RunningSum, *, rows: bool = False, steps: int | None = None) -> RunningSum:

@@ -31,7 +31,7 @@ Attempt: TypeAlias = Literal["fast", "careful", "both"]
 Ok: TypeAlias = Bool[Array, "*batch"] | None
 
 
-class Block(NamedTuple):
+class TaskBlock(NamedTuple):
     process: AbstractProcess
     log_prior: Float[Array, " task"]
     execution: Execution
@@ -102,10 +102,10 @@ class Block(NamedTuple):
         )
 
 
-def evidence(blocks: Sequence[Block], want: Want, steps: Steps) -> tuple[RunningSum, Ok]:
+def evidence(blocks: Sequence[TaskBlock], want: Want, steps: Steps) -> tuple[RunningSum, Ok]:
     """The "scores" or the "trajectory", weighed by the prior and summed over all the tasks."""
 
-    def work(block: Block, tile: Tile) -> tuple[RunningSum, Ok]:
+    def work(block: TaskBlock, tile: Tile) -> tuple[RunningSum, Ok]:
         found = block.solve(want, tile)
         return with_prior(found.log_likelihoods, tile.log_weights).summed(), found.ok
 
@@ -117,10 +117,10 @@ def evidence(blocks: Sequence[Block], want: Want, steps: Steps) -> tuple[Running
     )
 
 
-def predictions(blocks: Sequence[Block], steps: Steps) -> Solution:
+def predictions(blocks: Sequence[TaskBlock], steps: Steps) -> Solution:
     """What the reader predicts. A set of tasks is summed up by its prior and its own predictions."""
 
-    def work(block: Block, tile: Tile) -> tuple[Array, Solution]:
+    def work(block: TaskBlock, tile: Tile) -> tuple[Array, Solution]:
         log_mass = jnp.full(tile.shape[0], logsumexp(tile.log_weights))
         return log_mass, block.solve("predictions", tile)
 
@@ -139,9 +139,9 @@ def predictions(blocks: Sequence[Block], steps: Steps) -> Solution:
 
 
 def merged(
-    blocks: Sequence[Block],
+    blocks: Sequence[TaskBlock],
     want: Want,
-    work: Callable[[Block, Tile], T],
+    work: Callable[[TaskBlock, Tile], T],
     merge: Callable[..., T],
     rows: Any,
     *,

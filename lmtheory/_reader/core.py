@@ -16,7 +16,7 @@ from .._interface.steps import Solution, State, Steps, Want
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import side_by_side
 from .._text.tokens import PAD
-from .blocks import Attempt, Block, all_ok
+from .blocks import Attempt, TaskBlock, all_ok
 
 
 class Core(Module):
@@ -75,7 +75,7 @@ class Core(Module):
         sized = (x if length is None else x.sized_for(length) for x in blocks)
         return sum(x.choose_solver(self.execution).operations(want) for x in sized)
 
-    def groups(self, length: int | None) -> list[list[Block]]:
+    def groups(self, length: int | None) -> list[list[TaskBlock]]:
         """The blocks of each part of a mixture, or else one group of all the blocks."""
         log_prior = self.log_prior.astype(float_dtype())
         if self.is_mixture:
@@ -91,13 +91,15 @@ class Core(Module):
             memory_budget=-(-self.execution.memory_budget // self.threads)
         )
         each = zip(processes, jnp.split(log_prior, np.cumsum(sizes[:-1])), placements, strict=True)
-        return [[Block(x, own, execution, where, self.attempt, length) for x, own, where in each]]
+        return [
+            [TaskBlock(x, own, execution, where, self.attempt, length) for x, own, where in each]
+        ]
 
-    def blocks(self, length: int | None) -> list[Block]:
+    def blocks(self, length: int | None) -> list[TaskBlock]:
         return [block for group in self.groups(length) for block in group]
 
     def per_task(
-        self, want: Want, steps: Steps, blocks: list[Block], starts: State = None
+        self, want: Want, steps: Steps, blocks: list[TaskBlock], starts: State = None
     ) -> Solution:
         """The blocks' answers side by side. Their states stay apart, in a tuple."""
         each = []
@@ -117,7 +119,7 @@ class Core(Module):
             ok=all_ok([x.ok for x in each]),
         )
 
-    def _in_one_state(self, block: Block, want: Want, steps: Steps) -> Solution:
+    def _in_one_state(self, block: TaskBlock, want: Want, steps: Steps) -> Solution:
         """Beside blocks that have hidden states, one that has none counts as having one."""
         found = block.per_task("trajectory" if want == "beliefs" else "scores", steps)
         shape = *steps.y.shape, len(block.log_prior)

@@ -16,7 +16,7 @@ from .._interface.laws import AbstractLaw
 from .._interface.steps import State
 from .._numerics.logspace import logsumexp
 from .._numerics.sums import RunningSum
-from .blocks import Block, Ok, merged, stacked, with_prior
+from .blocks import Ok, TaskBlock, merged, stacked, with_prior
 from .core import Core
 from .operations import marked
 from .posterior import Posterior, summarize
@@ -103,7 +103,7 @@ def possible_rows(
 ) -> Bool[Array, "batch time+1"]:
     """Which prefixes some task allows, to name the step at fault. No row is kept for a task."""
 
-    def work(block: Block, tile: Tile) -> Array:
+    def work(block: TaskBlock, tile: Tile) -> Array:
         def observe(log_joint: RunningSum, *_: Any) -> Array:
             return jnp.any(log_joint.total > -jnp.inf, axis=1)
 
@@ -127,7 +127,7 @@ def ahead(core: Core, cursor: Cursor, law: Callable[..., AbstractLaw], rows: Any
     `law(process, state, log_weights, row)` is that of one sequence, for the tasks of one tile.
     """
 
-    def work(block: Block, tile: Tile) -> tuple[Array, AbstractLaw]:
+    def work(block: TaskBlock, tile: Tile) -> tuple[Array, AbstractLaw]:
         process = block.solver(tile.tasks).process
         each = jax.vmap(lambda *x: law(process, *x))
         return logsumexp(tile.log_weights), each(tile.state, tile.log_weights, tile.rows[1])

@@ -6,9 +6,12 @@ goes through the constructors, so a file is checked like any other input.
 """
 
 import functools
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._arguments.limits import MAX_ELEMENTS, require
@@ -54,24 +57,31 @@ def saved_as(
     alone: bool = True,
     optional: Sequence[str] = (),
 ) -> Callable[[C], C]:
-    """Declare which attributes of a class `save` writes.
+    """Register a class, so that `lt.save` and `lt.load` take it, alone or inside a reader.
 
-    `load` passes them by name to the class's `from_saved` if it has one, or else to its constructor.
-    A class whose tensors have no fixed names gives `_describe` and `_rebuild` instead.
+    A file holds no code. It names the `kind`, and `lt.load` passes the saved attributes by name to
+    the constructor, or to a class method `from_saved` if there is one. So import your class before
+    you load it. Lists come back as tuples.
 
     Args:
-        kind: The name of the class in a file, which can never change.
-        settings: JSON values. A dict maps their names in the file to the attributes.
-        logs: Tables of log-probabilities, or None. They come back as `Logs`, without `log_`.
+        kind: The name of the class in a file, which should never change.
+        settings: The attributes that are JSON values. A dict maps names in the file to them.
+        logs: Tables of log-probabilities, or None. They come back as `lt.Logs`, without `log_`.
         arrays: Other arrays.
         parts: Objects that are saved in their turn, or tuples of them. A first `_` is dropped.
         alone: Whether a file may hold this object by itself.
         optional: Settings that are written only if they are neither None nor empty, so that a
             file without them reads as it did before the class had them.
+
+    Returns:
+        A decorator for the class.
     """
     named = settings if isinstance(settings, Mapping) else {x.lstrip("_"): x for x in settings}
 
     def declare(cls: C) -> C:
+        # A notebook's cell may be run again, and so define the same class twice.
+        if kind in FORMATS and repr(FORMATS[kind].cls) != repr(cls):
+            raise ValueError(f"The kind {kind!r} belongs to {FORMATS[kind].cls!r}. Choose another.")
         FORMATS[kind] = Format(kind, cls, named, logs, arrays, parts, alone, optional)
         return cls
 
@@ -86,7 +96,7 @@ def describe(thing: Any, prefix: str = "") -> Saved:
     if own is None:
         raise TypeError(
             f"A {type(thing).__name__} cannot be saved, because files hold no code. "
-            "The built-in families, models, baselines and path priors can."
+            "The built-in ones can, and so can a class that lt.extend.saved_as has registered."
         )
     if hasattr(own.cls, "_describe"):
         description, tensors = own.cls._describe(thing)
@@ -102,6 +112,8 @@ def describe(thing: Any, prefix: str = "") -> Saved:
         name = name.removeprefix("log_")
         raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
     tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
+    if not own.logs and not issubclass(own.cls, _Restored):
+        _require_whole(thing, {**_tuples(json.loads(json.dumps(settings))), **tables}, own.parts)
     for part in own.parts:
         name = part.lstrip("_")
         if isinstance(getattr(thing, part), functools.partial):
@@ -118,7 +130,9 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
         return tuple(rebuild(item, tensors, f"{prefix}{i}.") for i, item in enumerate(description))
     own = FORMATS.get(description["kind"])
     if own is None or not (own.alone or prefix):
-        raise ValueError(f"The kind {description['kind']!r} is unknown. Upgrade lmtheory.")
+        raise ValueError(
+            f"The kind {description['kind']!r} is unknown. Upgrade lmtheory, or import the class that lt.extend.saved_as registers under it."
+        )
     if hasattr(own.cls, "_rebuild"):
         inside = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
         return own.cls._rebuild(description, inside)
@@ -126,12 +140,35 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     arrays = {name: tensors[prefix + name] for name in own.arrays}
     _check(description["settings"], logs, arrays)
     parts = [part.lstrip("_") for part in own.parts]
-    return (own.cls.from_saved if issubclass(own.cls, _Restored) else own.cls)(
-        **description["settings"],
+    made = (own.cls.from_saved if issubclass(own.cls, _Restored) else own.cls)(
+        **_tuples(description["settings"]),
         **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in parts},
         **arrays,
         **{name.removeprefix("log_"): SavedLogs(x) for name, x in logs.items()},
     )
+    # A constructor that only keeps its arguments would leave NumPy's arrays where JAX's were.
+    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(made)):
+        return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, made)
+    return made
+
+
+def _require_whole(thing: Any, saved: dict[str, Any], parts: Sequence[str]) -> None:
+    """Refuse to write a file from which the constructor would make something else."""
+    again = type(thing)(**saved, **{x.lstrip("_"): getattr(thing, x) for x in parts})
+    (old, structure), (new, rebuilt) = map(jax.tree.flatten, (thing, again))
+    same = (x is y or np.array_equal(x, y) for x, y in zip(old, new, strict=True))
+    if structure != rebuilt or not all(same):
+        raise ValueError(
+            f"A {type(thing).__name__} made from what saved_as lists would differ from this one. "
+            "List every field, or give the class a from_saved that takes them as they are."
+        )
+
+
+def _tuples(value: Any) -> Any:
+    """JSON has no tuples, and a static field cannot be a list."""
+    if isinstance(value, dict):
+        return {name: _tuples(x) for name, x in value.items()}
+    return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
 def _check(settings: dict[str, Any], logs: Tensors, arrays: Tensors) -> None:
@@ -142,5 +179,5 @@ def _check(settings: dict[str, Any], logs: Tensors, arrays: Tensors) -> None:
         if name in ("steps", "every", "vocab_size", "num_tasks") and (value or 0) > limit:
             raise ValueError(f"{name} is {value}, and the limit in a file is {limit:,}.")
     for name, tensor in (logs | arrays).items():
-        if not tensor.size or tensor.dtype.kind not in ("f" if name in logs else "fi"):
+        if not tensor.size or tensor.dtype.kind not in ("f" if name in logs else "fiub"):
             raise ValueError(f"{name} cannot be {tensor.dtype}{list(tensor.shape)}.")

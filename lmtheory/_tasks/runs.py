@@ -17,7 +17,7 @@ from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.ties import first_maximum
 from .._numerics.underflow import Faint, least_finite
 from .._text.tokens import PAD
-from ..extend import Categorical, Chain, Request, RowsSolver, RunningSum, Solution, sweep
+from ..extend import Categorical, Request, RowsSolver, RunningSum, Solution, Trellis, sweep
 
 _MOST_NUMBERS = 2**28
 _DECODING_OPERATIONS = 48
@@ -98,7 +98,7 @@ class ChangeSolver(RowsSolver):
 
         # The chain's hidden state is the pair of the tokens held and the inner task.
         inputs = lax.collapse(emitted, 2, 4).swapaxes(0, 1)[:, :, None]
-        chain = Chain(lax.collapse(runs.opening, 1, 3), inputs, total, None, None, lambda x: x)
+        chain = Trellis(lax.collapse(runs.opening, 1, 3), inputs, total, None, None, lambda x: x)
         found = chain.smooth(request.steps.mask)
         return found._replace(
             hidden=found.hidden.reshape(*tokens.shape, *runs.opening.shape).sum(3)

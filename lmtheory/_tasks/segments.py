@@ -14,7 +14,7 @@ from .._numerics.arrays import in_blocks, select
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import over_time
 from .._text.tokens import PAD, lengths, repeat_last_row
-from ..extend import Categorical, Chain, Request, RunningSum, Solution, Solver, Steps
+from ..extend import Categorical, Request, RunningSum, Solution, Solver, Steps, Trellis
 
 Texts = Int[Array, "batch time"]
 
@@ -70,7 +70,7 @@ class Segments(Solver):
     def operations(self, want: Any) -> int:
         return self.inner.operations(want)
 
-    def chain(self, steps: Steps, restarts: Any = None) -> Chain:
+    def trellis(self, steps: Steps, restarts: Any = None) -> Trellis:
         raise TypeError("lmtheory cannot look back over a Delimited inside a Delimited(rate=).")
 
     def _in_one_pass(self, request: Request) -> Solution:
@@ -79,7 +79,7 @@ class Segments(Solver):
         size, position = tasks.tasks.vocab_size, 0 if start is None else start.position[:, :1]
         ends, terms = self._layout(steps.y, position)
         if want in ("smoothed", "best"):
-            chain = self.inner.chain(Steps.of_tokens(jnp.where(ends, 0, steps.y)), ends)
+            chain = self.inner.trellis(Steps.of_tokens(jnp.where(ends, 0, steps.y)), ends)
             found = (chain.smooth if want == "smoothed" else chain.decode)(steps.mask, ends)
         else:
             # A token that the layout forbids has `-inf` in `terms`, whatever is read for it.

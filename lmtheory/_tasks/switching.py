@@ -30,13 +30,13 @@ from .._numerics.underflow import Faint, least_finite
 from .._text.labelled import by_name
 from ..extend import (
     Categorical,
-    Chain,
     Execution,
     Request,
     RowsSolver,
     Solution,
     Solver,
     Steps,
+    Trellis,
     saved_as,
     sweep,
     trusted,
@@ -221,7 +221,7 @@ class _Switches(RowsSolver):
     def operations(self, want: Any) -> int:
         return 4 * self.process.num_tasks * self.process.tasks.num_tasks * self.process.vocab_size
 
-    def chain(self, steps: Steps, restarts: Any = None) -> Chain:
+    def trellis(self, steps: Steps, restarts: Any = None) -> Trellis:
         emitted = self.inner.at_each_step(self.process.tasks.step_log_probs, steps, restarts)
         log_stay, log_drawn = _log_moves(self.process, 3)
         log_same = logaddexp(log_stay, log_drawn)  # A draw of the same task shows in no state.
@@ -239,4 +239,4 @@ class _Switches(RowsSolver):
             return _moved(self.process, before) + emitted
 
         emitted = emitted.astype(float_dtype())[:, :, None]
-        return Chain(_log_initial(self.process), emitted, total, best, into, lambda x: x)
+        return Trellis(_log_initial(self.process), emitted, total, best, into, lambda x: x)

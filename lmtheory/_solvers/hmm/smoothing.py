@@ -1,11 +1,11 @@
-"""Forward-backward by matmuls in linear space. `Chain.smooth`, in log space, is its fallback."""
+"""Forward-backward by matmuls in linear space. `Trellis.smooth`, in log space, is its fallback."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from ..._interface.chain import Weights, added
 from ..._interface.steps import Solution, Texts
+from ..._interface.trellis import Weights, added
 from ..._numerics.arrays import take
 from ..._numerics.fast_log import fast_log
 from ..._numerics.logspace import HIGHEST

@@ -14,9 +14,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._execution.options import Execution
-from ..._interface.chain import Chain, Restarts, max_plus
 from ..._interface.solver import Solver
 from ..._interface.steps import Request, Solution, State, Steps, Want
+from ..._interface.trellis import Restarts, Trellis, max_plus
 from ..._numerics.arrays import take
 from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
 from ..._numerics.sums import RunningSum
@@ -176,15 +176,15 @@ class HMMSolver(Solver):
             return in_windows(self.process, self.form, first, steps.y, observe, window)
         return super().along(steps, observe, log_prior, start, relative)
 
-    def chain(self, steps: Steps, restarts: Restarts = None) -> Chain:
+    def trellis(self, steps: Steps, restarts: Restarts = None) -> Trellis:
         form, ids = self._form, jnp.maximum(steps.y, 0).T
         if isinstance(form, EdgesEmit):
-            return Chain.of_matrices(
+            return Trellis.of_matrices(
                 form.log_initial, ids, partial(take, form.log_edges.swapaxes(0, 1))
             )
         moves, emissions = form.log_transitions, jnp.moveaxis(form.log_emissions, 2, 0)
         back, tasks = moves.mT, jnp.arange(len(moves))[None]
-        return Chain(
+        return Trellis(
             form.log_initial,
             ids,
             total=lambda x, token: log_matmul_exactly(x, moves[None]) + take(emissions, token),

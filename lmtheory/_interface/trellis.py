@@ -26,7 +26,7 @@ Restarts: TypeAlias = Bool[Array, "batch time"] | None
 _UNROLLED_STATES = 48
 
 
-class Chain(NamedTuple):
+class Trellis(NamedTuple):
     """How a batch of steps moves log-weights `[batch, task, hidden]` on the hidden states.
 
     A solver gives one where the moves have a structure that a matrix for each step would waste.
@@ -48,7 +48,7 @@ class Chain(NamedTuple):
     @classmethod
     def of_matrices(
         cls, log_initial: Float[Array, "task hidden"], inputs: Any, matrix: Callable[[Any], Array]
-    ) -> "Chain":
+    ) -> "Trellis":
         """The chain whose step has the log-weights `matrix(its inputs)`, `[batch, task, i, j]`."""
 
         def into(state: Int[Array, "batch task"], here: Any) -> Weights:
