@@ -57,6 +57,36 @@ def pool(folder):
         assert eqx.tree_equal(lt.load(own), language)
 
 
+def blocks(folder):
+    hmms = lt.zoo.mess3().tasks
+    union = lt.UnionTasks(chains(jnp.arange(5)), hmms, lt.SwitchingTasks(hmms, 0.1), generated(6))
+    language = lt.Language(lt.Delimited(union, rate=0.2))
+    split, sample = lt.shard(language), language.sample(jax.random.key(0), 16, 5)
+    shares = [x.addressable_shards[0].data.shape[0] for x in jax.tree.leaves(split._tasks)]
+    assert shares[0] == 2
+    same(split.sample(jax.random.key(0), 16, 5), sample)
+    same(
+        everything(split, np.asarray(sample.tokens)),
+        everything(language, np.asarray(sample.tokens)),
+    )
+    same(split.smoothed_beliefs(sample), language.smoothed_beliefs(sample))
+    same(jax.tree.leaves(split.tasks), jax.tree.leaves(language.tasks))
+
+    rg = lt.regression
+    prior = rg.Mixture([rg.Sparse(3, 1, 0.0), rg.Pool(np.eye(3), 0.5), rg.Gaussian(3, 0.5)])
+    x, y, _ = map(np.asarray, prior.sample(jax.random.key(0), 2, 4))
+
+    def results(reader):
+        stream = reader.condition(x[:, :3], y[:, :3])
+        return (
+            reader.posterior_trajectory(x, y).probs,
+            stream.posterior.probs,
+            stream.predict(x[:, 3]),
+        )
+
+    same(results(lt.shard(prior)), results(prior))
+
+
 def urns(folder):
     balls = jnp.asarray(np.random.default_rng(0).uniform(0.1, 5, (10**6 + 1, 2)))
     language = lt.Language(ScalableUrn(balls)).with_execution(memory_budget=2**25)

@@ -62,7 +62,7 @@ def free_port():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "parts", ["rate-carry,pool,prompts,urns,paths", exhaustive("sparse-hmm,own,training")]
+    "parts", ["rate-carry,pool,blocks,prompts,urns,paths", exhaustive("sparse-hmm,own,training")]
 )
 def test_four_devices(parts, tmp_path):
     (lines,) = together(["-c", PROGRAM, tmp_path, parts])

@@ -3,9 +3,12 @@
 import ast
 import collections
 import graphlib
+import inspect
 from pathlib import Path
 
 import lmtheory
+
+from . import api
 
 LAYERS = [
     ["_forking"],
@@ -72,6 +75,68 @@ def test_no_files_import_each_other():
 
 def test_no_private_name_is_imported():
     assert [(a, name) for a, _, name in IMPORTS if name.startswith("_")] == []
+
+
+ON_THE_INTERFACE = [
+    module
+    for module in TREES
+    if module[0] == "_tasks"
+    or module in [("regression", name) for name in ("_prior", "_priors", "_tasks", "_points")]
+]
+"""The built-in families and regression priors."""
+
+
+def test_families_and_priors_use_the_public_interface_alone():
+    public = {*lmtheory.extend.__all__, "AbstractTasks", "AbstractWrappedTasks", "TextStructure"}
+    # Arithmetic and checks of arguments, which know nothing of a process or a reader.
+    helpers = {"_numerics", "_arguments", "_text"}
+    assert all(RANK[package] < RANK["_interface"] for package in helpers)
+    used = [(a, b, name) for a, b, name in IMPORTS if a in ON_THE_INTERFACE and a[0] != b[0]]
+    assert {"HMMSolver", "RowsSolver", "Reader"} <= {name for _, _, name in used}
+    public.add("compiled")  # `eqx.filter_jit`, with a limit on the programs that a process keeps.
+    assert [x for x in used if x[1][0] not in helpers and x[2] not in public] == []
+
+
+def test_the_interface_has_no_private_hook():
+    def private(cls):
+        return {
+            name
+            for name, x in vars(cls).items()
+            if name[0] == "_" != name[1] and name != "_abc_impl"
+        }
+
+    def below(cls):
+        return [y for x in cls.__subclasses__() for y in (x, *below(x))]
+
+    lmtheory.load  # noqa: B018  It imports every family.
+    extend = lmtheory.extend
+    bases = (
+        extend.AbstractProcess,
+        lmtheory.AbstractTasks,
+        extend.Solver,
+        extend.RowsSolver,
+        extend.Reader,
+    )
+    for base in bases:
+        own = {
+            name
+            for cls in base.__mro__
+            if cls.__module__.startswith("lmtheory._")
+            for name in private(cls)
+        }
+        hooks = {
+            name
+            for name in own
+            if callable(getattr(base, name)) or isinstance(getattr(base, name), property)
+        }
+        assert len(below(base)) >= 2
+        assert [(cls, private(cls) & hooks) for cls in below(base) if private(cls) & hooks] == []
+
+
+def test_no_exported_class_has_a_private_abstract_method():
+    classes = [x for x in api.public_things().values() if inspect.isabstract(x)]
+    assert len(classes) >= 5
+    assert [(x, name) for x in classes for name in x.__abstractmethods__ if name[0] == "_"] == []
 
 
 def test_a_name_means_one_class():

@@ -1,5 +1,6 @@
 """The regression readers against mpmath, and the rest against NumPy."""
 
+import functools
 import itertools
 
 import equinox as eqx
@@ -73,6 +74,42 @@ def oracle(tasks, x, y, least=0):
     return np.array(rows, float).T, np.array(
         [mpmath.log(sum(next(each) for _ in x)) for x in tasks], float
     )
+
+
+@everyday("name", ["gaussian", "pool", "sparse", "mixture"], "mixture")
+@pytest.mark.parametrize("noise", [0.5, 0.0])
+def test_trajectories_and_streams_equal_the_oracle_on_every_prefix(name, noise):
+    prior, tasks = make(name, noise)
+    x, y = (np.asarray(each[0]) for each in prior.sample(KEY, 1, 5)[:2])
+    rows, stream = prior.posterior_trajectory(x, y).probs, prior.condition()
+    assert_close(rows[0], prior.prior)
+    # Without noise, y is only exact to rounding, so the oracle's noise must be well above that.
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-6)
+    for k in range(5):
+        (means, variances, _), log_posterior = oracle(tasks, x[: k + 1], y[: k + 1], 1e-9)
+        law = stream.predict(x[k])
+        close([law.mean, law.variance], [means[k], variances[k]])
+        stream = stream.advance(x[k], y[k])
+        close([rows[k + 1], stream.posterior.probs], np.exp([log_posterior] * 2))
+    assert stream.predict(np.ones((7, 3))).mean.shape == (7,)
+
+
+@slow
+def test_a_stream_keeps_an_intercept_beside_a_year(float32):
+    x = np.array([[1, year] for year in range(1990, 2000)])
+    y, stream = 3 * (x[:, 1] - 2000) + 5, rg.Gaussian(2, 0.0).condition()
+    for pair in zip(x, y, strict=True):
+        stream = stream.advance(*pair)
+    assert stream.predict([1, 2019]).mean == pytest.approx(62, abs=0.05)
+
+
+@everyday("name", ["pool", "sparse", "mixture"], "sparse")
+def test_another_prior_reweighs_the_posterior_and_is_saved(name, tmp_path):
+    (prior, _), other = make(name, 0.5), np.array([0.0, 0.25, 0.75])
+    x, y, _ = prior.sample(KEY, 1, 2)
+    joint = prior.posterior(x, y).probs[0] / prior.prior * other
+    lt.save(prior.with_prior(other), tmp_path / "file")
+    assert_close(lt.load(tmp_path / "file").posterior(x, y).probs[0], joint / joint.sum())
 
 
 NAMES = ["gaussian", "pool", "sparse", "mixture"]

@@ -103,6 +103,18 @@ class AbstractProcess(Module):
         """
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
+    def has_hidden_states(self) -> bool:
+        """Whether `log_beliefs` gives any. There is no need to override this.
+
+        Returns:
+            False if it raises `TypeError`.
+        """
+        try:
+            count_beliefs(self)
+        except TypeError:
+            return False
+        return True
+
     def hidden_moves(self, state: State, step: Steps) -> Float[Array, "task hidden hidden"]:
         """How one step moves the hidden state. With this, a reader can smooth and decode.
 
@@ -211,14 +223,6 @@ def count_beliefs(process: AbstractProcess) -> int:
     """The pairs of a task and a hidden state. Without hidden states it raises `TypeError`."""
     process = process.sized_for(1)
     return jax.eval_shape(lambda: process.log_beliefs(process.initial_state())).size
-
-
-def has_hidden_states(process: AbstractProcess) -> bool:
-    try:
-        count_beliefs(process)
-    except TypeError:
-        return False
-    return True
 
 
 def require_length(

@@ -53,8 +53,8 @@ class Solver:
         if want == "predictions":
             return self._predicted(request)
         if want in ("smoothed", "best"):
-            chain = self.trellis(steps)
-            return (chain.smooth if want == "smoothed" else chain.decode)(steps.mask)
+            trellis = self.trellis(steps)
+            return (trellis.smooth if want == "smoothed" else trellis.decode)(steps.mask)
 
         def observe(sums: RunningSum, states: State, _: Any) -> Solution | None:
             if want == "beliefs":
@@ -210,7 +210,8 @@ class Solver:
             return after, jax.vmap(function)(states, _readable(step))
 
         _, first = self.opening(steps, None, None)
-        return jax.lax.scan(advance, first, _swapped((steps, restarts)))[1]
+        inputs: Any = _swapped((steps, restarts))
+        return jax.lax.scan(advance, first, inputs)[1]
 
     def restarting(self, process: Any) -> "Solver":
         """For `lt.Delimited`: the solver of these tasks with a token that starts them afresh.
@@ -266,7 +267,7 @@ def solved(solver: Solver, request: Request) -> Solution:
         some = request._replace(steps=rows[0], start=rows[1])
         return in_dtypes_of(fast, completed(slow.solve(some), some))
 
-    # A piece should keep a loop busy, and fit the budget though the tile was cut for the fast route.
+    # A piece should keep a loop busy. It must also fit the budget, which only the fast route did.
     size = max(retry.piece_size(len(ok)), _BUSY_STEP // max(solver.operations(request.want), 1))
     lane = slow.memory(request.want, request.steps.y.shape[1]) * slow.process.num_tasks
     size = min(size, max(solver.execution.room // lane, 1))

@@ -65,12 +65,12 @@ class AbstractTasks(AbstractProcess):
     def text_structure(self) -> TextStructure:
         """The delimiter, the length of an example and the greatest length, where there are any.
 
-        By default there is no delimiter, and a text may have any length.
+        By default there is no delimiter, and a text is as long as `length_limit` allows.
 
         Returns:
             The layout of this family's texts.
         """
-        return TextStructure()
+        return TextStructure(max_length=(self.length_limit() or [None])[0])
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
         """log q(token | history, task) for one token: a column of `next_log_probs`.
@@ -152,6 +152,8 @@ class AbstractTasks(AbstractProcess):
             raise ValueError(f"{name}'s delimiter is {structure.delimiter}, which is not a token.")
         if structure.kinds != 1 and not structure.reserved:
             raise ValueError(f"{name} has several kinds of delimiter, so they must be reserved.")
+        if (limit := self.length_limit()) and limit[0] != structure.max_length:
+            raise ValueError(f"{name}.text_structure() must have the max_length of length_limit().")
         before = jax.eval_shape(lambda: small.initial_state())
         after = jax.eval_shape(lambda: small.advance(small.initial_state(), jnp.int32(0)))
         if _layout(before) != _layout(after):

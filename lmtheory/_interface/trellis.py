@@ -104,7 +104,7 @@ class Trellis(NamedTuple):
             after = after - jnp.where(top > -jnp.inf, top, 0.0)
             return after, (after, top[..., 0])
 
-        # No pointers are kept. Each choice is made on the way back, for the one state that needs it.
+        # No pointers are kept. Each choice is made on the way back, for the state that needs it.
         def backward(log_onward: Weights, here: tuple) -> tuple[Weights, Array]:
             inputs, real, first, weights = here
             state = first_maximum(weights + log_onward)

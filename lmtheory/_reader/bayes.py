@@ -116,7 +116,7 @@ class AbstractBayes(Lawful):
         else:
             placements = tuple(placement_of(block, mesh) for block in whole.task_blocks())
             tasks = map_blocks(whole, lambda block: split(block, mesh))
-            # What a wrapper holds beside its blocks, such as a delimiter's rate, is on every device.
+            # What a wrapper holds beside its blocks, such as a rate, goes on every device.
             tasks = jax.tree.map(lambda x: x if _is_on(x, mesh) else place(x, mesh), tasks)
         execution, log_prior = self.execution._replace(mesh=mesh), place(self.log_prior, mesh)
         return replaced(
@@ -124,12 +124,12 @@ class AbstractBayes(Lawful):
         )
 
 
-split_over.register(AbstractBayes, AbstractBayes._sharded)  # noqa: SLF001
+split_over.register(AbstractBayes, AbstractBayes._sharded)
 
 
 def core_of(reader: AbstractBayes) -> Any:
     """What the compiled operations take, for the library's own streams and evaluations."""
-    return reader._core()  # noqa: SLF001
+    return reader._core()
 
 
 def _is_on(leaf: Any, mesh: Mesh) -> bool:

@@ -118,7 +118,7 @@ def evidence(blocks: Sequence[TaskBlock], want: Want, steps: Steps) -> tuple[Run
 
 
 def predictions(blocks: Sequence[TaskBlock], steps: Steps) -> Solution:
-    """What the reader predicts. A set of tasks is summed up by its prior and its own predictions."""
+    """What the reader predicts. A set of tasks is known by its prior and its own predictions."""
 
     def work(block: TaskBlock, tile: Tile) -> tuple[Array, Solution]:
         log_mass = jnp.full(tile.shape[0], logsumexp(tile.log_weights))

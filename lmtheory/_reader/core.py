@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._arguments.module import Module, replaced
 from .._execution.options import Execution
 from .._execution.placement import Placement
-from .._interface.process import AbstractProcess, has_hidden_states
+from .._interface.process import AbstractProcess
 from .._interface.steps import Solution, State, Steps, Want
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import side_by_side
@@ -33,7 +33,7 @@ class Core(Module):
     """How many copies of the program share the memory budget."""
 
     def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch time+1"]]:
-        """Steps that are safe to read after `read` others, and the rows that are impossible anyhow."""
+        """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
         if self.max_length is None:
             return rows, jnp.zeros((len(rows.y), rows.y.shape[1] + 1), bool)
         over = jnp.cumsum(rows.mask, axis=1, dtype=jnp.int32) + read > self.max_length
@@ -104,7 +104,7 @@ class Core(Module):
         """The blocks' answers side by side. Their states stay apart, in a tuple."""
         each = []
         for block, start in zip(blocks, starts or [None] * len(blocks), strict=True):
-            if want in ("beliefs", "smoothed", "best") and not has_hidden_states(block.process):
+            if want in ("beliefs", "smoothed", "best") and not block.process.has_hidden_states():
                 each.append(self._in_one_state(block, want, steps))
             else:
                 each.append(block.per_task(want, steps, start))

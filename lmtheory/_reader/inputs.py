@@ -9,7 +9,7 @@ import numpy as np
 
 from .._arguments.series import as_numbers, finite_steps, require_one_order
 from .._arguments.tables import Table, is_traced, namespace
-from .._interface.laws import Categorical
+from .._interface.laws import AbstractLaw, Categorical, Moments
 from .._interface.process import AbstractProcess
 from .._interface.steps import Steps
 from .._text.tokens import locate
@@ -31,11 +31,29 @@ def as_steps(processes: Sequence[AbstractProcess], x: Any, y: Any, mask: Any) ->
     process = processes[0].sized_for(1)
     one = None if steps.x is None else jax.ShapeDtypeStruct(steps.x.shape[y.ndim :], steps.x.dtype)
     law = jax.eval_shape(lambda x: process.next_law(process.initial_state(), x), one)
+    _check_law(law, process, one)
     if isinstance(law, Categorical):
         steps = steps._replace(y=_as_outcomes(steps.y, law.log_probs.shape[-1]))
     for process in processes if not is_traced(steps) else ():
         process.check_steps(steps)
     return steps
+
+
+def _check_law(law: Any, process: AbstractProcess, x: Any) -> None:
+    name = f"{type(process).__name__}.next_law"
+    if not isinstance(law, AbstractLaw):
+        raise TypeError(f"{name} must return a law, such as lt.extend.Categorical or Normal.")
+    shape = jax.tree.leaves(law)[0].shape
+    leading = (
+        shape[:-1]
+        if isinstance(law, Categorical)
+        else shape[: None if isinstance(law, Moments) else 1]
+    )
+    if leading != (process.num_tasks,):
+        raise ValueError(
+            f"{name} must give one law for each of the {process.num_tasks} tasks, but gave the "
+            f"shape {shape} for one input of shape {np.shape(x)}."
+        )
 
 
 def _as_outcomes(y: Table, size: int) -> Table:

@@ -1,4 +1,4 @@
-"""The compiled operations of the Bayes reader, on flat batches `[batch, time]` of whole sequences."""
+"""The compiled operations of the Bayes reader, on whole sequences `[batch, time]`."""
 
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from .running import operation
 
 
 class Forecast(NamedTuple):
-    """What the Bayes reader predicts of each observation, from the steps before it and its input."""
+    """What a reader predicts of each observation, from the steps before it and its input."""
 
     law: Any
     """Of the kind that the tasks' laws mix to, with the leading axes `[..., time]`."""

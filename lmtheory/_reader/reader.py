@@ -46,6 +46,8 @@ class Reader(AbstractBayes):
 
     impossible: ClassVar[str] = "No task explains y at step {step} of sequence {sequence}."
     """The message of `lt.ImpossibleEvidence`, which a subclass may make more helpful."""
+    input_rank: ClassVar[int | None] = None
+    """The axes of one input, if a subclass knows. A stream can then take many inputs at once."""
 
     def __init__(
         self, process: "AbstractProcess | Sequence[Reader]", prior: TableLike | None = None
@@ -63,7 +65,8 @@ class Reader(AbstractBayes):
             self._tasks, size = process, process.num_tasks
         else:
             raise TypeError(
-                f"process must be an lt.extend.AbstractProcess, or a list of readers, not {process!r}."
+                "process must be an lt.extend.AbstractProcess or a list of readers, but is a "
+                f"{type(process).__name__}."
             )
         require_no_names(prior, "prior")
         self.log_prior = log_table(
@@ -265,24 +268,24 @@ class StepStream(Module):
         states = self._cursor.states
         return states[0] if len(states) == 1 else states
 
-    def predict(self, x: Any = None, *, each: bool = False) -> Any:
+    def predict(self, x: Any = None) -> Any:
         """The law of the next observation.
 
         Args:
-            x: The next input of each sequence, with the stream's batch axes in front.
-            each: Whether x has one more axis in front of those, of inputs to try side by side.
+            x: The next input of each sequence, with the stream's batch axes in front. To try many
+                inputs, use `jax.vmap`. For regression they simply broadcast.
 
         Returns:
             The tasks' laws, mixed by the posterior.
         """
-        batch = self.length.shape
+        batch, rank = self.length.shape, self.reader.input_rank
         if x is not None:
             x = as_numbers(x, "x")
-            batch = x.shape[: len(batch) + each]
+            batch = x.shape[: len(batch) if rank is None else max(x.ndim - rank, 0)]
             broadcast_batches(self.length.shape, batch)
-            nothing = np.zeros((*batch, 1))
-            x = self.reader.as_steps(namespace(x).expand_dims(x, len(batch)), nothing).x
-            x = x.squeeze(len(batch))
+            unknown = np.zeros((*batch, 1))  # One step, whose input is checked as any other is.
+            x = namespace(x).expand_dims(x, len(batch))
+            x = self.reader.as_steps(x, unknown).x.squeeze(len(batch))
         return cursor.next_law(core_of(self.reader), self._cursor, x, batch)
 
     def log_prob(self, x: Any, y: Any, mask: Any = None) -> Float[Array, " *batch"]:

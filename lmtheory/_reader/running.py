@@ -44,19 +44,23 @@ def operation(
                 parts = cores.count_parts(shape[0], size + shape[0] * shape[1] * effort)
                 pieces = cores.count_pieces(shape[0], parts, size)
 
-            def attempt(name: str, rows: tuple) -> tuple[T, Ok]:
-                is_whole = shape_of(rows[-1]) == shape
-                own = partial(program, replaced(core, attempt=name, threads=parts))
-                if parts == 1 or not is_whole:
-                    return own(*rows)
-                return cores.in_parts(lambda some: own(*some), rows, parts, pieces)
+            fast, careful = (
+                partial(program, replaced(core, attempt=name, threads=parts))
+                for name in ("fast", "careful")
+            )
 
-            result, ok = attempt("fast", rows)
+            def again(some: tuple) -> T:
+                if parts == 1 or shape_of(some[-1]) != shape:
+                    return careful(*some)[0]
+                return cores.in_parts(lambda own: careful(*own)[0], some, parts, pieces)
+
+            if parts == 1:
+                result, ok = fast(*rows)
+            else:
+                result, ok = cores.in_parts(lambda own: fast(*own), rows, parts, pieces)
             if ok is None or (ok := np.asarray(ok)).all():
                 return result
-            if not alike:
-                return attempt("careful", rows)[0]
-            return retry.on_host(ok, result, lambda some: attempt("careful", some)[0], rows)
+            return retry.on_host(ok, result, again, rows) if alike else again(rows)
 
         return call
 

@@ -131,7 +131,8 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     own = FORMATS.get(description["kind"])
     if own is None or not (own.alone or prefix):
         raise ValueError(
-            f"The kind {description['kind']!r} is unknown. Upgrade lmtheory, or import the class that lt.extend.saved_as registers under it."
+            f"The kind {description['kind']!r} is unknown. Upgrade lmtheory, or import the "
+            "class that lt.extend.saved_as registers under it."
         )
     if hasattr(own.cls, "_rebuild"):
         inside = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}

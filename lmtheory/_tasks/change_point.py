@@ -13,7 +13,6 @@ from .._arguments.containers import require_no_names
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful
 from .._arguments.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
-from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
@@ -108,9 +107,6 @@ class ChangePointTasks(AbstractBuiltInTasks):
     @property
     def hazards(self) -> Float[Array, "task held"]:
         return jnp.exp(lawful(self).log_hazards[..., 1])
-
-    def text_structure(self) -> TextStructure:
-        return TextStructure(max_length=self.max_length)
 
     def initial_state(self) -> _Segments:
         runs, length = self._runs, jnp.zeros((), jnp.int32)

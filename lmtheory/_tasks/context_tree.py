@@ -28,7 +28,6 @@ from .._arguments.tables import (
     log_table,
     one_each,
 )
-from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
@@ -157,9 +156,6 @@ class ContextTreeTasks(AbstractBuiltInTasks):
 
     def advance(self, state: _Tree, token: Int[Array, ""]) -> _Tree:
         return jax.vmap(self._step, (0, 0, 0, None))(*self._parameters, state, token)[0]
-
-    def text_structure(self) -> TextStructure:
-        return TextStructure(max_length=self.max_length)
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks:
         return jax.tree.map(lambda table: table[indices], self)

@@ -13,7 +13,6 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 from .._arguments.limits import check_size, check_work, count, counts
 from .._arguments.module import replaced
 from .._arguments.tables import SavedLogs, as_parameter, log_positives, one_each
-from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
@@ -113,9 +112,6 @@ class DirichletTasks(AbstractBuiltInTasks):
     @property
     def alpha(self) -> Float[Array, " task"]:
         return jnp.exp(self.log_alpha)
-
-    def text_structure(self) -> TextStructure:
-        return TextStructure(max_length=self.max_length)
 
     def initial_state(self) -> _Table | _History:
         zeros, cells = jnp.zeros(self.num_tasks, jnp.int32), self._cells

@@ -42,7 +42,7 @@ class HMMTasks(AbstractLabelledTasks):
     """One hidden Markov model for each task. The initial state emits the first token.
 
     Scoring costs O(state^2) a token and task, or O(width^2) when each token has at most `width`
-    states that can emit it. The algorithm is chosen from the tables; `docs/performance.md` lists them.
+    states that can emit it. The tables decide which algorithm runs, as `docs/performance.md` says.
 
     Args:
         initial: `[task, state]`.

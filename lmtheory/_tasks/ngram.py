@@ -11,7 +11,6 @@ from .._arguments.limits import count
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful
 from .._arguments.tables import (
-    SavedLogs,
     Table,
     TableLike,
     as_parameter,
@@ -68,7 +67,8 @@ class NGramTasks(AbstractLookupTasks):
         self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
 
     @classmethod
-    def from_saved(cls, rows: SavedLogs, order: int, labels: Any = ()) -> "NGramTasks":
+    def from_saved(cls, labels: Any = (), **saved: Any) -> "NGramTasks":
+        rows, order = saved["rows"], saved["order"]
         tasks = cls(saved_levels(rows, count(order, "order") + 1)[-1], order=order)
         log_rows = log_table(rows, "rows", task_=None, row=tasks.log_rows.shape[1], token=None)
         return with_saved_labels(replaced(tasks, log_rows=log_rows), labels)

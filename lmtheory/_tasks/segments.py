@@ -79,8 +79,8 @@ class Segments(Solver):
         size, position = tasks.tasks.vocab_size, 0 if start is None else start.position[:, :1]
         ends, terms = self._layout(steps.y, position)
         if want in ("smoothed", "best"):
-            chain = self.inner.trellis(Steps.of_tokens(jnp.where(ends, 0, steps.y)), ends)
-            found = (chain.smooth if want == "smoothed" else chain.decode)(steps.mask, ends)
+            trellis = self.inner.trellis(Steps.of_tokens(jnp.where(ends, 0, steps.y)), ends)
+            found = (trellis.smooth if want == "smoothed" else trellis.decode)(steps.mask, ends)
         else:
             # A token that the layout forbids has `-inf` in `terms`, whatever is read for it.
             inner = Steps.of_tokens(jnp.where(ends, size, jnp.minimum(steps.y, size - 1)))
@@ -126,11 +126,11 @@ class Segments(Solver):
     def _layout(
         self, tokens: Texts, position: Any = 0
     ) -> tuple[Bool[Array, "batch time"], RunningSum]:
-        """Where an example ends, and the factor that the layout gives each token under every task."""
+        """Where an example ends, and the factor that the layout gives each token."""
         tasks, real = self.process, tokens != PAD
         places = (position + _places(tokens)) % ((tasks.every or 0) + 1)
         ends = tokens >= tasks.token if tasks.every is None else real & (places == tasks.every)
-        # With 1 in place of the inner law, that factor is all that is left of a token's probability.
+        # With 1 in place of the inner law, that factor is all that a token's probability holds.
         ones = jnp.zeros((2, tasks.tasks.vocab_size), float_dtype())
         table = tasks.with_delimiters(ones, jnp.array([0, tasks.every or 0]))
         terms: Float[Array, "batch time"] = table[ends.astype(jnp.int32), jnp.maximum(tokens, 0)]

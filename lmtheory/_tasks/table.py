@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._arguments.parameters import LAWS, lawful
-from .._arguments.tables import SavedLogs, TableLike, as_parameter, check_shape, entries, log_table
+from .._arguments.tables import TableLike, as_parameter, check_shape, entries, log_table
 from .._interface.structure import TextStructure
 from .._text.axes import with_saved_labels
 from ..extend import (
@@ -58,8 +58,8 @@ class TableTasks(AbstractLookupTasks):
         self.max_length = len(tables)
 
     @classmethod
-    def from_saved(cls, rows: SavedLogs, max_length: int, labels: Any = ()) -> "TableTasks":
-        return with_saved_labels(cls(saved_levels(rows, max_length)), labels)
+    def from_saved(cls, labels: Any = (), **saved: Any) -> "TableTasks":
+        return with_saved_labels(cls(saved_levels(saved["rows"], saved["max_length"])), labels)
 
     @property
     def tables(self) -> list[Float[Array, "task *history vocab"]]:

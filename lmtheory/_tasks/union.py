@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments.module import replaced
-from .._interface.process import has_hidden_states
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.logspace import float_dtype
@@ -147,7 +146,7 @@ class UnionTasks(AbstractBuiltInTasks):
 
     @property
     def _hidden(self) -> list[bool]:
-        found = [has_hidden_states(family) for family in self.families]
+        found = [family.has_hidden_states() for family in self.families]
         if not any(found):
             raise TypeError("No family of this union has hidden states, so it has no beliefs.")
         return found

@@ -57,7 +57,7 @@ class Batch:
 def by_length(
     texts: Tokens | Ragged, *, exact_length: bool = False
 ) -> tuple[list[Int[np.ndarray, " _"]], Iterator[Any]]:
-    """Groups of rows of the flat batch, and the padded tokens of each, for results with no time axis.
+    """Groups of rows of the flat batch and the padded tokens of each, where no rows are wanted.
 
     Texts of like length go together, so that a long one does not make all the others as costly.
     """

@@ -208,7 +208,7 @@ class HiddenPathTasks(AbstractBuiltInTasks):
             return tasks
         if rows.values.shape != tasks._rows.shape:
             raise ValueError(f"rows must have shape {tasks._rows.shape}, not {rows.values.shape}.")
-        table = TableTasks.from_saved(rows, tasks.every or 0)
+        table = TableTasks.from_saved(rows=rows, max_length=tasks.every or 0)
         return replaced(tasks, table=replaced(tasks.table, tasks=table))
 
     @property

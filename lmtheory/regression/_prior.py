@@ -35,6 +35,7 @@ class AbstractRegressionPrior(Reader):
     """
 
     dimension: eqx.AbstractVar[int]
+    input_rank: ClassVar[int | None] = 1
     impossible: ClassVar[str] = (
         "No task explains y at point {step} of prompt {sequence}. With no noise, y must be w . x "
         "to within rounding, so give the prior a noise if y is noisy or was rounded, and centre x "

@@ -23,7 +23,7 @@ from .._arguments.tables import (
 )
 from .._numerics.draws import categorical
 from .._numerics.logspace import HIGHEST
-from ..extend import saved_as
+from ..extend import Reader, saved_as
 from ._normal import as_noise, finite, normal, root_of
 from ._prior import AbstractRegressionPrior
 from ._tasks import Filtered, Known
@@ -81,7 +81,7 @@ class Gaussian(_AbstractOneFamily):
         if centre.shape not in ((), (size,)):
             raise ValueError(f"mean must be a number or [{size}], but has shape {centre.shape}.")
         centre = as_parameter(namespace(centre).broadcast_to(centre, (size,)))
-        super().__init__(Filtered(*_noise(noise), centre, root, None))
+        Reader.__init__(self, Filtered(*_noise(noise), mean=centre, root=root))
         self.dimension = size
 
     @classmethod
@@ -131,7 +131,7 @@ class Pool(_AbstractOneFamily):
     ) -> None:
         table = finite(weights, "weights")
         check_shape(table, "weights", task=None, dimension=None)
-        super().__init__(Known(*_noise(noise), as_parameter(table)))
+        Reader.__init__(self, Known(*_noise(noise), weights=as_parameter(table)))
         self.dimension, self.log_prior = table.shape[1], _log_probs(probs, len(table))
 
     @property
@@ -179,7 +179,7 @@ class Sparse(_AbstractOneFamily):
             )
         listed = itertools.chain.from_iterable(itertools.combinations(range(size), used))
         supports = jax.device_put(np.fromiter(listed, np.int32).reshape(number, used))
-        super().__init__(Filtered(*_noise(noise), None, None, supports))
+        Reader.__init__(self, Filtered(*_noise(noise), supports=supports))
         self.dimension, self.nonzero = size, used
 
     @classmethod
@@ -234,7 +234,7 @@ class Mixture(AbstractRegressionPrior):
             require(prior, AbstractRegressionPrior, "Each of priors")
         if len(set(sizes := [prior.dimension for prior in priors])) > 1:
             raise ValueError(f"The priors must have one dimension, but have {sizes}.")
-        super().__init__(priors)
+        Reader.__init__(self, priors)
         self.log_prior = _log_probs(probs, len(priors))
 
     @property

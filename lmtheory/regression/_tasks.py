@@ -104,10 +104,10 @@ class Filtered(AbstractLinear):
     One prompt is read as a batch of one.
     """
 
-    mean: Float[Array, " size"] | None
-    root: Float[Array, "size size"] | None
+    mean: Float[Array, " size"] | None = None
+    root: Float[Array, "size size"] | None = None
     """These two are None for standard normal weights."""
-    supports: Int[Array, "task size"] | None
+    supports: Int[Array, "task size"] | None = None
     """Each task's coordinates, or None for one task on all of them."""
 
     @property

@@ -1,5 +1,6 @@
 """Holding every method of a family to the law that its three abstract methods define."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,7 +13,6 @@ from scipy import stats
 
 from .._arguments.limits import check_size, count
 from .._execution.compiling import compiled
-from .._interface.process import has_hidden_states
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of
@@ -57,7 +57,7 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
     _check_subfamily(tasks, walk, rng)
     _check_inference(language, walk, rng)
     _check_sampler(language, length, rng)
-    if has_hidden_states(tasks):
+    if tasks.has_hidden_states():
         _check_beliefs(language, walk, rng)
 
 
@@ -170,6 +170,13 @@ def _check_inference(language: Language, walk: _Walk, rng: np.random.Generator) 
     for run in (language, language.with_execution(memory_budget=1)):
         found = run.next_log_probs(walk.tokens, throw=False)
         _agree(found, wanted, "Language must predict the tasks' laws, weighed by Bayes' rule", walk)
+    with np.errstate(invalid="ignore"):
+        evidence = np.logaddexp.reduce(walk.log_prefixes, axis=2) - np.log(language.num_tasks)
+    found = language.posterior_trajectory(walk.tokens, throw=False).log_evidence
+    _agree(found, evidence, "The solver's trajectory must add up next_log_probs", walk)
+    halves = np.array_split(walk.tokens, 2, axis=1)
+    stream = language.condition(halves[0], throw=False).extend(halves[1], throw=False)
+    _agree(stream.log_probs, wanted[:, -1], "The solver's states must be those of advance", walk)
 
 
 def _check_sampler(language: Language, length: int, rng: np.random.Generator) -> None:
@@ -198,6 +205,10 @@ def _check_beliefs(language: Language, walk: _Walk, rng: np.random.Generator) ->
     live = walk.log_prefixes[:, 1:] > -np.inf
     totals = np.where(live, beliefs.sum(axis=3), 1.0)
     _agree(totals, np.ones(totals.shape), "log_beliefs must sum to 1", walk)
+    with contextlib.suppress(TypeError):  # It has no `hidden_moves`.
+        texts = np.pad(walk.tokens, ((0, 0), (0, 1)), constant_values=PAD)
+        last = (x(texts, throw=False)[:, -1] for x in (language.smoothed_beliefs, language.beliefs))
+        _agree(*map(np.asarray, last), claim="hidden_moves must lead to log_beliefs", walk=walk)
     num = min(_DRAWS, max(1, _MOST_NUMBERS // beliefs[0].size))
     try:
         drawn = language.sample_states(jax.random.key(rng.integers(2**31)), num, length)

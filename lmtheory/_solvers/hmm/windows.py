@@ -37,9 +37,11 @@ def in_windows(
 
     def step(now: tuple, tokens: Int[Array, "window batch"]) -> tuple[tuple, T]:
         rows = prefixes(*now, tokens)
-        before, after = (jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1))
-        laws = jax.vmap(jax.vmap(lambda state: tasks.next_law(state, None)))(before[1])
-        return after, jax.vmap(observe)(*before, laws)
+        (sums, states), after = (
+            jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1)
+        )
+        laws = jax.vmap(jax.vmap(lambda state: tasks.next_law(state, None)))(states)
+        return after, jax.vmap(observe)(sums, states, laws)
 
     end, seen = long_scan(step, start, in_blocks(tokens.T, window, PAD), PAD)
     time = tokens.shape[1]
