@@ -63,6 +63,7 @@ nav:
       - how-to/regression-threshold.md
       - how-to/steps-or-answers.md
       - how-to/new-family.md
+      - how-to/bandit.md
   - Manual:
       - languages.md
       - inference.md
@@ -73,6 +74,7 @@ nav:
       - regression.md
       - pretrained.md
       - markov.md
+      - extending.md
       - scale.md
       - report.md
       - files.md
@@ -85,6 +87,7 @@ nav:
       - Families of tasks: reference/families.md
       - Predictors and evaluation: reference/predictors.md
       - Files and devices: reference/files.md
+      - lt.extend: reference/extend.md
       - lt.zoo: reference/zoo.md
       - lt.paths: reference/paths.md
       - lt.nn: reference/nn.md

@@ -1,11 +1,12 @@
 """The composed families and looking back, beside plain JAX, NumPy, hmmlearn and dynamax.
 
-python benchmarks/composed.py [speed]
+python benchmarks/composed.py [speed | blocks]
 """
 
 import json
 import math
 import sys
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -238,11 +239,51 @@ def memory(name):
     return peak_megabytes()
 
 
+def generated(size):
+    def chains(indices):
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), indices)
+        logits = jax.vmap(lambda key: jax.random.normal(key, (10, 10)))(keys)
+        return lt.NGramTasks(jax.nn.softmax(logits))
+
+    return lt.GeneratedTasks(chains, size)
+
+
+def blocks():
+    """What a union or a mixture costs, over the sum of what its parts cost alone."""
+    tokens, pool = RNG.integers(10, size=(BATCH, TIME)), lt.zoo.markov_pool(64).tasks
+    unions = {
+        "64 chains and a Dirichlet task": (pool, lt.DirichletTasks(10, 1, 1.0)),
+        "64 chains and 8 HMMs": (pool, random_hmms(8, 16, 10).tasks),
+        "Twice 2,048 generated chains": (generated(2048), generated(2048)),
+    }
+    cases = {
+        (name, method): [
+            partial(getattr(lt.Language(x), method), tokens)
+            for x in (lt.UnionTasks(*parts), *parts)
+        ]
+        for name, parts in unions.items()
+        for method in ("posterior", "next_log_probs")
+    }
+    priors = [lt.regression.Pool(RNG.normal(size=(4096, 8)), 0.5), lt.regression.Gaussian(8, 0.5)]
+    pairs = jax.device_get(priors[0].sample(jax.random.key(0), 256, 16)[:2])
+    for method in "posterior", "predict":
+        cases["A pool of 4,096 and ridge", method] = [
+            partial(getattr(x, method), *pairs) for x in (lt.regression.Mixture(priors), *priors)
+        ]
+    print_row("Parts", "Method", "Together", "Over the parts alone")
+    for key, calls in cases.items():
+        whole, *parts = (x[1] for x in race(dict(enumerate(calls)), 5).values())
+        print_row(*key, f"{1000 * whole:.1f} ms", f"{whole / sum(parts):.2f}")
+
+
 if __name__ == "__main__":
     if len(sys.argv) > 2:
         print(json.dumps(memory(sys.argv[2])))
         sys.exit()
     describe_machine("hmmlearn", "dynamax")
+    blocks()
+    if sys.argv[1:] == ["blocks"]:
+        sys.exit()
     print_row("Work", "lmtheory", "First call", "Faster than", "Largest difference")
     for name, (tasks, reader) in predictions().items():
         language = lt.Language(tasks)

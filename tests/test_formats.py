@@ -137,6 +137,16 @@ def test_a_trained_model_gives_the_numbers_that_it_gave():
     np.testing.assert_allclose(reads(0, 2, 1, 1)(model)[-1], recorded, atol=1e-5)
 
 
+def test_a_reader_answers_as_what_it_was_saved_from():
+    found, made = lt.load(DATA / "reader-0.4.0.safetensors"), reader()
+    assert_close(*(x.posterior(P, P[0]).probs for x in (found, made)))
+
+
+def reader():
+    uneven = lt.regression.Sparse(2, 1, 0.25).with_prior(P[0])
+    return lt.extend.Reader([uneven, lt.regression.Pool(Q, 1.0)], P[1])
+
+
 def test_every_kind_has_a_file():
     assert lt.load(DATA / "weather-v1.safetensors")  # `load` imports every class.
     kinds = set()
@@ -144,4 +154,5 @@ def test_every_kind_has_a_file():
         with safe_open(path, "numpy") as file:
             description = json.dumps(json.loads(file.metadata()["description"]))
         kinds |= set(re.findall(r'"kind": "(.*?)"', description))
-    assert kinds == set(saving.FORMATS)
+    ours = {kind for kind, x in saving.FORMATS.items() if x.cls.__module__.startswith("lmtheory.")}
+    assert kinds == ours  # The manual's examples register their own.

@@ -69,10 +69,13 @@ class Core(Module):
             [x for part in self.parts for x in part.processes] if self.is_mixture else [self.parts]
         )
 
+    @property
+    def task_blocks(self) -> list[AbstractProcess]:
+        return [block for process in self.processes for block in process.task_blocks()]
+
     def operations(self, want: Want, length: int | None) -> int:
         """About how many one step of one sequence takes."""
-        blocks = (block for process in self.processes for block in process.task_blocks())
-        sized = (x if length is None else x.sized_for(length) for x in blocks)
+        sized = (x if length is None else x.sized_for(length) for x in self.task_blocks)
         return sum(x.choose_solver(self.execution).operations(want) for x in sized)
 
     def groups(self, length: int | None) -> list[list[TaskBlock]]:

@@ -44,12 +44,12 @@ def operation(
                 parts = cores.count_parts(shape[0], size + shape[0] * shape[1] * effort)
                 pieces = cores.count_pieces(shape[0], parts, size)
 
-            fast, careful = (
-                partial(program, replaced(core, attempt=name, threads=parts))
-                for name in ("fast", "careful")
-            )
+            fast = partial(program, replaced(core, attempt="fast", threads=parts))
 
             def again(some: tuple) -> T:
+                # Of several blocks, only those that failed should take their slow route.
+                attempt = "careful" if len(core.task_blocks) == 1 else "both"
+                careful = partial(program, replaced(core, attempt=attempt, threads=parts))
                 if parts == 1 or shape_of(some[-1]) != shape:
                     return careful(*some)[0]
                 return cores.in_parts(lambda own: careful(*own)[0], some, parts, pieces)
