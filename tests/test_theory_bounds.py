@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import lmtheory as lt
-from lmtheory.markov.internal import martingale
+from lmtheory.markov._all_windows import martingale
 from lmtheory.theory import _certificates
 from lmtheory.theory._statements import beyond
 

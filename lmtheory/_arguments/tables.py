@@ -136,6 +136,7 @@ def log_laws(table: Table, given: TableLike, name: str, outcome_axes: int = 1) -
         probs = np.exp(table)
     _check_laws(probs, f"exp({name})", axes, None)
     log_sums = np.log(probs.sum(axis=axes, keepdims=True))
+    # Scaling a saved law again would move its last digits, and with them draws and ties.
     as_saved = isinstance(given, SavedLogs) and given.values.dtype == float_dtype()
     return table if as_saved and np.abs(log_sums).max() < 1e-4 else table - log_sums
 
@@ -159,7 +160,7 @@ def probability(value: ArrayLike, name: str) -> Table:
 
 def log_coin(heads: Table) -> Array:
     """log(1 - heads) and log(heads). At 0 and 1 the gradient is 0, as for any zero in a table."""
-    return to_log(normalized(namespace(heads).stack([1 - heads, heads]), "the probability"))
+    return log_coins(heads, "the probability")
 
 
 def _log(table: Table) -> Table:

@@ -1,23 +1,20 @@
 """`lmtheory posterior`."""
 
 import json
-from collections import defaultdict
 from typing import Any
 
 import jax
 import numpy as np
 from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from .._language.language import Language
 from .._reader.bayes import core_of
 from .._reader.cursor import possible_rows
 from .._storage.text import one_line
-from .._text.batch import bucket
-from .._text.tokens import PAD
+from .._text.batch import Batch, by_length
+from .._text.tokens import Ragged, Tokens, pad_to, stack
 from .inputs import open_language, open_sequences
-from .output import finite
+from .output import as_table, finite
 
 _TOKENS_PER_CALL = 2**17
 _SHOWN_CHARACTERS = 60
@@ -35,29 +32,24 @@ def run(source: str, file: str, as_json: bool) -> None:
 
 
 def _answers(language: Language, sequences: list[np.ndarray]) -> list[dict[str, Any]]:
-    """Sequences of like length go together, so that one long line does not pad all the others."""
-    groups: dict[int, list[int]] = defaultdict(list)
-    for index, tokens in enumerate(sequences):
-        groups[max(128, 1 << (len(tokens) - 1).bit_length())].append(index)
-    answers: dict[int, dict[str, Any]] = {}
-    for indices in groups.values():
-        length = bucket(max(len(sequences[index]) for index in indices))
-        size = min(len(indices), max(1, _TOKENS_PER_CALL // max(length, language.num_tasks)))
-        for start in range(0, len(indices), size):
-            part = indices[start : start + size]
-            tokens = np.full((size, length), PAD, np.int32)
-            for row, index in zip(tokens, part, strict=False):
-                row[: len(sequences[index])] = sequences[index]
-            for index, answer in zip(part, _answer_batch(language, tokens), strict=False):
+    """A few calls for each group of like length, so that a large file takes bounded memory."""
+    texts, answers = Ragged(sequences), {}
+    for group in by_length(texts)[0]:
+        length = int(texts.lengths[group].max())
+        size = max(1, _TOKENS_PER_CALL // max(length, language.num_tasks))
+        for start in range(0, len(group), size):
+            part = group[start : start + size].tolist()
+            tokens = pad_to(stack([sequences[index] for index in part]), length)
+            for index, answer in zip(part, _answer_batch(language, tokens), strict=True):
                 answers[index] = {"index": index, "length": len(sequences[index]), **answer}
     return [answers[index] for index in range(len(sequences))]
 
 
-def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]]:
+def _answer_batch(language: Language, tokens: Tokens) -> list[dict[str, Any]]:
     result = jax.device_get(language.posterior(tokens, throw=False))
     rows = None
     if not result.possible.all():
-        rows = np.asarray(possible_rows(core_of(language), jax.device_put(tokens)))
+        rows = np.asarray(possible_rows(core_of(language), jax.device_put(Batch(tokens).tokens)))
     names, answers = language.task_names, []
     for i, possible in enumerate(result.possible.tolist()):
         dominant = int(result.dominant[i])
@@ -82,12 +74,7 @@ def _answer_batch(language: Language, tokens: np.ndarray) -> list[dict[str, Any]
 def _print_table(
     language: Language, sequences: list[np.ndarray], answers: list[dict[str, Any]]
 ) -> None:
-    table = Table(box=None, header_style="bold", pad_edge=False)
-    table.add_column("#", justify="right", no_wrap=True)
-    table.add_column("text", overflow="fold")
-    table.add_column("task", overflow="fold")
-    for heading in ("prob", "ambiguity", "log evidence"):
-        table.add_column(heading, justify="right", no_wrap=True, min_width=len(heading))
+    rows = [["#", "text", "task", "prob", "ambiguity", "log evidence"]]
     console = Console(highlight=False)
     room = min(_SHOWN_CHARACTERS, max(20, console.width - 54))
     for tokens, answer in zip(sequences, answers, strict=True):
@@ -102,5 +89,5 @@ def _print_table(
             ]
         else:
             cells += [answer["error"], "-", "-", "-inf"]
-        table.add_row(*map(Text, cells))  # Text is shown as it is, never read as markup.
-    console.print(table)
+        rows.append(cells)
+    console.print(as_table(rows, right=(0, 3, 4, 5)))

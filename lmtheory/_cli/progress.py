@@ -15,7 +15,4 @@ def tracked(items: Iterable[T], total: int, title: str) -> Iterator[T]:
     console = Console(stderr=True)
     quiet = not console.is_terminal
     with Progress(*columns, console=console, transient=True, disable=quiet) as progress:
-        bar = progress.add_task("", total=total)
-        for item in items:
-            progress.advance(bar)
-            yield item
+        yield from progress.track(items, total)

@@ -11,7 +11,9 @@ import numpy as np
 from .. import pretrained
 from .._searches.teaching import log_of_target
 from .._text.names import find
-from ..pretrained.internal import counts_outputs, read_in_parts, written
+from ..pretrained._reading import read_in_parts
+from ..pretrained._setting import counts_outputs
+from ..pretrained._wording import written
 from .output import finite, print_table
 
 _TOP_PATHS = 5
@@ -26,7 +28,7 @@ def run(
     task: str | None,
     target: float,
     as_json: bool,
-    repeats: bool = False,
+    repeats: bool,
 ) -> list[str]:
     """The warnings. Mistakes are found before the model is loaded."""
     spec = pretrained.Spec.load(source)

@@ -176,22 +176,19 @@ def _family(
     tasks = spec["tasks"]
     end = canonical(eos) if eos is not None and family in ("ngram", "table") else None
 
-    def stack(
-        key: str, axes: Axes, outcome_axes: int = 1, get: Callable | None = None
-    ) -> np.ndarray:
-        check_size((len(tasks), *map(len, axes)), f"The tasks' {key}", _REMEDY, MAX_ENTRIES)
-        nodes = {name: get(task) if get else task.get(key) for name, task in tasks.items()}
-        shape = [len(names) for names in axes]
-        return np.stack(
-            [
-                np.full(shape, 1 / np.prod(shape))
-                if node is None and family == "ngram" and key == "initial"
-                else read_table(node, f"tasks.{name}.{key}", axes, outcome_axes, end)
-                for name, node in nodes.items()
-            ]
-        )
+    def stack(key: str, axes: Axes, outcome_axes: int = 1, level: int | None = None) -> np.ndarray:
+        """Each task's table under `key`, or at that `level` of a list of them."""
+        place, shape = key if level is None else f"{key}[{level}]", tuple(map(len, axes))
+        check_size((len(tasks), *shape), f"The tasks' {place}", _REMEDY, MAX_ENTRIES)
+        tables = np.full((len(tasks), *shape), 1 / np.prod(shape))
+        for table, (name, task) in zip(tables, tasks.items(), strict=True):
+            node = task.get(key) if level is None else task[key][level]
+            if node is not None or (family, key) != ("ngram", "initial"):  # That may stay uniform.
+                table[:] = read_table(node, f"tasks.{name}.{place}", axes, outcome_axes, end)
+        return tables
 
     def words_on(axes: int) -> Axes:
+        # One token counts as two, so that the number of axes is bounded as well.
         check_power(max(len(words), 2), axes, "entries in one table", _REMEDY, MAX_ENTRIES)
         return [words] * axes
 
@@ -207,12 +204,7 @@ def _family(
         if len(sizes) > 1 or 0 in sizes:
             raise ValueError("Each task's tables must be a list, of the same length for all tasks.")
         axes = words_on(sizes.pop())
-        return TableTasks(
-            [
-                stack(f"tables[{n}]", axes[: n + 1], get=lambda task, n=n: task["tables"][n])
-                for n in range(len(axes))
-            ]
-        )
+        return TableTasks([stack("tables", axes[: n + 1], level=n) for n in range(len(axes))])
     states = as_names(_listed(spec, "states"), "states", spaces=False)
     initial = stack("initial", [states])
     if family == "hmm":

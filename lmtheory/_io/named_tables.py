@@ -23,9 +23,29 @@ def read_table(
     """A checked table with one axis for each list of names. Rows after `end` may be left out."""
     shape = tuple(len(names) for names in axes)
     check_size(shape, key, "Build it in Python and use lt.save.", MAX_ENTRIES)
-    table = np.zeros(shape)
+    table, given = np.zeros(shape), np.zeros(shape, bool)
     ids = [{name: i for i, name in enumerate(names)} for names in axes]
-    _fill(table, np.zeros(shape, bool), (), node, key, axes, ids)
+
+    def fill(index: tuple[int, ...], node: Any, key: str) -> None:
+        if len(index) == table.ndim:
+            if given[index]:  # As "a b" and again as a.b, which no parser sees as one key.
+                raise ValueError(f"{key} is given twice.")
+            table[index], given[index] = number(node, key), True
+        elif isinstance(node, dict):
+            for names, child in node.items():
+                below = _places(names, axes[len(index)], key, ids[len(index) :])
+                fill((*index, *below), child, f"{key}.{names}")
+        elif isinstance(node, list) and len(node) == shape[len(index)]:
+            for i, child in enumerate(node):
+                fill((*index, i), child, f"{key}[{i}]")
+        else:
+            raise ValueError(
+                f"{key} must be a table of names or a list of {shape[len(index)]} entries, "
+                f"but is {show(node)}. The whole table has {table.ndim} levels."
+            )
+
+    fill((), node, key)
+    # No token follows the end, so any law will do for the rows that were left out there.
     for axis, known in enumerate(ids[: len(ids) - outcome_axes]):
         if end in known:
             unused = table[(slice(None),) * axis + (known[end],)]
@@ -33,49 +53,17 @@ def read_table(
     return np.asarray(normalized(table, key, outcome_axes, labels=axes))
 
 
-def _fill(
-    table: np.ndarray,
-    given: np.ndarray,
-    index: tuple[int, ...],
-    node: Any,
-    key: str,
-    axes: Axes,
-    ids: Sequence[Mapping[str, int]],
-) -> None:
-    if len(index) == table.ndim:
-        if given[index]:
-            raise ValueError(f"{key} is given twice.")
-        table[index], given[index] = number(node, key), True
-    elif isinstance(node, dict):
-        for names, child in node.items():
-            below = _descend(index, names, axes[len(index)], key, ids)
-            _fill(table, given, below, child, f"{key}.{names}", axes, ids)
-    elif isinstance(node, list) and len(node) == table.shape[len(index)]:
-        for i, child in enumerate(node):
-            _fill(table, given, (*index, i), child, f"{key}[{i}]", axes, ids)
-    else:
-        raise ValueError(
-            f"{key} must be a table of names or a list of {table.shape[len(index)]} entries, "
-            f"but is {show(node)}. The whole table has {table.ndim} levels."
-        )
-
-
-def _descend(
-    index: tuple[int, ...],
-    names: str,
-    axis: Sequence[str],
-    key: str,
-    ids: Sequence[Mapping[str, int]],
-) -> tuple[int, ...]:
-    """The index after a key, which may name several axes at once: "heads tails"."""
-    if canonical(names) in ids[len(index)]:
+def _places(
+    names: str, axis: Sequence[str], key: str, ids: Sequence[Mapping[str, int]]
+) -> list[int]:
+    """A key's place on the next axis, or on several at once, as in "heads tails"."""
+    if canonical(names) in ids[0]:
         words = [canonical(names)]
     else:  # Tokens are spelt as in a text.
         words = axis.split(names) if isinstance(axis, Vocabulary) else canonical(names).split()
-    if not 0 < len(words) <= len(ids) - len(index):
+    if not 0 < len(words) <= len(ids):
         raise ValueError(f"The key {quote(names)} in {key} has the wrong number of names.")
-    for word, known in zip(words, ids[len(index) :], strict=False):
+    for word, known in zip(words, ids, strict=False):
         if word not in known:
             raise ValueError(f"Unknown name {quote(word)} in {key}. {suggest(word, known)}")
-        index = (*index, known[word])
-    return index
+    return [known[word] for word, known in zip(words, ids, strict=False)]

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from .._arguments.containers import labels_of
+from .._arguments.containers import labels_of, stated_shape
 from .._arguments.module import Module, replaced
 from .._arguments.tables import Logs
 from .names import canonical, quote, suggest
@@ -63,12 +63,17 @@ class AbstractLabelled(Module):
         """The same tables, with entry `order[i]` of that kind in place i."""
 
 
-def axis_of(tables: AbstractLabelled, kind: str) -> Axis | None:
-    return next((axis for axis in tables._labels if axis.kind == kind), None)
+def _axes(part: Any) -> tuple[Axis, ...]:
+    # The field is private so that the families, which users see, do not show it.
+    return part._labels if isinstance(part, AbstractLabelled) else ()
+
+
+def axis_of(tables: Any, kind: str) -> Axis | None:
+    return next((axis for axis in _axes(tables) if axis.kind == kind), None)
 
 
 def without_labels(tables: L, kind: str) -> L:
-    return replaced(tables, _labels=tuple(x for x in tables._labels if x.kind != kind))
+    return replaced(tables, _labels=tuple(x for x in _axes(tables) if x.kind != kind))
 
 
 def with_saved_labels(tables: L, saved: Any) -> L:
@@ -83,14 +88,14 @@ def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> 
     wanted, where = (found[0].names, found[0].source) if names is None else (names, where)
 
     def ordered(part: Any) -> Any:
-        if not _is_labelled(part) or (axis := axis_of(part, kind)) is None:
+        if (axis := axis_of(part, kind)) is None:
             return part
         # A delimiter that a wrapper adds comes after the tokens of the family inside.
         order = axis.order_of(wanted[: len(axis.labels)], where)
         if _in_turn(order):
             return part
         moved = axis._replace(labels=tuple(axis.labels[place] for place in order))
-        labels = tuple(moved if x is axis else x for x in part._labels)
+        labels = tuple(moved if x is axis else x for x in _axes(part))
         return replaced(part.permuted(kind, order), _labels=labels)
 
     return jax.tree.map(ordered, tree, is_leaf=_is_labelled)
@@ -98,15 +103,15 @@ def in_order_of(names: Sequence[str] | None, kind: str, tree: T, where: str) -> 
 
 def unlabelled(tree: T) -> T:
     """A pytree with no labels left, so that tables of one shape share compiled programs."""
-    if not any(part._labels for part in _labelled_parts(tree)):
+    if not any(map(_axes, _parts(tree))):
         return tree
     return jax.tree.map(
-        lambda x: replaced(x, _labels=()) if _is_labelled(x) else x, tree, is_leaf=_is_labelled
+        lambda x: replaced(x, _labels=()) if _axes(x) else x, tree, is_leaf=_is_labelled
     )
 
 
 def labels_in(tree: Any, kind: str) -> list[Axis]:
-    return [axis for part in _labelled_parts(tree) if (axis := axis_of(part, kind))]
+    return [axis for part in _parts(tree) if (axis := axis_of(part, kind))]
 
 
 def rank_of(values: Any) -> int:
@@ -114,7 +119,7 @@ def rank_of(values: Any) -> int:
     values = values.values if isinstance(values, Logs) else values
     if isinstance(values, list | tuple):
         return 1 + (rank_of(values[0]) if values else 0)
-    return len(getattr(values, "shape", ()))
+    return len(stated_shape(values))
 
 
 def aligned(
@@ -153,6 +158,8 @@ def aligned(
         return parts
 
     results = [walk(values, kinds, name) for name, (values, kinds) in tables.items()]
+    # An axis without labels is safe only while all the labelled ones agree on an order, so it is
+    # refused if one has moved, and noted in case the language's names move them later.
     for kind, values, axis, name in plain:
         first = axes.get(kind)
         if first is None or first.plain or not _varies(values, axis):
@@ -250,8 +257,8 @@ def _is_labelled(part: Any) -> bool:
     return isinstance(part, AbstractLabelled)
 
 
-def _labelled_parts(tree: Any) -> list[AbstractLabelled]:
-    return list(filter(_is_labelled, jax.tree.leaves(tree, is_leaf=_is_labelled)))
+def _parts(tree: Any) -> list[Any]:
+    return jax.tree.leaves(tree, is_leaf=_is_labelled)
 
 
 def _two_orders(plain: str, kind: str, one: str, other: str) -> ValueError:

@@ -39,6 +39,7 @@ class Batch:
         size, traced = math.prod(self.shape), is_traced(tokens)
         padded = max(self.length, 1) if exact_length or traced else bucket(self.length)
         self.tokens: Any = pad_to(tokens, padded).reshape(size, padded)
+        # An empty batch runs as one empty text, which is trimmed away, so no kernel meets it.
         if not size:
             self.tokens = np.full((1, padded), PAD, np.int32)
         elif not traced and size < row_bucket(size):

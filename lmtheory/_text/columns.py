@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from .._arguments.containers import labels_of
 from .._arguments.limits import require
 from .names import quote, suggest
 
@@ -27,7 +28,7 @@ def combine(name: str, tables: Mapping[Any, Columns]) -> Columns:
 
 
 def column_of(table: Mapping[str, Any], name: str) -> np.ndarray:
-    if not hasattr(table, "keys"):
+    if not isinstance(table, Mapping) and labels_of(table) is None:  # A DataFrame is no Mapping.
         raise TypeError(f"table must be a dict of columns, not a {type(table).__name__}.")
     require(name, str, "A column's name")
     if name not in table:

@@ -34,11 +34,11 @@ def by_name(
     """
     is_logs = isinstance(values, Logs)
     table = values.values if is_logs else values
-    if not isinstance(table, Mapping | list | tuple) and labels_of(table) is None:
+    labels = labels_of(table) or ()
+    if not labels and not isinstance(table, Mapping | list | tuple):
         return values
     where = f"the {what} names" if names else f"the {what} names, which are 0, 1, ... by default"
     names = tuple(map(str, range(size))) if names is None else names
-    labels = labels_of(table) or ()
     if isinstance(table, Mapping):
         table = _filled(list(table), list(table.values()), names, what, name, is_logs)
     elif len(labels) == 1 and any(isinstance(label, str) for label in labels[0]):
@@ -81,8 +81,12 @@ def require_same_ids(first: Any, second: Any, what: str, sides: tuple[str, str])
 
 def require_same_tokens(first: Any, second: Any, *sides: str) -> None:
     """The same for two things that may have a `vocabulary`."""
-    one, other = (getattr(thing, "vocabulary", None) for thing in (first, second))
-    require_same_ids(one, other, "token", (sides[0], sides[1]))
+    require_same_ids(token_names(first), token_names(second), "token", (sides[0], sides[1]))
+
+
+def token_names(thing: Any) -> Any:
+    """A predictor's `vocabulary`, which a user's own need not have."""
+    return getattr(thing, "vocabulary", None)
 
 
 def _ids(labels: Sequence[Any]) -> dict[str, int]:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, final
 
 import numpy as np
 
-from .._arguments.containers import as_list
+from .._arguments.containers import as_list, require_order
 from .tokens import PAD, as_ids
 
 Part: TypeAlias = str | tuple[int, ...]
@@ -44,7 +44,7 @@ class Prompt:
         *,
         delimiters: PartLike = (),
     ) -> None:
-        _require_order(demonstrations, "demonstrations")
+        require_order(demonstrations, "demonstrations")
         checked = tuple(_demonstration(parts, i) for i, parts in enumerate(demonstrations))
         object.__setattr__(self, "demonstrations", checked)
         object.__setattr__(self, "query", _part(query, "The query"))
@@ -52,7 +52,7 @@ class Prompt:
 
 
 def _delimiters(given: Any, shown: int) -> tuple[Part, ...]:
-    _require_order(given, "delimiters")
+    require_order(given, "delimiters")
     given = as_list(given)
     each = given if isinstance(given, list | tuple) or np.ndim(given) else [given] * shown
     if len(each) not in (0, shown):
@@ -60,14 +60,9 @@ def _delimiters(given: Any, shown: int) -> tuple[Part, ...]:
     return tuple(_part(token, "A delimiter") for token in each)
 
 
-def _require_order(parts: Any, name: str) -> None:
-    if isinstance(parts, set | frozenset):
-        raise TypeError(f"{name} is a set, which has no order. Pass a tuple or a list.")
-
-
 def _demonstration(parts: Any, index: int) -> tuple[Part | None, ...]:
     name = f"Demonstration {index}"
-    _require_order(parts, name)
+    require_order(parts, name)
     parts = (
         () if isinstance(parts, str | Mapping) or not isinstance(parts, Iterable) else tuple(parts)
     )

@@ -1,6 +1,6 @@
 """Token arrays: integers `[..., time]`, padded on the right."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, TypeAlias, final
 
 import jax
@@ -104,7 +104,8 @@ def require_no_column(tokens: Tokens, name: str, one_text: str = "[..., 0]") -> 
 
 def is_sample(values: Any) -> bool:
     """Whether this is a `Sample`, or another holder of ids in a field `tokens`."""
-    return hasattr(getattr(values, "tokens", None), "__len__")
+    # A `PromptSet` has a method of that name, which has no length.
+    return isinstance(getattr(values, "tokens", None), Sized)
 
 
 def as_batch(values: Any, name: str = "tokens") -> np.ndarray | Array:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from jaxtyping import ArrayLike, Int
 
-from .._arguments.containers import as_list
+from .._arguments.containers import as_list, stated_shape
 from .._arguments.limits import choice
 from .._arguments.tables import is_traced
 from .characters import MARKS_OR_CHARACTERS, UNKNOWN, is_character, split, written
@@ -145,4 +145,4 @@ class Vocabulary(tuple[str, ...]):
 
 
 def _is_sequence(item: Any) -> bool:
-    return isinstance(item, str | Prompt | list | tuple | range) or getattr(item, "ndim", 0) > 0
+    return isinstance(item, (str, Prompt, list, tuple, range)) or len(stated_shape(item)) > 0

@@ -54,6 +54,7 @@ def martingale(source: Source, n: int) -> Martingale:
     expected[rows, window] = laws
     np.subtract.at(system, (rows, after), np.where(after == rows, 0.0, laws))
     system[rows, rows] = -system.sum(axis=1, keepdims=True)  # 1 - Q[s, s] would cancel.
+    # I - Q is singular. Adding pi to each row picks the solution whose stationary mean is 0.
     stationary = source.window_law(order).ravel()
     try:
         solution = np.linalg.solve(system + stationary, expected - stationary @ expected)
@@ -70,6 +71,7 @@ def martingale(source: Source, n: int) -> Martingale:
         gaps, law = _distances(values, values), law[possible]
         step = max(step, gaps.max())
         variance = max(variance, min(law @ gaps**2 @ law / 2, gaps.max() ** 2 / 4))
+    # Where every pair of contexts is too many, the triangle inequality bounds their distance.
     if contexts**2 * cells <= _MOST_WORK:
         return Martingale(step, variance, _distances(solution, solution).max())
     return Martingale(step, variance, 2 * _distances(solution, np.zeros((1, cells))).max())

@@ -198,6 +198,7 @@ class _Problem:
         self.method = choice(method, "method", *get_args(Method))
         if self.delta >= 1:
             raise ValueError(f"delta must lie between 0 and 1, but is {delta}.")
+        # The exponent is capped where a float would overflow. No text is long enough by then.
         log_events = math.pow(
             source.vocab_size, min(self.n + 1, 600 / math.log1p(source.vocab_size))
         )

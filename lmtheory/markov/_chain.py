@@ -126,6 +126,8 @@ class Chain:
     @property
     def _laws(self) -> Float[np.ndarray, " state"]:
         labels, _, periods = self._analysis.classes
+        # A class that the stride splits into parts gave each an equal share, which is now all of
+        # it.
         return self._analysis.laws * np.gcd(periods, self._stride)[labels]
 
     def _rows(self, states: np.ndarray) -> "csr_array":

@@ -9,10 +9,11 @@ from jaxtyping import Bool, PRNGKeyArray
 from .._arguments.limits import check_size, count, require
 from .._arguments.tables import conditional
 from .._numerics.draws import as_key
+from ._chain import Analysis
 from ._mixing import Powers
-from ._sampling import Edges, draw
+from ._sampling import Edges, draw, texts
 from ._shift import MAX_DENSE, MAX_ENTRIES, NotConverged, next_windows
-from ._source import Source, Start
+from ._source import Source, Start, require_one_class, start_law
 from ._windows import Windows, window_numbers, windows
 
 
@@ -60,31 +61,30 @@ def couple(
         The text's windows, beside exactly independent ones.
     """
     require(source, Source, "source")
-    source._require_one_class("The coupling")
+    require_one_class(source, "The coupling")
     size, gap, blocks = count(n, "n") + 1, count(gap, "gap"), count(blocks, "blocks", 1)
-    target, table = source.window_law(size).ravel(), source._analysis.table
+    target = source.window_law(size).ravel()
+    table = source.transitions.reshape(-1, source.vocab_size)
     shape = len(table), len(target)
     check_size(shape, "The laws of a window from every context", "Lower n.", MAX_ENTRIES // 8)
-    powers = Powers(source._analysis)
+    powers = Powers(Analysis(table, source.max_steps))
     if len(table) > MAX_DENSE and gap > powers.most_steps(len(target)):
         raise NotConverged(
             f"A gap of {gap:,} takes too long here. Give the Source a larger max_steps."
         )
     text_key, keep_key, other_key = random.split(as_key(key), 3)
-    first, texts = map(np.asarray, source._sample(text_key, num, blocks * (gap + size), start))
+    drawn = texts(Edges.of(table), start_law(source, start), text_key, num, blocks * (gap + size))
+    first, ids = map(np.asarray, drawn)
     laws = powers.apply(next_windows(table, size, np.arange(len(target))), gap)
 
-    ends, contexts = texts.reshape(num, blocks, -1), np.zeros((num, blocks), np.int32)
-    for tokens in np.moveaxis(ends[..., max(gap + size - source.order, 0) :], -1, 0):
-        contexts = contexts * source.vocab_size + tokens
-    before = np.column_stack([first, contexts[:, :-1]])
-    if gap + size < source.order:  # A block is shorter than a context, so older tokens stay in it.
-        for block in range(1, blocks):
-            older = before[:, block - 1].astype(np.int64) * source.vocab_size ** (gap + size)
-            before[:, block] = (older + before[:, block]) % len(table)
+    # The context before a block is the m tokens before it, once the first context is written out.
+    values = source.vocab_size ** np.arange(source.order, dtype=np.int32)[::-1]
+    whole = np.column_stack([first[:, None] // values % source.vocab_size, ids])
+    before = whole[:, (gap + size) * np.arange(blocks)[:, None] + np.arange(source.order)] @ values
 
-    chosen = np.array(windows(texts, n, gap=gap))
+    chosen = np.array(windows(ids, n, gap=gap))
     numbers, common = window_numbers(chosen, source.vocab_size), np.minimum(laws, target)
+    # Each context and window has a coin for whether Z leaves X: 1 - min(H, pi) / H.
     coins = conditional(np.stack([common, laws - common], axis=-1)).reshape(-1, 2)
     replaced = np.asarray(draw(Edges.of(coins), keep_key, before * len(target) + numbers))
     others = np.asarray(draw(Edges.of(conditional(target - common)), other_key, before))

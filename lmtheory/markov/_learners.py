@@ -97,6 +97,7 @@ def fit_model(windows: Windows, model: Model, *, steps: int = 500, optimizer: An
         State(weights, initial_moments(optimizer, weights)),
         (jnp.array(np.inf, float_dtype()), weights),
     )
+    # A step scores the weights that it starts from, so the last update needs one step more.
     (_, (_, best)), values = jax.jit(lambda start: lax.scan(step, start, length=steps + 1))(start)
     for index in np.flatnonzero(~np.isfinite(values))[:1]:
         raise FloatingPointError(

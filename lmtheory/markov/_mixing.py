@@ -9,15 +9,7 @@ from jaxtyping import Float
 
 from .._arguments.limits import check_size
 from ._chain import Analysis
-from ._shift import (
-    MANY_TOKENS,
-    MAX_DENSE,
-    MAX_WORK,
-    STEP_OVERHEAD,
-    NotConverged,
-    next_windows,
-    pull,
-)
+from ._shift import MAX_DENSE, MAX_WORK, STEP_OVERHEAD, NotConverged, next_windows
 
 LEAST_XI = 1e-12
 MAX_TIME = 2**62
@@ -25,6 +17,8 @@ TIE = 1 + 2e-15
 """xi is multiplied by this, so that rounding does not decide a tie."""
 
 _WORKING = 2**24
+_MANY_TOKENS = 16
+"""The size of vocabulary from which a step is made of dense products."""
 _MATMUL_GAIN = 16
 """How many times faster a dense multiplication is than a sparse one."""
 _TRAFFIC = 8
@@ -41,7 +35,7 @@ class Powers:
 
     def step_cost(self, columns: int) -> int:
         table = self._analysis.table
-        gain = _MATMUL_GAIN if table.shape[1] >= MANY_TOKENS else 1
+        gain = _MATMUL_GAIN if table.shape[1] >= _MANY_TOKENS else 1
         return table.size * columns // gain + STEP_OVERHEAD
 
     def most_steps(self, columns: int) -> int:
@@ -52,7 +46,7 @@ class Powers:
     def apply(self, values: np.ndarray, steps: int) -> np.ndarray:
         if self._by_steps(steps, values.shape[1]):
             for _ in range(steps):
-                values = pull(self._analysis.table, self._analysis.matrix, values)
+                values = self._step(values)
             return values
         for bit in range(steps.bit_length()):
             if steps >> bit & 1:
@@ -75,6 +69,16 @@ class Powers:
                 chosen = np.flatnonzero(some >> bit & 1)
                 stack[:, chosen] = np.tensordot(self.square(bit), stack[:, chosen], 1)
             yield from stack.swapaxes(0, 1)
+
+    def _step(self, values: np.ndarray) -> Float[np.ndarray, "context column"]:
+        """Q @ values. With many tokens, a batch of dense V x V products is the faster way."""
+        size, vocab_size = self._analysis.table.shape
+        if vocab_size < _MANY_TOKENS or size == 1:
+            return self._analysis.matrix @ values
+        blocks = self._analysis.table.reshape(vocab_size, -1, vocab_size).swapaxes(0, 1)
+        result = np.empty((vocab_size, len(blocks), values.shape[1]))
+        np.matmul(blocks, values.reshape(len(blocks), vocab_size, -1), out=result.swapaxes(0, 1))
+        return result.reshape(size, -1)
 
     def _by_steps(self, steps: int, columns: int, times: int = 1) -> bool:
         missing = sum(bit not in self._squares for bit in range(steps.bit_length()))
@@ -108,6 +112,8 @@ class Mixing:
         self._length, self._law, self._known = window_law.ndim, window_law.ravel(), {}
         shape = len(self._table), len(self._law)
         check_size(shape, "The laws of a window from every context", "Lower n.", 2**28)
+        self._can_square = len(self._table) <= MAX_DENSE
+        self._horizon = MAX_TIME if self._can_square else self._powers.most_steps(len(self._law))
 
     def distances(self, times: Sequence[int]) -> Float[np.ndarray, " time"]:
         missing = sorted(set(times) - set(self._known))
@@ -126,7 +132,7 @@ class Mixing:
             high = min((t for t, d in self._known.items() if d <= xi and t > low), default=None)
             if high == low + 1:
                 return low + 1
-            if len(self._table) <= MAX_DENSE and len(self._table) * len(self._law) <= _WORKING:
+            if self._can_square and len(self._table) * len(self._law) <= _WORKING:
                 return self._descend(xi)
             if high is None and low >= self._horizon:
                 raise self._too_slow()
@@ -139,12 +145,6 @@ class Mixing:
         for start in range(0, len(self._law), together):
             windows = np.arange(start, min(start + together, len(self._law)))
             yield next_windows(self._table, self._length, windows) - self._law[windows]
-
-    @property
-    def _horizon(self) -> int:
-        return (
-            MAX_TIME if len(self._table) <= MAX_DENSE else self._powers.most_steps(len(self._law))
-        )
 
     def _descend(self, xi: float) -> int:
         """Keeps the columns at the last time known to be too early, and jumps by powers of two."""
@@ -174,7 +174,7 @@ class Mixing:
         self._known |= dict(zip(times, distances.tolist(), strict=True))
 
     def _too_slow(self) -> NotConverged:
-        if len(self._table) <= MAX_DENSE:
+        if self._can_square:
             return NotConverged(f"Times are followed up to 2^{math.log2(MAX_TIME):.0f} steps.")
         return NotConverged(
             f"This needs more than {self._horizon:,} steps, and squaring takes at most "

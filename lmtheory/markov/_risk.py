@@ -54,7 +54,6 @@ def risk(
         One number for each hypothesis.
     """
     require(source, Source, "source")
-    require_same_tokens(source, hypotheses, "the source", "the model")
     inferred = n is None
     tables, n = as_hypotheses(hypotheses, n, source)
     if inferred and n > source.order:
@@ -91,7 +90,6 @@ def empirical_risk(
         One number for each text and hypothesis.
     """
     tokens = as_windows(windows)
-    require_same_tokens(source, hypotheses, "the source", "the model")
     context = tokens.shape[-1] - 1
     tables, n = as_hypotheses(hypotheses, context if n is None else n, source)
     if n > context:
@@ -133,7 +131,6 @@ def largest_deviation(
     """
     require(source, Source, "source")
     tokens, size = as_windows(windows), source.vocab_size
-    require_same_tokens(source, hypotheses, "the source", "the model")
     choice(loss, "loss", "brier", "shifted")
     seen = frequencies(tokens, size)
     law = source.window_law(tokens.shape[-1], start).reshape((1,) * (seen.ndim - 2) + (-1, size))
@@ -155,6 +152,7 @@ def as_hypotheses(
     hypotheses: Any, n: int | None, source: Source | None
 ) -> tuple[Float[Table, "*class context token"], int]:
     """Tables with their contexts on one axis, and n."""
+    require_same_tokens(source, hypotheses, "the source", "the model")
     if isinstance(hypotheses, Predictor) or callable(hypotheses):
         if n is None:
             raise ValueError("A model does not fix its context length, so pass n.")
@@ -191,6 +189,7 @@ def model_laws(model: Any, contexts: np.ndarray) -> Float[Table, "context token"
 def losses(tables: Float[Table, "*rest token"], loss: str) -> Float[Table, "*rest token"]:
     """The loss of each law if each token follows."""
     xp, scored = namespace(tables), _scored(tables) if loss == "shifted" else tables
+    # A token that is not scored, which is token 0 in the paper's form, has no linear term.
     linear = xp.concatenate([xp.zeros_like(tables[..., scored.shape[-1] :]), scored], axis=-1)
     return (scored**2).sum(axis=-1, keepdims=True) - 2 * linear + float(loss == "brier")
 

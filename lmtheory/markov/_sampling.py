@@ -11,9 +11,11 @@ import numpy as np
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
+from .._arguments.limits import check_size, count
 from .._arguments.tables import Table
 from .._execution.compiling import compiled
-from .._numerics.draws import Words, bisect
+from .._forking import require_threads
+from .._numerics.draws import Words, as_key, bisect
 
 _BLOCK = 64
 
@@ -26,6 +28,7 @@ class Edges(NamedTuple):
 
     @classmethod
     def of(cls, weights: Float[Table, "row outcome"]) -> "Edges":
+        require_threads()  # Every draw starts here, with its first use of the device.
         sums = np.cumsum(np.asarray(weights), axis=1)
         edges = (sums / sums[:, -1:] * 2.0**63).astype(np.uint64)
         with jax.ensure_compile_time_eval():  # The result may be kept beyond a trace.
@@ -57,11 +60,21 @@ def draw(edges: Edges, key: PRNGKeyArray, rows: Int[Table, "*shape"]) -> Int[Arr
     return edges.find(jnp.asarray(rows), (bits[0], bits[1]))
 
 
-@compiled
 def texts(
-    edges: Edges, start: Edges, key: PRNGKeyArray, num: int, length: int
+    edges: Edges, start: Float[np.ndarray, " context"], key: PRNGKeyArray, num: int, length: int
 ) -> tuple[Int[Array, " num"], Int[Array, "num length"]]:
-    """The context before each text, and the texts."""
+    """The context before each text, drawn from the law `start`, and the texts."""
+    num, length = count(num, "num", 1), count(length, "length")
+    check_size(
+        (num, max(length, _BLOCK)), "The texts", "Draw them in parts, each with its own key."
+    )
+    return _texts(edges, Edges.of(start[None]), as_key(key), num, length)
+
+
+@compiled
+def _texts(
+    edges: Edges, start: Edges, key: PRNGKeyArray, num: int, length: int
+) -> tuple[Array, Array]:
     size, vocab_size = edges.high.shape
     start_key, text_key = random.split(key)
 
@@ -70,6 +83,7 @@ def texts(
         return lax.rem(contexts * vocab_size + tokens, jnp.int32(size)), tokens
 
     def block(contexts: Array, number: Array) -> tuple[Array, Array]:
+        # Each block has its own key, so a shorter text is the start of a longer one.
         seed = random.bits(random.fold_in(text_key, number), (2,), jnp.uint32)
         high, low = (word.reshape(_BLOCK, num) for word in threefry(seed, _BLOCK * num))
         return lax.scan(step, contexts, (high, low))

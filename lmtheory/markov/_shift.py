@@ -20,9 +20,6 @@ MAX_DENSE = 4096
 MAX_WORK = 2**34
 """The multiplications after which an iteration gives up by default: about a minute."""
 
-MANY_TOKENS = 16
-"""The size of vocabulary from which a step is made of dense products."""
-
 STEP_OVERHEAD = 2**14
 """What one turn of a Python loop costs, in multiplications."""
 
@@ -47,21 +44,6 @@ def sparse_matrix(table: Float[np.ndarray, "context token"]) -> "csr_array":
     return matrix
 
 
-def pull(
-    table: Float[np.ndarray, "context token"],
-    matrix: "csr_array",
-    values: Float[np.ndarray, "context column"],
-) -> Float[np.ndarray, "context column"]:
-    """Q @ values. With many tokens, a batch of dense V x V products is the faster way."""
-    size, vocab_size = table.shape
-    if vocab_size < MANY_TOKENS or size == 1:
-        return matrix @ values
-    blocks = table.reshape(vocab_size, -1, vocab_size).swapaxes(0, 1)
-    result = np.empty((vocab_size, len(blocks), values.shape[1]))
-    np.matmul(blocks, values.reshape(len(blocks), vocab_size, -1), out=result.swapaxes(0, 1))
-    return result.reshape(size, -1)
-
-
 def next_windows(
     table: Float[np.ndarray, "context token"], length: int, windows: np.ndarray
 ) -> Float[np.ndarray, "context window"]:
@@ -73,12 +55,3 @@ def next_windows(
         probs *= table.ravel()[cells]
         contexts = cells % np.int32(size)
     return probs
-
-
-def extend(
-    table: Float[np.ndarray, "context token"], law: Float[np.ndarray, " context"], tokens: int
-) -> Float[np.ndarray, " sequence"]:
-    """The joint law of a context and the `tokens` tokens after it."""
-    for _ in range(tokens):
-        law = (law.reshape(-1, len(table), 1) * table).ravel()
-    return law

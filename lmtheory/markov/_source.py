@@ -3,31 +3,24 @@
 import math
 import os
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeAlias, final
 
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._arguments.containers import stated_shape
 from .._arguments.limits import check_power, check_size, choice, count, positive
-from .._arguments.tables import (
-    TableLike,
-    as_array,
-    as_known_table,
-    conditional,
-    normalized,
-)
-from .._forking import require_threads
+from .._arguments.tables import TableLike, as_array, as_known_table, conditional, normalized
 from .._language.language import Language
-from .._numerics.draws import as_key
 from .._predictors.predictor import Predictor
 from .._storage.saving import saved_as
 from .._storage.text import read_text
 from .._tasks.ngram import NGramTasks
 from .._text.axes import rank_of
 from .._text.characters import UNKNOWN, Unit, split, visible
-from .._text.labelled import by_name, require_same_ids
+from .._text.labelled import by_name, require_same_ids, token_names
 from .._text.names import as_names
 from .._text.tokens import as_ids, as_tokens
 from .._text.vocabulary import Vocabulary
@@ -35,7 +28,7 @@ from . import _fitting, _sampling
 from ._chain import Analysis, Chain
 from ._mixing import LEAST_XI, Mixing
 from ._printed_mixing import PrintedMixing
-from ._shift import MAX_ENTRIES, extend
+from ._shift import MAX_ENTRIES
 from ._spectrum import spectral_gap
 
 MAX_BYTES = 64 * 2**20
@@ -78,7 +71,7 @@ class Source:
         unit: Unit = "words",
         max_steps: int | None = None,
     ) -> None:
-        check_size(getattr(transitions, "shape", ()), "The source", "Lower the order.", MAX_ENTRIES)
+        check_size(stated_shape(transitions), "The source", "Lower the order.", MAX_ENTRIES)
         if vocabulary is not None:
             vocabulary = tuple(vocabulary)
             transitions = by_name(transitions, vocabulary, len(vocabulary), "token", "transitions")
@@ -113,11 +106,9 @@ class Source:
             The source.
         """
         if isinstance(predictor, Language):
-            options = {
-                "vocabulary": predictor.vocabulary.spellings,
-                "unit": predictor.unit,
-            } | options
-        names = getattr(predictor, "vocabulary", None), options.get("vocabulary")
+            options.setdefault("vocabulary", predictor.vocabulary.spellings)
+            options.setdefault("unit", predictor.unit)
+        names = token_names(predictor), options.get("vocabulary")
         require_same_ids(*names, "token", ("the predictor", "vocabulary"))
         return cls(_fitting.cut(predictor, count(order, "order")), **options)
 
@@ -192,13 +183,13 @@ class Source:
     @cached_property
     def chain(self) -> Chain:
         """The chain Q on contexts, which moves on by one token."""
-        return Chain(self._analysis, 1, self.transitions.shape[:-1], self._start_law)
+        return Chain(self._analysis, 1, self.transitions.shape[:-1], partial(start_law, self))
 
     @cached_property
     def block_chain(self) -> Chain:
         """The paper's chain Q^m. It can have several recurrent classes where Q has one."""
         stride = max(self.order, 1)
-        return Chain(self._analysis, stride, self.transitions.shape[:-1], self._start_law)
+        return Chain(self._analysis, stride, self.transitions.shape[:-1], partial(start_law, self))
 
     def encode(self, text: str) -> Int[np.ndarray, " time"]:
         """The ids of a text's words or characters, as `unit` says.
@@ -238,7 +229,7 @@ class Source:
         Returns:
             Ids `[num, length]`.
         """
-        return self._sample(key, num, length, start)[1]
+        return _sampling.texts(self._edges, start_law(self, start), key, num, length)[1]
 
     def as_language(self, start: Start = None) -> Language:
         """A language of one task whose documents are the texts of `sample`.
@@ -253,7 +244,8 @@ class Source:
         Returns:
             The language.
         """
-        law = self._start_law(start)
+        # `start` is the context before a text, and a family wants the law of its first m tokens.
+        law = start_law(self, start)
         for _ in range(self.order):
             law = law @ self._analysis.matrix
         initial = law.reshape(1, *self.transitions.shape[:-1])
@@ -287,7 +279,10 @@ class Source:
         """
         length = count(length, "length")
         check_power(self.vocab_size, length, "windows", "Lower the length.", MAX_ENTRIES)
-        law = extend(self._analysis.table, self.stationary(start).ravel(), length - self.order)
+        law, table = self.stationary(start).ravel(), self._analysis.table
+        for _ in range(length - self.order):
+            law = (law.reshape(-1, len(table), 1) * table).ravel()
+        # A window that is shorter than a context has the older tokens summed out.
         return law.reshape(-1, self.vocab_size**length).sum(0).reshape((self.vocab_size,) * length)
 
     def best_predictor(self, n: int, start: Start = None) -> Float[np.ndarray, "*context token"]:
@@ -341,7 +336,7 @@ class Source:
         """
         if np.size(times) and np.asarray(times).dtype.kind == "f":
             raise TypeError("times must be integers. Round them, as with .astype(int).")
-        self._require_one_class("A mixing curve")
+        require_one_class(self, "A mixing curve")
         steps = np.asarray(as_ids(times, "times"))
         check_size(steps.shape, "The curve", "Pass fewer times, such as log-spaced ones.", 2**22)
         if (steps < 0).any():
@@ -380,26 +375,9 @@ class Source:
         """
         return spectral_gap(self._analysis)
 
-    def _require_one_class(self, what: str) -> None:
-        if (classes := len(self._analysis.classes.periods)) > 1:
-            raise ValueError(
-                f"{what} needs one stationary law, but the source has {classes} recurrent classes."
-            )
-
     @cached_property
     def _edges(self) -> _sampling.Edges:
         return _sampling.Edges.of(self._analysis.table)
-
-    def _sample(
-        self, key: PRNGKeyArray, num: int, length: int, start: Start
-    ) -> tuple[Array, Array]:
-        require_threads()
-        num, length = count(num, "num", 1), count(length, "length")
-        check_size(
-            (num, max(length, 64)), "The texts", "Draw them in parts, each with its own key."
-        )
-        first = _sampling.Edges.of(self._start_law(start)[None])
-        return _sampling.texts(self._edges, first, as_key(key), num, length)
 
     def _mixing(self, n: int) -> Mixing:
         # Past m tokens, both laws go on in the same way, so a longer window is no further off.
@@ -408,26 +386,33 @@ class Source:
             self._mixings[length] = Mixing(self._analysis, self.window_law(length))
         return self._mixings[length]
 
-    def _start_law(self, start: Start) -> Float[np.ndarray, " context"]:
-        shape, size = self.transitions.shape[:-1], len(self._analysis.table)
-        if start is None:
-            return self.stationary().ravel()
-        if self.order == 1 or rank_of(start) == self.order:
-            start = by_name(start, self.vocabulary, self.vocab_size, "token", "start")
-        values = self.encode(start) if isinstance(start, str) else as_array(start, "start")
-        values = np.atleast_1d(values) if self.order else np.asarray(values)
-        if values.shape == (self.order,) and (values.dtype.kind in "iu" or not self.order):
-            if ((values < 0) | (values >= self.vocab_size)).any():
-                raise ValueError(
-                    f"start is {values.tolist()}, but ids end at {self.vocab_size - 1}."
-                )
-            return (np.arange(size) == np.ravel_multi_index(tuple(values), shape)).astype(float)
-        if isinstance(start, str) or values.shape not in (shape, (size,)):
-            raise ValueError(
-                f"start must be a law of shape {shape}, or a context of {self.order} tokens, but "
-                f"has shape {values.shape}."
-            )
-        return np.asarray(normalized(as_known_table(values, "start").ravel(), "start"))
+
+def start_law(source: Source, start: Start) -> Float[np.ndarray, " context"]:
+    """Any form of `Start` as a law over the numbered contexts."""
+    shape, size = source.transitions.shape[:-1], source.vocab_size**source.order
+    if start is None:
+        return source.stationary().ravel()
+    if source.order == 1 or rank_of(start) == source.order:
+        start = by_name(start, source.vocabulary, source.vocab_size, "token", "start")
+    values = source.encode(start) if isinstance(start, str) else as_array(start, "start")
+    values = np.atleast_1d(values) if source.order else np.asarray(values)
+    if values.shape == (source.order,) and (values.dtype.kind in "iu" or not source.order):
+        if ((values < 0) | (values >= source.vocab_size)).any():
+            raise ValueError(f"start is {values.tolist()}, but ids end at {source.vocab_size - 1}.")
+        return (np.arange(size) == np.ravel_multi_index(tuple(values), shape)).astype(float)
+    if isinstance(start, str) or values.shape not in (shape, (size,)):
+        raise ValueError(
+            f"start must be a law of shape {shape}, or a context of {source.order} tokens, but "
+            f"has shape {values.shape}."
+        )
+    return np.asarray(normalized(as_known_table(values, "start").ravel(), "start"))
+
+
+def require_one_class(source: Source, what: str) -> None:
+    if (classes := len(source.chain.periods)) > 1:
+        raise ValueError(
+            f"{what} needs one stationary law, but the source has {classes} recurrent classes."
+        )
 
 
 def _checked_xi(xi: float) -> float:

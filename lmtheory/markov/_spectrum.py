@@ -46,6 +46,7 @@ def spectral_gap(analysis: Analysis) -> float:
     leaving = np.asarray(moves.sum(axis=1))
     labels = csgraph.connected_components(moves, connection="strong")[1]
     sizes = np.bincount(labels)
+    # A state that is a block by itself has one eigenvalue, its chance of staying.
     alone = leaving[(sizes[labels] == 1) & (leaving > 0)]
     found = [(float(alone.min(initial=1.0)), True)]
     for states in _members(labels, sizes):
@@ -143,6 +144,7 @@ def _least_gap(block: _Block | None, shifted: Complex[np.ndarray, " some"] | np.
     """From eigenvalues of Q - I. Those of a closed `block` include the stationary law's 0."""
     if block is not None and block.right is not None:
         shifted = np.delete(shifted, np.argmin(np.abs(shifted)))
+    # 1 - |1 + s|, written so that a small s does not cancel against the 1.
     return float(np.min(-(2 * np.real(shifted) + np.abs(shifted) ** 2) / (1 + np.abs(1 + shifted))))
 
 

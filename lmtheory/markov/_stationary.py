@@ -74,7 +74,7 @@ def gth(matrix: Float[np.ndarray, "state state"]) -> Float[np.ndarray, " state"]
         law = np.ones(len(matrix))
         for k in range(1, len(matrix)):
             law[k] = law[:k] @ matrix[:k, k]
-            law[: k + 1] /= max(law[k], 1.0)
+            law[: k + 1] /= max(law[k], 1.0)  # The weights are relative, and could overflow.
     if not np.isfinite(law).all():
         raise NotConverged("The way out of some contexts is less likely than float64 can hold.")
     return law / law.sum()

@@ -5,10 +5,12 @@ A task is a header text, and q(text | task) is the model's probability of the te
 """
 
 from .._searches.teaching import Lesson
+from ._choosing import choose_demonstrations
 from ._files import load_demonstrations
 from ._model import Model
 from ._predictor import ModelPredictor
-from ._reading import Answers, Contributions, Reading, choose_demonstrations, contributions, read
+from ._reading import Answers, Reading, contributions, read
+from ._setting import Contributions
 from ._spec import Spec
 
 __all__ = [

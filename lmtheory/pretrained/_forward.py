@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Float
+from transformers import DynamicCache
 
-from . import _positions
+from . import _config
 from ._tokens import Ids
 
 _LOGITS_AT_ONCE = 2**24
@@ -23,6 +24,7 @@ _WORTH_SHARING = 128
 """The tokens that a common opening must save, to repay its own pass and the smaller batches."""
 
 _PLAIN_CACHES = {"DynamicLayer", "DynamicSlidingWindowLayer"}
+"""Layers that hold keys and values alone. Their subclasses may hold more, and do not count."""
 
 _Keep = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 """From log-laws, the rows to read and the token that came after each, to the columns to keep."""
@@ -61,31 +63,31 @@ def looks_ahead(network: Any) -> bool:
 @torch.inference_mode()
 def _run(network: Any, context: Ids, jobs: Sequence[_Job], keep: _Keep) -> list[np.ndarray]:
     # Past the switch every position is encoded anew, so neither a cache nor a batch can span it.
-    room = _positions.switch(network.config) - len(context)
-    whole = [i for i, job in enumerate(jobs) if len(job.text) > room]
-    short = [i for i, job in enumerate(jobs) if len(job.text) <= room]
+    room = _config.switch(network.config) - len(context)
+    short = {i: job for i, job in enumerate(jobs) if len(job.text) <= room}
     results: dict[int, np.ndarray] = {}
     if short:
-        first, options = _read_context(network, context)
-        if options is None:
-            results |= _in_batches(network, context, jobs, short, keep, None)
+        first, cache = _read_context(network, context)
+        if cache:
+            results = _after_cache(network, context, short, keep, first, cache)
         else:
-            chosen = {i: jobs[i] for i in short}
-            results |= _after_cache(network, context, chosen, keep, first, options)
-    results |= _in_batches(network, context, jobs, whole, keep, None)
+            results = _in_batches(network, context, short, keep, {})
+    whole = {i: job for i, job in enumerate(jobs) if i not in short}
+    results |= _in_batches(network, context, whole, keep, {})
     if any(np.isnan(rows).any() for rows in results.values()):
         raise FloatingPointError(f"The model gave NaN in {network.dtype}.")
     return [results[i] for i in range(len(jobs))]
 
 
-def _read_context(network: Any, context: Ids) -> tuple[torch.Tensor, dict[str, Any] | None]:
+def _read_context(network: Any, context: Ids) -> tuple[torch.Tensor, dict[str, Any]]:
     """The law after it, `[1, vocab]`, and its cache as an argument, if rows can share that."""
     ids = _tensor(network, [context])
     last = torch.arange(len(context), device=ids.device)[None] == len(context) - 1
     output, laws = _pass(network, ids, last, use_cache=True)
     name = "cache" if "cache" in output else "past_key_values"  # transformers 5 has had both.
-    kinds = {type(layer).__name__ for layer in getattr(output.get(name), "layers", ())}
-    return next(laws), {name: output[name]} if kinds and kinds <= _PLAIN_CACHES else None
+    cache = output.get(name)
+    kinds = {type(x).__name__ for x in cache.layers} if isinstance(cache, DynamicCache) else set()
+    return next(laws), {name: cache} if kinds and kinds <= _PLAIN_CACHES else {}
 
 
 def _after_cache(
@@ -124,7 +126,8 @@ def _after_cache(
         for i, rest in _after_cache(network, context + trunk, branches, keep, last, longer).items():
             results[i] = np.concatenate([np.concatenate(rows)[:size], rest])
         jobs = {i: job for i, job in jobs.items() if i not in branches}
-    later = _in_batches(network, context, jobs, [i for i in jobs if jobs[i].rows > 1], keep, cache)
+    longer_jobs = {i: job for i, job in jobs.items() if job.rows > 1}
+    later = _in_batches(network, context, longer_jobs, keep, cache)
     for i, job in jobs.items():
         row = first_row(job.text)
         results[i] = np.concatenate([row, later[i]]) if i in later else row
@@ -147,16 +150,11 @@ def _common_opening(texts: Sequence[Ids]) -> Ids:
 
 
 def _in_batches(
-    network: Any,
-    context: Ids,
-    jobs: Sequence[_Job] | dict[int, _Job],
-    chosen: list[int],
-    keep: _Keep,
-    cache: dict[str, Any] | None,
+    network: Any, context: Ids, jobs: dict[int, _Job], keep: _Keep, cache: dict[str, Any]
 ) -> dict[int, np.ndarray]:
-    """The rows of the chosen jobs. After a cache they lack row 0, which came with the context."""
+    """The rows of each job. After a cache they lack row 0, which came with the context."""
     results, lead = {}, () if cache else context
-    for batch in _batches({i: len(jobs[i].text) for i in chosen}, len(context)):
+    for batch in _batches({i: len(job.text) for i, job in jobs.items()}, len(context)):
         # Padding goes on the right, where a causal model cannot see it.
         width = len(jobs[batch[0]].text)
         rows = [lead + jobs[i].text + context[:1] * (width - len(jobs[i].text)) for i in batch]
@@ -164,24 +162,22 @@ def _in_batches(
         after, places = ids.roll(-1, 1), torch.arange(ids.shape[1], device=ids.device)
         stops = _tensor(network, [(len(lead) + jobs[i].rows - 1,) for i in batch])
         wanted = (places >= len(lead) - 1) & (places < stops)
-        options = copy.deepcopy(cache or {})
+        options = copy.deepcopy(cache)  # A pass writes to its cache.
         for each in options.values():
-            each.reorder_cache(ids.new_zeros(len(batch)))
+            each.reorder_cache(ids.new_zeros(len(batch)))  # Each row gets a copy of row 0.
         fed = int(stops.max()) if cache else ids.shape[1]  # A last token need not be read.
         # Texts that open alike have the same laws there, and the output layer is costly.
         sources, owners = _first_with_prefix(rows, wanted.tolist())
         distinct = wanted & _tensor(network, owners).bool()
         _, laws = _pass(network, ids[:, :fed], distinct[:, :fed], use_cache=bool(cache), **options)
-        sources, targets, found = _tensor(network, [sources])[0], after[wanted], {}
+        sources, targets, order, kept = _tensor(network, [sources])[0], after[wanted], [], []
         for part in laws:
-            here = ((sources >= 0) & (sources < len(part))).nonzero()[:, 0]
-            found |= dict(
-                zip(here.tolist(), _host(keep(part, sources[here], targets[here])), strict=True)
-            )
+            order.append(here := ((sources >= 0) & (sources < len(part))).nonzero()[:, 0])
+            kept.append(keep(part, sources[here], targets[here]))
             sources = sources - len(part)
-        cuts = wanted.sum(1).cumsum(0)[:-1].tolist()
-        results |= dict(
-            zip(batch, np.split(np.array([found[i] for i in sorted(found)]), cuts), strict=True)
+        found = _host(torch.cat(kept)[torch.cat(order).argsort()])
+        results.update(
+            zip(batch, np.split(found, wanted.sum(1).cumsum(0)[:-1].tolist()), strict=True)
         )
     return results
 

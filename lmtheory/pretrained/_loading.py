@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from unittest import mock
 
 from .._text.names import quote
+from ._config import stated
 
 _MISTRAL = re.compile("mistral|ministral|mixtral|pixtral|voxtral")
 _UNPACKED = ("mxfp4", "fp8", "metal")
@@ -26,7 +27,7 @@ def require_extra() -> None:
         ) from None
 
 
-def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
+def load(name: str | os.PathLike[str], dtype: str) -> tuple[Any, Any]:
     """The network and its tokenizer, from a local folder or from the Hub."""
     import transformers
 
@@ -46,7 +47,7 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
                 weights_only=True,
                 attn_implementation=None,  # A config could name a kernel to download instead.
                 # The grouped kernels for experts know only some dtypes and sizes.
-                experts_implementation=None if dtype.itemsize == 2 else "eager",
+                experts_implementation=None if dtype in ("bfloat16", "float16") else "eager",
                 use_kernels=False,  # They are code from the Hub.
                 output_loading_info=True,
             )
@@ -64,7 +65,7 @@ def load(name: str | os.PathLike[str], dtype: Any) -> tuple[Any, Any]:
             f"{quote(source)} is not a whole causal language model: it has no weights for "
             f"{min(report['missing_keys'])}, which would be random."
         )
-    if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
+    if stated(network.config.get_text_config(), "attn_logit_softcapping"):
         network.set_attn_implementation("eager")  # Torch's fused attention drops the cap.
     return network, tokenizer
 
@@ -89,7 +90,7 @@ def _unpacking(config: Any) -> Any:
     from transformers.quantizers.auto import AutoHfQuantizer, AutoQuantizationConfig
 
     holders = config, config.get_text_config(decoder=True)
-    stored = next(filter(None, (getattr(x, "quantization_config", None) for x in holders)), None)
+    stored = next(filter(None, (stated(x, "quantization_config") for x in holders)), None)
     if stored is None:
         return None
     method = stored.get("quant_method")
@@ -118,13 +119,14 @@ def _quietly() -> Iterator[None]:
     """What matters in the loader's report is raised, so the rest is not printed."""
     from transformers.utils import logging
 
-    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    level = logging.get_verbosity()
+    hide_bars = logging.is_progress_bar_enabled() and not os.isatty(2)
     logging.set_verbosity_error()
-    if bars and not os.isatty(2):
+    if hide_bars:
         logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(level)
-        if bars and not os.isatty(2):
+        if hide_bars:
             logging.enable_progress_bar()

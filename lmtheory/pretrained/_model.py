@@ -11,7 +11,7 @@ from jaxtyping import Float
 
 from .._arguments.limits import choice
 from .._text.names import quote
-from . import _chat, _loading, _positions
+from . import _chat, _config, _loading
 from ._predictor import ModelPredictor
 from ._tokens import Ids, Pieces, Speller, Spelling, TooLong
 
@@ -75,7 +75,7 @@ class Model:
                 f"torch cannot use the device {device!r}: {str(error).splitlines()[0]}"
             ) from None
         self.name = os.fspath(name)
-        network, self.tokenizer = _loading.load(name, getattr(torch, dtype))
+        network, self.tokenizer = _loading.load(name, dtype)
         self.network = network.to(device).eval()
         try:
             with _loading.without_kernels():  # Some layers ask for theirs at the first pass.
@@ -87,10 +87,9 @@ class Model:
             ) from error
         if looks_ahead:
             raise ValueError(f"{quote(self.name)} is not causal: it reads later tokens too.")
-        self.context: int | None = _positions.context(network.config)
+        self.context: int | None = _config.context(network.config)
         size = network.get_input_embeddings().weight.shape[0]
-        self._speller = Speller(self.tokenizer, self.name, size, self.context)
-        self._speller.choose_start(start)
+        self._speller = Speller(self.tokenizer, self.name, size, self.context, start)
 
     def __repr__(self) -> str:
         return f"Model({self.name!r}, {self.network.dtype}, {self.network.device})"
@@ -159,6 +158,7 @@ class Model:
         layouts = {(header, text): lay_out(header, text) for header in headers for text in texts}
         if answers:
             layouts = {key: [Spelling(x[-1].ids, x[-1].spans[-1:])] for key, x in layouts.items()}
+        # Texts are grouped by all that comes before their first scored token, which is run once.
         wanted: dict[Ids, dict[Ids, None]] = {}
         for (_, text), passes in layouts.items():
             for ids, spans in passes:

@@ -1,7 +1,7 @@
 """A pretrained model as a predictor of a synthetic language's tokens."""
 
 import string
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, final
 
 import numpy as np
@@ -31,7 +31,7 @@ class ModelPredictor:
         vocabulary: Sequence[str],
         prefix: str,
     ) -> None:
-        if isinstance(vocabulary, str | set | dict) or not hasattr(vocabulary, "__iter__"):
+        if isinstance(vocabulary, str | set | dict) or not isinstance(vocabulary, Iterable):
             raise TypeError('vocabulary must be a list of texts in order, such as [" a", " b"].')
         self.vocabulary = tuple(vocabulary)
         if not self.vocabulary or not all(isinstance(x, str) for x in (*self.vocabulary, prefix)):
@@ -62,7 +62,7 @@ class ModelPredictor:
         Returns:
             Log-probabilities `[..., time + 1, vocab]`.
         """
-        self._latest = {}
+        self._latest = {}  # They are kept for `outside` alone: the network may have changed since.
         rows = self._rows(tokens)
         return on_device(
             (rows - np.logaddexp.reduce(rows, -1, keepdims=True)).astype(float_dtype())

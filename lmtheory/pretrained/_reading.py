@@ -1,37 +1,33 @@
 """From a model's scores to what its Bayes reader makes of a prompt."""
 
-import contextlib
-import functools
 import itertools
 import operator
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from .._arguments.limits import choice, require
+from .._arguments.limits import require
 from .._numerics.sums import RunningSum
 from .._reader.posterior import Posterior, summarize
-from .._searches.teaching import MAX_SHOWN, MAX_SUBSETS, Lesson, teach
-from .._text.names import find
 from ..paths import AbstractPrior, PathPosterior, Product
 from . import _wording
 from ._model import Model, Scores
+from ._setting import (
+    TOO_LONG,
+    Contributions,
+    Evidence,
+    Scoring,
+    Setting,
+    by_scoring,
+    counted,
+    parts_of,
+)
 from ._spec import Spec
-from ._tokens import Ids, Pieces, TooLong
-
-Scoring = Literal["separate", "whole"]
-Evidence = Literal["outputs", "all"]
-
-T = TypeVar("T")
-
-_WHOLE_SUBSETS, _WHOLE_SHOWN = 64, 16
-"""With whole-prompt scoring each subset costs a pass for each task."""
-
-_TOO_LONG = "The whole prompt is longer than the model's context, so each part is scored alone"
+from ._tokens import Ids, TooLong
 
 
 class Answers(NamedTuple):
@@ -65,49 +61,6 @@ class Reading(NamedTuple):
     warnings: tuple[str, ...]
     scoring: Scoring
     """The one that gave the posterior."""
-
-
-class Contributions(NamedTuple):
-    """The log-likelihood of each part of a prompt under each task.
-
-    The difference between two tasks' columns is what that part adds to their log-odds.
-    """
-
-    inputs: Float[np.ndarray, "demonstration task"]
-    """A demonstration that is one text counts as an input."""
-    outputs: Float[np.ndarray, "demonstration task"]
-    """Given its input. The steps of a chain of thought are added up."""
-    query: Float[np.ndarray, " task"]
-
-    def _counted(self, outputs: bool) -> Float[np.ndarray, " task"]:
-        return self.outputs.sum(axis=0) + (0 if outputs else self.inputs.sum(axis=0) + self.query)
-
-
-class _Setting(NamedTuple):
-    """A checked spec, and how it is to be scored."""
-
-    spec: Spec
-    model: Model
-    log_prior: Float[np.ndarray, " task"]
-    whole: bool
-    outputs: bool
-    """Whether the outputs alone are the evidence."""
-    examples: list[Pieces]
-    query: str
-
-    def scores(
-        self, texts: Sequence[Pieces], *, answers: bool = False, plain: bool = False
-    ) -> list[Scores]:
-        headers = [""] if plain else list(self.spec.tasks.values())
-        chat = self.spec.chat_options if self.spec.chat else None
-        return self.model._scores(headers, texts, chat=chat, answers=answers)
-
-    @property
-    def scoring(self) -> Scoring:
-        return "whole" if self.whole else "separate"
-
-    def prompt(self, shown: int | None = None) -> Pieces:
-        return _wording.joined(self.examples[:shown], self.query)
 
 
 def read(
@@ -157,14 +110,11 @@ def contributions(spec: Spec, model: Model, *, scoring: Scoring | None = None) -
         Each part's log-likelihood under each task, whether or not `read` would count it.
     """
 
-    def find_parts(setting: _Setting) -> Contributions:
+    def find_parts(setting: Setting) -> Contributions:
         texts = [setting.prompt()] if setting.whole else [*setting.examples, (setting.query,)]
-        return _parts(setting.scores(texts), setting.examples)
+        return parts_of(setting.scores(texts), setting.examples)
 
-    parts, used = _by_scoring(find_parts, spec, model, scoring, None)
-    if scoring is None and used == "separate":
-        warnings.warn(f"{_TOO_LONG}.", stacklevel=2)
-    return parts
+    return by_scoring(find_parts, spec, model, scoring, None, warning=f"{TOO_LONG}.")
 
 
 def read_in_parts(
@@ -175,28 +125,30 @@ def read_in_parts(
     evidence: str | None,
 ) -> tuple[Reading, Contributions]:
     """`read` and `contributions` from the same passes, with no warning raised."""
-    return _by_scoring(lambda x: _read(x, path_prior), spec, model, scoring, evidence)[0]
+    return by_scoring(lambda x: _read(x, path_prior), spec, model, scoring, evidence)
 
 
-def _read(setting: _Setting, path_prior: AbstractPrior | None) -> tuple[Reading, Contributions]:
-    spec, _, log_prior, whole, outputs, examples, query = setting
+def _read(setting: Setting, path_prior: AbstractPrior | None) -> tuple[Reading, Contributions]:
+    spec, log_prior, examples = setting.spec, setting.log_prior, setting.examples
+    whole, outputs = setting.whole, setting.outputs
     if path_prior is not None and not spec.steps:
         raise ValueError("path_prior needs demonstrations that are lists [x, y1, ..., yL].")
     notes, num = _wording.mistakes(spec), len(examples)
     # Under whole scoring the query's own score depends on how many examples come before it.
     shorter = [setting.prompt(shown) for shown in range(num)] if whole and not outputs else []
-    texts = [*examples, (query,), *shorter]
+    texts = [*examples, (setting.query,), *shorter]
     try:
+        # Both scorings are always run, since phi and the warnings compare them.
         *scores, last = setting.scores([*texts, setting.prompt()])
         together = [last]
     except TooLong:
         if whole:
             raise
         scores, together = setting.scores(texts), []
-        notes.append(f"{_TOO_LONG}, and phi is not measured.")
+        notes.append(f"{TOO_LONG}, and phi is not measured.")
     apart = scores[: num + 1]
-    separately = _parts(apart, examples)
-    jointly = _parts(together, examples) if together else separately
+    separately = parts_of(apart, examples)
+    jointly = parts_of(together, examples) if together else separately
     parts = jointly if whole else separately
 
     alone = separately.outputs + (0 if outputs else separately.inputs)
@@ -223,120 +175,7 @@ def _read(setting: _Setting, path_prior: AbstractPrior | None) -> tuple[Reading,
     return reading, parts
 
 
-def choose_demonstrations(
-    spec: Spec,
-    model: Model,
-    task: str | int,
-    *,
-    size: int | None = None,
-    target: float | None = None,
-    scoring: Scoring | None = None,
-    evidence: Evidence | None = None,
-    repeats: bool = False,
-) -> Lesson:
-    """Choose from `spec.pool` what to add to the prompt, to leave the least mass off a task.
-
-    Every choice is tried, in the pool's order, if there are at most 2^16, or 64 with whole
-    scoring. Otherwise they are added greedily. Whole scoring gives up on a target after 16.
-
-    Args:
-        spec: The tasks, the prompt and the pool.
-        model: The model.
-        task: The task to teach, by name or index.
-        size: How many to add.
-        target: In place of a size, the posterior mass that may stay off the task.
-        scoring: As in `read`.
-        evidence: As in `read`.
-        repeats: Whether one may be added more than once. Separate scoring counts each showing as
-            fresh evidence, and whole scoring as the model does.
-
-    Returns:
-        Their indices in the pool, the mass that they leave off the task, and what was searched.
-    """
-    choose = functools.partial(_choose, task=task, size=size, target=target, repeats=repeats)
-    lesson, used = _by_scoring(choose, spec, model, scoring, evidence)
-    if scoring is None and used == "separate":
-        warnings.warn(f"{_TOO_LONG} in the search of the pool.", stacklevel=2)
-    return lesson._replace(searched=f"{lesson.searched}, by {used} scoring")
-
-
-def _choose(
-    setting: _Setting, task: str | int, size: int | None, target: float | None, repeats: bool
-) -> Lesson:
-    spec = setting.spec
-    intended = find(task, list(spec.tasks), "task")
-    if not spec.pool:
-        raise ValueError("There is no pool of demonstrations to choose from.")
-    shown, pool = setting.examples, [_wording.pieces(spec, x) for x in spec.pool]
-
-    @functools.cache
-    def alone() -> Float[np.ndarray, "text task"]:
-        scores = setting.scores([*pool, *shown, (setting.query,)])
-        return np.array([x.totals[int(setting.outputs) :].sum(axis=0) for x in scores])
-
-    def log_joints(subsets: Int[np.ndarray, "subset size"]) -> Float[np.ndarray, "subset task"]:
-        if not setting.whole:
-            return setting.log_prior + alone()[len(pool) :].sum(0) + alone()[subsets].sum(1)
-        prompts = [[*shown, *(pool[i] for i in row)] for row in subsets]
-        scores = setting.scores([_wording.joined(x, setting.query) for x in prompts])
-        parts = [_parts([x], examples) for x, examples in zip(scores, prompts, strict=True)]
-        return setting.log_prior + np.array([x._counted(setting.outputs) for x in parts])
-
-    limit, longest = (_WHOLE_SUBSETS, _WHOLE_SHOWN) if setting.whole else (MAX_SUBSETS, MAX_SHOWN)
-    return teach(
-        log_joints, len(pool), intended, size, target, repeats=repeats, limit=limit, longest=longest
-    )
-
-
-def counts_outputs(spec: Spec, evidence: str | None) -> bool:
-    """Whether the outputs alone are the evidence."""
-    every = (*spec.demonstrations, *spec.pool)
-    if evidence is None:
-        return any(isinstance(x, Mapping) for x in every)
-    outputs = choice(evidence, "evidence", "outputs", "all") == "outputs"
-    if outputs and any(isinstance(x, str) for x in every):
-        raise ValueError(
-            'To count the outputs alone, give each demonstration an "input" and an "output".'
-        )
-    return outputs
-
-
-def _by_scoring(
-    work: Callable[[_Setting], T],
-    spec: Spec,
-    model: Model,
-    scoring: str | None,
-    evidence: str | None,
-) -> tuple[T, Scoring]:
-    """The work's result, and its scoring. If none is asked for, it is whole where that fits."""
-    if scoring is None:
-        with contextlib.suppress(TooLong):
-            return work(_setting(spec, model, "whole", evidence)), "whole"
-    setting = _setting(spec, model, "separate" if scoring is None else scoring, evidence)
-    return work(setting), setting.scoring
-
-
-def _setting(spec: Spec, model: Model, scoring: str, evidence: str | None) -> _Setting:
-    require(spec, Spec, "spec")
-    require(model, Model, "model")
-    whole = choice(scoring, "scoring", "separate", "whole") == "whole"
-    with np.errstate(divide="ignore"):
-        log_prior = np.log(np.array(spec.prior or [1 / len(spec.tasks)] * len(spec.tasks)))
-    examples = [_wording.pieces(spec, x) for x in spec.demonstrations]
-    outputs = counts_outputs(spec, evidence)
-    return _Setting(spec, model, log_prior, whole, outputs, examples, _wording.query(spec))
-
-
-def _parts(scores: Sequence[Scores], examples: Sequence[Pieces]) -> Contributions:
-    """From the scores of the examples' pieces and then the query, in one text or in several."""
-    totals = np.concatenate([x.totals for x in scores])
-    *each, query = np.split(totals, np.cumsum([len(x) for x in examples], dtype=int))
-    shape = len(examples), totals.shape[1]
-    inputs, outputs = [x[0] for x in each], [x[1:].sum(axis=0) for x in each]
-    return Contributions(np.reshape(inputs, shape), np.reshape(outputs, shape), query[0])
-
-
-def _answers(setting: _Setting, log_posterior: np.ndarray, dominant: int) -> Answers:
+def _answers(setting: Setting, log_posterior: np.ndarray, dominant: int) -> Answers:
     answers, prompt = _wording.answers(setting.spec), setting.prompt()
     before = prompt if setting.whole else (setting.query,)
     scores = setting.scores([(*before, x) for x in answers], answers=True)
@@ -349,7 +188,7 @@ def _answers(setting: _Setting, log_posterior: np.ndarray, dominant: int) -> Ans
     return Answers(np.logaddexp.reduce(log_posterior + each, axis=1), each[:, dominant], log_plain)
 
 
-def _paths(setting: _Setting, scores: list[Scores], prior: AbstractPrior | None) -> PathPosterior:
+def _paths(setting: Setting, scores: list[Scores], prior: AbstractPrior | None) -> PathPosterior:
     steps, totals = setting.spec.steps, np.concatenate([x.totals for x in scores])
     if prior is None:
         prior = Product(np.tile(np.exp(setting.log_prior), (steps, 1)))
@@ -357,7 +196,7 @@ def _paths(setting: _Setting, scores: list[Scores], prior: AbstractPrior | None)
     return prior.posterior(totals[:-1].reshape(len(setting.examples), steps + 1, -1).sum(0)[1:])
 
 
-def _conflicts(setting: _Setting, separately: Contributions, jointly: Contributions) -> list[str]:
+def _conflicts(setting: Setting, separately: Contributions, jointly: Contributions) -> list[str]:
     """Warnings where two ways to weigh the prompt name different tasks."""
     names, notes = list(setting.spec.tasks), []
 
@@ -369,21 +208,21 @@ def _conflicts(setting: _Setting, separately: Contributions, jointly: Contributi
     if not setting.examples:
         return notes
     parts = jointly if setting.whole else separately
-    everything = parts._counted(outputs=False)
+    everything = counted(parts, outputs=False)
     if not setting.outputs and (pair := winners(everything - parts.query, everything)):
         notes.append(
             f"The demonstrations favour {pair[0]!r}, but the query alone fits the header of "
             f"{pair[1]!r} so much better that it outweighs them. Make the headers alike, and give "
             "each an example or two."
         )
-    if len(setting.examples[0]) > 1 and (pair := winners(parts._counted(True), everything)):
+    if len(setting.examples[0]) > 1 and (pair := winners(counted(parts, True), everything)):
         notes.append(
             f"The outputs favour {pair[0]!r}, but the inputs outvote them: with the inputs and the "
             f"query counted, {pair[1]!r} leads. "
             + ("Only the outputs were" if setting.outputs else "All of them were")
             + " counted."
         )
-    if pair := winners(separately._counted(setting.outputs), jointly._counted(setting.outputs)):
+    if pair := winners(counted(separately, setting.outputs), counted(jointly, setting.outputs)):
         notes.append(
             f"The two scorings disagree: separate scoring favours {pair[0]!r}, and whole scoring "
             f"{pair[1]!r}. Trust neither without more demonstrations or more alike headers."

@@ -11,7 +11,7 @@ from typing import Any, final
 import numpy as np
 
 from .._arguments.containers import labels_of
-from .._arguments.tables import normalized
+from .._arguments.tables import as_array, normalized
 from .._text.documents import check_keys, number, read_document, show
 from .._text.labelled import by_name
 from .._text.names import as_names, canonical
@@ -108,6 +108,7 @@ class Spec:
 
         def build(node: Any) -> Spec:
             keys = [field.name for field in dataclasses.fields(cls)]
+            # In TOML, a key that is written below [tasks] belongs to that table.
             if isinstance(node, dict) and isinstance(node.get("tasks"), dict):
                 for key in (key for key in keys if key in node["tasks"] and key not in node):
                     if key == "query" or not isinstance(node["tasks"][key], str):
@@ -171,9 +172,9 @@ def _text(value: Any, key: str) -> str:
 
 
 def _filled(value: Any, key: str) -> str:
-    if not _text(value, key):
+    if not (text := _text(value, key)):
         raise ValueError(f"{key} is empty, so there is nothing to score.")
-    return _text(value, key)
+    return text
 
 
 def _items(values: Any, key: str) -> list[tuple[Any, str]]:
@@ -207,7 +208,8 @@ def _prior(prior: Any, names: tuple[str, ...]) -> tuple[float, ...] | None:
     else:
         if labels_of(prior) is not None:
             prior = by_name(prior, names, len(names), "task", "prior")
-        items = _items(prior.tolist() if hasattr(prior, "tolist") else prior, "prior")
+        listed = prior if isinstance(prior, list | tuple) else as_array(prior, "prior").tolist()
+        items = _items(listed, "prior")
     if len(items) != len(names):
         raise ValueError(f"prior has {len(items)} entries for {len(names)} tasks.")
     probs = np.array([number(*item) for item in items])

@@ -43,40 +43,40 @@ class Speller:
     spelling is decoded, and the first that gives the user's text back is taken.
     """
 
-    def __init__(self, tokenizer: Any, name: str, size: int, context: int | None) -> None:
+    def __init__(
+        self, tokenizer: Any, name: str, size: int, context: int | None, start: str | int | None
+    ) -> None:
         self.tokenizer, self.name, self.size, self.context = tokenizer, name, size, context
         added = tokenizer.added_tokens_decoder
         self._special = {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
         names = sorted((token.content for token in added.values()), key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, names))})" if names else "(?!)")
-        self._before = self._plainly("a")
-        self._adds_start = self._chosen = False
-        self.start: Ids = ()
+        self._before = self._plainly("a")  # Ids decode after these as they do inside a text.
+        self._chosen, first = start is not None, tokenizer("a")["input_ids"][0]
+        self._adds_start = first != self._before[0]
+        self.start = self._usual_start(first) if start is None else self._given_start(start)
 
-    def choose_start(self, start: str | int | None) -> None:
-        """Open texts with `start`, or if that is None as the model expects."""
-        tokenizer, self._chosen = self.tokenizer, start is not None
-        if isinstance(start, str):
-            self.start = self.within(start)
-            if len(self.start) > 1:
-                raise ValueError(
-                    f"start must be one token, and {quote(start)} is {len(self.start)}. The "
-                    f"special tokens include {tokenizer.all_special_tokens[:8]}."
-                )
-        elif start is not None:
+    def _given_start(self, start: str | int) -> Ids:
+        if not isinstance(start, str):
             if count(start, "start") >= self.size:
                 raise ValueError(f"start is {start}, but the ids run from 0 to {self.size - 1}.")
-            self.start = (int(start),)
-        else:
-            first = tokenizer("a")["input_ids"][0]
-            self._adds_start = first != self._before[0]
-            options = [first] * self._adds_start + [tokenizer.eos_token_id, tokenizer.bos_token_id]
-            self.start = tuple(token for token in options if token is not None)[:1]
-            if not self.start:
-                raise ValueError(
-                    f"The tokenizer of {quote(self.name)} has no start or end-of-text token. Pass "
-                    'start=, with a token to read first or with "" for none.'
-                )
+            return (int(start),)
+        if len(ids := self.within(start)) > 1:
+            raise ValueError(
+                f"start must be one token, and {quote(start)} is {len(ids)}. The special tokens "
+                f"include {self.tokenizer.all_special_tokens[:8]}."
+            )
+        return ids
+
+    def _usual_start(self, first: int) -> Ids:
+        ends = self.tokenizer.eos_token_id, self.tokenizer.bos_token_id
+        for token in (first,) if self._adds_start else ends:
+            if token is not None:
+                return (token,)
+        raise ValueError(
+            f"The tokenizer of {quote(self.name)} has no start or end-of-text token. Pass "
+            'start=, with a token to read first or with "" for none.'
+        )
 
     def header(self, text: str) -> tuple[Ids, bool]:
         """The start token and `text`, and whether the next piece still opens the user's text."""
@@ -120,6 +120,8 @@ class Speller:
         while (start := len(done)) < len(texts):
             found = self._cut(texts[start:], apart[start:])
             if (stop := start + len(found) + 1) <= len(texts):
+                # A token straddles the end of piece `stop - 1`, so spell the text as if it ended
+                # there.
                 found = self._cut(texts[start:stop], apart[start:stop])
                 found = found if start + len(found) == stop else apart[start:stop]
             done += found

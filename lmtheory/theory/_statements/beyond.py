@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from ..._numerics.logspace import log_normalize, logsumexp
 from ...markov import Source
-from ...markov.internal import Martingale, martingale
+from ...markov._all_windows import Martingale, martingale
 from ...paths.internal import all_paths
 from .. import _chernoff, _information
 from .._draw import Draw
