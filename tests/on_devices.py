@@ -129,7 +129,7 @@ def paths(folder):
     same(results(lt.shard(prior)), results(prior))
     built = lt.paths.Enumerated(log_weight, 3, 5, mesh=jax.devices())
     same(built.log_normalizer, prior.log_normalizer)
-    lowered = jax.jit(lambda x: built._log_total(x)).lower(np.zeros((5, 3)))
+    lowered = jax.jit(lambda x: built.choose_solver().log_total(x)).lower(np.zeros((5, 3)))
     assert "all-reduce" in lowered.compile().as_text()
 
 

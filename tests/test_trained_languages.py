@@ -12,6 +12,7 @@ import pytest
 from scipy import special
 
 import lmtheory as lt
+from lmtheory.paths._enumerated import Enumeration
 
 from . import oracles
 from .families import FAMILIES, Forwarded, Rewritten, assert_close, coins, draw, everyday, same
@@ -208,10 +209,8 @@ def test_a_path_prior_stays_a_law(name, tmp_path):
 
 
 def test_an_enumerated_prior_is_summed_once_for_each_log_weight(monkeypatch):
-    prior, passes, log_total = PRIORS["enumerated"](), [], lt.paths.Enumerated._log_total
-    monkeypatch.setattr(
-        lt.paths.Enumerated, "_log_total", lambda *x: passes.append(1) or log_total(*x)
-    )
+    prior, passes, log_total = PRIORS["enumerated"](), [], Enumeration.log_total
+    monkeypatch.setattr(Enumeration, "log_total", lambda *x: passes.append(1) or log_total(*x))
     other = eqx.tree_at(lambda x: x.log_weight, prior, moved(prior.log_weight))
     for each, expected in (prior, 0), (prior, 0), (other, 1), (other, 1):
         assert_close(np.exp(each.log_prob(PATHS)).sum(), 1)

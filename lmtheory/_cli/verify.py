@@ -5,7 +5,7 @@ from typing import Any
 
 from ..experiments._theorems import MEANING, verdict_rows, verdict_table
 from ..theory import Verdict
-from ..theory.internal import chosen, verdicts
+from ..theory._verify import chosen, verdicts
 from .output import finite, print_table
 from .progress import tracked
 

@@ -1,5 +1,6 @@
 """Every history that a predictor can produce, and exact errors over all of them."""
 
+import sys
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from .._text.tokens import PAD, lengths, pad_to
 MAX_HISTORIES = 2**22
 MAX_LENGTH = 256
 MAX_ENTRIES = 2**27
+_AT_ONCE = 1024
 
 
 class Histories(NamedTuple):
@@ -126,12 +128,15 @@ def possible_histories(predictor: Predictor, length: int, limit: int = MAX_HISTO
 
 
 def last_rows(
-    predictor: Predictor, tokens: np.ndarray, vocab_size: int | None = None
+    predictor: Predictor, tokens: np.ndarray, vocab_size: int | None = None, most: int = _AT_ONCE
 ) -> Float[np.ndarray, "num vocab"]:
-    """The law after each sequence. Every call has the same batch size, and compiles once."""
+    """The law after each sequence. Every call has the same batch size, and compiles once.
+
+    A caller that never has more than `most` sequences says so, and no batch is filled beyond that.
+    """
     num, time = tokens.shape
-    row_size = (time + 1) * max(getattr(predictor, "vocab_size", 1), 64)
-    size = min(max(WORKING_ELEMENTS // row_size, 1), 1024)
+    row_size = (time + 1) * max(vocab_size or getattr(predictor, "vocab_size", 1), 64)
+    size = min(max(WORKING_ELEMENTS // row_size, 1), most, _AT_ONCE)
     parts = []
     for start in range(0, num, size):
         part = tokens[np.minimum(np.arange(start, start + size), num - 1)]
@@ -153,9 +158,13 @@ def _has_law(log_probs: np.ndarray, tokens: np.ndarray, name: str) -> np.ndarray
     return ~ended
 
 
+def room_of(predictor: Predictor) -> int:
+    """The most tokens that it reads. A predictor need not have a `max_length`."""
+    return getattr(predictor, "max_length", sys.maxsize)
+
+
 def check_length(predictor: Predictor, length: int) -> None:
-    most = getattr(predictor, "max_length", length)
-    if length > most:
+    if length > (most := room_of(predictor)):
         raise ValueError(f"length is {length}, and the model's max_length is {most}.")
     if length > MAX_LENGTH:
         raise ValueError(f"length is {length}, and the limit is {MAX_LENGTH}.")

@@ -1,22 +1,22 @@
 """Responses that end early. As in a `Language`, such a response is filled up with `eos`."""
 
-from typing import NamedTuple, final
+from typing import Any, NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arguments.limits import count
-from .._interface.steps import State
+from .._arguments.module import replaced
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
-from .._storage.saving import saved_as
 from .._tasks.built_in import AbstractBuiltInTasks, check_tasks
+from ..extend import saved_as
 
 
 class EndingState(NamedTuple):
-    inner: State
+    inner: Any
     ended: Bool[Array, " task"]
 
 
@@ -54,8 +54,12 @@ class Ending(AbstractBuiltInTasks):
         )
 
     def advance(self, state: EndingState, token: Int[Array, ""]) -> EndingState:
+        # All tasks end together, so the first speaks for them.
         inner = select(state.ended[0], state.inner, self.tasks.advance(state.inner, token))
         return EndingState(inner, state.ended | (token == self.eos))
+
+    def sized_for(self, length: int) -> AbstractTasks:
+        return replaced(self, tasks=self.tasks.sized_for(length))
 
 
 def unending(tasks: AbstractTasks) -> AbstractTasks:

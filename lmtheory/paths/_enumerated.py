@@ -21,19 +21,13 @@ from .._execution.compiling import compiled
 from .._execution.devices import Devices, as_mesh, place
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
-from .._numerics.logspace import (
-    float_dtype,
-    log_normalize,
-    logaddexp,
-    logsumexp,
-)
+from .._numerics.logspace import float_dtype, log_normalize, logaddexp, logsumexp
 from .._numerics.ties import first_maximum
 from .._reader.sharding import split_over
 from ._arrays import best, digits, refuse_to_list, score
-from ._distance import least_distance
 from ._listed import log_shells_of
-from ._prior import AbstractPrior, Allowed
-from ._weights import Steps, Summary
+from ._prior import AbstractPrior
+from ._solver import AbstractPathSolver, Allowed, Ranked, StepTable, Summary
 
 T = TypeVar("T")
 
@@ -94,9 +88,15 @@ class Enumerated(AbstractPrior):
         is_pytree = isinstance(log_weight, eqx.Module | jax.tree_util.Partial)
         self.log_weight = log_weight if is_pytree else jax.tree_util.Partial(log_weight)
         self.progress, self.mesh = progress, None if mesh is None else as_mesh(mesh)
-        self.log_normalizer = jnp.zeros((), float_dtype())
         self.log_normalizer = self._summed()
-        self._vouch(None)
+        _vouch(self, None)
+
+    def choose_solver(self) -> AbstractPathSolver:
+        return self._solver(lawful(self).log_normalizer)
+
+    def _solver(self, log_normalizer: Float[Array, ""]) -> "Enumeration":
+        settings = self.num_tasks, self.steps, self.progress, self.mesh
+        return Enumeration(self.log_weight, log_normalizer, *settings)
 
     def _twin(self) -> "Enumerated":
         leaves, structure = jax.tree.flatten(self.log_weight)
@@ -104,28 +104,43 @@ class Enumerated(AbstractPrior):
         if known and known.structure == structure and all(map(operator.is_, known.leaves, leaves)):
             total = self.log_normalizer if known.total is None else known.total
         elif not is_traced(total := self._summed()) and isinstance(self.log_normalizer, jax.Array):
-            self._vouch(total)
+            _vouch(self, total)
         return replaced(self, _is_twin=True, log_normalizer=total)
 
-    def _vouch(self, total: Float[Array, ""] | None) -> None:
-        note(self.log_normalizer, _Sum(*jax.tree.flatten(self.log_weight), total))
-
     def _summed(self) -> Float[Array, ""]:
-        bare = replaced(self, log_normalizer=jnp.zeros((), float_dtype()))
-        total = bare._log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
+        bare = self._solver(jnp.zeros((), float_dtype()))
+        total = bare.log_total(jnp.zeros((self.steps, self.num_tasks), float_dtype()))
         if not is_traced(total) and not np.isfinite(total):
             cause = "-inf for every path" if total == -np.inf else "NaN or +inf for some path"
             raise ValueError(f"log_weight is {cause}, so it gives no law.")
         return total
 
-    def _sharded(self, mesh: Mesh) -> "Enumerated":
-        current = replaced(self, log_normalizer=lawful(self).log_normalizer)
-        placed = replaced(place(current, mesh), mesh=mesh)
-        placed._vouch(None)
-        return placed
+
+def _vouch(prior: Enumerated, total: Float[Array, ""] | None) -> None:
+    note(prior.log_normalizer, _Sum(*jax.tree.flatten(prior.log_weight), total))
+
+
+@split_over.register
+def _(prior: Enumerated, mesh: Mesh) -> Enumerated:
+    current = replaced(prior, log_normalizer=lawful(prior).log_normalizer)
+    placed = replaced(place(current, mesh), mesh=mesh)
+    _vouch(placed, None)
+    return placed
+
+
+@final
+class Enumeration(AbstractPathSolver):
+    """Each operation folds a small result over the chunks, with one program for all of them."""
+
+    log_weight: Any
+    log_normalizer: Float[Array, ""]
+    num_tasks: int = eqx.field(static=True)
+    steps: int = eqx.field(static=True)
+    progress: bool = eqx.field(static=True)
+    mesh: Mesh | None = eqx.field(static=True)
 
     @property
-    def _shows_progress(self) -> bool:
+    def enumerates(self) -> bool:
         return True
 
     @property
@@ -138,14 +153,14 @@ class Enumerated(AbstractPrior):
     def _num_chunks(self) -> int:
         return self.num_tasks ** (self.steps - self._free_steps)
 
-    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+    def log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
         weights = jax.vmap(lambda path: jnp.asarray(self.log_weight(path)))(paths)
         if weights.dtype == bool:
             weights = jnp.where(weights, 0.0, -jnp.inf)
         known = jnp.all((paths >= 0) & (paths < self.num_tasks), axis=1)
         return jnp.where(known, weights.astype(float_dtype()) - self.log_normalizer, -jnp.inf)
 
-    def _chunk(self, table: Any, index: Any) -> tuple[Array, Array]:
+    def chunk(self, table: Any, index: Any) -> tuple[Array, Array]:
         """The weights and the paths of one chunk, in lexicographic order."""
         free, size = self._free_steps, self.num_tasks
         prefix = digits(index, size, self.steps - free)
@@ -157,17 +172,17 @@ class Enumerated(AbstractPrior):
         for row in table[len(prefix) :]:
             log_likelihoods = (log_likelihoods[:, None] + row[None]).ravel()
         paths = place(paths, self.mesh, 0)
-        return place(self._log_prob(paths) + log_likelihoods, self.mesh, 0), paths
+        return place(self.log_prob(paths) + log_likelihoods, self.mesh, 0), paths
 
-    def _fold(self, merge: Callable[..., T], start: T, table: Steps, *args: Any) -> T:
+    def _fold(self, merge: Callable[..., T], start: T, table: StepTable, *args: Any) -> T:
         """`merge(so_far, index, log_weights, paths, *args)` over all chunks."""
         so_far = _merge_chunk(merge, self, start, table, np.zeros((), np.int32), args)
-        if is_traced(so_far):
+        if is_traced(so_far):  # The checkpoint spares a gradient from keeping every chunk.
             step = jax.checkpoint(lambda x, i: (_merge_chunk(merge, self, x, table, i, args), None))
             return lax.scan(step, so_far, jnp.arange(1, self._num_chunks, dtype=jnp.int32))[0]
         for index in self._with_progress(range(1, self._num_chunks)):
             so_far = _merge_chunk(merge, self, so_far, table, np.array(index, np.int32), args)
-            jax.block_until_ready(so_far)
+            jax.block_until_ready(so_far)  # Or the bar would count the chunks that are queued.
         return so_far
 
     def _with_progress(self, chunks: range) -> Iterable[int]:
@@ -179,26 +194,26 @@ class Enumerated(AbstractPrior):
 
         return track(chunks, f"Visiting {total:,} paths", console=Console(file=sys.stderr))
 
-    def _log_total(self, table: Steps) -> Float[Array, ""]:
+    def log_total(self, table: StepTable) -> Float[Array, ""]:
         return self._fold(_add_total, jnp.array(-jnp.inf, table.dtype), table)
 
-    def _summary(self, table: Steps) -> Summary:
+    def summary(self, table: StepTable) -> Summary:
         nothing = jnp.array(-jnp.inf, table.dtype)
         start = Summary(nothing, jnp.zeros_like(table), jnp.zeros(self.steps, jnp.int32))
         return self._fold(_add_summary, (start, nothing), table, self._free_steps)[0]
 
-    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
+    def log_shells(self, table: StepTable, reference: Int[Array, " steps"], last: int) -> Array:
         return self._fold(_add_shells, jnp.full(last + 1, -jnp.inf, table.dtype), table, reference)
 
-    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
+    def top(self, table: StepTable, k: int) -> Ranked:
         start = jnp.full(k, -jnp.inf, table.dtype), jnp.zeros((k, self.steps), jnp.int32)
         return self._fold(_add_top, start, table)
 
-    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+    def draw(self, table: StepTable, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
         start = jnp.array(-jnp.inf, table.dtype), jnp.zeros((num, self.steps), jnp.int32)
         return self._fold(_add_draws, start, table, key)[1]
 
-    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+    def support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
         table, found = np.where(allowed, 0.0, -np.inf).astype(float_dtype()), []
         for index in self._with_progress(range(self._num_chunks)):
             log_weights, paths = _merge_chunk(
@@ -208,18 +223,12 @@ class Enumerated(AbstractPrior):
             refuse_to_list(sum(map(len, found)))
         return np.concatenate(found)
 
-    def _separation(self, allowed: Allowed) -> int:
-        return least_distance(self._support(allowed))
-
-
-split_over.register(Enumerated, Enumerated._sharded)
-
 
 @compiled
 def _merge_chunk(
-    merge: Callable[..., T], prior: Enumerated, so_far: T, table: Any, index: Any, args: tuple
+    merge: Callable[..., T], solver: Enumeration, so_far: T, table: Any, index: Any, args: tuple
 ) -> T:
-    return place(merge(so_far, index, *prior._chunk(table, index), *args), prior.mesh)
+    return place(merge(so_far, index, *solver.chunk(table, index), *args), solver.mesh)
 
 
 def _alone(_: Any, index: Array, log_weights: Array, paths: Array) -> Any:

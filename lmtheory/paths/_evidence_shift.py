@@ -12,7 +12,7 @@ from .._language.language import Language
 from .._numerics.logspace import float_dtype
 from .._searches.reachable import Supremum, supremum
 from .._text.labelled import require_same_ids, require_same_tokens
-from ._world import World
+from ._world import World, given_names, scorer_of
 
 
 def evidence_shift(
@@ -50,7 +50,8 @@ def shifts(
     """The largest TV in each role."""
     check_comparable(*(x.language if isinstance(x, World) else x for x in (pretraining, inference)))
     first, second = (
-        x._roles.families if isinstance(x, World) else (x.tasks,) for x in (pretraining, inference)
+        scorer_of(x).roles.families if isinstance(x, World) else (x.tasks,)
+        for x in (pretraining, inference)
     )
     roles = max(len(first), len(second))
     if {len(first), len(second)} - {1, roles}:
@@ -69,7 +70,7 @@ def check_comparable(first: Language, second: Language) -> None:
         raise ValueError("The two worlds need the same numbers of tasks and of tokens.")
     sides = "one language", "the other"
     require_same_tokens(first, second, *sides)
-    require_same_ids(first._task_names, second._task_names, "task", sides)
+    require_same_ids(given_names(first), given_names(second), "task", sides)
 
 
 def _expand(

@@ -7,13 +7,14 @@ import numpy as np
 from jaxtyping import Int
 
 from .._arguments.limits import check_size, count
-from .._language import naming
-from .._language.language import Language
 from .._text.names import find
 from .._text.prompt import Prompt
-from ._roles import DELIMITER, QUERY, Roles
 
 HOLE = -2
+MAX_EXAMPLE = 2**20
+"""The most tokens in a response, and in an example of a saved family."""
+
+Lengths = int | Sequence[int]
 
 
 class Layout(NamedTuple):
@@ -35,13 +36,13 @@ class Layout(NamedTuple):
         return np.flatnonzero(self.tokens == HOLE).astype(np.int32)
 
 
-def step_lengths(lengths: int | Sequence[int], steps: int) -> tuple[int, ...]:
+def step_lengths(lengths: Lengths, steps: int) -> tuple[int, ...]:
     """The number of tokens in each step."""
     each = list(lengths) if np.ndim(lengths) else [lengths] * steps  # pyright: ignore[reportArgumentType]
     if len(each) != steps:
         raise ValueError(f"step_lengths has {len(each)} entries for {steps} steps.")
     checked = tuple(count(length, "A step's length", 1) for length in each)
-    check_size((sum(checked),), "One response", "Use shorter steps.", 2**20)
+    check_size((sum(checked),), "One response", "Use shorter steps.", MAX_EXAMPLE)
     return checked
 
 
@@ -78,27 +79,3 @@ def shown_steps(show: str | Sequence[int], steps: int) -> tuple[int, ...]:
 
 def hides_steps(prompt: Prompt) -> bool:
     return any(part is None for parts in prompt.demonstrations for part in parts)
-
-
-def delimiters(language: Language, prompt: Prompt) -> list[int]:
-    structure = language._tasks.text_structure()
-    return naming.encode_delimiters(prompt, structure, language.vocabulary, language.delimiter)
-
-
-def examples(
-    language: Language, roles: Roles, prompt: Prompt, lengths: Sequence[int]
-) -> list[Layout]:
-    """Each demonstration with its delimiter, then the query. A hidden step is `lengths` holes."""
-    layouts = []
-    ends = delimiters(language, prompt)
-    encoded = naming.encode_demonstrations(prompt, language.vocabulary)
-    for index, (query, *steps) in enumerate(encoded):
-        parts = [Layout.of(() if query is None else query, QUERY)]
-        parts += [
-            Layout.of([HOLE] * lengths[j] if x is None else x, j) for j, x in enumerate(steps)
-        ]
-        roles.check_example_length(
-            sum(len(part.tokens) for part in parts), f"Demonstration {index}"
-        )
-        layouts.append(Layout.join([*parts, Layout.of([ends[index]], DELIMITER)]))
-    return [*layouts, Layout.of(language.vocabulary.encode_part(prompt.query), QUERY)]

@@ -10,23 +10,16 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS
-from .._arguments.tables import (
-    SavedLogs,
-    TableLike,
-    is_traced,
-    log_table,
-    on_device,
-)
+from .._arguments.parameters import LAWS, as_laws
+from .._arguments.tables import SavedLogs, TableLike, is_traced, log_table, on_device
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
 from .._text.axes import AbstractLabelled, Order, aligned, with_saved_labels
 from ._arrays import as_paths, best, score
-from ._distance import least_distance
-from ._prior import AbstractPrior, Allowed
-from ._weights import Steps, Summary
+from ._prior import AbstractPrior
+from ._solver import AbstractPathSolver, Allowed, Ranked, StepTable, Summary
 
 
 def log_shells_of(
@@ -37,9 +30,53 @@ def log_shells_of(
     return logsumexp(jnp.where(distances[None] == shells[:, None], log_weights[None], -jnp.inf))
 
 
-class AbstractListedPrior(AbstractPrior):
-    """Every operation costs O(paths * steps)."""
+@final
+class ListSolver(AbstractPathSolver):
+    """Every operation costs O(paths * steps). The weights need not sum to 1."""
 
+    paths: Int[Array, "path steps"]
+    log_probs: Float[Array, " path"]
+
+    def _log_weights(self, table: StepTable) -> Float[Array, " path"]:
+        return self.log_probs + score(table, self.paths)
+
+    def log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+        # Sorted together, each path comes after its twin in the list, if it has one.
+        size, rows = len(self.paths), jnp.concatenate([self.paths, paths])
+        places = jnp.arange(len(rows), dtype=jnp.int32)
+        order = lax.sort([*rows.T, places], num_keys=rows.shape[1] + 1)[-1]
+        nearest = order[lax.cummax(jnp.where(order < size, places, 0))]
+        twin = jnp.zeros_like(order).at[order].set(jnp.minimum(nearest, size - 1))[size:]
+        return jnp.where(jnp.all(self.paths[twin] == paths, axis=1), self.log_probs[twin], -jnp.inf)
+
+    def log_total(self, table: StepTable) -> Float[Array, ""]:
+        return logsumexp(self._log_weights(table))
+
+    def summary(self, table: StepTable) -> Summary:
+        log_weights = self._log_weights(table)
+        probs = jnp.exp(log_normalize(log_weights))
+        marginals = (
+            jnp.zeros_like(table).at[jnp.arange(len(table))[None], self.paths].add(probs[:, None])
+        )
+        dominant = self.paths[first_maximum(log_weights)]
+        return Summary(logsumexp(log_weights), marginals, dominant)
+
+    def log_shells(self, table: StepTable, reference: Int[Array, " steps"], last: int) -> Array:
+        return log_shells_of(self._log_weights(table), self.paths, reference, last)
+
+    def top(self, table: StepTable, k: int) -> Ranked:
+        log_weights, indices = best(self._log_weights(table), k)
+        return log_weights, self.paths[indices]
+
+    def draw(self, table: StepTable, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        return self.paths[categorical(key, self._log_weights(table), (num,))]
+
+    def support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+        paths = np.asarray(self.paths)[np.asarray(self.log_probs) > -np.inf]
+        return paths[allowed[np.arange(len(allowed)), paths].all(axis=1)]
+
+
+class AbstractListedPrior(AbstractPrior):
     paths: eqx.AbstractVar[Int[Array, "path steps"]]
     log_probs: eqx.AbstractVar[Float[Array, " path"]]
 
@@ -47,49 +84,11 @@ class AbstractListedPrior(AbstractPrior):
     def steps(self) -> int:
         return self.paths.shape[-1]
 
-    def _log_weights(self, table: Steps) -> Float[Array, " path"]:
-        return self.log_probs + score(table, self.paths)
-
-    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
-        # Sorted together, each path comes after its twin in the list, if it has one.
-        size, rows = len(self.paths), jnp.concatenate([self.paths, paths])
-        places = jnp.arange(len(rows), dtype=jnp.int32)
-        order = lax.sort([*rows.T, places], num_keys=self.steps + 1)[-1]
-        nearest = order[lax.cummax(jnp.where(order < size, places, 0))]
-        twin = jnp.zeros_like(order).at[order].set(jnp.minimum(nearest, size - 1))[size:]
-        return jnp.where(jnp.all(self.paths[twin] == paths, axis=1), self.log_probs[twin], -jnp.inf)
-
-    def _log_total(self, table: Steps) -> Float[Array, ""]:
-        return logsumexp(self._log_weights(table))
-
-    def _summary(self, table: Steps) -> Summary:
-        log_weights = self._log_weights(table)
-        probs = jnp.exp(log_normalize(log_weights))
-        marginals = (
-            jnp.zeros_like(table).at[jnp.arange(self.steps)[None], self.paths].add(probs[:, None])
-        )
-        dominant = self.paths[first_maximum(log_weights)]
-        return Summary(logsumexp(log_weights), marginals, dominant)
-
-    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
-        return log_shells_of(self._log_weights(table), self.paths, reference, last)
-
-    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
-        log_weights, indices = best(self._log_weights(table), k)
-        return log_weights, self.paths[indices]
-
-    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
-        return self.paths[categorical(key, self._log_weights(table), (num,))]
-
-    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
-        paths = np.asarray(self.paths)[np.asarray(self.log_probs) > -np.inf]
-        return paths[allowed[np.arange(self.steps), paths].all(axis=1)]
-
-    def _separation(self, allowed: Allowed) -> int:
-        return least_distance(self._support(allowed))
+    def choose_solver(self) -> ListSolver:
+        return ListSolver(self.paths, as_laws(self.log_probs))
 
 
-@saved_as("codebook", settings={"num_tasks": "_most_tasks"}, logs=["log_probs"], arrays=["paths"])
+@saved_as("codebook", settings={"num_tasks": "max_tasks"}, logs=["log_probs"], arrays=["paths"])
 @final
 class Codebook(AbstractListedPrior):
     """q(paths[i]) = probs[i], and every other path is impossible.
@@ -122,7 +121,7 @@ class Codebook(AbstractListedPrior):
         self.num_tasks, self._is_open = limit or int(paths.max()) + 1, limit is None
 
     @property
-    def _most_tasks(self) -> int | None:
+    def max_tasks(self) -> int | None:
         return None if self._is_open else self.num_tasks
 
 

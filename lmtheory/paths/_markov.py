@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS
+from .._arguments.parameters import LAWS, as_laws
 from .._arguments.tables import TableLike, log_table
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
@@ -19,8 +19,8 @@ from .._numerics.ties import first_maximum
 from .._storage.saving import saved_as
 from .._text.axes import AbstractLabelled, Order, aligned
 from ._arrays import best, one_further, refuse_to_list, score
-from ._prior import AbstractPrior, Allowed
-from ._weights import Steps, Summary
+from ._prior import AbstractPrior
+from ._solver import AbstractPathSolver, Allowed, Ranked, StepTable, Summary
 
 
 @saved_as(
@@ -60,12 +60,21 @@ class Markov(AbstractPrior, AbstractLabelled):
     def num_tasks(self) -> int:
         return self.log_initial.shape[-1]
 
-    def _log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
-        start = jnp.zeros((self.steps, self.num_tasks), self.log_initial.dtype)
+    def choose_solver(self) -> AbstractPathSolver:
+        return _Chain(as_laws(self.log_initial), as_laws(self.log_transitions))
+
+
+@final
+class _Chain(AbstractPathSolver):
+    log_initial: Float[Array, " task"]
+    log_transitions: Float[Array, "task task"]
+
+    def log_prob(self, paths: Int[Array, "path steps"]) -> Float[Array, " path"]:
+        start = jnp.zeros((paths.shape[1], len(self.log_initial)), self.log_initial.dtype)
         moves = self.log_transitions[paths[:, :-1], paths[:, 1:]]
         return score(start.at[0].set(self.log_initial), paths) + jnp.sum(moves, axis=1)
 
-    def _log_futures(self, table: Steps) -> Steps:
+    def _log_futures(self, table: StepTable) -> StepTable:
         """The weight of all ways to finish from each entry, its own likelihood included."""
 
         def step(later: Float[Array, " task"], row: Float[Array, " task"]) -> tuple[Array, Array]:
@@ -74,12 +83,12 @@ class Markov(AbstractPrior, AbstractLabelled):
 
         return lax.scan(step, jnp.zeros_like(table[0]), table, reverse=True)[1]
 
-    def _log_total(self, table: Steps) -> Float[Array, ""]:
+    def log_total(self, table: StepTable) -> Float[Array, ""]:
         return logsumexp(self.log_initial + self._log_futures(table)[0])
 
-    def _summary(self, table: Steps) -> Summary:
+    def summary(self, table: StepTable) -> Summary:
         # Forward-backward and Viterbi share two loops. Viterbi runs backwards, so that ties can be
-        # settled from the first step on.
+        # settled from the first step on. `Trellis` would take four, and is slower to compile.
         moves, zeros = lax.stop_gradient(self.log_transitions), jnp.zeros_like(table[0])
 
         def backward(later: tuple[Array, Array], row: Float[Array, " task"]) -> tuple[tuple, tuple]:
@@ -99,8 +108,8 @@ class Markov(AbstractPrior, AbstractLabelled):
         log_joint = pasts + futures
         return Summary(logsumexp(log_joint[0]), jnp.exp(log_normalize(log_joint)), dominant)
 
-    def _log_shells(self, table: Steps, reference: Int[Array, " steps"], last: int) -> Array:
-        tasks = jnp.arange(self.num_tasks, dtype=jnp.int32)[None]
+    def log_shells(self, table: StepTable, reference: Int[Array, " steps"], last: int) -> Array:
+        tasks = jnp.arange(table.shape[1], dtype=jnp.int32)[None]
 
         def step(log_next: Float[Array, "shell task"], here: tuple[Array, Array]) -> tuple:
             row, task = here
@@ -108,12 +117,12 @@ class Markov(AbstractPrior, AbstractLabelled):
             return log_matmul(log_here, self.log_transitions[None]), None
 
         start = (
-            jnp.full((last + 1, self.num_tasks), -jnp.inf, table.dtype).at[0].set(self.log_initial)
+            jnp.full((last + 1, table.shape[1]), -jnp.inf, table.dtype).at[0].set(self.log_initial)
         )
         # The move after the last step changes no total, as each row of transitions sums to 1.
         return logsumexp(lax.scan(step, start, (table, reference))[0])
 
-    def _top(self, table: Steps, k: int) -> tuple[Float[Array, " k"], Int[Array, "k steps"]]:
+    def top(self, table: StepTable, k: int) -> Ranked:
         # Keep the k best suffixes from each task. An index is `next task * k + its rank`.
         def extend(
             later: Float[Array, "task k"], row: Float[Array, " task"]
@@ -126,13 +135,13 @@ class Markov(AbstractPrior, AbstractLabelled):
         def follow(index: Int[Array, " k"], choices: Array) -> tuple[Array, Array]:
             return choices[index], index // k
 
-        ends = jnp.full((self.num_tasks, k), -jnp.inf, table.dtype).at[:, 0].set(table[-1])
+        ends = jnp.full((table.shape[1], k), -jnp.inf, table.dtype).at[:, 0].set(table[-1])
         suffixes, choices = lax.scan(extend, ends, table[:-1], reverse=True)
         log_weights, first = best((self.log_initial[:, None] + suffixes).ravel(), k)
         last, earlier = lax.scan(follow, first, choices)
         return log_weights, jnp.concatenate([earlier, last[None] // k]).T
 
-    def _draw(self, table: Steps, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+    def draw(self, table: StepTable, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
         futures = self._log_futures(table)
 
         def step(log_next: Float[Array, " task"], here: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -140,12 +149,13 @@ class Markov(AbstractPrior, AbstractLabelled):
             return self.log_transitions[task], task
 
         def path(key: PRNGKeyArray) -> Int[Array, " steps"]:
-            return lax.scan(step, self.log_initial, (random.split(key, self.steps), futures))[1]
+            return lax.scan(step, self.log_initial, (random.split(key, len(table)), futures))[1]
 
         return jax.vmap(path)(random.split(key, num))
 
-    def _support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
+    def support(self, allowed: Allowed) -> Int[np.ndarray, "path steps"]:
         edges, live = self._graph(allowed)
+        # The paths are counted first, in Python's integers, which cannot overflow.
         ways = live[0].astype(object) * 1
         for row in live[1:]:
             ways = (ways @ edges.astype(object)) * row
@@ -156,31 +166,31 @@ class Markov(AbstractPrior, AbstractLabelled):
             paths = np.column_stack([paths[prefixes], tasks])
         return paths.astype(np.int32)
 
-    def _separation(self, allowed: Allowed) -> int:
+    def separation(self, allowed: Allowed) -> int:
         # Every live entry lies on a path, so the nearest two paths part once and meet once (or
         # run to an end). `apart` marks the pairs of tasks that `distance` steps apart can reach.
         edges, live = self._graph(allowed)
         moves = edges.astype(np.float32)
         both = live[:, :, None] & live[:, None, :]
-        differ = ~np.eye(self.num_tasks, dtype=bool)
+        differ = ~np.eye(len(edges), dtype=bool)
 
         def advance(pairs: np.ndarray) -> np.ndarray:
             return moves.T @ pairs[:-1].astype(np.float32) @ moves > 0
 
         apart = np.concatenate([differ[None], advance(both & ~differ)]) & both & differ
-        for distance in range(1, self.steps):
+        for distance in range(1, len(allowed)):
             following = advance(apart) & both[1:]
             if apart[-1].any() or (following & ~differ).any():
                 return distance
             apart = np.concatenate([np.zeros_like(apart[:1]), following])
-        return self.steps
+        return len(allowed)
 
     def _graph(self, allowed: Allowed) -> tuple[Bool[np.ndarray, "task task"], Allowed]:
         """The possible moves, and the entries that lie on some allowed path."""
         edges, live = np.asarray(self.log_transitions) > -np.inf, allowed.copy()
         live[0] &= np.asarray(self.log_initial) > -np.inf
-        for step in range(1, self.steps):
+        for step in range(1, len(allowed)):
             live[step] &= live[step - 1] @ edges
-        for step in reversed(range(self.steps - 1)):
+        for step in reversed(range(len(allowed) - 1)):
             live[step] &= edges @ live[step + 1]
         return edges, live

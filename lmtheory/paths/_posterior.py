@@ -21,7 +21,7 @@ from .._numerics.logspace import finite_max, float_dtype, logsumexp
 from .._numerics.odds import Doubt
 from .._text.tokens import broadcast_batches
 from ._arrays import as_paths, score
-from ._weights import AbstractPathWeights
+from ._solver import AbstractPathSolver
 
 _FEW_STEPS = 16
 _MANY_STEPS = 64
@@ -51,7 +51,7 @@ class PathPosterior(Module):
     """The mass off the dominant path, summed over the losers and never `1 - max`."""
     log_ambiguity: Float[Array, " *batch"]
     possible: Bool[Array, " *batch"]
-    _prior: AbstractPathWeights = eqx.field(repr=False)
+    _solver: AbstractPathSolver = eqx.field(repr=False)
     _tables: Float[Array, "*batch steps task"] = eqx.field(repr=False)
     """The step tables, with each step's largest entry moved to about 0."""
     _log_total: Float[Array, " *batch"] = eqx.field(repr=False)
@@ -94,8 +94,8 @@ class PathPosterior(Module):
             return self._each(_log_prob, (), checked)
         broadcast_batches(self.possible.shape, checked.shape[:-1])
         if self.possible.shape:
-            return _log_prob(self._prior, self._tables, self._log_total, checked)
-        fixed = self._prior, self._tables, self._log_total
+            return _log_prob(self._solver, self._tables, self._log_total, checked)
+        fixed = self._solver, self._tables, self._log_total
         return on_rows(lambda some: _log_prob(*fixed, some), checked, checked.shape[:-1])
 
     def top(self, k: int) -> TopPaths:
@@ -130,54 +130,55 @@ class PathPosterior(Module):
         return as_paths(paths, name, *self._tables.shape[-2:])
 
     def _each(self, kernel: Callable[..., Any], static: tuple, vectors: Array) -> Any:
-        """`kernel(prior, table, log_total, vector, *static)` for every table of the batch."""
+        """`kernel(solver, table, log_total, vector, *static)` for every table of the batch."""
         shape = broadcast_batches(self.possible.shape, vectors.shape[:-1])
         if self._mapped.ndim:
             if shape != self.possible.shape:
                 raise ValueError("A posterior that vmap returned takes one path for each prompt.")
             vectors = jnp.broadcast_to(vectors, shape + vectors.shape[-1:])
-            return jax.vmap(lambda one, vector: one._each(kernel, static, vector))(self, vectors)
+            # Inside `vmap` it is a posterior of this class again, with one prior.
+            return jax.vmap(lambda one, x: one._each(kernel, static, x))(self, vectors)  # noqa: SLF001
         arrays = self._tables, self._log_total, vectors
         if shape != self.possible.shape or shape != vectors.shape[:-1]:
             tails = self._tables.shape[-2:], (), vectors.shape[-1:]
             arrays = [
                 jnp.broadcast_to(x, shape + tail) for x, tail in zip(arrays, tails, strict=True)
             ]
-        return over_tables(kernel, static, self._prior, *arrays)
+        return _over_tables(kernel, static, self._solver, *arrays)
 
 
-def infer(prior: AbstractPathWeights, tables: Any) -> PathPosterior:
+def infer(solver: AbstractPathSolver, tables: Any) -> PathPosterior:
     offsets = np.zeros(tables.shape[:-2], float_dtype())
     if tables.dtype != offsets.dtype:  # Known values are centred before they lose digits.
         shifts = np.nan_to_num(tables.max(axis=-1, keepdims=True), neginf=0)
         offsets, tables = offsets + shifts.sum(axis=(-2, -1)), tables - shifts
         offsets, tables = (np.asarray(x, float_dtype()) for x in (offsets, tables))
-    *fields, centred, log_total, shells = over_tables(_infer, (), prior, tables, offsets)
-    return PathPosterior(*fields, prior, centred, log_total, shells, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
+    *fields, centred, log_total, shells = _over_tables(_infer, (), solver, tables, offsets)
+    return PathPosterior(*fields, solver, centred, log_total, shells, np.zeros((), np.float32))  # pyright: ignore[reportCallIssue]
 
 
-def over_tables(
-    kernel: Callable[..., Any], static: tuple, prior: AbstractPathWeights, *arrays: Any
+def _over_tables(
+    kernel: Callable[..., Any], static: tuple, solver: AbstractPathSolver, *arrays: Any
 ) -> Any:
     """A kernel of one step table, over the batch axes that all the arrays share."""
-    if not prior._shows_progress:
-        return on_rows(lambda x: _vmapped(kernel, static, prior, *x), arrays, arrays[0].shape[:-2])
+    if not solver.enumerates:
+        return on_rows(lambda x: _vmapped(kernel, static, solver, *x), arrays, arrays[0].shape[:-2])
     shape = arrays[0].shape[:-2]
     flat = [jnp.asarray(x).reshape(math.prod(shape), *x.shape[len(shape) :]) for x in arrays]
-    if is_traced((prior, arrays)) or not math.prod(shape):
-        results = lax.map(lambda one: kernel(prior, *one, *static), flat)
+    if is_traced((solver, arrays)) or not math.prod(shape):
+        results = lax.map(lambda one: kernel(solver, *one, *static), flat)
     else:
-        each = [kernel(prior, *one, *static) for one in zip(*flat, strict=True)]
+        each = [kernel(solver, *one, *static) for one in zip(*flat, strict=True)]
         results = jax.tree.map(lambda *leaves: jnp.stack(leaves), *each)
     return jax.tree.map(lambda leaf: leaf.reshape(shape + leaf.shape[1:]), results)
 
 
 @compiled
 def _vmapped(
-    kernel: Callable[..., Any], static: tuple, prior: AbstractPathWeights, *arrays: Any
+    kernel: Callable[..., Any], static: tuple, solver: AbstractPathSolver, *arrays: Any
 ) -> Any:
     def function(*one: Array) -> Any:
-        return kernel(prior, *one, *static)
+        return kernel(solver, *one, *static)
 
     mapped = function
     for _ in arrays[0].shape[:-2]:
@@ -186,17 +187,19 @@ def _vmapped(
 
 
 def _infer(
-    prior: AbstractPathWeights, table: Float[Array, "steps task"], offset: Array
+    solver: AbstractPathSolver, table: Float[Array, "steps task"], offset: Array
 ) -> tuple[Any, ...]:
     shifts = finite_max(table)
-    if prior.steps > _MANY_STEPS and table.dtype == jnp.float32:
+    if len(table) > _MANY_STEPS and table.dtype == jnp.float32:
         # Sums that fall by a nat a step would lose the digits in which paths differ.
-        log_total = lax.stop_gradient(prior._log_total(table - shifts))
-        shifts += jnp.where(jnp.isfinite(log_total), log_total / prior.steps, 0.0)
+        log_total = lax.stop_gradient(solver.log_total(table - shifts))
+        shifts += jnp.where(jnp.isfinite(log_total), log_total / len(table), 0.0)
     table = table - shifts
-    _, marginals, dominant = prior._summary(table)
-    all_shells = prior.steps <= _FEW_STEPS or prior._shows_progress
-    log_shells = prior._log_shells(table, dominant, prior.steps if all_shells else 1)
+    _, marginals, dominant = solver.summary(table)
+    # The ambiguity needs only the shells 0 and "1 or more". All are kept where they cost little
+    # more, or where asking for them later would visit every path again.
+    all_shells = len(table) <= _FEW_STEPS or solver.enumerates
+    log_shells = solver.log_shells(table, dominant, len(table) if all_shells else 1)
     log_top, log_rest = log_shells[0], logsumexp(log_shells[1:])
     possible = ~jnp.isneginf(log_top)
     doubt = Doubt.of(log_rest - jnp.where(possible, log_top, 0.0), possible)
@@ -220,30 +223,30 @@ def _normalized(log_weights: Array, log_total: Float[Array, ""]) -> Array:
 
 
 def _log_shells(
-    prior: AbstractPathWeights, table: Array, log_total: Array, reference: Array
+    solver: AbstractPathSolver, table: Array, log_total: Array, reference: Array
 ) -> Array:
-    log_shells = prior._log_shells(table, reference, prior.steps)
+    log_shells = solver.log_shells(table, reference, len(table))
     known = jnp.all((reference >= 0) & (reference < table.shape[1]))
     return _normalized(log_shells, jnp.where(known, logsumexp(log_shells), -jnp.inf))
 
 
 @compiled
-def _log_prob(prior: AbstractPathWeights, tables: Array, log_totals: Array, paths: Array) -> Array:
+def _log_prob(solver: AbstractPathSolver, tables: Array, log_totals: Array, paths: Array) -> Array:
     """The prior is asked once for all paths, and each path reads its own table in place."""
-    shape = jnp.broadcast_shapes(log_totals.shape, paths.shape[:-1])
-    log_prior = prior._log_prob(paths.reshape(-1, prior.steps)).reshape(paths.shape[:-1])
+    shape, steps = jnp.broadcast_shapes(log_totals.shape, paths.shape[:-1]), paths.shape[-1]
+    log_prior = solver.log_prob(paths.reshape(-1, steps)).reshape(paths.shape[:-1])
     places = jnp.arange(log_totals.size, dtype=jnp.int32).reshape(log_totals.shape)
-    first_rows = jnp.broadcast_to(places * prior.steps, shape)[..., None]
+    first_rows = jnp.broadcast_to(places * steps, shape)[..., None]
     rows = tables.reshape(-1, tables.shape[-1])
-    log_likelihoods = score(rows, jnp.broadcast_to(paths, (*shape, prior.steps)), first_rows)
+    log_likelihoods = score(rows, jnp.broadcast_to(paths, (*shape, steps)), first_rows)
     log_prior, log_totals = (jnp.broadcast_to(x, shape) for x in (log_prior, log_totals))
     return _normalized(log_prior + log_likelihoods, log_totals)
 
 
 def _top(
-    prior: AbstractPathWeights, table: Array, log_total: Array, dominant: Array, k: int
+    solver: AbstractPathSolver, table: Array, log_total: Array, dominant: Array, k: int
 ) -> TopPaths:
-    log_weights, paths = prior._top(table, k)
+    log_weights, paths = solver.top(table, k)
     # Paths that are equal up to rounding are a tie, which `dominant` has already settled.
     ranks = jnp.arange(k, dtype=jnp.int32)
     place = jnp.min(jnp.where(jnp.all(paths == dominant[None], axis=1), ranks, k))
@@ -255,7 +258,7 @@ def _top(
 
 
 def _draw(
-    prior: AbstractPathWeights, table: Array, log_total: Array, bits: Array, num: int, impl: str
+    solver: AbstractPathSolver, table: Array, log_total: Array, bits: Array, num: int, impl: str
 ) -> Array:
-    paths = prior._draw(table, random.wrap_key_data(bits, impl=impl), num)
+    paths = solver.draw(table, random.wrap_key_data(bits, impl=impl), num)
     return jnp.where(jnp.isneginf(log_total), -1, paths)

@@ -10,21 +10,20 @@ from typing import Any, NamedTuple, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import check_size, count, require
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, Lawful, lawful
 from .._arguments.tables import Table, log_table, namespace, on_device
-from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
 from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.loops import long_scan
-from .._numerics.sums import RunningSum
-from .._storage.saving import saved_as
 from .._tasks.built_in import check_tasks
 from .._text.tokens import PAD
+from ..extend import RunningSum, saved_as
 from ._arrays import score
 from ._ending import EndingState
 
@@ -36,8 +35,13 @@ EVERY_PATH, LISTED_PATHS = -1, -2
 the path, or has a row for every path in lexicographic order; or it has one for each of a list."""
 
 
+def without_queries(labels: Int[np.ndarray, " time"]) -> Int[np.ndarray, " time"]:
+    """These roles, with the queries still read but not scored."""
+    return np.where(labels == QUERY, IGNORED, labels)
+
+
 class Tally(NamedTuple):
-    states: tuple[State, ...]
+    states: tuple[Any, ...]
     table: RunningSum
     """`[steps, task]`, with the finished demonstrations' queries."""
     log_query: Float[Array, " task"]
@@ -80,11 +84,10 @@ class Roles(Lawful):
             raise ValueError(
                 "families must be one for all roles or one for each, of the same size."
             )
+        size = families[0].num_tasks
         if query_step < 0:
-            size = families[0].num_tasks
             query_probs = log_table(query_probs, "query_probs", path=None, task=size)
         elif query_probs is not None:
-            size = families[0].num_tasks
             rows = 1 if query_probs.values.shape[:1] == (1,) else size
             query_probs = log_table(query_probs, "query_probs", task_=rows, task__=size)
         return cls(families, query_probs, query_step, steps)
@@ -128,6 +131,9 @@ class Roles(Lawful):
         laws = on_device(self.query_laws(paths))
         return replaced(self, log_query_probs=laws, query_step=LISTED_PATHS)
 
+    def sized_for(self, length: int) -> "Roles":
+        return replaced(self, families=tuple(family.sized_for(length) for family in self.families))
+
     def check_example_length(self, length: int, what: str) -> None:
         for family in self.families:
             structure = family.text_structure()
@@ -156,8 +162,9 @@ class Roles(Lawful):
         )
         steps = jnp.arange(self.steps, dtype=jnp.int32)[:, None]
         terms = jnp.where(steps == role, log_probs[None], 0.0)
+        # A query's own task is summed out once the query is whole, at the next delimiter.
         terms = jnp.where(role == DELIMITER, self._query_terms(now.log_query), terms)
-        if isinstance(first := now.states[0], EndingState):
+        if isinstance(first := now.states[0], EndingState):  # No example follows an `eos`.
             terms = jnp.where((role == DELIMITER) & first.ended[0], -jnp.inf, terms)
         by_path = now.by_path and now.by_path.add(
             jnp.where(role == DELIMITER, self._log_queries(now.log_query), 0.0)

@@ -19,8 +19,8 @@ from .._text.batch import Batch, bucket, warn_of_length
 from .._text.tokens import pad_to, stack
 from ._arrays import digits
 from ._layout import Layout
-from ._prior import AbstractPrior
 from ._roles import Roles, Tally
+from ._solver import AbstractPathSolver
 
 MAX_COMPLETIONS = 2**24
 MAX_TERMS = 2**33
@@ -45,6 +45,7 @@ def read_sums(
     roles: Roles, tokens: Int[Array, "batch time"], labels: Int[Array, "batch time"]
 ) -> tuple[RunningSum, RunningSum | None]:
     """The step tables `[batch, steps, task]` and `Roles.queries`, before they are rounded."""
+    roles = roles.sized_for(tokens.shape[1])
 
     def read(*text: Int[Array, " time"]) -> tuple[RunningSum, RunningSum | None]:
         end = roles.read(roles.start(), *text, copies=len(tokens))
@@ -53,10 +54,12 @@ def read_sums(
     return jax.vmap(read)(tokens, labels)
 
 
-def log_evidences(roles: Roles, layout: Layout, prior: AbstractPrior) -> Float[Array, " filling"]:
+def log_evidences(
+    roles: Roles, layout: Layout, solver: AbstractPathSolver
+) -> Float[Array, " filling"]:
     """The evidence of each way to fill the holes, up to a factor that they share."""
     _count_fillings(roles, layout)
-    return _log_evidences(lawful(roles), *_split(layout), lawful(prior))
+    return _log_evidences(lawful(roles), *_split(layout), solver)
 
 
 def path_log_likelihoods(
@@ -71,6 +74,7 @@ def path_log_likelihoods(
         )
     check_size((len(paths), roles.vocab_size ** len(kept)), "The table", "List fewer paths.", 2**26)
     head, rest, holes = _split(layout)
+    # A filling is a number with a digit for each hole, and the kept holes take the lowest digits.
     kept_last = np.argsort(np.isin(np.arange(len(holes)), kept), kind="stable")
     roles = lawful(roles).among(paths)
     return _path_log_likelihoods(roles, head, rest, holes[kept_last], paths, len(kept))
@@ -91,6 +95,12 @@ def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
     return head, Layout(*(column[first:] for column in layout)), layout.holes - first
 
 
+def _after_head(roles: Roles, head: Layout, rest: Layout) -> tuple[Roles, Tally]:
+    """The roles, with room for the whole text, and their tally at the first hole."""
+    roles = roles.sized_for(len(head.tokens) + len(rest.tokens))
+    return roles, roles.read(roles.start(), jnp.asarray(head.tokens), jnp.asarray(head.roles))
+
+
 def _filled(roles: Roles, start: Tally, rest: Layout, holes: Array, index: Array) -> Tally:
     tokens = jnp.asarray(rest.tokens).at[holes].set(digits(index, roles.vocab_size, len(holes)))
     return roles.read(start, tokens, jnp.asarray(rest.roles))
@@ -105,18 +115,18 @@ def _batch_size(start: Tally, other: object) -> int:
 
 @compiled
 def _log_evidences(
-    roles: Roles, head: Layout, rest: Layout, holes: Any, prior: AbstractPrior
+    roles: Roles, head: Layout, rest: Layout, holes: Any, solver: AbstractPathSolver
 ) -> Float[Array, " filling"]:
-    start = roles.read(roles.start(), jnp.asarray(head.tokens), jnp.asarray(head.roles))
+    roles, start = _after_head(roles, head, rest)
     # Dropping the prompt's own evidence keeps the digits of the differences.
     relative, _ = start.table.split()
     start = start._replace(table=RunningSum.of(relative))
     return lax.map(
-        lambda index: prior._log_total(
+        lambda index: solver.log_total(
             roles.table(_filled(roles, start, rest, holes, index)).value
         ),
         jnp.arange(roles.vocab_size ** len(holes), dtype=jnp.int32),
-        batch_size=16 if prior._shows_progress else _batch_size(start, prior),
+        batch_size=16 if solver.enumerates else _batch_size(start, solver),
     )
 
 
@@ -124,7 +134,7 @@ def _log_evidences(
 def _path_log_likelihoods(
     roles: Roles, head: Layout, rest: Layout, holes: Any, paths: Array, kept: int
 ) -> Float[Array, "filling path"]:
-    start = roles.read(roles.start(), jnp.asarray(head.tokens), jnp.asarray(head.roles))
+    roles, start = _after_head(roles, head, rest)
     summed, outcomes = roles.vocab_size ** (len(holes) - kept), roles.vocab_size**kept
     width = min(summed, _batch_size(start, paths))
 

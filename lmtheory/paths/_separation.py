@@ -14,7 +14,8 @@ from .._text.tokens import broadcast_batches
 from ._arrays import as_paths
 from ._distance import least_distance
 from ._listed import AbstractListedPrior
-from ._prior import AbstractPrior, Allowed
+from ._prior import AbstractPrior, as_step_tables
+from ._solver import Allowed
 
 
 def hamming(first: Any, second: Any) -> Int[Array, " *batch"]:
@@ -45,7 +46,7 @@ def min_distance(paths: Any) -> int:
         That distance.
     """
     paths = as_paths(paths.paths if isinstance(paths, AbstractListedPrior) else paths, "paths")
-    _require_values(paths)
+    require_values(paths)
     if paths.ndim != 2:
         raise ValueError(f"paths must have shape [path, steps], but has shape {paths.shape}.")
     return least_distance(paths)
@@ -69,7 +70,7 @@ def feasible(
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
     with _at_once():
-        return prior._support(allowed)
+        return prior.choose_solver().support(allowed)
 
 
 def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = None) -> int:
@@ -87,7 +88,7 @@ def separation(prior: AbstractPrior, step_log_likelihoods: TableLike | None = No
     """
     allowed = allowed_entries(prior, step_log_likelihoods)
     with _at_once():
-        return prior._separation(allowed)
+        return prior.choose_solver().separation(allowed)
 
 
 def _at_once() -> AbstractContextManager[None]:
@@ -97,15 +98,15 @@ def _at_once() -> AbstractContextManager[None]:
 
 def allowed_entries(prior: AbstractPrior, table: TableLike | None) -> Allowed:
     require(prior, AbstractPrior, "prior")
-    _require_values((prior, table))
+    require_values((prior, table))
     if table is None:
         return np.ones((prior.steps, prior.num_tasks), bool)
-    allowed = np.asarray(prior._as_tables(table)) > -np.inf
+    allowed = np.asarray(as_step_tables(prior, table)) > -np.inf
     if allowed.ndim != 2:
         raise ValueError(f"This takes the step table of one prompt, not shape {allowed.shape}.")
     return allowed
 
 
-def _require_values(tree: Any) -> None:
+def require_values(tree: Any) -> None:
     if is_traced(tree):
         raise TypeError("This depends on which entries are zero, so call it outside jit and vmap.")

@@ -15,7 +15,7 @@ from ._evidence_shift import check_comparable
 from ._mixture import Mixture
 from ._prior import AbstractPrior
 from ._separation import allowed_entries, feasible
-from ._world import World
+from ._world import World, scorer_of
 
 
 class CompositionalShift(NamedTuple):
@@ -60,7 +60,7 @@ def compositional_shift(
     )
     gaps = np.abs(first - second)
     log_bound = (math.log(mismatch) if mismatch else -math.inf) - log_evidence
-    if not eqx.tree_equal(pretraining._roles, inference._roles, rtol=1e-12):
+    if not eqx.tree_equal(*(scorer_of(world).roles for world in worlds), rtol=1e-12):
         log_bound = math.inf
     return CompositionalShift(
         float(gaps.sum() / 2), float(gaps.max()), mismatch, -log_evidence, log_bound
@@ -69,13 +69,14 @@ def compositional_shift(
 
 def mismatch_on(world: World, other: AbstractPrior, prompt: Prompt) -> float:
     """Delta between a world's prior and another, over the paths that can produce a prompt there."""
-    if not world._roles.by_path:
+    scorer = scorer_of(world)
+    if not scorer.roles.by_path:
         return prior_mismatch(world.prior, other, world.step_log_likelihoods(prompt))
     paths = np.unique(np.concatenate([feasible(world.prior), feasible(other)]), axis=0)
     first, second = (
         np.exp(np.asarray(x.log_prob(paths), np.float64)) for x in (world.prior, other)
     )
-    return float(np.abs(first - second) @ (world._path_log_likelihoods(prompt, paths) > -np.inf))
+    return float(np.abs(first - second) @ (scorer.log_likelihoods(prompt, paths) > -np.inf))
 
 
 def prior_mismatch(
@@ -110,7 +111,7 @@ def prior_mismatch(
     supports, unlisted = [np.zeros((0, first.steps), np.int32)], []
     for weight, part in parts:
         try:
-            supports.append(part._support(allowed))
+            supports.append(part.choose_solver().support(allowed))
         except TooManyPaths:
             if unlisted:
                 raise

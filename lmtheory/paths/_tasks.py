@@ -13,26 +13,19 @@ from jaxtyping import Array, Bool, Float, Int
 from .._arguments.limits import count, require
 from .._arguments.module import replaced
 from .._arguments.parameters import lawful
-from .._arguments.tables import (
-    Logs,
-    SavedLogs,
-    on_device,
-)
-from .._execution.compiling import compiled
+from .._arguments.tables import Logs, SavedLogs, on_device
 from .._interface.structure import TextStructure
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._numerics.sums import add_up
-from .._storage.saving import MAX_STEPS, saved_as
 from .._tasks.built_in import AbstractBuiltInTasks
 from .._tasks.delimited import Delimited
 from .._tasks.table import TableTasks
-from .._text.batch import Batch, warn_of_length
-from .._text.tokens import PAD, Tokens, screen
-from ..extend import Execution, Request, Solution, Solver
+from .._text.tokens import PAD
+from ..extend import Execution, Request, Solution, Solver, saved_as
 from . import _scoring
 from ._arrays import as_paths, score
-from ._layout import HOLE, Layout
-from ._roles import DELIMITER, IGNORED, LISTED_PATHS, QUERY, Roles, Tally
+from ._layout import HOLE, MAX_EXAMPLE, Layout
+from ._roles import DELIMITER, LISTED_PATHS, QUERY, Roles, Tally
 
 
 class PathState(NamedTuple):
@@ -65,8 +58,8 @@ class PathTasks(AbstractBuiltInTasks):
     ) -> "PathTasks":
         require(roles, Roles, "roles")
         sizes = tuple(count(length, "A length") for length in lengths)
-        if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_STEPS:
-            raise ValueError(f"The lengths must fit the paths, and sum to at most {MAX_STEPS:,}.")
+        if paths.ndim != 2 or len(sizes) != roles.steps + 1 or not 0 < sum(sizes) <= MAX_EXAMPLE:
+            raise ValueError(f"The lengths must fit the paths, and sum to at most {MAX_EXAMPLE:,}.")
         laws: Any = roles.log_query_probs
         if roles.by_path and (roles.query_step, len(laws)) != (LISTED_PATHS, len(paths)):  # pyright: ignore[reportArgumentType]
             raise ValueError("The queries need one law for each path.")
@@ -123,20 +116,15 @@ class PathTasks(AbstractBuiltInTasks):
         reading = reading._replace(table=state.reading.table, by_path=state.reading.by_path)
         return PathState(reading, (state.position + 1) % (self.every + 1))
 
+    def sized_for(self, length: int) -> "PathTasks":
+        return replaced(self, roles=self.roles.sized_for(length))
+
     def choose_solver(self, execution: Execution) -> Solver:
         return _BySteps(self, execution)
 
     def misplaces_delimiter(self, tokens: Int[Array, "batch time"]) -> Bool[Array, " batch"]:
         due = tokens[:, self.every :: self.every + 1]
         return jnp.any((due != self.delimiter) & (due != PAD), axis=1)
-
-    def step_tables(self, tokens: Tokens) -> Float[Array, "*batch steps task"]:
-        """The step table of each document, without its queries."""
-        warn_of_length(tokens)
-        batch = Batch(tokens)
-        labels = self.labels(batch.tokens.shape[1])
-        labels = np.broadcast_to(np.where(labels == QUERY, IGNORED, labels), batch.tokens.shape)
-        return batch.per_sequence(_step_tables(lawful(self), batch.tokens, labels))
 
     def _role(self, state: PathState) -> Int[Array, ""]:
         return jnp.asarray(self.labels(self.every + 1))[state.position]
@@ -161,14 +149,6 @@ class _BySteps(Solver):
         return Solution(sums.only_if(~tasks.misplaces_delimiter(tokens)[:, None]))
 
 
-@compiled
-def _step_tables(tasks: PathTasks, tokens: Array, labels: Any) -> Float[Array, "batch steps task"]:
-    clean, spoilt = screen(tokens, tasks.vocab_size)
-    impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
-    tables = _scoring.read_sums(tasks.roles, clean, labels)[0].value
-    return jnp.where(impossible[:, None, None], -jnp.inf, tables)
-
-
 @saved_as("hidden-paths", settings=["shown_steps"], logs=["log_rows"], parts=["full"])
 @final
 class HiddenPathTasks(AbstractBuiltInTasks):
@@ -189,7 +169,7 @@ class HiddenPathTasks(AbstractBuiltInTasks):
         layout = Layout(np.full(len(labels), HOLE, np.int32), labels)
         log_joint = _scoring.path_log_likelihoods(roles, layout, full.paths, np.flatnonzero(shown))
         levels, log_prefixes = [], log_joint.T.reshape(full.num_tasks, *[size] * length)
-        for _ in range(length):
+        for _ in range(length):  # Sum out the last token, to find the law of each given the others.
             log_shorter = logsumexp(log_prefixes)
             unseen = jnp.isneginf(log_shorter)[..., None]
             levels.insert(0, Logs(log_normalize(jnp.where(unseen, 0.0, log_prefixes))))
@@ -206,21 +186,17 @@ class HiddenPathTasks(AbstractBuiltInTasks):
         tasks = cls(full, tuple(shown_steps))
         if rows is None:
             return tasks
-        if rows.values.shape != tasks._rows.shape:
-            raise ValueError(f"rows must have shape {tasks._rows.shape}, not {rows.values.shape}.")
+        if rows.values.shape != (shape := _rows_of(tasks).shape):
+            raise ValueError(f"rows must have shape {shape}, not {rows.values.shape}.")
         table = TableTasks.from_saved(rows=rows, max_length=tasks.every or 0)
         return replaced(tasks, table=replaced(tasks.table, tasks=table))
 
     @property
     def log_rows(self) -> Float[Array, "path row vocab"] | None:
         """The table, for a file, if training has made it another than `full` gives."""
-        derived = HiddenPathTasks(self.full, self.shown_steps)._rows
-        rounding = 16 * float(jnp.finfo(self._rows.dtype).eps)
-        return None if np.allclose(self._rows, derived, rounding, rounding) else self._rows
-
-    @property
-    def _rows(self) -> Float[Array, "path row vocab"]:
-        return lawful(cast(TableTasks, self.table.tasks)).log_rows
+        rows, derived = _rows_of(self), _rows_of(HiddenPathTasks(self.full, self.shown_steps))
+        rounding = 16 * float(jnp.finfo(rows.dtype).eps)
+        return None if np.allclose(rows, derived, rounding, rounding) else rows
 
     @property
     def roles(self) -> Roles:
@@ -256,3 +232,7 @@ class HiddenPathTasks(AbstractBuiltInTasks):
 
     def choose_solver(self, execution: Execution) -> Solver:
         return self.table.choose_solver(execution)
+
+
+def _rows_of(tasks: HiddenPathTasks) -> Float[Array, "path row vocab"]:
+    return lawful(cast(TableTasks, tasks.table.tasks)).log_rows

@@ -21,32 +21,36 @@ from .._arguments.tables import (
     is_traced,
     log_laws,
     log_table,
+    on_device,
 )
+from .._execution.compiling import compiled
 from .._interface.tasks import AbstractTasks
 from .._interface.wrapped import bare
 from .._language.language import Language
 from .._language.naming import in_named_order
 from .._numerics.logspace import log_normalize, logsumexp
-from .._reader.errors import ImpossibleEvidence
 from .._reader.sharding import split_over
-from .._storage.saving import saved_as
 from .._tasks.built_in import check_tasks
 from .._tasks.delimited import without_chance_delimiters
 from .._text.axes import in_order_of, unlabelled
+from .._text.batch import Batch, warn_of_length
+from .._text.labelled import by_name
 from .._text.prompt import Prompt
+from .._text.tokens import Tokens, screen
+from ..extend import saved_as
 from . import _layout, _scoring
 from ._arrays import all_paths, as_paths
 from ._ending import Ending, unending
-from ._layout import HOLE, Layout
-from ._listed import AbstractListedPrior, Codebook
-from ._posterior import PathPosterior
-from ._prior import AbstractPrior, unexplained
-from ._roles import EVERY_PATH, IGNORED, LISTED_PATHS, QUERY, Roles
-from ._separation import feasible
+from ._layout import Layout, Lengths
+from ._listed import AbstractListedPrior, Codebook, ListSolver
+from ._posterior import PathPosterior, infer
+from ._prior import AbstractPrior, first_impossible, require_tasks, unexplained
+from ._prompts import PromptScorer, as_prompts
+from ._roles import EVERY_PATH, LISTED_PATHS, Roles, without_queries
+from ._separation import feasible, require_values
 from ._tasks import HiddenPathTasks, PathTasks
 
 Prompts = Prompt | Sequence[Prompt]
-Lengths = int | Sequence[int]
 
 
 def step_log_likelihoods(
@@ -67,17 +71,33 @@ def step_log_likelihoods(
         The step table, for a prior's `posterior`.
     """
     require(language, Language, "language")
-    prompts, tasks = _as_list(prompt), bare(language.tasks)
+    prompts, tasks = as_prompts(prompt), bare(language.tasks)
     if isinstance(tasks, PathTasks | HiddenPathTasks) and steps not in (None, tasks.roles.steps):
         raise ValueError(f"steps is {steps}, but this language's paths have {tasks.roles.steps}.")
     if isinstance(tasks, PathTasks) and not isinstance(prompts[0], Prompt):
-        return tasks.step_tables(language.encode(prompt))
+        return _document_tables(tasks, language.encode(prompt))
     if isinstance(tasks, PathTasks | HiddenPathTasks):
         roles = tasks.roles
     else:
         given = None if steps is None else count(steps, "steps", 1)
         roles = Roles((tasks,), None, 0, _layout.count_steps(prompts, given))
-    return step_tables(language, roles, prompt, with_queries=False)
+    return PromptScorer(language, roles).step_tables(prompt, with_queries=False)
+
+
+def _document_tables(tasks: PathTasks, tokens: Tokens) -> Float[Array, "*batch steps task"]:
+    """The step table of each document, without its queries."""
+    warn_of_length(tokens)
+    batch = Batch(tokens)
+    return batch.per_sequence(_read_documents(lawful(tasks), batch.tokens))
+
+
+@compiled
+def _read_documents(tasks: PathTasks, tokens: Array) -> Float[Array, "batch steps task"]:
+    clean, spoilt = screen(tokens, tasks.vocab_size)
+    impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
+    labels = jnp.broadcast_to(without_queries(tasks.labels(tokens.shape[1])), tokens.shape)
+    tables = _scoring.read_sums(tasks.roles, clean, labels)[0].value
+    return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 
 @saved_as("world", parts=["language", "prior", "_roles"])
@@ -122,7 +142,7 @@ class World(Module):
         require(language, Language, "language")
         require(prior, AbstractPrior, "prior")
         size = language.num_tasks
-        prior._check_tasks(size)
+        require_tasks(prior, size)
         by_path = isinstance(query_step, str) and choice(query_step, "query_step", "all")
         if callable(query_probs) and not by_path:
             raise ValueError('query_probs is a function of the path, so pass query_step="all".')
@@ -141,7 +161,7 @@ class World(Module):
         self.language, tokens, names = language, language.vocabulary, language.task_names
         self.prior = unlabelled(in_order_of(names, "task", prior, "task_names"))
         self._step_tasks = tuple(in_named_order(x, tokens, names) for x in step_tasks)
-        table = language._by_task(query_probs, "query_probs")
+        table = by_name(query_probs, given_names(language), size, "task", "query_probs")
         if by_path:
             self._log_query_probs = _law_by_path(table, size, prior.steps)
             self._query_step = EVERY_PATH
@@ -163,7 +183,7 @@ class World(Module):
         Returns:
             The step table, `[..., steps, task]`.
         """
-        return step_tables(self.language, self._roles, prompt, with_queries=True)
+        return scorer_of(self).step_tables(prompt, with_queries=True)
 
     def posterior(
         self, prompt: Prompts, *, step_lengths: Lengths = 1, throw: bool = True
@@ -182,23 +202,20 @@ class World(Module):
         Returns:
             The dominant path, the ambiguity and each step's marginal law.
         """
-        hides = isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
-        if isinstance(prompt, Prompt) and (hides or self._roles.by_path):
-            prior = self._reweighted(self._pieces(prompt, step_lengths))
-            table = np.zeros((prior.steps, prior.num_tasks))
+        scorer, hides = scorer_of(self), isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
+        if isinstance(prompt, Prompt) and (hides or scorer.roles.by_path):
+            listed = self._reweighted(scorer.pieces(prompt, step_lengths))
+            result = infer(listed, np.zeros((self.prior.steps, self.language.num_tasks)))
         else:
-            prior, table = self.prior, self.step_log_likelihoods(prompt)
-        try:
-            return prior.posterior(table, throw=throw)
-        except ImpossibleEvidence as error:
-            sequence = error.sequence
+            table = scorer.step_tables(prompt, with_queries=True)
+            result = self.prior.posterior(table, throw=False)
+        if not throw or (index := first_impossible(result)) is None:
+            return result
         cause = "however its hidden steps are filled in, no path of the prior can produce it"
         if not hides:  # If the steps alone are at fault, this says how.
-            self.prior.posterior(
-                step_tables(self.language, self._roles, prompt, with_queries=False)
-            )
+            self.prior.posterior(scorer.step_tables(prompt, with_queries=False))
             cause = "its steps are possible, but not together with its queries"
-        raise unexplained(sequence, cause)
+        raise unexplained(index, cause)
 
     def feasible(
         self, prompt: Prompt, *, step_lengths: Lengths = 1
@@ -215,7 +232,9 @@ class World(Module):
         Returns:
             Task ids `[path, steps]`.
         """
-        return feasible(self._reweighted(self._pieces(prompt, step_lengths)))
+        listed = self._reweighted(scorer_of(self).pieces(prompt, step_lengths))
+        require_values(listed)
+        return listed.support(np.ones((self.prior.steps, self.language.num_tasks), bool))
 
     def all_response_log_probs(
         self, prompt: Prompt, *, step_lengths: Lengths = 1, path: Any = None, throw: bool = True
@@ -235,21 +254,22 @@ class World(Module):
         Returns:
             Log-probabilities, with one axis for each token.
         """
-        world = self if path is None else self._told(path)
-        lengths = _layout.step_lengths(step_lengths, self.prior.steps)
-        *earlier, last = world._pieces(prompt, lengths)
-        whole = self._with_response(last, prompt, lengths)
-        prior = world._reweighted(earlier) if earlier else world.prior
-        if len(last.holes) or self._roles.by_path:  # No step table holds all that a path scores.
-            paths, log_prior = (prior.paths, prior.log_probs) if earlier else world._listed()  # pyright: ignore[reportAttributeAccessIssue]
-            kept = range(len(last.holes), len(whole.holes))
-            log_joint = _scoring.path_log_likelihoods(self._roles, whole, paths, kept)
-            log_weights = logsumexp(log_joint + log_prior[None])
+        if path is not None:
+            told = self._told(path)
+            return told.all_response_log_probs(prompt, step_lengths=step_lengths, throw=throw)
+        scorer, lengths = scorer_of(self), _layout.step_lengths(step_lengths, self.prior.steps)
+        *earlier, last = scorer.pieces(prompt, lengths)
+        whole = scorer.with_response(last, prompt, lengths)
+        if len(last.holes) or scorer.roles.by_path:  # No step table holds all that a path scores.
+            listed, kept = self._reweighted(earlier), range(len(last.holes), len(whole.holes))
+            log_joint = _scoring.path_log_likelihoods(scorer.roles, whole, listed.paths, kept)
+            log_weights = logsumexp(log_joint + listed.log_probs[None])
         else:
-            log_weights = _scoring.log_evidences(self._roles, whole, prior)
+            solver = self._reweighted(earlier) if earlier else self.prior.choose_solver()
+            log_weights = _scoring.log_evidences(scorer.roles, whole, solver)
         impossible = jnp.all(jnp.isneginf(log_weights))
         if throw and not is_traced(log_weights) and impossible:
-            world.posterior(prompt, step_lengths=lengths)
+            self.posterior(prompt, step_lengths=lengths)  # Raises, with the cause.
         log_probs = jnp.where(impossible, jnp.nan, log_normalize(log_weights))
         return log_probs.reshape((self.language.vocab_size,) * sum(lengths))
 
@@ -347,28 +367,6 @@ class World(Module):
             step = None  # One law for all queries, which are then tied to no step.
         return replaced(world, _step_tasks=step_tasks, _log_query_probs=log_probs, _query_step=step)
 
-    def _with_response(self, text: Layout, prompt: Prompt, lengths: Sequence[int]) -> Layout:
-        query = self.language.encode(prompt.query)
-        self._roles.check_example_length(len(query) + sum(lengths), "The query with its response")
-        return Layout.join([text, *(Layout.of([HOLE] * n, j) for j, n in enumerate(lengths))])
-
-    def _response_laws(
-        self, prompt: Prompt, lengths: Sequence[int], paths: np.ndarray
-    ) -> Float[np.ndarray, "path response"]:
-        """q(y | prompt, path) with every step shown, also if the path cannot give the prompt."""
-        (text,) = self._pieces(prompt, lengths)
-        unscored = Layout(text.tokens, np.full_like(text.roles, IGNORED))
-        whole = self._with_response(unscored, prompt, lengths)
-        kept = range(sum(lengths))
-        return np.exp(_scoring.path_log_likelihoods(self._roles, whole, paths, kept)).T
-
-    def _path_log_likelihoods(
-        self, prompt: Prompt, paths: np.ndarray
-    ) -> Float[np.ndarray, " path"]:
-        """log q(prompt | path), with every step shown."""
-        (text,) = self._pieces(prompt, 1)
-        return np.asarray(_scoring.path_log_likelihoods(self._roles, text, paths)[0])
-
     def _told(self, path: Any) -> "World":
         path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)
         certain = Codebook(path[None], num_tasks=self.language.num_tasks)
@@ -388,24 +386,22 @@ class World(Module):
             paths = all_paths(size, prior.steps)
         return paths, prior.log_prob(paths)
 
-    def _pieces(self, prompt: Prompt, lengths: Lengths) -> list[Layout]:
-        """The prompt in parts whose holes can be summed out apart. The last ends with the query."""
-        steps = _layout.count_steps([prompt], self.prior.steps)
-        examples = _layout.examples(
-            self.language, self._roles, prompt, _layout.step_lengths(lengths, steps)
-        )
-        if not self._roles.resets:
-            return [Layout.join(examples)]
-        whole = [example for example in examples if not len(example.holes)]
-        return [*(example for example in examples if len(example.holes)), Layout.join(whole)]
-
-    def _reweighted(self, pieces: Sequence[Layout]) -> Codebook:
+    def _reweighted(self, pieces: Sequence[Layout]) -> ListSolver:
         """The listed prior times the likelihood of the pieces, not normalised."""
         paths, log_joint = self._listed()
         for piece in pieces:
             log_joint += _scoring.path_log_likelihoods(self._roles, piece, paths)[0]
-        uniform = Codebook(paths, num_tasks=self.language.num_tasks)
-        return replaced(lawful(uniform), log_probs=log_joint)  # A twin is read as it is.
+        return ListSolver(on_device(paths), log_joint)
+
+
+def scorer_of(world: World) -> PromptScorer:
+    """For the shifts and the theorems, which need a world's likelihoods apart from its prior."""
+    return PromptScorer(world.language, world._roles)  # noqa: SLF001  (users see no roles)
+
+
+def given_names(language: Language) -> tuple[str, ...] | None:
+    """The tasks' names, or None where `task_names` only counts them."""
+    return language._task_names  # noqa: SLF001  (no public member tells the two apart)
 
 
 def _count_paths(num_tasks: int, steps: int) -> int:
@@ -430,37 +426,6 @@ def _law_by_path(given: Any, size: int, steps: int) -> Any:
             f"the query's task, but has shape {table.shape}."
         )
     return as_parameter(log_laws(table, given, "query_probs").reshape(-1, size))
-
-
-def step_tables(language: Language, roles: Roles, prompt: Any, *, with_queries: bool) -> Array:
-    if isinstance(prompt, list | tuple) and not prompt:
-        raise ValueError("The list of prompts is empty.")
-    prompts = _as_list(prompt)
-    _layout.count_steps(prompts, roles.steps)
-    if roles.by_path and with_queries:
-        raise ValueError(
-            "Queries that depend on the whole path fit in no step table. World.posterior takes "
-            "them one prompt at a time, and lt.paths.step_log_likelihoods leaves them out."
-        )
-    if roles.by_path:
-        roles = replaced(roles, log_query_probs=None, query_step=0)
-    layouts = []
-    for one in prompts:
-        if _layout.hides_steps(one):
-            raise ValueError(
-                "A hidden step ties the steps together, so this prompt has no step table. "
-                "World.posterior sums it out for each path, one prompt at a time."
-            )
-        tokens, labels = Layout.join(_layout.examples(language, roles, one, ()))
-        layouts.append(
-            Layout(tokens, labels if with_queries else np.where(labels == QUERY, IGNORED, labels))
-        )
-    tables = _scoring.tables(roles, layouts)
-    return tables[0] if isinstance(prompt, Prompt) else tables
-
-
-def _as_list(prompt: Any) -> list[Any]:
-    return list(prompt) if isinstance(prompt, list | tuple) and prompt else [prompt]
 
 
 @split_over.register

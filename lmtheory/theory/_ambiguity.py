@@ -1,5 +1,6 @@
 """How many random demonstrations a language needs, from above and from below."""
 
+import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -64,16 +65,16 @@ class AmbiguityBounds:
         log_target = log_of_target(target)
 
         def first(side: int) -> int | float:
+            def reached(shown: int) -> bool:
+                return self._log_bounds(shown)[side] <= log_target
+
             low, high = -1, 0
-            while self._log_bounds(high)[side] > log_target:
+            while not reached(high):
                 if high >= MAX_DEMONSTRATIONS:
                     return math.inf
                 low, high = high, 2 * high + 1
-            while high - low > 1:
-                middle = (low + high) // 2
-                reached = self._log_bounds(middle)[side] <= log_target
-                low, high = (low, middle) if reached else (middle, high)
-            return high
+            # The answer lies above `low`, and is `high` at most.
+            return bisect.bisect_left(range(high), True, low + 1, key=reached)
 
         return first(0), first(1)
 

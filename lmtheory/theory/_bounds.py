@@ -107,7 +107,7 @@ def in_context(
     )
 
 
-class Steps(NamedTuple):
+class ChainTables(NamedTuple):
     """What a chain-of-thought prompt says about each atomic task and each listed path."""
 
     log_task_prior: Float[Array, " task"]
@@ -144,7 +144,9 @@ class Printed(NamedTuple):
     """The log of the absolute value of the bound, whose sign is that of `room`."""
 
 
-def printed_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes, *, literal: bool) -> Printed:
+def printed_paths(
+    steps: ChainTables, target: Int[Array, ""], sizes: Sizes, *, literal: bool
+) -> Printed:
     """Lemma 32: C (e^(2 n phi) c1 eps)^(m K), for the path with index `target`.
 
     Read literally, a step's posterior follows all of its demonstration so far, and c2 is the best
@@ -181,7 +183,7 @@ class Corrected(NamedTuple):
     log_bound: Scalar
 
 
-def corrected_paths(steps: Steps, target: Int[Array, ""], sizes: Sizes) -> Corrected:
+def corrected_paths(steps: ChainTables, target: Int[Array, ""], sizes: Sizes) -> Corrected:
     """B / (1 + B), with B = R G e^(2 phi T) (e_K + ... + e_L)(o_1, ..., o_L)."""
     path, supported = steps.paths[target], steps.log_prior > -jnp.inf
     table = jnp.sum(jnp.where(steps.shown[:, None, None], steps.log_steps, 0.0), axis=0)

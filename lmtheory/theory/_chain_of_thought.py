@@ -10,14 +10,14 @@ from .._arguments.limits import choice
 from .._predictors.predictor import Predictor
 from .._text.prompt import Prompt
 from ..paths import AbstractPrior, World
+from ..paths._layout import Lengths
 from . import _bounds, _certificates, _responses
-from ._check import RESOLUTION, Assumption, Check, Term, exp
+from ._check import RESOLUTION, Assumption, Check, Term, exp, make_check
 from ._in_context import nearly_markov
 from ._responses import Law, largest
 from ._worlds import Comparison, View
 
 Pretraining = World | AbstractPrior | None
-Lengths = int | Sequence[int]
 Path = Sequence[int | str] | np.ndarray | None
 Interpretation = Literal["stepwise", "literal"]
 
@@ -224,7 +224,7 @@ def _check(
         constants |= part.constants
         assumptions |= part.assumptions
     certificate = whole.certificate + _certificates.total_variation(gaps)
-    return Check._of(title, gaps + whole.gaps, terms, constants, assumptions, certificate, **notes)
+    return make_check(title, gaps + whole.gaps, terms, constants, assumptions, certificate, **notes)
 
 
 def _target(both: Comparison, index: int) -> dict[str, str]:
@@ -309,7 +309,7 @@ _compositional_bounds = jax.jit(_bounds.compositional_shift)
 
 @jax.jit
 def _paths(
-    steps: _bounds.Steps, target: jax.Array, sizes: _bounds.Sizes
+    steps: _bounds.ChainTables, target: jax.Array, sizes: _bounds.Sizes
 ) -> tuple[_bounds.Printed, _bounds.Printed, _bounds.Corrected]:
     return (
         _bounds.printed_paths(steps, target, sizes, literal=False),

@@ -103,42 +103,6 @@ class Check:
     by_construction: tuple[str, ...] = ()
     """The assumptions that follow from how the language was built, and were not measured."""
 
-    @classmethod
-    def _of(
-        cls,
-        statement: str,
-        gaps: np.ndarray,
-        terms: Mapping[str, Term],
-        constants: Mapping[str, float],
-        assumptions: Mapping[str, Assumption],
-        certificate: Any = math.inf,
-        **notes: str,
-    ) -> "Check":
-        """From the difference of the two laws, whose outcomes are on the last axis."""
-        failed = {name: each for name, each in assumptions.items() if not each.held}
-        parts = np.array(list(terms.values()), float)
-        if failed:
-            parts[:, 1] = np.inf
-        if unmet := tuple(name for name, each in failed.items() if not each.printed_only):
-            parts[:, 2] = np.inf
-        errors, printed, corrected = parts.T.tolist()
-        return cls(
-            statement,
-            float(np.abs(gaps).max()),
-            float(np.abs(gaps).sum(axis=-1).max() / 2),
-            float(np.logaddexp.reduce(printed)),
-            float(np.logaddexp.reduce(corrected)),
-            dict(zip(terms, errors, strict=True)),
-            dict(zip(terms, map(exp, printed), strict=True)),
-            dict(zip(terms, map(exp, corrected), strict=True)),
-            {name: np.asarray(value).item() for name, value in constants.items()},
-            {name: bool(each.held) for name, each in assumptions.items()},
-            notes | {name: each.cause for name, each in failed.items()},
-            float(certificate) * _ROUNDED_UP,
-            unmet,
-            tuple(name for name, each in assumptions.items() if each.by_construction),
-        )
-
     @property
     def applies(self) -> bool:
         """Whether the corrected bound's assumptions hold. If not, `holds` is None."""
@@ -244,6 +208,41 @@ class Check:
         if not self._within(log_bound):
             return f"{text} VIOLATED"
         return f"{text} vacuous" if log_bound >= 0 else text
+
+
+def make_check(
+    statement: str,
+    gaps: np.ndarray,
+    terms: Mapping[str, Term],
+    constants: Mapping[str, float],
+    assumptions: Mapping[str, Assumption],
+    certificate: Any = math.inf,
+    **notes: str,
+) -> Check:
+    """From the difference of the two laws, whose outcomes are on the last axis."""
+    failed = {name: each for name, each in assumptions.items() if not each.held}
+    parts = np.array(list(terms.values()), float)
+    if failed:
+        parts[:, 1] = np.inf
+    if unmet := tuple(name for name, each in failed.items() if not each.printed_only):
+        parts[:, 2] = np.inf
+    errors, printed, corrected = parts.T.tolist()
+    return Check(
+        statement,
+        float(np.abs(gaps).max()),
+        float(np.abs(gaps).sum(axis=-1).max() / 2),
+        float(np.logaddexp.reduce(printed)),
+        float(np.logaddexp.reduce(corrected)),
+        dict(zip(terms, errors, strict=True)),
+        dict(zip(terms, map(exp, printed), strict=True)),
+        dict(zip(terms, map(exp, corrected), strict=True)),
+        {name: np.asarray(value).item() for name, value in constants.items()},
+        {name: bool(each.held) for name, each in assumptions.items()},
+        notes | {name: each.cause for name, each in failed.items()},
+        float(certificate) * _ROUNDED_UP,
+        unmet,
+        tuple(name for name, each in assumptions.items() if each.by_construction),
+    )
 
 
 def exp(log_value: float | np.ndarray) -> float:

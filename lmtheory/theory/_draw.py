@@ -108,18 +108,19 @@ def sampler(generate: Callable[[Draw], Any]) -> tuple[int, Callable[[int, int], 
     """How many numbers a case takes, and a function from a seed and a count to their noise."""
     draw = Draw(None)
 
-    def trace() -> None:
+    def trace() -> None:  # A dry run counts the draws. Its case need not be a result for JAX.
         generate(draw)
 
     jax.eval_shape(trace)
-    low, high = np.array(draw._ranges, np.int64).reshape(-1, 2).T
+    size, ranges = draw._reals, draw._ranges  # noqa: SLF001  (users see no counts)
+    low, high = np.array(ranges, np.int64).reshape(-1, 2).T
 
     def sample(seed: int, num: int) -> Noise:
         rng = np.random.default_rng(seed)
-        reals = np.clip(rng.normal(size=(num, draw._reals)), -REACH, REACH)
+        reals = np.clip(rng.normal(size=(num, size)), -REACH, REACH)
         return reals, rng.integers(low, high, (num, len(low))).astype(np.int32)
 
-    return draw._reals + len(low), sample
+    return size + len(low), sample
 
 
 def _sizes(shape: Shape) -> tuple[int, ...]:

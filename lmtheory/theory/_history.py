@@ -11,11 +11,13 @@ from jaxtyping import Array, Bool, Float
 
 from .._arguments.limits import count, require_float64
 from .._interface.steps import State
+from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._numerics.logspace import float_dtype
 from .._searches.reachable import Supremum, supremum
 from ..paths import World
+from ..paths._world import scorer_of
 
 
 class Measured(NamedTuple):
@@ -64,7 +66,7 @@ def leaks(
     It is measured for each of a prompt's `delimiters`, by default for the language's own.
     """
     if isinstance(source, World):
-        language, families, expand = source.language, source._roles.families, _after_any
+        language, families, expand = source.language, scorer_of(source).roles.families, _after_any
     elif isinstance(source, Language):
         language, families, expand = source, (source.tasks,), _after_possible
     else:
@@ -113,7 +115,7 @@ def _after_any(model: _Model, now: _Pair) -> tuple[Float[Array, ""], _Pair, Arra
     structure = family.text_structure()
     is_delimiter = structure.is_delimiter(jnp.arange(family.vocab_size))
     allowed = jnp.ones(family.vocab_size, bool)
-    if (every := _every(family)) is not None:
+    if (every := example_length(structure)) is not None:
         allowed = jnp.where(
             now.position == every, is_delimiter, ~(is_delimiter & structure.reserved)
         )
@@ -139,12 +141,13 @@ def _expand(
     )
     live = now.live[None] & allowed.T[tokens] & (tokens != (-1 if eos is None else eos))[:, None]
     position = jnp.zeros_like(tokens)
-    if (every := _every(family)) is not None:  # Elsewhere the delimiter's id is a word.
+    every = example_length(family.text_structure())
+    if every is not None:  # Elsewhere the delimiter's id is a word.
         live = live.at[-1].set(live[-1] & (now.position == every))
         position += (now.position + 1) % (every + 1)
     return gap, _Pair(advance(now.whole, tokens), restarted, position, live), jnp.any(live, axis=1)
 
 
-def _every(family: AbstractTasks) -> int | None:
-    structure = family.text_structure()
+def example_length(structure: TextStructure) -> int | None:
+    """The tokens between two delimiters, if that is fixed."""
     return None if structure.delimiter is None else structure.every

@@ -21,8 +21,8 @@ from .._text.tokens import stack
 from .._text.vocabulary import Text
 from . import _bounds, _certificates, _responses
 from ._bounds import Sizes
-from ._check import Assumption, Check, Term, exp
-from ._history import Measured, leaks, resets
+from ._check import Assumption, Check, Term, exp, make_check
+from ._history import Measured, example_length, leaks, resets
 from ._responses import Law, largest
 
 _NO_EVIDENCE = 1e-9
@@ -54,7 +54,7 @@ def check_zero_shot(
     task, log_bound = int(posterior.dominant), float(posterior.log_ambiguity)
     own, ambiguity = _against_task(language, tokens, length, task)
     gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
-    return Check._of(
+    return make_check(
         "Zero-shot prompt (Theorem 12)",
         gaps + ambiguity,
         terms | {"ambiguity": Term(largest(ambiguity), log_bound, log_bound)},
@@ -120,7 +120,7 @@ def check_icl(
     certificate = _certificates.over_tasks(
         language, tokens, length, task, own, own if leak == (0, True) else target
     )
-    return Check._of(
+    return make_check(
         "In-context learning (Theorem 17)",
         gaps + ambiguity + leaked,
         terms
@@ -162,7 +162,7 @@ def delimiters(evidence: float) -> Assumption:
 
 def silent(language: Language) -> bool:
     """Whether, by construction, every task gives the delimiter the same probability."""
-    structure = language._tasks.text_structure()
+    structure = language.tasks.text_structure()
     if structure.delimiter is None:
         return False
     return structure.resets or (structure.every is not None and structure.kinds == 1)
@@ -189,8 +189,8 @@ class Parts(NamedTuple):
         language.encode(prompt)  # For its checks.
         encoded = naming.encode_demonstrations(prompt, language.vocabulary)
         whole = [np.concatenate([part for part in parts if part is not None]) for parts in encoded]
-        structure = language._tasks.text_structure()
-        every = None if structure.delimiter is None else structure.every
+        structure = language.tasks.text_structure()
+        every = example_length(structure)
         for index, tokens in enumerate(whole):
             if every is not None and (len(tokens) + 1) % (every + 1):
                 remedy = " For examples of any length, use Delimited(rate=...)."
@@ -220,7 +220,7 @@ class Parts(NamedTuple):
         given, notes = task is not None, {}
         if task is None:
             task = int(_intended(alone, whole))
-        ids = naming.task_ids(task, language._task_names, language.num_tasks)
+        ids = naming.task_ids(task, language.task_names, language.num_tasks)
         if np.ndim(ids):
             raise ValueError(f"task must be one name or id, but has shape {np.shape(ids)}.")
         name = language.task_names[int(ids)]

@@ -12,17 +12,15 @@ from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require, re
 from .._arguments.parameters import as_laws
 from .._arguments.tables import Table
 from .._execution.compiling import compiled
-from .._interface.solver import Solver
-from .._interface.steps import Steps
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._numerics.logspace import log_normalize, logsumexp
-from .._numerics.sums import RunningSum
 from .._predictors.predictor import Predictor, kl, predictions, relative_entropy
 from .._searches.histories import exact_error, possible_histories
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns
 from .._text.tokens import PAD, as_corpus, lengths
+from ..extend import RunningSum, Solver, Steps
 from . import _responses
 
 _MOST_LISTED = 2**18
@@ -162,7 +160,7 @@ def _entropy(log_probs: Array) -> Table:
 def _along(
     tasks: AbstractTasks, log_prior: Array, texts: Int[Table, "text time"]
 ) -> Float[Array, "3 text time+1"]:
-    solver = Solver(tasks)
+    solver = Solver(tasks.sized_for(texts.shape[1] + 1))
 
     def observe(log_joint: RunningSum, _: Any, law: Any) -> Array:
         log_laws = law.log_probs.astype(float)

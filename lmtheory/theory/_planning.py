@@ -123,7 +123,7 @@ def choose_demonstrations(
     """
     require_float64("lt.theory")
     parts = Parts.of(language, pool)
-    intended = int(naming.task_ids(task, language._task_names, language.num_tasks))
+    intended = int(naming.task_ids(task, language.task_names, language.num_tasks))
     log_prior, query, rows, _ = parts.tables(language)
 
     def added(subsets: np.ndarray) -> np.ndarray:

@@ -90,7 +90,9 @@ class Machine:
         return each(self.mp.mpf, np.asarray(array, np.float64).astype(object))
 
     def run(self, jaxpr: Any, *arguments: Any) -> list[Any]:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), getattr(jaxpr, "jaxpr", jaxpr)
+        # A primitive's body may come with its constants or without.
+        closed = isinstance(jaxpr, ClosedJaxpr)
+        constants, jaxpr = (jaxpr.consts, jaxpr.jaxpr) if closed else ((), jaxpr)
         variables = [*jaxpr.constvars, *jaxpr.invars]
         values = dict(zip(variables, [*map(self._constant, constants), *arguments], strict=True))
 
@@ -177,7 +179,7 @@ def _is_call(eqn: Any) -> bool:
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
-    for eqn in getattr(jaxpr, "jaxpr", jaxpr).eqns:
+    for eqn in jaxpr.eqns:
         yield eqn
         for inner in jax.tree.leaves(list(eqn.params.values())):
             if isinstance(inner, Jaxpr | ClosedJaxpr):

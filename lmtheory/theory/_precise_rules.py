@@ -31,10 +31,9 @@ def _defines(*names: str, any_type: bool = False) -> Callable[[Callable[..., Any
 @_defines("scan", any_type=True)
 def _scan(machine: Machine, eqn: Any, *inputs: Any, jaxpr: Any, length: int, **params: Any) -> Any:
     # What is scanned over has one more axis outside the body than in it.
-    body = getattr(jaxpr, "jaxpr", jaxpr)
     fixed, carried = (
-        sum(outer.aval.ndim == inner.aval.ndim for outer, inner in zip(*pair, strict=True))
-        for pair in ((eqn.invars, body.invars), (eqn.outvars, body.outvars))
+        sum(outer.aval.ndim == inner.ndim for outer, inner in zip(*pair, strict=True))
+        for pair in ((eqn.invars, jaxpr.in_avals), (eqn.outvars, jaxpr.out_avals))
     )
     constants, carry = inputs[: fixed - carried], inputs[fixed - carried : fixed]
     stacked = [
@@ -114,7 +113,7 @@ def _accumulate(machine: Machine, eqn: Any, x: Any, axis: int, reverse: bool) ->
     name, flip = eqn.primitive.name, functools.partial(np.flip, axis=axis if reverse else ())
     if name == "cumlogsumexp":
         return each(machine.mp.log, flip(np.cumsum(flip(each(machine.mp.exp, x)), axis)))
-    return flip(getattr(np, name)(flip(x), axis))
+    return flip((np.cumsum if name == "cumsum" else np.cumprod)(flip(x), axis))
 
 
 @_defines("dot_general")

@@ -17,6 +17,7 @@ from .._searches.histories import (
     check_length,
     last_rows,
     possible_histories,
+    room_of,
 )
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
@@ -25,7 +26,7 @@ from .._text.vocabulary import Text
 from ..nn import Transformer
 from ..nn.internal import greatest_norm, least_gap
 from . import _responses
-from ._check import Assumption, Check, Term
+from ._check import Assumption, Check, Term, make_check
 from ._responses import largest
 
 _LOOKUPS = 2**14
@@ -128,7 +129,7 @@ def check_pretraining(
             estimate if predictor is None else _responses.predicted(predictor, language, tokens, r)
         )
         log_bounds += math.log(r)
-    return Check._of(
+    return make_check(
         title,
         laws - truth,
         {
@@ -196,8 +197,7 @@ def _refuse_a_large_tree(language: Language, length: int) -> None:
 
 
 def _next_laws(predictor: Predictor, tokens: np.ndarray, size: int) -> np.ndarray:
-    most = getattr(predictor, "max_length", tokens.shape[1])
-    if tokens.shape[1] > most:
+    if tokens.shape[1] > (most := room_of(predictor)):
         raise ValueError(
             f"The histories have up to {tokens.shape[1]} tokens, and the predictor's max_length is "
             f"{most}."

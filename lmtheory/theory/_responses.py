@@ -6,20 +6,19 @@ from collections.abc import Iterator
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arguments.limits import WORKING_ELEMENTS, check_size, count
+from .._arguments.limits import check_size, count
 from .._language.language import Language
 from .._language.responses import check_responses
-from .._predictors.predictor import Predictor, predictions
+from .._predictors.predictor import Predictor
 from .._reader.errors import ImpossibleEvidence
-from .._searches.histories import last_rows
+from .._searches.histories import last_rows, room_of
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
-from .._text.tokens import PAD, lengths, pad_to
+from .._text.tokens import PAD, pad_to
 from .._text.vocabulary import Text
 from ._check import Term
 
 MAX_TOKENS = 2**28
-_FEW_TEXTS = 256
 
 Law = Float[np.ndarray, " response"]
 
@@ -70,8 +69,7 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
     """One pass for each prefix of a response. A response that ends early is filled with `eos`."""
     require_same_tokens(language, predictor, "the language", "the predictor")
     size, longest = language.vocab_size, len(tokens) + length - 1
-    most = getattr(predictor, "max_length", longest)
-    if longest > most:
+    if longest > (most := room_of(predictor)):
         raise ValueError(
             f"The prompt and all but the last token of a response take {longest} tokens, and the "
             f"predictor's max_length is {most}."
@@ -84,7 +82,7 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         prefixes = (live[:, None] // size ** np.arange(shown)[::-1] % size).astype(np.int32)
         texts = np.column_stack([np.tile(tokens, (len(live), 1)), prefixes])
         padded = np.asarray(pad_to(texts, min(bucket(longest), most)))
-        found = _last_rows(predictor, padded, size, shape[0])
+        found = last_rows(predictor, padded, size, shape[0])
         if isinstance(predictor, Language) and not shown and np.isnan(found).any():
             with no_marking("That is in the predictor, which so has no law of the response."):
                 predictor.posterior(tokens)
@@ -100,14 +98,6 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         rows[live] = found
         log_probs = (log_probs[:, None] + rows).ravel()
     return np.exp(log_probs)
-
-
-def _last_rows(predictor: Predictor, texts: np.ndarray, size: int, most: int) -> np.ndarray:
-    """Where no pass has more than a few texts, `most`, a batch is filled up to that and no more."""
-    if most > _FEW_TEXTS or most * (texts.shape[1] + 1) * max(size, 64) > WORKING_ELEMENTS:
-        return last_rows(predictor, texts, size)
-    rows = np.asarray(predictions(predictor, texts[np.arange(most) % len(texts)], size))
-    return rows[np.arange(len(texts)), lengths(texts)].astype(np.float64)
 
 
 def distance(

@@ -43,12 +43,6 @@ class Finding(NamedTuple):
     climbed: bool
     """Whether the inequality had a gradient to follow."""
 
-    def _trial(self, **numbers: Any) -> Trial:
-        if self.undefined:
-            raise FloatingPointError(f"{self.undefined} cases gave NaN.")
-        witness = numbers | {"error": self.left, "bound": self.right}
-        return Trial(self.cases, self.ratio, self.violated, witness if self.violated else None)
-
 
 def search(
     generate: Callable[[Draw], Any],
@@ -132,6 +126,25 @@ def search_each(
         counts = int((damped > -np.inf).sum()), int(np.isnan(damped).sum())
         findings[name] = Finding(*judge.worst(name, candidates), *counts, tops is not None)
     return findings
+
+
+def search_trials(
+    generate: Callable[[Draw], Any],
+    inequalities: Callable[[Any], Mapping[str, Sides]],
+    cases: int,
+    steps: int,
+    seed: int,
+) -> dict[str, Trial]:
+    found = search_each(generate, inequalities, cases, steps, seed)
+    return {name: as_trial(finding) for name, finding in found.items()}
+
+
+def as_trial(finding: Finding) -> Trial:
+    """A statement must be defined wherever its hypotheses hold, so here a NaN is an error."""
+    if finding.undefined:
+        raise FloatingPointError(f"{finding.undefined} cases gave NaN.")
+    witness = {"error": finding.left, "bound": finding.right} if finding.violated else None
+    return Trial(finding.cases, finding.ratio, finding.violated, witness)
 
 
 def _checked(pair: Any) -> tuple[Array, Array]:

@@ -19,9 +19,13 @@ from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from ..paths import AbstractPrior, Stationary, World, feasible, min_distance, separation
-from ..paths.internal import as_paths, check_comparable, layout, mismatch_on, shifts, step_tables
+from ..paths._arrays import as_paths
+from ..paths._evidence_shift import check_comparable, shifts
+from ..paths._layout import Lengths, hides_steps, step_lengths
+from ..paths._shift import mismatch_on
+from ..paths._world import scorer_of
 from . import _responses
-from ._bounds import Shift, Sizes, Steps
+from ._bounds import ChainTables, Shift, Sizes
 from ._history import Measured, leaks, resets
 from ._in_context import Parts
 from ._responses import Law
@@ -38,13 +42,13 @@ class Comparison:
         world: World,
         prompt: Prompt,
         pretraining: World | AbstractPrior | None,
-        step_lengths: int | Sequence[int],
+        lengths: Lengths,
     ) -> None:
         require_float64("lt.theory")
         require(world, World, "world")
         require(prompt, Prompt, "prompt")
         language, steps = world.language, world.prior.steps
-        if layout.hides_steps(prompt):
+        if hides_steps(prompt):
             raise ValueError(
                 "The theorems on chain of thought need a prompt with every step shown."
             )
@@ -52,12 +56,16 @@ class Comparison:
         self.derived = not isinstance(pretraining, World) or pretraining is world
         """Whether the pretraining world was made from the other, and so has its queries."""
         self.pretraining = _pretraining_world(world, pretraining)
-        self.lengths = layout.step_lengths(step_lengths, steps)
+        self.scorer = scorer_of(world)
+        self.roles = scorer_of(self.pretraining).roles, self.scorer.roles
+        self.lengths = step_lengths(lengths, steps)
         self.length = _responses.response_length(language, sum(self.lengths))
         with _responses.no_marking():
             self.dominant = np.asarray(world.posterior(prompt).dominant)
         self.parts = Parts.of(language, prompt)
         self.tokens = self.parts.joined()
+        self.longest = len(self.tokens) + self.length - 1
+        """The most tokens that a token of the response follows."""
         listed = np.concatenate([feasible(each.prior) for each in (self.pretraining, world)])
         self.paths: Int[np.ndarray, "path steps"] = np.unique(listed, axis=0)
         shape = len(self.paths), language.vocab_size**self.length
@@ -81,28 +89,21 @@ class Comparison:
     @functools.cached_property
     def leak(self) -> Measured:
         worlds = [self.world] if self.same_tasks else [self.world, self.pretraining]
-        longest = len(self.tokens) + self.length - 1
-        return Measured.of(
-            [
-                x
-                for each in worlds
-                for x in leaks(each, longest, sample=True, delimiters=self.parts.delimiters)
-            ],
-            longest,
-        )
+        ends = self.parts.delimiters
+        found = [leaks(each, self.longest, sample=True, delimiters=ends) for each in worlds]
+        return Measured.of([x for each in found for x in each], self.longest)
 
     @property
     def resets(self) -> bool:
-        families = *self.world._roles.families, *self.pretraining._roles.families
-        return all(resets(family, self.world.language.delimiter) for family in families)
+        delimiter = self.world.language.delimiter
+        return all(resets(family, delimiter) for each in self.roles for family in each.families)
 
     @functools.cached_property
     def token_shift(self) -> Measured:
-        longest = len(self.tokens) + self.length - 1
-        found = (
-            [] if self.same_tasks else shifts(self.pretraining, self.world, longest, sample=True)
-        )
-        return Measured.of(found, longest)
+        if self.same_tasks:
+            return Measured(0.0, True)
+        found = shifts(self.pretraining, self.world, self.longest, sample=True)
+        return Measured.of(found, self.longest)
 
     @functools.cached_property
     def sizes(self) -> Sizes:
@@ -110,23 +111,18 @@ class Comparison:
 
     @functools.cached_property
     def same_tasks(self) -> bool:
-        return bool(
-            eqx.tree_equal(self.pretraining._roles.families, self.world._roles.families, rtol=1e-12)
-        )
+        return bool(eqx.tree_equal(*(each.families for each in self.roles), rtol=1e-12))
 
     @property
     def same_queries(self) -> bool:
-        first, second = (
-            (each._roles.log_query_probs, each._roles.query_step)
-            for each in (self.pretraining, self.world)
-        )
-        return bool(eqx.tree_equal(first, second, rtol=1e-12))
+        queries = ((each.log_query_probs, each.query_step) for each in self.roles)
+        return bool(eqx.tree_equal(*queries, rtol=1e-12))
 
     def index(self, path: Sequence[int | str] | np.ndarray | None) -> int:
         """The row of a path, by default of the dominant one."""
         language = self.world.language
         if isinstance(path, list | tuple):
-            path = [int(naming.task_ids(x, language._task_names, language.num_tasks)) for x in path]
+            path = [int(naming.task_ids(x, language.task_names, language.num_tasks)) for x in path]
         steps = self.world.prior.steps
         chosen = as_paths(
             self.dominant if path is None else path, "path", steps, language.num_tasks
@@ -141,24 +137,24 @@ class Comparison:
             )
         return int(rows[0])
 
-    def steps(self) -> Steps:
-        world, prompt = self.world, self.prompt
-        language, shown = world.language, len(prompt.demonstrations)
-        rows = bucket(shown)
+    def steps(self) -> ChainTables:
+        language, roles, prompt = self.world.language, self.scorer.roles, self.prompt
+        shown = len(prompt.demonstrations)
+        rows = bucket(shown)  # Empty rows fill the tables up, so that prompts share programs.
         alone = [Prompt([parts]) for parts in prompt.demonstrations] + [Prompt()] * (rows - shown)
         queries = [parts[0] for parts in prompt.demonstrations] + [()] * (rows - shown)
         queries = [language.vocabulary.encode_part(x or ()) for x in (*queries, prompt.query)]
-        each = np.asarray(Language(world._roles.families[0]).task_log_likelihoods(stack(queries)))
-        laws = np.asarray(world._roles.query_laws(self.paths))
+        each = np.asarray(Language(roles.families[0]).task_log_likelihoods(stack(queries)))
+        laws = np.asarray(roles.query_laws(self.paths))
         factors = np.zeros(len(laws))
         for query, row in zip(queries, each, strict=True):
             factors += np.logaddexp.reduce(laws + row, axis=1) if len(query) else 0.0
         # A path that the queries rule out has no weight, so the bound need not count it as a rival.
-        ruled_out = world._roles.by_path & np.isneginf(factors)
+        ruled_out = roles.by_path & np.isneginf(factors)
         tables = (
             as_laws(language.log_prior),
             each,
-            step_tables(language, world._roles, alone, with_queries=False),
+            self.scorer.step_tables(alone, with_queries=False),
             np.arange(rows) < shown,
             self.paths,
             np.where(ruled_out, -np.inf, self.after.log_prior),
@@ -166,7 +162,7 @@ class Comparison:
             self.after.log_joint > -np.inf,
             np.float64(self.after.separation()),
         )
-        return Steps(*jax.device_put(tables))
+        return ChainTables(*jax.device_put(tables))
 
     def shift(self, token_shift: float) -> Shift:
         before, after = self.before, self.after
@@ -186,7 +182,7 @@ class Comparison:
         if self.leak == (0, True):
             return self.after.laws[index]
         query = Prompt([], self.prompt.query)
-        return self.world._response_laws(query, self.lengths, self.paths)[index]
+        return self.scorer.response_laws(query, self.lengths, self.paths)[index]
 
 
 @final
@@ -195,8 +191,9 @@ class View:
 
     def __init__(self, world: World, both: Comparison) -> None:
         self.prior, self.paths, self.table = world.prior, both.paths, None
-        if world._roles.by_path:
-            self.log_likelihoods = world._path_log_likelihoods(both.prompt, both.paths)
+        scorer = scorer_of(world)
+        if scorer.roles.by_path:
+            self.log_likelihoods = scorer.log_likelihoods(both.prompt, both.paths)
         else:
             self.table = np.asarray(world.step_log_likelihoods(both.prompt))
             self.log_likelihoods = self.table[np.arange(len(self.table)), both.paths].sum(axis=1)
@@ -204,7 +201,7 @@ class View:
         self.log_joint = self.log_prior + self.log_likelihoods
         self.log_evidence = float(np.logaddexp.reduce(self.log_joint))
         self.posterior = np.exp(self.log_joint - self.log_evidence)
-        self.laws = world._response_laws(both.prompt, both.lengths, both.paths)
+        self.laws = scorer.response_laws(both.prompt, both.lengths, both.paths)
         _responses.require_whole(
             self.laws[self.log_joint > -np.inf], len(both.tokens) + both.length
         )

@@ -12,7 +12,7 @@ from .._language.language import Language
 from .._tasks.delimited import Delimited
 from .._tasks.ngram import NGramTasks
 from ..paths import Mixture, Product, Stationary, World
-from ..paths.internal import all_paths
+from ..paths._arrays import all_paths
 
 _MAPS = ((1, 1), (2, 0), (3, 2), (1, 4))
 

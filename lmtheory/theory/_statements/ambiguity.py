@@ -9,7 +9,7 @@ from ..._numerics.logspace import logsumexp
 from ..._numerics.sums import RunningSum
 from ..._reader.posterior import Posterior, summarize
 from .._draw import Draw
-from .._search import Sides, search_each
+from .._search import Sides, search_trials
 from .._trial import Evidence, Trial
 
 _TASKS, _TEXTS = 4, 3
@@ -59,15 +59,15 @@ def inequalities(case: Case) -> dict[str, Sides]:
 
 
 def run(seed: int) -> dict[str, Evidence]:
-    found = search_each(generate, inequalities, 4096, 100, seed)
+    found = search_trials(generate, inequalities, 4096, 100, seed)
     halves, first = jnp.full(2, 0.5), jnp.array([True, False])
     whole, _, renormalised = restricted(jnp.log(halves), first)
     known = Trial.of(whole, renormalised, posterior=[halves], kept=[first])
-    readings = found["6"]._trial(), Trial.merge(known, found["6 renormalised"]._trial())
+    readings = found["6"], Trial.merge(known, found["6 renormalised"])
     return {
         "jiao/proposition-6": Evidence(readings, readings[0], ["one posterior", "renormalised"]),
-        "jiao/proposition-7": Evidence([found["7"]._trial()]),
-        "jiao/proposition-8": Evidence([found["8"]._trial()]),
+        "jiao/proposition-7": Evidence([found["7"]]),
+        "jiao/proposition-8": Evidence([found["8"]]),
     }
 
 

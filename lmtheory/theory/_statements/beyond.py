@@ -13,10 +13,10 @@ from jaxtyping import Array, Float
 from ..._numerics.logspace import log_normalize, logsumexp
 from ...markov import Source
 from ...markov._all_windows import Martingale, martingale
-from ...paths.internal import all_paths
+from ...paths._arrays import all_paths
 from .. import _chernoff, _information
 from .._draw import Draw
-from .._search import Sides, search, search_each
+from .._search import Sides, as_trial, search, search_trials
 from .._trial import Evidence, Trial
 
 _TASKS, _SHOWN, _WINDOWS = 3, 3, 12
@@ -77,8 +77,7 @@ def steps_against_answers(with_steps: Array, with_answers: Array) -> Sides:
 
 
 def ambiguity(seed: int) -> dict[str, Evidence]:
-    found = search_each(generate, demonstrations, 2048, 60, seed)
-    trials = {name: finding._trial() for name, finding in found.items()}
+    trials = search_trials(generate, demonstrations, 2048, 60, seed)
     return {
         "lmtheory/ambiguity-bounds": Evidence.ours(trials["lower"], trials["upper"]),
         "lmtheory/steps-and-answers": Evidence.ours(trials["steps"], trials["steps, Z"]),
@@ -99,7 +98,7 @@ def information(seed: int) -> Evidence:
         drop = first[2] - jnp.exp(logsumexp(log_whole)) @ last[:, 2]
         return jnp.stack([excess, drop, excess]), jnp.stack([drop, excess, first[2]])
 
-    return Evidence.ours(search(generate, inequality, cases=1024, steps=0, seed=seed)._trial())
+    return Evidence.ours(as_trial(search(generate, inequality, cases=1024, steps=0, seed=seed)))
 
 
 def two_states(up: Array, down: Array) -> Martingale:
@@ -131,7 +130,7 @@ def all_windows(seed: int) -> Evidence:
     found = search(lambda draw: draw.uniform(shape=2), inequality, cases=1024, steps=60, seed=seed)
     rng = np.random.default_rng(seed)
     shapes = rng.integers([2, 0, 0], [4, 3, 3], (60, 3)).tolist()
-    return Evidence.ours(found._trial(), *(_exact_tails(rng, *shape) for shape in shapes))
+    return Evidence.ours(as_trial(found), *(_exact_tails(rng, *shape) for shape in shapes))
 
 
 def _exact_tails(

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from .. import _pretraining
 from .._check import exp
 from .._draw import Draw
-from .._search import Sides, search_each
+from .._search import Sides, as_trial, search
 from .._trial import Evidence, Trial
 
 _DELTA, _CORPORA = 0.1, 128
@@ -74,11 +74,11 @@ def corollary_11(seed: int) -> Evidence:
         pairs = [(draw.law(shape), draw.law(shape)) for shape in shapes]
         return [jnp.stack([first, first + share * (other - first)]) for first, other in pairs]
 
-    def inequality(levels: list[Array]) -> dict[str, Sides]:
+    def inequality(levels: list[Array]) -> Sides:
         laws = jnp.ones((2, 1))
         for level in levels:
             laws = (laws[..., None] * level).reshape(2, -1)
         token_error = jnp.max(jnp.stack([jnp.abs(x[0] - x[1]).max() for x in levels]))
-        return {"": (jnp.abs(laws[0] - laws[1]).max(), response_bound(token_error, _RESPONSE))}
+        return jnp.abs(laws[0] - laws[1]).max(), response_bound(token_error, _RESPONSE)
 
-    return Evidence([search_each(generate, inequality, 4096, 100, seed)[""]._trial()])
+    return Evidence([as_trial(search(generate, inequality, steps=100, seed=seed))])

@@ -6,7 +6,7 @@ from jaxtyping import Array
 
 from ..._numerics.logspace import log_normalize
 from .. import _bounds, _certificates
-from .._search import Sides, search_each
+from .._search import Sides, search_trials
 from .._trial import Evidence
 from . import small_worlds
 from .small_worlds import Small, Text
@@ -50,9 +50,9 @@ def inequalities(case: Small) -> dict[str, Sides]:
 
 
 def run(seed: int) -> dict[str, Evidence]:
-    found = search_each(small_worlds.generate, inequalities, 4096, 100, seed)
+    found = search_trials(small_worlds.generate, inequalities, 4096, 100, seed)
     return {
-        "jiao/theorem-12": Evidence([found["12"]._trial()]),
-        "jiao/theorem-17": Evidence([found["17"]._trial()], found["17 corrected"]._trial()),
-        "lmtheory/certificate": Evidence.ours(found["certificate"]._trial()),
+        "jiao/theorem-12": Evidence([found["12"]]),
+        "jiao/theorem-17": Evidence([found["17"]], found["17 corrected"]),
+        "lmtheory/certificate": Evidence.ours(found["certificate"]),
     }

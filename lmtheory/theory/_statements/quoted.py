@@ -14,7 +14,7 @@ from ..._predictors.predictor import relative_entropy
 from ...nn import interpolate, separating_direction
 from .._complexity import covering_bound, dudley_bound, vc_bound
 from .._draw import Draw
-from .._search import Sides, search
+from .._search import Sides, as_trial, search
 from .._trial import Evidence, Trial
 
 _CASES = 100
@@ -46,7 +46,7 @@ def lemma_30(seed: int) -> Evidence:
         distance = jnp.abs(jnp.exp(logs[0]) - jnp.exp(logs[1])).sum() / 2
         return distance, pinsker(jnp.asarray(relative_entropy(*logs)))
 
-    return Evidence([search(generate, inequality, steps=50, seed=seed)._trial()])
+    return Evidence([as_trial(search(generate, inequality, steps=50, seed=seed))])
 
 
 def lemma_35(seed: int) -> Evidence:

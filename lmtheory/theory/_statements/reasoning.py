@@ -14,7 +14,7 @@ from ...paths import Product, World
 from .. import _bounds, _certificates
 from .._chain_of_thought import check_cot, check_evidence_shift, check_path_inference
 from .._check import Check
-from .._search import Finding, Sides, search_each
+from .._search import Sides, search_trials
 from .._trial import Evidence, Trial
 from . import small_worlds
 from .small_worlds import STATIONARY, STEPS, Small, Text
@@ -75,7 +75,7 @@ def inequalities(case: Small) -> dict[str, Sides]:
 
 
 def run(seed: int) -> dict[str, Evidence]:
-    found = search_each(small_worlds.generate, inequalities, 8192, 100, seed)
+    found = search_trials(small_worlds.generate, inequalities, 8192, 100, seed)
     coins = _world([0.9, 0.1], 2)
     composed = check_cot(coins, Prompt([((), 0, 1)] * 4))
     repeated = check_path_inference(coins, Prompt([((), 0, 0)]))
@@ -101,9 +101,9 @@ def run(seed: int) -> dict[str, Evidence]:
     shift_constants = "demonstrations", "steps", "evidence_shift", "prior_mismatch"
     return {
         "jiao/theorem-26": Evidence([theorem_26], corrected(composed, "26")),
-        "jiao/lemma-31": Evidence([found["31"]._trial()], found["31 corrected"]._trial()),
+        "jiao/lemma-31": Evidence([found["31"]], found["31 corrected"]),
         "jiao/lemma-32": Evidence(
-            [both(repeated, "32", *step_constants), found["32 literal"]._trial()._replace(cases=0)],
+            [both(repeated, "32", *step_constants), found["32 literal"]._replace(cases=0)],
             corrected(repeated, "32"),
             ["each step starts from the prior", "literal"],
         ),
@@ -112,7 +112,7 @@ def run(seed: int) -> dict[str, Evidence]:
             corrected(lemma, "52"),
             ["Lemma 52's formula", "Section 7.1's formula"],
         ),
-        "lmtheory/path-certificate": Evidence.ours(found["certificate"]._trial()),
+        "lmtheory/path-certificate": Evidence.ours(found["certificate"]),
     }
 
 
@@ -132,10 +132,10 @@ def _trial(check: Check, bound: float, constants: tuple[str, ...]) -> Trial:
     return Trial.of(check.error, bound, **columns)
 
 
-def _with_search(known: Trial, finding: Finding) -> Trial:
+def _with_search(known: Trial, found: Trial) -> Trial:
     """The known witness is shown, with what the search found by itself beside it."""
-    merged = Trial.merge(known, finding._trial())
-    if not (known.violated and finding.violated and merged.witness):
+    merged = Trial.merge(known, found)
+    if not (known.violated and found.witness and merged.witness):
         return merged
-    unaided = {"search_error": finding.left, "search_bound": finding.right}
+    unaided = {f"search_{side}": value for side, value in found.witness.items()}
     return merged._replace(witness={**merged.witness, **unaided})

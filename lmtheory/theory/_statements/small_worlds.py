@@ -12,8 +12,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.logspace import log_normalize, logsumexp, safe_log
-from ...paths.internal import all_paths
-from .._bounds import Shift, Sizes, Steps
+from ...paths._arrays import all_paths
+from .._bounds import ChainTables, Shift, Sizes
 from .._draw import Draw
 
 TASKS, STEPS, ROWS, TOKENS = 3, 3, 3, 2
@@ -135,10 +135,10 @@ class Text(NamedTuple):
         return _along(self.examples[:, 1:].sum(axis=0)) + self.log_query_factors(case)
 
 
-def steps(case: Small) -> Steps:
+def steps(case: Small) -> ChainTables:
     text, supported = Text.of(case, case.log_laws, alone=True), case.log_path_prior > -jnp.inf
     rivals = supported[:, None] & supported[None] & (DISTANCES > 0)
-    return Steps(
+    return ChainTables(
         case.log_task_prior,
         text.examples[:, 0],
         text.examples[:-1, 1:],
