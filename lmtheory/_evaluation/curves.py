@@ -21,6 +21,7 @@ from .._predictors.predictor import (
     relative_entropy,
     require_predictor,
 )
+from .._reader.bayes import core_of
 from .._reader.errors import ImpossibleEvidence
 from .._statistics.intervals import check_confidence, with_intervals
 from .._text.labelled import require_same_tokens
@@ -83,11 +84,12 @@ def few_shot_curves(
         demonstrations = sorted({0, available, *(2**i for i in range(available.bit_length()))})
     demonstrations = counts(demonstrations, "demonstrations")
     longest = prompts.tokens(max(demonstrations)).shape[1]
+    steps = prompts.demonstrations.shape[2] - 1 - prompts.queries.shape[1]  # Before the answer.
     points = []
     for shown in map(prompts.first, demonstrations):
         log_task, tokens = np.asarray(shown.answer_log_probs), np.asarray(shown.tokens())
         log_bayes, log_model, log_ambiguity, outside = _answers(
-            language, predictor, tokens, longest, prompts._unwritten
+            language, predictor, tokens, longest, steps
         )
         if (lost := np.isnan(log_model).any(axis=1)).any():
             raise ValueError(
@@ -165,7 +167,7 @@ def _last_law(language: Language, log_probs: Table) -> Float[Table, "num vocab"]
 
     They are given that the example goes on, and is not cut by a delimiter that fell by chance.
     """
-    structure = language._tasks.text_structure()
+    structure = core_of(language).parts.text_structure()
     if structure.by_chance:
         cut = structure.is_delimiter(np.indices(log_probs.shape[1:])).any(axis=0)
         log_probs = jnp.where(cut[None], -jnp.inf, log_probs)

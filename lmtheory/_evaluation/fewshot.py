@@ -110,11 +110,6 @@ class PromptSet(eqx.Module):
         examples, query = np.asarray(self.demonstrations)[index], np.asarray(self.queries)[index]
         return Prompt([(x[: len(query)], *x[len(query) :]) for x in examples], query)
 
-    @property
-    def _unwritten(self) -> int:
-        """The number of tokens between a query and its answer."""
-        return self.demonstrations.shape[2] - 1 - self.queries.shape[1]
-
 
 @compiled
 def most_likely(log_probs: Float[Table, "num vocab"]) -> Int[Array, " num"]:
@@ -242,7 +237,8 @@ def _start(
     if tasks is None:
         ids = categorical(task_key, language.log_prior, (num,))
     else:
-        ids = naming.task_ids(tasks, language._task_names, language.num_tasks, num)
+        names = language._task_names  # noqa: SLF001  `task_names` would spell out a million ids.
+        ids = naming.task_ids(tasks, names, language.num_tasks, num)
     return text_key, jnp.broadcast_to(ids, (num,)), examples
 
 

@@ -10,17 +10,18 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import check_size, count, positive
 from .._arguments.module import Module, replaced
-from .._arguments.tables import (
-    TableLike,
-)
+from .._arguments.tables import TableLike
 from .._execution.compiling import compiled
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
 from .._storage.saving import saved_as
-from .._text.batch import Batch, bucket
-from .._text.tokens import PAD, as_corpus, as_tokens, screen
+from .._text.batch import bucket
+from .._text.tokens import PAD, as_corpus, screen
+from .foreign import built_in
+from .parts import by_position
 
 
 @saved_as("counts", settings=["alpha"], arrays=["counts"])
+@built_in
 @final
 class CountPredictor(Module):
     """p(token | history) = (count + alpha) / (visits + V * alpha), counted over a corpus.
@@ -77,7 +78,7 @@ class CountPredictor(Module):
         Returns:
             Row t follows the first t tokens.
         """
-        return self._rows(tokens)[0]
+        return by_position(_look_up, self, tokens)[0]
 
     def visits(self, tokens: TableLike) -> Int[Array, "*batch time+1"]:
         """How many documents continue each prefix.
@@ -88,14 +89,7 @@ class CountPredictor(Module):
         Returns:
             A count for each of the `time + 1` prefixes.
         """
-        return self._rows(tokens)[1]
-
-    def _rows(self, tokens: TableLike) -> tuple[Array, Array]:
-        ids = as_tokens(tokens, self.vocab_size)
-        shape = (*ids.shape[:-1], ids.shape[-1] + 1, self.vocab_size)
-        check_size(shape, "The result", "Pass fewer sequences at a time.")
-        batch = Batch(ids)
-        return batch.per_position(_look_up(self, batch.tokens))
+        return by_position(_look_up, self, tokens)[1]
 
 
 @compiled

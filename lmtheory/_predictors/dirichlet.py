@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from .._arguments.limits import check_size, count
+from .._arguments.limits import count
 from .._arguments.module import Module, replaced
 from .._arguments.tables import SavedLogs, TableLike, as_parameter, as_table, to_log
 from .._execution.compiling import compiled
 from .._storage.saving import saved_as
 from .._tasks.counting import dirichlet_log_probs, earlier_counts
-from .._text.batch import Batch
-from .._text.tokens import as_tokens, repeat_last_row, screen
+from .._text.tokens import repeat_last_row, screen
+from .foreign import built_in
+from .parts import by_position
 
 
 @saved_as("dirichlet", settings=["vocab_size", "order"], logs=["log_alpha"])
+@built_in
 @final
 class DirichletPredictor(Module):
     """Predict by counting what has followed the present context so far.
@@ -64,11 +66,7 @@ class DirichletPredictor(Module):
         Returns:
             Row t follows the first t tokens.
         """
-        ids = as_tokens(tokens, self.vocab_size)
-        shape = (*ids.shape[:-1], ids.shape[-1] + 1, self.vocab_size)
-        check_size(shape, "The result", "Pass fewer sequences at a time.")
-        batch = Batch(ids)
-        return batch.per_position(_next_log_probs(self, batch.tokens))
+        return by_position(_next_log_probs, self, tokens)
 
 
 @compiled

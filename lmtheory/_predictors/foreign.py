@@ -1,7 +1,7 @@
 """Calling a predictor that a user wrote, which need not know about padding or batch axes."""
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -13,9 +13,25 @@ from .._reader.errors import ImpossibleEvidence
 from .._text.tokens import PAD, Tokens, lengths, screen
 from .parts import in_parts
 
+C = TypeVar("C", bound=type)
+
+_BUILT_IN: set[type] = set()
+
+
+def built_in(cls: C) -> C:
+    """Mark a predictor of ours: it is causal, gives laws, and takes padding and any batch axes."""
+    _BUILT_IN.add(cls)
+    return cls
+
 
 def is_foreign(predictor: Any) -> bool:
-    return not type(predictor).__module__.startswith("lmtheory.")
+    """A user's subclass of one of ours is foreign too, as it may override anything."""
+    return type(predictor) not in _BUILT_IN
+
+
+def shape_of(result: Any) -> tuple[int, ...] | str:
+    """The shape of what a user's function returned, or in words what it was if it has none."""
+    return getattr(result, "shape", f"a {type(result).__name__}")
 
 
 def call(

@@ -5,10 +5,12 @@ A description holds a `kind`, its settings and its parts. Tensors are named by t
 goes through the constructors, so a file is checked like any other input.
 """
 
+import abc
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +19,7 @@ import numpy as np
 from .._arguments.limits import MAX_ELEMENTS, require
 from .._arguments.parameters import Lawful, lawful
 from .._arguments.tables import SavedLogs, is_traced
+from . import trees
 from .container import Tensors
 
 C = TypeVar("C", bound=type)
@@ -27,24 +30,41 @@ MAX_STEPS = 2**20
 """The most steps in a saved path, and tokens in one of its examples. No tensor bounds these."""
 
 
-class Format(NamedTuple):
+@dataclass(frozen=True)
+class Format(abc.ABC):
+    """How the objects of one class lie in a file. Each tensor's name starts with the `prefix`."""
+
     kind: str
     cls: Any
-    settings: Mapping[str, str]
-    logs: Sequence[str]
-    arrays: Sequence[str]
-    parts: Sequence[str]
-    alone: bool
-    optional: Sequence[str]
+    alone: bool = field(default=True, kw_only=True)
 
+    @abc.abstractmethod
+    def describe(self, thing: Any, prefix: str) -> Saved:
+        """The description but for its kind, and the tensors."""
 
-@runtime_checkable
-class _Restored(Protocol):
-    @classmethod
-    def from_saved(cls, **saved: Any) -> Any: ...
+    @abc.abstractmethod
+    def rebuild(self, description: dict[str, Any], tensors: Tensors, prefix: str) -> Any:
+        """The inverse, for a file that may hold anything."""
+
+    def contents(self, thing: Any) -> Any:
+        """What tells this object from another of its class, for a checkpoint to know it by."""
+        return self.describe(thing, "")
 
 
 FORMATS: dict[str, Format] = {}
+
+
+def register(new: Format) -> None:
+    old = FORMATS.get(new.kind, new)
+    # A notebook's cell may be run again, and so define the same class twice.
+    if repr(old.cls) != repr(new.cls):
+        raise ValueError(f"The kind {new.kind!r} belongs to {old.cls!r}. Choose another.")
+    FORMATS[new.kind] = new
+
+
+def format_of(thing: Any) -> Format | None:
+    """That of the very class, as a subclass may hold more."""
+    return next((each for each in FORMATS.values() if type(thing) is each.cls), None)
 
 
 def saved_as(
@@ -76,13 +96,10 @@ def saved_as(
     Returns:
         A decorator for the class.
     """
-    named = settings if isinstance(settings, Mapping) else {x.lstrip("_"): x for x in settings}
+    named = settings if isinstance(settings, Mapping) else _in_file(settings)
 
     def declare(cls: C) -> C:
-        # A notebook's cell may be run again, and so define the same class twice.
-        if kind in FORMATS and repr(FORMATS[kind].cls) != repr(cls):
-            raise ValueError(f"The kind {kind!r} belongs to {FORMATS[kind].cls!r}. Choose another.")
-        FORMATS[kind] = Format(kind, cls, named, logs, arrays, parts, alone, optional)
+        register(_Listed(kind, cls, named, logs, arrays, parts, optional, alone=alone))
         return cls
 
     return declare
@@ -92,37 +109,13 @@ def describe(thing: Any, prefix: str = "") -> Saved:
     if type(thing) is tuple and prefix:
         each = [describe(item, f"{prefix}{i}.") for i, item in enumerate(thing)]
         return [item for item, _ in each], {k: x for _, more in each for k, x in more.items()}
-    own = next((each for each in FORMATS.values() if type(thing) is each.cls), None)
-    if own is None:
+    if (own := format_of(thing)) is None:
         raise TypeError(
             f"A {type(thing).__name__} cannot be saved, because files hold no code. "
             "The built-in ones can, and so can a class that lt.extend.saved_as has registered."
         )
-    if hasattr(own.cls, "_describe"):
-        description, tensors = own.cls._describe(thing)
-        return {"kind": own.kind, **description}, {prefix + k: x for k, x in tensors.items()}
-    if is_traced(thing):
-        raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
-    thing = lawful(thing) if isinstance(thing, Lawful) else thing  # It may have been trained.
-    settings = {name: getattr(thing, attribute) for name, attribute in own.settings.items()}
-    settings |= {x.lstrip("_"): value for x in own.optional if (value := getattr(thing, x))}
-    description = {"kind": own.kind, "settings": settings}
-    tables = {name: getattr(thing, name) for name in (*own.logs, *own.arrays)}
-    for name in (name for name, x in tables.items() if callable(x)):
-        name = name.removeprefix("log_")
-        raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
-    tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
-    if not own.logs and not issubclass(own.cls, _Restored):
-        _require_whole(thing, {**_tuples(json.loads(json.dumps(settings))), **tables}, own.parts)
-    for part in own.parts:
-        name = part.lstrip("_")
-        if isinstance(getattr(thing, part), functools.partial):
-            raise TypeError(
-                f"A {type(thing).__name__} cannot be saved, because files hold no code."
-            )
-        description[name], more = describe(getattr(thing, part), f"{prefix}{name}.")
-        tensors |= more
-    return description, tensors
+    description, tensors = own.describe(thing, prefix)
+    return {"kind": own.kind, **description}, tensors
 
 
 def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
@@ -131,31 +124,99 @@ def rebuild(description: Any, tensors: Tensors, prefix: str = "") -> Any:
     own = FORMATS.get(description["kind"])
     if own is None or not (own.alone or prefix):
         raise ValueError(
-            f"The kind {description['kind']!r} is unknown. Upgrade lmtheory, or import the "
-            "class that lt.extend.saved_as registers under it."
+            f"The kind {description['kind']!r} is unknown. Upgrade lmtheory, or import the class "
+            "that lt.extend.saved_as registers under it."
         )
-    if hasattr(own.cls, "_rebuild"):
-        inside = {k.removeprefix(prefix): x for k, x in tensors.items() if k.startswith(prefix)}
-        return own.cls._rebuild(description, inside)
-    logs = {name: tensors[prefix + name] for name in own.logs if prefix + name in tensors}
-    arrays = {name: tensors[prefix + name] for name in own.arrays}
-    _check(description["settings"], logs, arrays)
-    parts = [part.lstrip("_") for part in own.parts]
-    made = (own.cls.from_saved if issubclass(own.cls, _Restored) else own.cls)(
-        **_tuples(description["settings"]),
-        **{part: rebuild(description[part], tensors, f"{prefix}{part}.") for part in parts},
-        **arrays,
-        **{name.removeprefix("log_"): SavedLogs(x) for name, x in logs.items()},
-    )
-    # A constructor that only keeps its arguments would leave NumPy's arrays where JAX's were.
-    if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(made)):
-        return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, made)
-    return made
+    return own.rebuild(description, tensors, prefix)
 
 
-def _require_whole(thing: Any, saved: dict[str, Any], parts: Sequence[str]) -> None:
+@dataclass(frozen=True)
+class ModelFormat(Format):
+    """A network, as the settings that fix its shape and all its weights by their path."""
+
+    settings: Callable[[Any], dict[str, Any]]
+    shell: Callable[[dict[str, Any], int], Any]
+    """From settings, and the number of tensors at hand, to a model with shapes for weights."""
+
+    def describe(self, thing: Any, prefix: str) -> Saved:
+        return {"settings": self.settings(thing)}, trees.named(thing, prefix)
+
+    def rebuild(self, description: dict[str, Any], tensors: Tensors, prefix: str) -> Any:
+        shell = self.shell(description["settings"], len(tensors))
+        return trees.fill_weights(shell, tensors, prefix)
+
+
+@runtime_checkable
+class _Restored(Protocol):
+    @classmethod
+    def from_saved(cls, **saved: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class _Listed(Format):
+    """The attributes that `saved_as` lists."""
+
+    settings: Mapping[str, str]
+    logs: Sequence[str]
+    arrays: Sequence[str]
+    parts: Sequence[str]
+    optional: Sequence[str]
+
+    def describe(self, thing: Any, prefix: str) -> Saved:
+        if is_traced(thing):
+            raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
+        thing = lawful(thing) if isinstance(thing, Lawful) else thing  # It may have been trained.
+        optional, parts = (_read(thing, _in_file(x)) for x in (self.optional, self.parts))
+        settings = _read(thing, self.settings) | {k: x for k, x in optional.items() if x}
+        tables = _read(thing, {name: name for name in (*self.logs, *self.arrays)})
+        for name in (name for name, x in tables.items() if callable(x)):
+            name = name.removeprefix("log_")
+            raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
+        description = {"settings": settings}
+        tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
+        if not self.logs and not issubclass(self.cls, _Restored):
+            again = self.cls(**_tuples(json.loads(json.dumps(settings))), **tables, **parts)
+            _require_same(thing, again)
+        for name, part in parts.items():
+            if isinstance(part, functools.partial):
+                raise TypeError(
+                    f"A {type(thing).__name__} cannot be saved, because files hold no code."
+                )
+            description[name], more = describe(part, f"{prefix}{name}.")
+            tensors |= more
+        return description, tensors
+
+    def rebuild(self, description: dict[str, Any], tensors: Tensors, prefix: str) -> Any:
+        logs = {name: tensors[prefix + name] for name in self.logs if prefix + name in tensors}
+        arrays = {name: tensors[prefix + name] for name in self.arrays}
+        _check(description["settings"], logs, arrays)
+        made = (self.cls.from_saved if issubclass(self.cls, _Restored) else self.cls)(
+            **_tuples(description["settings"]),
+            **{x: rebuild(description[x], tensors, f"{prefix}{x}.") for x in _in_file(self.parts)},
+            **arrays,
+            **{name.removeprefix("log_"): SavedLogs(x) for name, x in logs.items()},
+        )
+        # A constructor that only keeps its arguments would leave NumPy's arrays where JAX's were.
+        if any(isinstance(leaf, np.ndarray) for leaf in jax.tree.leaves(made)):
+            return jax.tree.map(lambda x: jnp.asarray(x) if isinstance(x, np.ndarray) else x, made)
+        return made
+
+    def contents(self, thing: Any) -> Any:
+        # `describe` would give up at a part that is code, and leave the rest unsigned.
+        names = {**_in_file([*self.logs, *self.arrays, *self.parts]), **self.settings}
+        return self.kind, _read(thing, names)
+
+
+def _in_file(attributes: Sequence[str]) -> dict[str, str]:
+    return {attribute.lstrip("_"): attribute for attribute in attributes}
+
+
+def _read(thing: Any, attributes: Mapping[str, str]) -> dict[str, Any]:
+    return {name: getattr(thing, attribute) for name, attribute in attributes.items()}
+
+
+def _require_same(thing: Any, again: Any) -> None:
     """Refuse to write a file from which the constructor would make something else."""
-    again = type(thing)(**saved, **{x.lstrip("_"): getattr(thing, x) for x in parts})
     (old, structure), (new, rebuilt) = map(jax.tree.flatten, (thing, again))
     same = (x is y or np.array_equal(x, y) for x, y in zip(old, new, strict=True))
     if structure != rebuilt or not all(same):

@@ -9,11 +9,13 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.tables import namespace, on_device
 from .._numerics.logspace import float_dtype
+from .._predictors.foreign import built_in
 from .._text.names import quote
 from .._text.tokens import PAD, as_batch, as_tokens
 from ._tokens import Ids, Speller, TooLong
 
 
+@built_in
 @final
 class ModelPredictor:
     """What `Model.as_predictor` returns. Call it outside `jit`.

@@ -15,6 +15,7 @@ from .._arguments.tables import TableLike
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.arrays import in_pieces
+from .._predictors.foreign import built_in
 from .._storage.saving import saved_as
 from ._least_squares import least_squares
 from ._points import PointEstimate, Points, as_points
@@ -34,26 +35,25 @@ class _AbstractRule(Module):
             The guesses, as `.mean`.
         """
         points = as_points(x, y, mask)
-        return PointEstimate(on_flat(lambda flat: _means(self, flat), points, points.y.shape[:-1]))
+        return PointEstimate(on_flat(self._means, points, points.y.shape[:-1]))
 
     @abc.abstractmethod
     def _one(self, points: Points) -> Array:
         """The guesses for one prompt."""
 
-
-@compiled
-def _means(rule: _AbstractRule, points: Points) -> Array:
-    with jax.default_matmul_precision("highest"):
+    @compiled
+    def _means(self, points: Points) -> Array:
         if not points.y.size:
             return points.y
         num, time, size = points.x.shape
         width = max(1, WORKING_ELEMENTS // (time * (size + 1) ** 2))
-        return in_pieces(
-            lambda ids: jax.vmap(rule._one)(Points(*(x[ids] for x in points))), num, width
-        )
+        each = jax.vmap(self._one)
+        with jax.default_matmul_precision("highest"):
+            return in_pieces(lambda ids: each(Points(*(x[ids] for x in points))), num, width)
 
 
 @saved_as("least-squares")
+@built_in
 @final
 class LeastSquares(_AbstractRule):
     """The weights of least squared error and, among those, of least norm."""
@@ -63,6 +63,7 @@ class LeastSquares(_AbstractRule):
 
 
 @saved_as("ridge", settings=["penalty"])
+@built_in
 @final
 class Ridge(_AbstractRule):
     """The weights of least summed squared error plus `penalty` times their squared norm.
@@ -90,15 +91,17 @@ class Ridge(_AbstractRule):
 
 
 @saved_as("averaging")
+@built_in
 @final
 class Averaging(_AbstractRule):
     """The weights are the mean of y x, which is right on average for standard normal x."""
 
     def _one(self, points: Points) -> Array:
-        return GradientDescent(1, 1.0)._one(points)
+        return _descent(points, 1, 1.0)
 
 
 @saved_as("gradient-descent", settings=["steps", "rate"])
+@built_in
 @final
 class GradientDescent(_AbstractRule):
     """So many steps from weights of 0, on half the mean squared error of the pairs so far.
@@ -115,24 +118,31 @@ class GradientDescent(_AbstractRule):
         self.steps, self.rate = count(steps, "steps"), positive(rate, "rate")
 
     def _one(self, points: Points) -> Array:
-        def step(sums: tuple[Array, Array, Array], point: Points) -> tuple[tuple, Array]:
-            (squares, products, seen), x = sums, jnp.where(point.mask, point.x, 0.0)
-            rate = self.rate / jnp.maximum(seen, 1)
-            weights = lax.fori_loop(
-                0, self.steps, lambda _, w: w + rate * (products - squares @ w), jnp.zeros_like(x)
-            )
-            after = (
-                squares + jnp.outer(x, x),
-                products + point.y * x,
-                jnp.where(point.mask, seen + 1, seen),
-            )
-            return after, point.x @ weights
+        return _descent(points, self.steps, self.rate)
 
-        zeros = jnp.zeros_like(points.x[0])
-        return lax.scan(step, (jnp.outer(zeros, zeros), zeros, zeros[0]), points)[1]
+
+def _descent(points: Points, steps: int, rate: float) -> Array:
+    """The gradient needs only the sums of x x and y x, so no point is read twice."""
+
+    def step(sums: tuple[Array, Array, Array], point: Points) -> tuple[tuple, Array]:
+        (squares, products, seen), x = sums, jnp.where(point.mask, point.x, 0.0)
+        size = rate / jnp.maximum(seen, 1)
+        weights = lax.fori_loop(
+            0, steps, lambda _, w: w + size * (products - squares @ w), jnp.zeros_like(x)
+        )
+        after = (
+            squares + jnp.outer(x, x),
+            products + point.y * x,
+            jnp.where(point.mask, seen + 1, seen),
+        )
+        return after, point.x @ weights
+
+    zeros = jnp.zeros_like(points.x[0])
+    return lax.scan(step, (jnp.outer(zeros, zeros), zeros, zeros[0]), points)[1]
 
 
 @saved_as("nearest-neighbours", settings=["neighbours"])
+@built_in
 @final
 class NearestNeighbours(_AbstractRule):
     """The mean y of the earlier points whose x is nearest, or of all while there are too few.

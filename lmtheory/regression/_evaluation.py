@@ -157,7 +157,10 @@ def _guesses(predictor: Any, points: Points) -> np.ndarray:
 def _require_blind(
     given: Callable[[Any], np.ndarray], means: np.ndarray, points: Points, name: str
 ) -> None:
-    """Refuse a predictor whose guesses move with each prompt's last y, which none may read."""
+    """Refuse a predictor whose guesses move with each prompt's last y, which none may read.
+
+    Training's check is stricter. A rule that is only scored may be random, or read later xs.
+    """
 
     def moves(y: Any) -> bool:
         gaps = np.abs(given(y) - means)

@@ -23,6 +23,7 @@ from .._arguments.tables import (
 )
 from .._numerics.draws import categorical
 from .._numerics.logspace import HIGHEST
+from .._predictors.foreign import built_in
 from ..extend import Reader, saved_as
 from ._normal import as_noise, finite, normal, root_of
 from ._prior import AbstractRegressionPrior
@@ -47,6 +48,7 @@ class _AbstractOneFamily(AbstractRegressionPrior):
 
 
 @saved_as("regression-gaussian", arrays=["mean", "_root", "noise"])
+@built_in
 @final
 class Gaussian(_AbstractOneFamily):
     """Normal weights, drawn afresh for every prompt. The posterior mean is ridge regression.
@@ -109,6 +111,7 @@ class Gaussian(_AbstractOneFamily):
 
 
 @saved_as("regression-pool", logs=["log_probs"], arrays=["weights", "noise"])
+@built_in
 @final
 class Pool(_AbstractOneFamily):
     """A fixed list of weight vectors. The posterior mean is the dMMSE of Raventós et al. (2023).
@@ -146,6 +149,7 @@ class Pool(_AbstractOneFamily):
 @saved_as(
     "regression-sparse", settings=["dimension", "nonzero"], logs=["log_uneven"], arrays=["noise"]
 )
+@built_in
 @final
 class Sparse(_AbstractOneFamily):
     """A few standard normal weights at uniformly drawn places, as in Garg et al. (2022).
@@ -209,6 +213,7 @@ class Sparse(_AbstractOneFamily):
 
 
 @saved_as("regression-mixture", logs=["log_probs"], parts=["priors"])
+@built_in
 @final
 class Mixture(AbstractRegressionPrior):
     """Each prompt comes from one of several priors, which may differ in their noise too.

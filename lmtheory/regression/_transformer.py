@@ -10,20 +10,24 @@ from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from .. import nn
-from .._arguments.limits import WORKING_ELEMENTS, check_size, count
+from .._arguments.limits import check_size, count
 from .._arguments.module import Module
 from .._arguments.tables import TableLike, is_traced
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.draws import as_key
-from .._storage import trees
-from .._storage.container import Tensors
-from .._storage.saving import Saved, saved_as
-from ..nn.internal import Edits, Hook, Matmul, Recorder, by_length, checked_edits, unhooked
+from .._predictors.foreign import built_in
+from .._storage.saving import ModelFormat, register
+from ..nn._inspection.editing import predict_edited
+from ..nn._models import sites as _sites
+from ..nn._models.forward import each_text, forward, logits
+from ..nn._models.layers import Hook, Matmul, unhooked
+from ..nn._models.sites import Edits, Recorder
+from ..nn._models.transformer import settings_of, shell
 from ._points import PointEstimate, Points, as_points
 
 
-@saved_as("regression-transformer")
+@built_in
 @final
 class Transformer(Module):
     """A causal transformer that reads x1, y1, x2, y2, ... and guesses each y at the place of its x.
@@ -82,6 +86,11 @@ class Transformer(Module):
         return (self.body.max_length + 1) // 2
 
     @property
+    def heads(self) -> int:
+        """The number of attention heads in each block."""
+        return self.body.heads
+
+    @property
     def sites(self) -> tuple[str, ...]:
         """The names of the activations that `run` can read and edit."""
         return self.body.sites
@@ -97,7 +106,7 @@ class Transformer(Module):
         Returns:
             The guesses, as `.mean`.
         """
-        points = self._checked(x, y, mask)
+        points = _checked(self, x, y, mask)
         return PointEstimate(on_flat(lambda flat: _means(self, flat), points, points.y.shape[:-1]))
 
     def run(
@@ -114,66 +123,73 @@ class Transformer(Module):
         Returns:
             What `predict` gives, and each site's activation, with two positions for each point.
         """
-        points, edits = self._checked(x, y, mask), checked_edits(edits, self.sites)
-        seen = Recorder(by_length(edits, 2 * points.mask.sum(axis=-1), 2 * points.mask.shape[-1]))
+        points = _checked(self, x, y, mask)
+        seen = Recorder(_by_length(_sites.checked(edits, self.sites), points))
         with jax.default_matmul_precision("highest"):
-            return PointEstimate(self._guesses(pairs(points), seen)), seen.cache
-
-    def _guesses(
-        self,
-        pairs: Float[Array, "*batch points dimension+1"],
-        hook: Hook = unhooked,
-        matmul: Matmul = jnp.matmul,
-    ) -> Float[Array, "*batch points"]:
-        pairs, body = pairs.astype(self.input_embedding.dtype), self.body
-        both = (
-            pairs[..., :-1] @ self.input_embedding[:-1],
-            pairs[..., -1:] @ self.input_embedding[-1:],
-        )
-        x = jnp.stack(both, axis=-2)
-        x = lax.collapse(x + lax.broadcast_to_rank(body.embedding, x.ndim), x.ndim - 3, x.ndim - 1)
-        return body._logits(body._forward(body._placed(x), hook, matmul)[0][..., ::2, :])[..., 0]
-
-    def _checked(self, x: Any, y: Any, mask: Any = None) -> Points:
-        points = as_points(x, y, mask, self.dimension)
-        if points.y.shape[-1] > self.max_points:
-            raise ValueError(
-                f"A prompt has {points.y.shape[-1]} points, and this model's max_points is "
-                f"{self.max_points}. Shorten it, or build a model with a larger max_points."
-            )
-        if not is_traced(points.mask) and np.any(~points.mask[..., :-1] & points.mask[..., 1:]):
-            raise ValueError("A transformer reads every position, so mask only a prompt's end.")
-        return points
-
-    def _describe(self) -> Saved:
-        return {"settings": self._settings()}, trees.named(self)
-
-    @classmethod
-    def _rebuild(cls, description: dict[str, Any], tensors: Tensors) -> "Transformer":
-        return trees.fill_weights(cls._shell(description["settings"], len(tensors)), tensors)
-
-    def _settings(self) -> dict[str, Any]:
-        return {"dimension": self.dimension, "body": self.body._settings()}
-
-    @classmethod
-    def _shell(cls, settings: dict[str, Any], num_tensors: int | None = None) -> "Transformer":
-        body = nn.Transformer._shell(settings["body"], num_tensors)  # It checks the sizes.
-        options = {
-            k: x for k, x in settings["body"].items() if k not in ("vocab_size", "max_length")
-        }
-        sizes = settings["dimension"], (body.max_length + 1) // 2
-        return eqx.filter_eval_shape(cls, *sizes, **options, key=random.key(0))
+            return PointEstimate(guesses(self, pairs(points.x, points.y), seen)), seen.cache
 
 
-def pairs(points: Points) -> Float[Array, "*batch points dimension+1"]:
-    return jnp.concatenate([points.x, points.y[..., None]], axis=-1)
+def pairs(x: Array, y: Array) -> Float[Array, "*batch points dimension+1"]:
+    return jnp.concatenate([x, y[..., None]], axis=-1)
+
+
+def guesses(
+    model: Transformer,
+    pairs: Float[Array, "*batch points dimension+1"],
+    hook: Hook = unhooked,
+    matmul: Matmul = jnp.matmul,
+) -> Float[Array, "*batch points"]:
+    body, embedding = model.body, model.input_embedding
+    pairs = pairs.astype(embedding.dtype)
+    x = jnp.stack([pairs[..., :-1] @ embedding[:-1], pairs[..., -1:] @ embedding[-1:]], axis=-2)
+    # From `[points, 2]` to the positions x1, y1, x2, ..., of which the even ones guess.
+    x = lax.collapse(x + lax.broadcast_to_rank(body.embedding, x.ndim), x.ndim - 3, x.ndim - 1)
+    return logits(body, forward(body, x, hook, matmul)[0][..., ::2, :])[..., 0]
 
 
 @compiled
 def _means(model: Transformer, points: Points) -> Array:
-    rows, body = 2 * points.y.shape[1], model.body
-    if not rows:
+    if not (rows := 2 * points.y.shape[1]):
         return points.y
-    size = max(1, WORKING_ELEMENTS // (rows * max(body.hidden, body.heads * rows, body.width)))
-    with jax.default_matmul_precision("highest"):
-        return lax.map(model._guesses, pairs(points), batch_size=size)
+    return each_text(model.body, lambda one: guesses(model, one), pairs(points.x, points.y), rows)
+
+
+@predict_edited.register
+def _(model: Transformer, edits: Edits, x: Any, y: Any, mask: Any) -> PointEstimate:
+    points = _checked(model, x, y, mask)  # Before compiling, while the lengths are known.
+    return _edited_means(model, _by_length(edits, points), points)
+
+
+@compiled
+def _edited_means(model: Transformer, edits: Edits, points: Points) -> PointEstimate:
+    return model.run(points.x, points.y, edits, mask=points.mask)[0]
+
+
+def _by_length(edits: Edits, points: Points) -> Edits:
+    return _sites.by_length(edits, 2 * points.mask.sum(axis=-1), 2 * points.mask.shape[-1])
+
+
+def _checked(model: Transformer, x: Any, y: Any, mask: Any) -> Points:
+    points = as_points(x, y, mask, model.dimension)
+    if points.y.shape[-1] > model.max_points:
+        raise ValueError(
+            f"A prompt has {points.y.shape[-1]} points, and this model's max_points is "
+            f"{model.max_points}. Shorten it, or build a model with a larger max_points."
+        )
+    if not is_traced(points.mask) and np.any(~points.mask[..., :-1] & points.mask[..., 1:]):
+        raise ValueError("A transformer reads every position, so mask only a prompt's end.")
+    return points
+
+
+def _settings(model: Transformer) -> dict[str, Any]:
+    return {"dimension": model.dimension, "body": settings_of(model.body)}
+
+
+def _shell(settings: dict[str, Any], num_tensors: int) -> Transformer:
+    body = shell(settings["body"], num_tensors)  # It checks the sizes.
+    options = {k: x for k, x in settings["body"].items() if k not in ("vocab_size", "max_length")}
+    sizes = settings["dimension"], (body.max_length + 1) // 2
+    return eqx.filter_eval_shape(Transformer, *sizes, **options, key=random.key(0))
+
+
+register(ModelFormat("regression-transformer", Transformer, _settings, _shell))

@@ -24,7 +24,7 @@ from .._text.labelled import require_same_tokens
 from .._text.tokens import as_corpus, lengths, pad_to
 from .._text.vocabulary import Text
 from ..nn import Transformer
-from ..nn.internal import greatest_norm, least_gap
+from ..nn._construction.separation import greatest_norm, least_gap
 from . import _responses
 from ._check import Assumption, Check, Term, make_check
 from ._responses import largest

@@ -16,6 +16,7 @@ from .._interface.wrapped import bare
 from .._language.language import Language
 from .._numerics.logspace import log_matmul
 from .._predictors.dirichlet import DirichletPredictor
+from .._predictors.foreign import built_in
 from .._predictors.predictor import Predictor
 from .._tasks.ngram import NGramTasks
 from .._text.batch import Batch
@@ -53,6 +54,7 @@ def markov_readers(pool: Language, alpha: float = 1.0) -> dict[str, Predictor]:
     }
 
 
+@built_in
 @final
 class _UnigramRetrieval(Module):
     bags: Language

@@ -16,7 +16,7 @@ from ..._arguments.tables import TableLike, as_known_table, check_shape
 from ..._text.batch import Batch
 from ..._text.tokens import as_tokens, repeat_last_row, screen
 from .._models.boltzmann import attended, boltzmann_head
-from .._models.layers import Attention
+from .._models.layers import Attention, Block, attend
 from .separation import as_points, greatest_norm, least_gap, positioned, unit
 
 MAX_SEQUENCES = 2**17
@@ -109,7 +109,9 @@ def _columns(
 ) -> Float[Array, "batch time width"]:
     clean, spoilt = screen(tokens, inputs.shape[1])
     z = inputs[jnp.arange(tokens.shape[1], dtype=jnp.int32)[None], clean]
-    rows = jnp.pad(z + head._apply(z)[0], ((0, 0), (1, 0), (0, 0)), constant_values=jnp.nan)
+    rows = jnp.pad(
+        attend(Block(head, None), z)[0], ((0, 0), (1, 0), (0, 0)), constant_values=jnp.nan
+    )
     return jnp.where(spoilt[..., None], jnp.nan, repeat_last_row(rows, clean))[:, 1:]
 
 

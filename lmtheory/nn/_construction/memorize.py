@@ -15,7 +15,8 @@ from ..._predictors.predictor import Predictor
 from ..._searches.histories import possible_histories
 from ..._text.tokens import PAD, lengths
 from .._models.boltzmann import attended, boltzmann_head
-from .._models.layers import Block
+from .._models.forward import placed, read_out
+from .._models.layers import Block, attend, feed
 from .._models.transformer import Transformer
 from .interpolate import along_line
 from .separation import greatest_norm, unit
@@ -192,7 +193,7 @@ def _context_ids(
     model: Transformer, started: Int[Array, "history time"], sizes: Int[Array, " history"]
 ) -> Float[Array, "history width"]:
     def last(history: tuple[Array, Array]) -> Array:
-        return model.blocks[0]._attend(model._embed(history[0]))[0][history[1]]
+        return attend(model.blocks[0], placed(model, model.embedding[history[0]]))[0][history[1]]
 
     row = started.shape[1] * max(started.shape[1], model.width)
     return lax.map(last, (started, sizes), batch_size=max(1, WORKING_ELEMENTS // row))
@@ -203,4 +204,4 @@ def _finish(
     model: Transformer, ids: Float[Array, "history width"]
 ) -> Float[Array, "history vocab"]:
     size = max(1, WORKING_ELEMENTS // len(ids))
-    return lax.map(lambda x: model._read_out(model.blocks[0]._feed(x)), ids, batch_size=size)
+    return lax.map(lambda x: read_out(model, feed(model.blocks[0], x)), ids, batch_size=size)

@@ -56,7 +56,8 @@ def paper_mapping(
     size, width = tokens.shape
     check_power(size, length, "sequences", "Lower the length.", MAX_SEQUENCES)
     printed = choice(constants, "constants", "printed", "corrected") == "printed"
-    r_min, r_max, eta = getattr(separation(tokens, length), constants)
+    found = separation(tokens, length)
+    r_min, r_max, eta = found.printed if printed else found.corrected
     if eta <= 0:
         raise ValueError("The printed eta = 2 alpha - beta is 0 here. Use constants='corrected'.")
     vocabulary = size if printed else size * length

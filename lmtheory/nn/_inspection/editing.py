@@ -1,8 +1,9 @@
 """A model with standing edits to its activations."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, final
+from typing import Any, Protocol, TypeVar, final, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,27 @@ from ..._arguments.tables import TableLike
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
 from ..._numerics.arrays import in_pieces
+from ..._predictors.foreign import built_in
 from ..._text.tokens import Tokens, lengths
 from .._models import sites as _sites
+from .._models.forward import checked_ids
 from .._models.sites import AnyLength, Edits
 from .._models.transformer import Transformer, texts_at_once
 
 T = TypeVar("T")
 
 
+@runtime_checkable
+class _Editable(Protocol):
+    """A transformer of `lt.nn` or of `lt.regression`, which this layer cannot import."""
+
+    @property
+    def sites(self) -> tuple[str, ...]: ...
+    @property
+    def heads(self) -> int: ...
+
+
+@built_in
 @final
 class Edited(Module):
     """A model that makes the same edits in every pass. See `edited`."""
@@ -66,14 +80,13 @@ class Edited(Module):
         Returns:
             The guesses, as `.mean`.
         """
-        x, y, mask = self.model._checked(x, y, mask)
-        edits = _sites.by_length(self.edits, 2 * mask.sum(axis=-1), 2 * mask.shape[-1])
-        return _guesses(self.model, edits, x, y, mask)
+        return predict_edited(self.model, self.edits, x, y, mask)
 
 
-@compiled
-def _guesses(model: Any, edits: Edits, x: Array, y: Array, mask: Array) -> Any:
-    return model.run(x, y, edits, mask=mask)[0]
+@functools.singledispatch
+def predict_edited(model: Any, edits: Edits, x: Any, y: Any, mask: Any) -> Any:
+    """`lt.regression` registers its transformer here."""
+    raise TypeError("predict is for a model of lt.regression. For text, call next_log_probs.")
 
 
 def _log_probs(model: Transformer, tokens: Array, log_probs: Array, cache: Any) -> Array:
@@ -87,7 +100,7 @@ def from_pass(
 ) -> T:
     """`read(plain model, tokens, log-probabilities, cache)`, which keeps the batch axes."""
     plain, edits = unedited(model)
-    ids = plain._checked(tokens)
+    ids = checked_ids(plain, tokens)
     at_once = texts_at_once(plain, ids.shape[-1], Execution())
     # A user's edit is promised the whole batch, as it may hold a value for each text.
     if not all(isinstance(edit, AnyLength) for edit in edits.values()):
@@ -132,7 +145,7 @@ def edited(model: Any, edits: Edits) -> Edited:
         # True
         ```
     """
-    new = _sites.checked(edits, _sites_of(model))
+    new = _sites.checked(edits, _plain(model).sites)
     if not isinstance(model, Edited):
         return Edited(model, new)
     both = {k: _in_turn(model.edits[k], new[k]) for k in new if k in model.edits}
@@ -157,9 +170,9 @@ def ablated(model: Any, block: int, head: int | Sequence[int]) -> Edited:
         # True
         ```
     """
-    sites = [site for site in _sites_of(model) if site.endswith(".z")]
-    plain = model.model if isinstance(model, Edited) else model
-    silent = np.zeros((len(sites), getattr(plain, "body", plain).heads), bool)
+    plain = _plain(model)
+    sites = [site for site in plain.sites if site.endswith(".z")]
+    silent = np.zeros((len(sites), plain.heads), bool)
     block = count(block, "block")
     heads = counts(head, "head") if np.ndim(head) else [count(head, "head")]
     for name, index, size in zip(("block", "head"), (block, max(heads)), silent.shape, strict=True):
@@ -186,10 +199,11 @@ def _composed(first: Callable[[Array], Any], then: Callable[[Array], Any], x: Ar
     return then(first(x))
 
 
-def _sites_of(model: Any) -> tuple[str, ...]:
-    if not hasattr(model, "sites"):
-        raise TypeError(f"model must be a Transformer, not a {type(model).__name__}.")
-    return model.sites
+def _plain(model: Any) -> _Editable:
+    plain = model.model if isinstance(model, Edited) else model
+    if not isinstance(plain, _Editable):
+        raise TypeError(f"model must be a Transformer, not a {type(plain).__name__}.")
+    return plain
 
 
 def unedited(model: Transformer | Edited) -> tuple[Transformer, Edits]:

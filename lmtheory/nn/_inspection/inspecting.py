@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from ..._arguments.limits import check_size
 from ..._arguments.tables import TableLike, namespace, on_device
 from ..._text.tokens import PAD, Tokens
+from .._models.forward import checked_ids, read_out
 from .._models.layers import inverse_size, spread
 from .._models.transformer import Transformer, streams
 from .editing import Edited, from_pass, unedited
@@ -88,7 +89,7 @@ def logit_lens(
 
 
 def _lens(model: Transformer, tokens: Array, log_probs: Array, cache: dict[str, Array]) -> Array:
-    return model._read_out(jnp.stack([cache[site] for site in streams(model)], axis=-3))
+    return read_out(model, jnp.stack([cache[site] for site in streams(model)], axis=-3))
 
 
 def head_contributions(
@@ -128,7 +129,7 @@ def _checked(
     model: Transformer | Edited, tokens: TableLike, copies: Callable[[Transformer], int]
 ) -> Tokens:
     plain = unedited(model)[0]
-    ids = plain._checked(tokens)
+    ids = checked_ids(plain, tokens)
     shape = *ids.shape[:-1], copies(plain), ids.shape[-1] + 1, plain.vocab_size
     check_size(shape, "The result", "Pass fewer sequences.")
     return ids

@@ -19,6 +19,7 @@ from ..._predictors.predictor import predictions, relative_entropy
 from ..._text.tokens import PAD, lengths, repeat_last_row, screen
 from ..._text.vocabulary import Text
 from .._models import sites as _sites
+from .._models.forward import checked_ids, last_stream, read_out
 from .._models.sites import Recorder
 from .._models.transformer import Transformer, texts_at_once
 from .._training.data import same_vocabulary
@@ -81,7 +82,7 @@ def patch(
         clean, corrupted = map(
             same_vocabulary(language, model.vocab_size).encode, (clean, corrupted)
         )
-    first, second = (model._checked(cast(Any, x)) for x in (clean, corrupted))
+    first, second = (checked_ids(model, cast(Any, x)) for x in (clean, corrupted))
     if first.shape != second.shape:
         raise ValueError(f"clean has shape {first.shape} and corrupted {second.shape}: unequal.")
     if not is_traced((first, second)) and (lengths(first) != lengths(second)).any():
@@ -196,15 +197,16 @@ def _patched(
                 chosen = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim + sweep.axis) == place
                 return jnp.where(chosen, source.cache[site], base.cache[site])
 
-            return measure(model._read_out(model._last(corrupted, hook)), own)
+            return measure(read_out(model, last_stream(model, corrupted, hook)), own)
 
         most = max(1, min(_AT_ONCE // base.cache["embed"].size, sweep.texts // len(clean)))
+        # A divisor, as a remainder would compile the pass a second time.
         at_once = max(n for n in range(1, most + 1) if len(places) % n == 0)
         return lax.map(one, places, batch_size=None if at_once == 1 else at_once)
 
     with jax.default_matmul_precision("highest"):
-        own = model._read_out(model._last(clean, source := Recorder()))
-        model._last(corrupted, base := Recorder())
+        own = read_out(model, last_stream(model, clean, source := Recorder()))
+        last_stream(model, corrupted, base := Recorder())
         return jnp.stack([block(f"blocks.{i}.{sweep.site}") for i in range(model.depth)])
 
 

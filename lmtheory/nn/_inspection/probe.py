@@ -8,7 +8,7 @@ from jaxtyping import ArrayLike, Bool, Float, Int
 from ..._arguments.limits import count, positive
 from ..._arguments.tables import TableLike, as_known_table, check_shape
 from ..._text.tokens import PAD, as_batch, as_tokens
-from .._construction.prefixes import branches, from_tokens, inferred, is_padding
+from .prefixes import branches, from_tokens, inferred, is_padding
 
 _FOLDS = 5
 _PENALTIES = np.r_[0.0, np.logspace(-6, 2, 9)]

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from ..._arguments.limits import choice, count, require
 from ..._arguments.tables import on_device
 from ..._language.language import Language
+from ..._predictors.parts import in_parts
 from ..._predictors.predictor import relative_entropy
 from ..._text.tokens import PAD, lengths
 from ..._text.vocabulary import Text
@@ -79,8 +80,10 @@ def steer(
     at_once = texts_at_once(model, ids.shape[1], language.execution)
 
     def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
-        parts = zip(*(_parts(x, at_once) for x in arrays), strict=True)
-        return np.concatenate([np.asarray(function(*x))[:, -1].astype(np.float64) for x in parts])
+        def read(part: np.ndarray) -> np.ndarray:
+            return np.asarray(function(*(x[part] for x in arrays)))[:, -1].astype(np.float64)
+
+        return in_parts(read, len(arrays[0]), at_once)
 
     log_p = last_rows(language.next_log_probs, ids)
     going_on = (log_p > -np.inf).any(axis=1)
@@ -98,8 +101,9 @@ def steer(
         )
     rng = np.random.default_rng(count(seed, "seed"))
     order = rng.permutation(len(ids))
+    # One cycle through all the texts, so that none is paired with itself.
     other = np.roll(order, 1)[np.argsort(order)]
-    last, covariance = _stream(model, _parts(ids, at_once), depth)
+    last, covariance = _stream(model, np.split(ids, range(at_once, len(ids), at_once)), depth)
     wanted = beliefs[other] - (last @ probe.weights + probe.bias)
     directions = covariance @ probe.weights if move == "likeliest" else probe.weights
     # Beliefs sum to 1, so the probe has a direction fewer than it has columns.
@@ -115,10 +119,6 @@ def steer(
     plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, shift @ rotation))
     laws = plain, *others, plain[other]
     return Steering(*(float(relative_entropy(log_p[other], log_q).mean()) for log_q in laws))
-
-
-def _parts(array: np.ndarray, size: int) -> list[np.ndarray]:
-    return np.split(array, range(size, len(array), size))
 
 
 def _stream(

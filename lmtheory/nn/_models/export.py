@@ -9,7 +9,7 @@ import numpy as np
 from ..._arguments.limits import require
 from ..._text.vocabulary import Vocabulary
 from .layers import NORM_EPSILON, ROTARY_BASE
-from .transformer import Transformer
+from .transformer import Transformer, settings_of
 
 _START = "<start>"
 
@@ -27,7 +27,7 @@ def to_transformers(model: Transformer) -> Any:
         An `ArceeForCausalLM`, which is that architecture exactly. `save_pretrained` saves it.
     """
     require(model, Transformer, "model")
-    settings = model._settings()
+    settings = settings_of(model)
     for name, wanted in (("variant", "standard"), ("positions", "rotary")):
         if settings[name] != wanted:
             raise ValueError(
@@ -58,8 +58,8 @@ def to_transformers(model: Transformer) -> Any:
     }
     with torch.random.fork_rng(devices=[]):  # Its random first weights must not use the user's.
         network: Any = transformers.ArceeForCausalLM(transformers.ArceeConfig(**options))
-    network.to(getattr(torch, settings["dtype"]))
-    network.load_state_dict({k: torch.tensor(np.asarray(x)) for k, x in _weights(model).items()})
+    weights = {name: torch.tensor(np.asarray(x)) for name, x in _weights(model).items()}
+    network.to(weights["lm_head.weight"].dtype).load_state_dict(weights)
     network.generation_config.suppress_tokens = [model.vocab_size]
     return network.eval()
 

@@ -60,61 +60,6 @@ class Attention(Module):
         """
         return self.query, self.key, self.value, self.output
 
-    def _apply(
-        self,
-        x: Float[Array, "*batch time width"],
-        cache: Cache | None = None,
-        start: Int[Array, ""] | int = 0,
-        matmul: Matmul = jnp.matmul,
-    ) -> tuple[Float[Array, "*batch time width"], Cache]:
-        """The update and the cache, for `x` from position `start` on."""
-        return self._mix(self._project(x, matmul), cache, start, matmul, unhooked)
-
-    def _project(
-        self, x: Float[Array, "*batch width"], matmul: Matmul
-    ) -> Float[Array, "*batch qkv"]:
-        return matmul(x, jnp.concatenate([self.query, self.key, self.value], axis=1))
-
-    def _mix(
-        self,
-        projected: Float[Array, "*batch time qkv"],
-        cache: Cache | None,
-        start: Int[Array, ""] | int,
-        matmul: Matmul,
-        hook: Hook,
-    ) -> tuple[Float[Array, "*batch time width"], Cache]:
-        positions = start + jnp.arange(projected.shape[-2], dtype=jnp.int32)
-        inner = self.key.shape[-1]
-        queries, keys, values = (
-            hook(name, x.reshape(*x.shape[:-1], self.heads, inner // self.heads)).swapaxes(-2, -3)
-            for name, x in zip("qkv", jnp.split(projected, 3, axis=-1), strict=True)
-        )
-        if self.rotary:
-            queries, keys = _rotate(queries, positions), _rotate(keys, positions)
-        if self.scaled:
-            queries = queries / math.sqrt(queries.shape[-1])
-        if cache is not None:
-            keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=-2)
-            values = lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=-2)
-        # jax.nn.dot_product_attention would run its softmax in float32.
-        scores = matmul(queries, keys.mT)
-        earlier = jnp.arange(keys.shape[-2], dtype=jnp.int32)[None] <= positions[:, None]
-
-        def causal(name: str, x: Array, fill: float) -> Array:
-            """No edit lets a position see a later one, or the padding would change the answer."""
-            edited = hook(name, x)
-            return x if edited is x else jnp.where(spread(earlier, x), edited, fill)
-
-        scores = causal("scores", jnp.where(spread(earlier, scores), scores, -jnp.inf), -jnp.inf)
-        pattern = causal("pattern", jax.nn.softmax(scores), 0.0)
-        mixed = hook("z", matmul(pattern, values).swapaxes(-2, -3))
-        return matmul(mixed.reshape(*projected.shape[:-1], inner), self.output), Cache(keys, values)
-
-    def _empty_cache(self, batch: int, positions: int) -> Cache:
-        size = self.key.shape[-1] // self.heads
-        zeros = jnp.zeros((batch, self.heads, positions, size), self.key.dtype)
-        return Cache(zeros, zeros)
-
 
 @final
 class FeedForward(Module):
@@ -126,13 +71,7 @@ class FeedForward(Module):
     second_bias: Float[Array, " out"]
 
     def __call__(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch out"]:
-        return self._apply(x, jnp.matmul)
-
-    def _apply(
-        self, x: Float[Array, "*batch width"], matmul: Matmul, hook: Hook = unhooked
-    ) -> Float[Array, "*batch out"]:
-        hidden = hook("mlp_post", jax.nn.relu(matmul(x, self.first) + spread(self.first_bias, x)))
-        return matmul(hidden, self.second) + spread(self.second_bias, x)
+        return _relu_layer(self, x, unhooked, jnp.matmul)
 
     def hidden_matrices(self) -> tuple[Array, ...]:
         """The weights for which the default optimiser of `train` uses Muon.
@@ -185,33 +124,94 @@ class Block(Module):
     attention_gain: Float[Array, " width"] | None = None
     feed_forward_gain: Float[Array, " width"] | None = None
 
-    def _attend(
-        self,
-        x: Float[Array, "*batch time width"],
-        cache: Cache | None = None,
-        start: Int[Array, ""] | int = 0,
-        matmul: Matmul = jnp.matmul,
-        hook: Hook = unhooked,
-        projected: Float[Array, "*batch time qkv"] | None = None,
-    ) -> tuple[Float[Array, "*batch time width"], Cache]:
-        """`projected` is `_project(x)`, from a caller that has a cheaper way to find it."""
-        x = hook("resid_pre", x)
-        projected = self._project(x, matmul) if projected is None else projected
-        update, cache = self.attention._mix(projected, cache, start, matmul, hook)
-        return hook("resid_mid", x + hook("attn_out", update)), cache
 
-    def _project(
-        self, x: Float[Array, "*batch width"], matmul: Matmul
-    ) -> Float[Array, "*batch qkv"]:
-        return self.attention._project(normalize(x, self.attention_gain), matmul)
+def attend(
+    block: Block,
+    x: Float[Array, "*batch time width"],
+    hook: Hook = unhooked,
+    matmul: Matmul = jnp.matmul,
+    cache: Cache | None = None,
+    start: Int[Array, ""] | int = 0,
+    projected: Float[Array, "*batch time qkv"] | None = None,
+) -> tuple[Float[Array, "*batch time width"], Cache]:
+    """The first half of a block, for `x` from position `start` on: the stream, and the cache.
 
-    def _feed(
-        self, x: Float[Array, "*batch width"], matmul: Matmul = jnp.matmul, hook: Hook = unhooked
-    ) -> Float[Array, "*batch width"]:
-        if self.feed_forward is not None:
-            read = normalize(x, self.feed_forward_gain)
-            x = x + hook("mlp_out", self.feed_forward._apply(read, matmul, hook))
-        return hook("resid_post", x)
+    `projected` is `project(block, x)`, from a caller that has a cheaper way to find it.
+    """
+    x = hook("resid_pre", x)
+    projected = project(block, x, matmul) if projected is None else projected
+    update, cache = _mix(block.attention, projected, hook, matmul, cache, start)
+    return hook("resid_mid", x + hook("attn_out", update)), cache
+
+
+def feed(
+    block: Block,
+    x: Float[Array, "*batch width"],
+    hook: Hook = unhooked,
+    matmul: Matmul = jnp.matmul,
+) -> Float[Array, "*batch width"]:
+    """The second half of a block, which treats each position alone."""
+    if block.feed_forward is not None:
+        read = normalize(x, block.feed_forward_gain)
+        x = x + hook("mlp_out", _relu_layer(block.feed_forward, read, hook, matmul))
+    return hook("resid_post", x)
+
+
+def project(
+    block: Block, x: Float[Array, "*batch width"], matmul: Matmul
+) -> Float[Array, "*batch qkv"]:
+    """The queries, keys and values side by side, from one product."""
+    layer, read = block.attention, normalize(x, block.attention_gain)
+    return matmul(read, jnp.concatenate([layer.query, layer.key, layer.value], axis=1))
+
+
+def empty_cache(layer: Attention, batch: int, positions: int) -> Cache:
+    size = layer.key.shape[-1] // layer.heads
+    zeros = jnp.zeros((batch, layer.heads, positions, size), layer.key.dtype)
+    return Cache(zeros, zeros)
+
+
+def _mix(
+    layer: Attention,
+    projected: Float[Array, "*batch time qkv"],
+    hook: Hook,
+    matmul: Matmul,
+    cache: Cache | None,
+    start: Int[Array, ""] | int,
+) -> tuple[Float[Array, "*batch time width"], Cache]:
+    positions = start + jnp.arange(projected.shape[-2], dtype=jnp.int32)
+    inner = layer.key.shape[-1]
+    queries, keys, values = (
+        hook(name, x.reshape(*x.shape[:-1], layer.heads, inner // layer.heads)).swapaxes(-2, -3)
+        for name, x in zip("qkv", jnp.split(projected, 3, axis=-1), strict=True)
+    )
+    if layer.rotary:
+        queries, keys = _rotate(queries, positions), _rotate(keys, positions)
+    if layer.scaled:
+        queries = queries / math.sqrt(queries.shape[-1])
+    if cache is not None:
+        keys = lax.dynamic_update_slice_in_dim(cache.keys, keys, start, axis=-2)
+        values = lax.dynamic_update_slice_in_dim(cache.values, values, start, axis=-2)
+    # jax.nn.dot_product_attention would run its softmax in float32.
+    scores = matmul(queries, keys.mT)
+    earlier = jnp.arange(keys.shape[-2], dtype=jnp.int32)[None] <= positions[:, None]
+
+    def causal(name: str, x: Array, fill: float) -> Array:
+        """No edit lets a position see a later one, or the padding would change the answer."""
+        edited = hook(name, x)
+        return x if edited is x else jnp.where(spread(earlier, x), edited, fill)
+
+    scores = causal("scores", jnp.where(spread(earlier, scores), scores, -jnp.inf), -jnp.inf)
+    pattern = causal("pattern", jax.nn.softmax(scores), 0.0)
+    mixed = hook("z", matmul(pattern, values).swapaxes(-2, -3))
+    return matmul(mixed.reshape(*projected.shape[:-1], inner), layer.output), Cache(keys, values)
+
+
+def _relu_layer(
+    layer: FeedForward, x: Float[Array, "*batch width"], hook: Hook, matmul: Matmul
+) -> Float[Array, "*batch out"]:
+    hidden = hook("mlp_post", jax.nn.relu(matmul(x, layer.first) + spread(layer.first_bias, x)))
+    return matmul(hidden, layer.second) + spread(layer.second_bias, x)
 
 
 def normalize(

@@ -1,7 +1,5 @@
 """Drawing from a transformer, with the keys and values of earlier tokens kept."""
 
-from typing import Any, Protocol
-
 import jax
 import jax.numpy as jnp
 from jax import lax, random
@@ -12,27 +10,12 @@ from ..._arguments.tables import is_traced, namespace
 from ..._execution.compiling import compiled
 from ..._numerics.draws import as_key, categorical
 from ..._text.tokens import PAD, Tokens, lengths, screen
-from .layers import Block, Cache
-
-
-class Decoder(Protocol):
-    """What sampling needs of a `Transformer`."""
-
-    @property
-    def blocks(self) -> tuple[Block, ...]: ...
-    @property
-    def max_length(self) -> int: ...
-    @property
-    def vocab_size(self) -> int: ...
-    def _embed(self, ids: Array, start: Any, /) -> Array: ...
-    def _forward(
-        self, x: Array, *, caches: list[Cache], start: Any
-    ) -> tuple[Array, list[Cache]]: ...
-    def _read_out(self, x: Array, /) -> Array: ...
+from .forward import AbstractDecoder, forward, read_out
+from .layers import Cache, empty_cache
 
 
 def sample(
-    model: Decoder,
+    model: AbstractDecoder,
     key: PRNGKeyArray,
     num: int,
     length: int,
@@ -66,7 +49,7 @@ def sample(
 
 @compiled
 def _sample(
-    model: Decoder,
+    model: AbstractDecoder,
     key: PRNGKeyArray,
     prompts: Int[Array, "num time"],
     shortest: int,
@@ -79,22 +62,28 @@ def _sample(
     prompts, spoilt = screen(prompts, model.vocab_size)
     text = jnp.pad(prompts, ((0, 0), (1, length)), constant_values=PAD)  # With the start token.
 
+    def read(ids: Array, caches: list[Cache], start: Array | int) -> tuple[Array, list[Cache]]:
+        with jax.default_matmul_precision("highest"):
+            x, caches = forward(model, model.embedding[ids], caches=caches, start=start)
+            return read_out(model, x[:, -1]), caches
+
     def choose(log_probs: Float[Array, "num vocab"], place: Int[Array, ""]) -> Int[Array, " num"]:
         if temperature == 0:
             drawn = lax.argmax(log_probs, 1, jnp.int32)
         else:
             keys = random.split(random.fold_in(key, place), num)
+            # The best token stays at 0, or a temperature that rounds to 0 would give NaN.
             below = log_probs - log_probs.max(axis=1, keepdims=True)
             drawn = jax.vmap(categorical)(keys, jnp.where(below == 0, 0.0, below / temperature))
         return jnp.where(text[:, place] == PAD, drawn, text[:, place])
 
     def step(carry: tuple[Array, list[Cache]], place: Array) -> tuple[tuple, Array]:
-        log_probs, caches = _read(model, carry[0][:, None], carry[1], place)
+        log_probs, caches = read(carry[0][:, None], carry[1], place)
         token = choose(log_probs, place + 1)
         return (token, caches), token
 
-    caches = [block.attention._empty_cache(num, longest + length) for block in model.blocks]
-    log_probs, caches = _read(model, text[:, : shortest + 1], caches, 0)
+    caches = [empty_cache(block.attention, num, longest + length) for block in model.blocks]
+    log_probs, caches = read(text[:, : shortest + 1], caches, 0)
     first = choose(log_probs, jnp.int32(shortest + 1))
     places = jnp.arange(shortest + 1, longest + length, dtype=jnp.int32)
     tokens = jnp.concatenate([first[:, None], lax.scan(step, (first, caches), places)[1].T], axis=1)
@@ -104,14 +93,3 @@ def _sample(
         earlier = jnp.cumsum(tokens == eos, axis=1) > (tokens == eos).astype(int)
         over = over | earlier | jnp.any(prompts == eos, axis=1, keepdims=True)
     return jnp.where(over, PAD, tokens)
-
-
-def _read(
-    model: Decoder,
-    ids: Int[Array, "num time"],
-    caches: list[Cache],
-    start: Int[Array, ""] | int,
-) -> tuple[Float[Array, "num vocab"], list[Cache]]:
-    with jax.default_matmul_precision("highest"):
-        x, caches = model._forward(model._embed(ids, start), caches=caches, start=start)
-        return model._read_out(x[:, -1]), caches

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from ..._arguments.tables import is_traced, namespace, on_device
+from ..._predictors.foreign import shape_of
 from ..._text.names import quote, suggest
 from .layers import Block
 
@@ -104,7 +105,7 @@ class _ByLength(eqx.Module):
 
     def __call__(self, activation: Array) -> Any:
         edited = self.function(activation)
-        if edited is activation or getattr(edited, "shape", None) != activation.shape:
+        if edited is activation or shape_of(edited) != activation.shape:
             return edited  # It only looks, or `Recorder` refuses it.
         xp = namespace(activation, edited, self.rows)
         rows = self.rows.reshape(self.rows.shape + (1,) * (activation.ndim - self.rows.ndim))
@@ -145,8 +146,7 @@ class Recorder:
     def __call__(self, site: str, activation: Array) -> Array:
         if site in self._edits:
             edited = self._edits[site](activation)
-            if getattr(edited, "shape", None) != activation.shape:
-                found = getattr(edited, "shape", f"a {type(edited).__name__}")
+            if (found := shape_of(edited)) != activation.shape:
                 raise ValueError(
                     f"The edit at {site} must keep the shape {activation.shape}, but returned "
                     f"{found}. An edit sees the whole batch, with a first row for the start token."

@@ -8,37 +8,27 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, random
+from jax import random
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._arguments.limits import (
     MAX_ELEMENTS,
-    WORKING_ELEMENTS,
     check_size,
     choice,
     count,
     positive,
     require_float64,
 )
-from ..._arguments.module import Module
-from ..._arguments.tables import (
-    TableLike,
-    is_traced,
-    on_device,
-)
+from ..._arguments.tables import TableLike, is_traced, on_device
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
 from ..._numerics.draws import as_key
-from ..._storage import trees
-from ..._storage.container import Tensors
-from ..._storage.saving import Saved, saved_as
+from ..._predictors.foreign import built_in
+from ..._storage.saving import ModelFormat, register
 from ..._text.batch import Batch, bucket
 from ..._text.tokens import (
-    PAD,
     Tokens,
-    as_batch,
-    as_tokens,
     lengths,
     pad_to,
     repeat_last_row,
@@ -46,7 +36,8 @@ from ..._text.tokens import (
 )
 from . import sampling as _sampling
 from . import sites as _sites
-from .layers import Attention, Block, Cache, FeedForward, Hook, Matmul, normalize, spread, unhooked
+from .forward import AbstractDecoder, checked_ids, each_text, last_stream, read_out
+from .layers import Attention, Block, FeedForward
 from .sites import Edits, Recorder
 
 _TENSORS_IN_A_BLOCK = 4
@@ -54,9 +45,9 @@ _TENSORS_IN_A_BLOCK = 4
 Rows = Callable[["Transformer", Int[Array, " time"]], Array]
 
 
-@saved_as("transformer")
+@built_in
 @final
-class Transformer(Module):
+class Transformer(AbstractDecoder):
     """A causal transformer, and a `Predictor`.
 
     It reads a start token and then up to `max_length` tokens. Methods take ids `[..., time]`
@@ -87,15 +78,6 @@ class Transformer(Module):
         # (4, 3)
         ```
     """
-
-    embedding: Float[Array, "vocab+1 width"]
-    position_embedding: Float[Array, "max_length+1 width"] | None
-    blocks: tuple[Block, ...]
-    output_gain: Float[Array, " width"] | None
-    unembedding: Float[Array, "width vocab"]
-    max_length: int = eqx.field(static=True)
-    positions: str = eqx.field(static=True)
-    token_radius: float = eqx.field(static=True)
 
     def __init__(
         self,
@@ -180,27 +162,6 @@ class Transformer(Module):
         self.output_gain = gain()
 
     @property
-    def vocab_size(self) -> int:
-        return self.unembedding.shape[-1]
-
-    @property
-    def width(self) -> int:
-        return self.unembedding.shape[-2]
-
-    @property
-    def depth(self) -> int:
-        return len(self.blocks)
-
-    @property
-    def heads(self) -> int:
-        return self.blocks[0].attention.heads
-
-    @property
-    def hidden(self) -> int:
-        layer = self.blocks[0].feed_forward
-        return 0 if layer is None else layer.first_bias.shape[-1]
-
-    @property
     def sites(self) -> tuple[str, ...]:
         """The names of the activations that `run` can read and edit, in the order of the pass."""
         return _sites.sites(self.blocks)
@@ -233,7 +194,7 @@ class Transformer(Module):
             # (4, 4, 8) 0.0
             ```
         """
-        ids, edits = self._checked(tokens), _sites.checked(edits, self.sites)
+        ids, edits = checked_ids(self, tokens), _sites.checked(edits, self.sites)
         rows = ids.shape[-1] + 1
         shape = *ids.shape[:-1], cache_size(self, rows)
         check_size(shape, "The cache", "Pass fewer sequences.")
@@ -250,7 +211,7 @@ class Transformer(Module):
         Returns:
             Row t follows the first t tokens.
         """
-        return self._rows(_log_probs, self._checked(tokens), self.vocab_size)
+        return self._rows(_log_probs, checked_ids(self, tokens), self.vocab_size)
 
     def activations(self, tokens: TableLike) -> Float[Array, "*batch depth+1 time+1 width"]:
         """The residual stream before the first block and after each, in rows like `beliefs`.
@@ -261,7 +222,7 @@ class Transformer(Module):
         Returns:
             `[..., depth + 1, time + 1, width]`.
         """
-        rows = self._rows(_activations, self._checked(tokens), (self.depth + 1) * self.width)
+        rows = self._rows(_activations, checked_ids(self, tokens), (self.depth + 1) * self.width)
         return jnp.moveaxis(rows, -3, -2)
 
     def attention_patterns(
@@ -275,7 +236,7 @@ class Transformer(Module):
         Returns:
             `[..., depth, head, time + 1, time + 1]`.
         """
-        ids = self._checked(tokens)
+        ids = checked_ids(self, tokens)
         size = ids.shape[-1] + 1
         rows = self._rows(_patterns, ids, self.depth * self.heads * size)[..., :size]
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, size - rows.shape[-1])])
@@ -304,82 +265,13 @@ class Transformer(Module):
         Returns:
             The new tokens.
         """
-        return _sampling.sample(self, key, num, length, self._checked(prompt), temperature, eos)
-
-    def _embed(
-        self, ids: Int[Array, "*batch time"], start: Int[Array, ""] | int = 0
-    ) -> Float[Array, "*batch time width"]:
-        """The input map. -1 reads the start token, also as padding, which no real row sees."""
-        return self._placed(self.embedding[ids], start)
-
-    def _placed(
-        self, x: Float[Array, "*batch time width"], start: Int[Array, ""] | int = 0
-    ) -> Float[Array, "*batch time width"]:
-        places = start + jnp.arange(x.shape[-2], dtype=jnp.int32)
-        if self.position_embedding is not None:
-            return x + spread(self.position_embedding[places], x)
-        if self.positions == "paper":
-            return x + spread(2 * self.token_radius * (places[:, None] + 1).astype(x.dtype), x)
-        return x
-
-    def _forward(
-        self,
-        x: Float[Array, "*batch time width"],
-        hook: Hook = unhooked,
-        matmul: Matmul = jnp.matmul,
-        caches: list[Cache] | None = None,
-        start: Int[Array, ""] | int = 0,
-        projected: Array | None = None,
-    ) -> tuple[Float[Array, "*batch time width"], list[Cache]]:
-        """The one pass through the blocks, which scoring, editing, sampling and training share."""
-        x, kept = hook("embed", x), []
-        for i, block in enumerate(self.blocks):
-
-            def here(name: str, activation: Array, i: int = i) -> Array:
-                return hook(f"blocks.{i}.{name}", activation)
-
-            x, cache = block._attend(
-                x, caches[i] if caches else None, start, matmul, here, projected
-            )
-            x, projected = block._feed(x, matmul, here), None
-            kept.append(cache)
-        return x, kept
-
-    def _last(
-        self, tokens: Int[Array, "*batch time"], hook: Hook = unhooked, matmul: Matmul = jnp.matmul
-    ) -> Float[Array, "*batch time+1 width"]:
-        """The residual stream after the last block."""
-        widths = [(0, 0)] * (tokens.ndim - 1) + [(1, 0)]
-        ids, projected = jnp.pad(tokens, widths, constant_values=PAD), None
-        # The first block can project each token once, however often it occurs. It would then miss
-        # an edit to the stream, so no hooked pass does this.
-        unplaced = self.positions in ("rotary", "none")
-        if hook is unhooked and unplaced and len(self.embedding) < ids.size:
-            projected = self.blocks[0]._project(self.embedding, matmul)[ids]
-        return self._forward(self._embed(ids), hook, matmul, projected=projected)[0]
-
-    def _logits(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return normalize(x, self.output_gain) @ self.unembedding
-
-    def _read_out(self, x: Float[Array, "*batch width"]) -> Float[Array, "*batch vocab"]:
-        return jax.nn.log_softmax(self._logits(x))
-
-    def _checked(self, tokens: TableLike) -> Tokens:
-        if self.embedding.ndim != 2:
-            raise ValueError("These are several stacked models. Call them under eqx.filter_vmap.")
-        ids = as_tokens(as_batch(tokens), self.vocab_size)
-        longest = ids.shape[-1] if is_traced(ids) else int(lengths(ids).max(initial=0))
-        if longest > self.max_length:
-            raise ValueError(
-                f"A sequence has {longest} tokens, and this model's max_length is "
-                f"{self.max_length}. Shorten it, or build a model with a larger max_length."
-            )
-        return ids
+        return _sampling.sample(self, key, num, length, checked_ids(self, prompt), temperature, eos)
 
     def _rows(self, kernel: Rows, ids: Tokens, row_size: int) -> Array:
         """A kernel's results `[*batch, time + 1, ...]`."""
         time = ids.shape[-1]
         check_size((*ids.shape[:-1], time + 1, row_size), "The result", "Pass fewer sequences.")
+        # Few lengths, to share programs, but none that passes the table of learned positions.
         read = min(time if is_traced(ids) else bucket(time), self.max_length)
         batch = Batch(pad_to(ids[..., :read], read), exact_length=True)
         batch.length = min(time, read)
@@ -388,53 +280,56 @@ class Transformer(Module):
             rows = np.take(np.asarray(rows), np.arange(time + 1), ids.ndim - 1, mode="clip")
         return on_device(rows)
 
-    def _describe(self) -> Saved:
-        return {"settings": self._settings()}, trees.named(self)
 
-    @classmethod
-    def _rebuild(cls, description: dict[str, Any], tensors: Tensors) -> "Transformer":
-        return trees.fill_weights(cls._shell(description["settings"], len(tensors)), tensors)
+def settings_of(model: Transformer) -> dict[str, Any]:
+    """The arguments that would build a model of this shape."""
+    if model.embedding.ndim != 2:
+        raise ValueError("These are several stacked models. Save them one at a time.")
+    attention = model.blocks[0].attention
+    settings = {
+        "vocab_size": model.vocab_size,
+        "max_length": model.max_length,
+        "width": model.width,
+        "depth": model.depth,
+        "heads": model.heads,
+        "variant": "standard" if attention.scaled else "paper",
+        "positions": model.positions,
+        "head_size": attention.key.shape[1] // model.heads,
+        "hidden": model.hidden,
+        "token_radius": model.token_radius,
+        "dtype": model.embedding.dtype.name,
+    }
+    if jax.tree.structure(shell(settings)) != jax.tree.structure(model):
+        raise TypeError("This model's layers were replaced by others, and files hold no code.")
+    return settings
 
-    def _settings(self) -> dict[str, Any]:
-        if self.embedding.ndim != 2:
-            raise ValueError("These are several stacked models. Save them one at a time.")
-        block, sizes = self.blocks[0], ("vocab_size", "max_length", "width", "depth", "heads")
-        settings = {name: getattr(self, name) for name in sizes} | {
-            "variant": "standard" if block.attention.scaled else "paper",
-            "positions": self.positions,
-            "head_size": block.attention.key.shape[1] // self.heads,
-            "hidden": self.hidden,
-            "token_radius": self.token_radius,
-            "dtype": self.embedding.dtype.name,
-        }
-        if jax.tree.structure(self._shell(settings)) != jax.tree.structure(self):
-            raise TypeError("This model's layers were replaced by others, and files hold no code.")
-        return settings
 
-    @classmethod
-    def _shell(cls, settings: dict[str, Any], num_tensors: int | None = None) -> "Transformer":
-        """A model with shapes in place of weights, which a file must have the tensors to fill."""
-        depth = count(settings["depth"], "depth", 1)
-        if num_tensors is not None and depth * _TENSORS_IN_A_BLOCK > num_tensors:
-            raise ValueError(f"It has too few tensors for {depth} blocks.")
-        if count(settings["max_length"], "max_length") > MAX_ELEMENTS:
-            raise ValueError(f"max_length is above the limit in a file, {MAX_ELEMENTS:,}.")
-        if choice(settings["dtype"], "dtype", "float32", "float64") == "float64":
-            require_float64("This model")
-        return eqx.filter_eval_shape(cls, **settings, key=jax.random.key(0))
+def shell(settings: dict[str, Any], num_tensors: int | None = None) -> Transformer:
+    """A model with shapes in place of weights, which a file must have the tensors to fill."""
+    depth = count(settings["depth"], "depth", 1)
+    if num_tensors is not None and depth * _TENSORS_IN_A_BLOCK > num_tensors:
+        raise ValueError(f"It has too few tensors for {depth} blocks.")
+    if count(settings["max_length"], "max_length") > MAX_ELEMENTS:
+        raise ValueError(f"max_length is above the limit in a file, {MAX_ELEMENTS:,}.")
+    if choice(settings["dtype"], "dtype", "float32", "float64") == "float64":
+        require_float64("This model")
+    return eqx.filter_eval_shape(Transformer, **settings, key=jax.random.key(0))
+
+
+register(ModelFormat("transformer", Transformer, settings_of, shell))
 
 
 def _log_probs(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    return model._read_out(model._last(tokens))
+    return read_out(model, last_stream(model, tokens))
 
 
 def _activations(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    model._last(tokens, seen := Recorder())
+    last_stream(model, tokens, seen := Recorder())
     return jnp.stack([seen.cache[site] for site in streams(model)], axis=1)
 
 
 def _patterns(model: Transformer, tokens: Int[Array, " time"]) -> Array:
-    model._last(tokens, seen := Recorder())
+    last_stream(model, tokens, seen := Recorder())
     return jnp.moveaxis(jnp.stack([x for site, x in seen.cache.items() if "pattern" in site]), 2, 0)
 
 
@@ -457,8 +352,8 @@ def _run(model: Transformer, tokens: Array, edits: Edits) -> tuple[Array, dict[s
     batch, time = tokens.shape[:-1], tokens.shape[-1]
     clean, spoilt = screen(tokens.reshape(math.prod(batch), time), model.vocab_size)
     with jax.default_matmul_precision("highest"):
-        last = model._last(clean.reshape(tokens.shape), seen := Recorder(edits))
-        return _tidied((model._read_out(last), seen.cache), clean, spoilt, batch)
+        last = last_stream(model, clean.reshape(tokens.shape), seen := Recorder(edits))
+        return _tidied((read_out(model, last), seen.cache), clean, spoilt, batch)
 
 
 _run_compiled = compiled(_run)
@@ -479,13 +374,8 @@ def _tidied(results: tuple, clean: Array, spoilt: Array, batch: tuple[int, ...])
 
 @compiled
 def _over_batch(model: Transformer, kernel: Rows, tokens: Int[Array, "batch time"]) -> Array:
-    """A few sequences at a time, since a memoriser has a ReLU unit for every history."""
     clean, spoilt = screen(tokens, model.vocab_size)
-    rows = tokens.shape[1] + 1
-    widest = max(model.hidden, model.heads * rows, model.width)
-    size = max(1, WORKING_ELEMENTS // (rows * widest))
-    with jax.default_matmul_precision("highest"):
-        results = lax.map(lambda tokens: kernel(model, tokens), clean, batch_size=size)
+    results = each_text(model, lambda text: kernel(model, text), clean, tokens.shape[1] + 1)
     spoilt = spoilt.reshape(spoilt.shape + (1,) * (results.ndim - 2))
     return jnp.where(spoilt, jnp.nan, repeat_last_row(results, clean))
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._numerics.arrays import size_of
 from ..._storage import trees
-from ..._storage.saving import FORMATS
+from ..._storage.saving import format_of
 
 _OTHER = {
     "model": "another model: its shape, its vocabulary or the seed of its weights differs",
@@ -94,8 +94,12 @@ def is_undescribed(settings: Mapping[str, Any]) -> bool:
 
 def _described(thing: Any) -> Iterator[Any]:
     """The names, plain values and arrays of a thing, in an order that does not follow its class."""
-    own = next((each for each in FORMATS.values() if type(thing) is each.cls), None)
-    if thing is None or isinstance(thing, int | float | str) or eqx.is_array(thing):
+    if (
+        thing is None
+        or thing is _CODE
+        or isinstance(thing, int | float | str)
+        or eqx.is_array(thing)
+    ):
         yield thing
     elif isinstance(thing, list | tuple):
         for item in thing:
@@ -104,28 +108,20 @@ def _described(thing: Any) -> Iterator[Any]:
         for name in sorted(thing, key=str):
             if thing[name] is not None:  # So that a format can gain an optional entry.
                 yield from _described((str(name), thing[name]))
-    elif own is not None and not hasattr(thing, "_describe"):
-        # `saving.describe` would give up at a part that is code, and leave the rest unsigned.
-        names = {x.lstrip("_"): x for x in (*own.logs, *own.arrays, *own.parts)} | {**own.settings}
-        yield from _described((own.kind, {k: getattr(thing, x) for k, x in names.items()}))
     else:
-        yield from _described_whole(thing) if own else _described_code(thing)
+        yield from _described(_contents(thing))
 
 
-def _described_whole(model: Any) -> Iterator[Any]:
-    with contextlib.suppress(TypeError, ValueError):  # Its layers or its dtype were replaced.
-        return _described(model._describe())
-    return _described_code(model)
-
-
-def _described_code(thing: Any) -> Iterator[Any]:
-    yield _CODE
-    if dataclasses.is_dataclass(thing) and not isinstance(thing, type):
-        fields = {x.name: getattr(thing, x.name, None) for x in dataclasses.fields(thing)}
-        # A private setting may be that of one of our base classes, which can change.
-        yield from _described({k: x for k, x in fields.items() if k[0] != "_" or size_of(x)})
-    else:
-        yield from filter(eqx.is_array, jax.tree.leaves(thing))
+def _contents(thing: Any) -> Any:
+    """What a file would say of an object. Of any other, its fields or its arrays, marked as code."""
+    if own := format_of(thing):
+        with contextlib.suppress(TypeError, ValueError):  # Its layers or its dtype were replaced.
+            return own.contents(thing)
+    if not dataclasses.is_dataclass(thing) or isinstance(thing, type):
+        return _CODE, list(filter(eqx.is_array, jax.tree.leaves(thing)))
+    fields = {x.name: getattr(thing, x.name, None) for x in dataclasses.fields(thing)}
+    # A private setting may be that of one of our base classes, which can change.
+    return _CODE, {k: x for k, x in fields.items() if k[0] != "_" or size_of(x)}
 
 
 def _signature(values: list[Any]) -> list[float]:

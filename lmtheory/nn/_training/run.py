@@ -1,6 +1,5 @@
 """A run in progress: its state on the device, and what has been recorded of it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import random
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
@@ -16,7 +16,7 @@ from ..._execution.compiling import compiled
 from ..._execution.devices import place
 from ..._numerics.optimize import State, initial_moments
 from ..._storage import trees
-from .data import Data, Examples
+from .data import Data, Examples, Measure
 from .result import Training
 from .step import advance, spot_check
 
@@ -94,7 +94,7 @@ class Run:
             self.model, self.step, history, losses, dict(self.snapshots), moments, self._settings
         )
 
-    def record(self, evaluate: Callable[[Any], dict[str, float]]) -> None:
+    def record(self, evaluate: Measure) -> None:
         """Measure this step, unless that is done. An interruption leaves no half of a record."""
         if self._history.get("step", [None])[-1] == self.step:
             return
@@ -139,8 +139,8 @@ class Run:
 
     def _draw(self, number: int) -> Examples:
         if not self._several:
-            return self._data.block(self._key, number)
-        blocks = [self._data.block(key, number) for key in self._key]
+            return self._data.block(random.fold_in(self._key, number))
+        blocks = [self._data.block(random.fold_in(key, number)) for key in self._key]
         return jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
 
 

@@ -19,22 +19,13 @@ _CHUNK = 2**18
 """The size of the residual stream beyond which a CPU's caches no longer help a whole batch."""
 
 
-def loss(
-    model: Any, batch: Examples, split: bool = False
-) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The loss on a batch, over all its rows and over those that count.
-
-    Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased. `split`
-    says that the batch is split over devices.
-    """
-    return _means(*_totals(model, batch, split), batch)
-
-
-def _means(total: Array, rows: Array, batch: Examples) -> tuple[Array, Array]:
-    return total / _all_rows(batch), total / jnp.maximum(rows, 1)
+def loss(model: Any, batch: Examples, split: bool = False) -> Float[Array, ""]:
+    """The loss on a batch. `split` says that the batch is split over devices."""
+    return _totals(model, batch, split)[0] / _all_rows(batch)
 
 
 def _all_rows(batch: Examples) -> int:
+    """Equation 3 divides by all rows, padded or not, so that a batch's gradient is unbiased."""
     return batch.targets.shape[0] * batch.targets.shape[1]
 
 
@@ -46,8 +37,8 @@ def _totals(model: Any, batch: Examples, split: bool) -> tuple[Array, Array]:
     return batch.totals(model, _cpu_matmul if _on_one_cpu(split) else None)
 
 
-def _gradient(weights: Any, rest: Any, batch: Examples, split: bool) -> tuple[tuple, Any]:
-    """`loss` and its gradient. On a CPU a large batch is taken in chunks, which are added up."""
+def _gradient(weights: Any, rest: Any, batch: Examples, split: bool) -> tuple[Any, tuple]:
+    """The gradient of `loss`, and `_totals`. On a CPU a large batch is taken in chunks."""
     stream, chunks, size = batch.stream_size(eqx.combine(weights, rest)), 1, len(batch.targets)
     while _on_one_cpu(split) and stream > _CHUNK * chunks and size % (4 * chunks) == 0:
         chunks *= 2
@@ -60,14 +51,10 @@ def _gradient(weights: Any, rest: Any, batch: Examples, split: bool) -> tuple[tu
         return jax.grad(objective, has_aux=True)(weights)
 
     if chunks == 1:
-        grads, totals = of(batch)
-    else:
-        parts = jax.tree.map(lambda x: x.reshape(chunks, size // chunks, *x.shape[1:]), batch)
-        zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(of, jax.tree.map(lambda x: x[0], parts)))
-        (grads, totals), _ = lax.scan(
-            lambda x, y: (jax.tree.map(jnp.add, x, of(y)), None), zero, parts
-        )
-    return _means(totals[0], totals[1], batch), grads
+        return of(batch)
+    parts = jax.tree.map(lambda x: x.reshape(chunks, size // chunks, *x.shape[1:]), batch)
+    zero = jax.tree.map(jnp.zeros_like, jax.eval_shape(of, jax.tree.map(lambda x: x[0], parts)))
+    return lax.scan(lambda x, y: (jax.tree.map(jnp.add, x, of(y)), None), zero, parts)[0]
 
 
 @jax.custom_vjp
@@ -94,7 +81,7 @@ def spot_check(weights: Any, rest: Any, block: Examples, several: bool) -> Float
     """The loss on a few documents. Finite weights can be so large that it is not finite."""
 
     def run(weights: Any, block: Examples) -> Array:
-        return loss(eqx.combine(weights, rest), jax.tree.map(lambda x: x[0, :4], block))[0]
+        return loss(eqx.combine(weights, rest), jax.tree.map(lambda x: x[0, :4], block))
 
     return (jax.vmap(run) if several else run)(weights, block)
 
@@ -123,9 +110,11 @@ def advance(
             batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
 
             def objective(weights: Any) -> Array:
-                return loss(eqx.combine(weights, rest), batch, mesh is not None)[0]
+                return loss(eqx.combine(weights, rest), batch, mesh is not None)
 
-            (value, per_row), grads = _gradient(state.weights, rest, batch, mesh is not None)
+            grads, (total, rows) = _gradient(state.weights, rest, batch, mesh is not None)
+            # What is reported is over the rows that count, and so in nats for each token.
+            value, per_row = total / _all_rows(batch), total / jnp.maximum(rows, 1)
             after, _ = update(optimizer, state, value, place(grads, mesh), objective)
             return after, losses.at[index].set(per_row.astype(losses.dtype))
 

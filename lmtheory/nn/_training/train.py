@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
@@ -19,10 +19,9 @@ from ..._execution.devices import Devices, as_mesh, wait_for_all
 from ..._forking import require_threads
 from ..._language.language import Language
 from ..._numerics.draws import as_keys
-from ..._predictors.predictor import Predictor, predictions
+from ..._predictors.predictor import Predictor
+from ..._reader.bayes import AbstractBayes
 from ..._storage import trees
-from ..._text.labelled import require_same_tokens
-from ..._text.tokens import as_corpus
 from .checkpoint import Checkpoint
 from .data import Data
 from .identity import Identity, is_undescribed
@@ -39,9 +38,21 @@ from .optimizer import (
 from .progress import progress_display
 from .result import Training, TrainingDiverged
 from .run import Run
+from .texts import Texts
 
 MAX_STEPS = 2**28
 _TRIAL_STEPS = 10_000
+
+training_data = functools.singledispatch(Texts)
+"""The `Data` for a source. `lt.regression` registers that of its priors."""
+
+
+@runtime_checkable
+class _Optimizer(Protocol):
+    """Not all of optax's are a `GradientTransformation`: `MultiSteps` is not."""
+
+    init: Any
+    update: Any
 
 
 def train(
@@ -122,7 +133,7 @@ def train(
     several = type(model) in (list, tuple)
     models = _alike(model if several else (model,))
     _require_one_source(language)
-    data = training_data(language, models[0], reference, length, batch_size, targets)
+    data: Data = training_data(language, models[0], reference, length, batch_size, targets)
     stated = _learning_rate(optimizer, learning_rate)
     key = _keys(key, len(models) if several else None)
     kept = _snapshots(snapshots, steps)
@@ -147,10 +158,12 @@ def train(
         "key": key,
         "optimizer": rate if optimizer is None else _trial(optimizer, weights, steps),
     }
-    evaluate = data.evaluation(reference)
+    # The records of every run read the same examples. No block has this number.
+    evaluate = data.evaluation(reference, random.fold_in(random.key(0), 2**32 - 1))
     identity = Identity(options, parts, lambda: evaluate(models[0]))
 
-    devices: Any = getattr(language, "mesh", None) if mesh is None else as_mesh(mesh)
+    own_mesh = language.mesh if isinstance(language, AbstractBayes) else None
+    devices: Any = own_mesh if mesh is None else as_mesh(mesh)
     file, template = Checkpoint(checkpoint), models if several else model
     start = file.read(identity, template)
     if start is None:
@@ -186,24 +199,6 @@ def train(
         left = f" {where} the run at step {run.step}." if run.step else ""
         raise TrainingDiverged(f"{failure} Try a lower learning rate.{left}", result)
     return result
-
-
-@functools.singledispatch
-def training_data(
-    source: Any, model: Any, reference: Any, length: int | None, batch_size: int, targets: str
-) -> Data:
-    if hasattr(model, "max_points"):
-        raise TypeError("A regression model is trained on a prior of lt.regression, not on text.")
-    vocab_size = predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
-    if isinstance(source, Predictor) and not isinstance(source, Language):
-        raise TypeError(
-            f"train draws its text from a Language or a corpus, and a {type(source).__name__} is "
-            "a predictor, which cannot be sampled. Pass the language that it reads, or its texts."
-        )
-    require_same_tokens(source, reference, "the language", "the reference")
-    for each in (source, reference):
-        require_same_tokens(each, model, "the language", "the model")
-    return Data(source, vocab_size, _length(model, source, length, vocab_size), batch_size, targets)
 
 
 def _alike(models: Any) -> tuple[Any, ...]:
@@ -242,25 +237,10 @@ def _require_one_source(source: Any) -> None:
         )
 
 
-def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int:
-    most = getattr(model, "max_length", None)
-    if length is None and not isinstance(source, Language):
-        length = as_corpus(source, vocab_size).shape[1] - 1
-    if length is None and most is None:
-        raise ValueError("This model has no max_length, so pass length=.")
-    length = count(most if length is None else length, "length")
-    if most is not None and length > most:
-        raise ValueError(
-            f"The model would read {length} tokens, and its max_length is {most}. Pass a lower "
-            "length, or build a model with a larger max_length."
-        )
-    return length
-
-
 def _learning_rate(optimizer: Any, learning_rate: float | None) -> float | None:
     if optimizer is None:
         return positive(LEARNING_RATE if learning_rate is None else learning_rate, "learning_rate")
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+    if not isinstance(optimizer, _Optimizer):
         raise TypeError(f"optimizer must be an optax one, such as optax.adam(1e-3): {optimizer!r}.")
     if learning_rate is not None:
         raise ValueError("learning_rate is for the default optimiser. Give yours its own rate.")

@@ -17,7 +17,7 @@ from ...nn import (
     paper_mapping,
     separation,
 )
-from ...nn.internal import all_sequences
+from ...nn._construction.contextual import all_sequences
 from .._trial import Evidence, Trial
 
 _CASES = 1000
