@@ -142,7 +142,8 @@ class Lawful(Module):
 def lawful(tree: T) -> T:
     """The tree with a twin in place of every `Lawful` module in it."""
     if isinstance(tree, Lawful):
-        return tree if tree._is_twin else tree._twin()
+        # They are private, or every family that users see would show them.
+        return tree if tree._is_twin else tree._twin()  # noqa: SLF001
     if _is_leaf(tree) or jax.tree_util.all_leaves([tree]):
         return tree
     return jax.tree.map(lawful, tree, is_leaf=_is_leaf)

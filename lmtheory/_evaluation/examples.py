@@ -13,11 +13,11 @@ from .._execution.options import Execution
 from .._interface.solver import solved
 from .._interface.steps import Request, State, Steps
 from .._interface.tasks import AbstractTasks
+from .._language.examples import example_tasks
 from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of, in_pieces, size_of
 from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
-from .._tasks.delimited import example_tasks
 from .._text.tokens import PAD
 
 

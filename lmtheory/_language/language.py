@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
+from .._arguments.ours import built_in
 from .._arguments.precision import warn_of_evidence
 from .._arguments.tables import (
     TableLike,
@@ -61,6 +62,7 @@ T = TypeVar("T")
     parts=["tasks"],
     optional=["_unit"],
 )
+@built_in
 @final
 class Language(AbstractBayes):
     """Tasks with a prior over them, and the exact Bayes reader of their texts.

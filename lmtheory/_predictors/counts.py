@@ -10,13 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import check_size, count, positive
 from .._arguments.module import Module, replaced
+from .._arguments.ours import built_in
 from .._arguments.tables import TableLike
 from .._execution.compiling import compiled
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
 from .._storage.saving import saved_as
 from .._text.batch import bucket
 from .._text.tokens import PAD, as_corpus, screen
-from .foreign import built_in
 from .parts import by_position
 
 

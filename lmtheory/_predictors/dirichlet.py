@@ -9,12 +9,12 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arguments.limits import count
 from .._arguments.module import Module, replaced
+from .._arguments.ours import built_in
 from .._arguments.tables import SavedLogs, TableLike, as_parameter, as_table, to_log
 from .._execution.compiling import compiled
 from .._storage.saving import saved_as
 from .._tasks.counting import dirichlet_log_probs, earlier_counts
 from .._text.tokens import repeat_last_row, screen
-from .foreign import built_in
 from .parts import by_position
 
 

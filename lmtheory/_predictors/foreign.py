@@ -1,32 +1,18 @@
 """Calling a predictor that a user wrote, which need not know about padding or batch axes."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from .._arguments.ours import is_foreign
 from .._arguments.tables import Table, namespace, on_device
 from .._execution.options import Execution
 from .._numerics.logspace import float_dtype
 from .._reader.errors import ImpossibleEvidence
 from .._text.tokens import PAD, Tokens, lengths, screen
 from .parts import in_parts
-
-C = TypeVar("C", bound=type)
-
-_BUILT_IN: set[type] = set()
-
-
-def built_in(cls: C) -> C:
-    """Mark a predictor of ours: it is causal, gives laws, and takes padding and any batch axes."""
-    _BUILT_IN.add(cls)
-    return cls
-
-
-def is_foreign(predictor: Any) -> bool:
-    """A user's subclass of one of ours is foreign too, as it may override anything."""
-    return type(predictor) not in _BUILT_IN
 
 
 def shape_of(result: Any) -> tuple[int, ...] | str:

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.ours import is_foreign
 from .._arguments.tables import Table, is_traced, namespace, on_device
 from .._execution.options import Execution
 from .._language.language import Language, require_possible
@@ -166,7 +167,7 @@ def predictions(
     if isinstance(predictor, Language):
         rows = predictor.next_log_probs(tokens, throw=throw)
         return foreign.with_shape(rows, predictor, tokens, vocab_size)
-    if foreign.is_foreign(predictor):
+    if is_foreign(predictor):
         rows = foreign.call_plainly(predictor, tokens, vocab_size, run or Execution())
     elif (rows := foreign.call(predictor, tokens, vocab_size)).dtype == float_dtype():
         return rows

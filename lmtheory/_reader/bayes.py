@@ -124,12 +124,13 @@ class AbstractBayes(Lawful):
         )
 
 
-split_over.register(AbstractBayes, AbstractBayes._sharded)
+# These two methods are private, as `Language` and `Reader` would show them to users.
+split_over.register(AbstractBayes, AbstractBayes._sharded)  # noqa: SLF001
 
 
 def core_of(reader: AbstractBayes) -> Any:
     """What the compiled operations take, for the library's own streams and evaluations."""
-    return reader._core()
+    return reader._core()  # noqa: SLF001
 
 
 def _is_on(leaf: Any, mesh: Mesh) -> bool:

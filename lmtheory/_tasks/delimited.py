@@ -22,10 +22,9 @@ from .._arguments.tables import (
 )
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
-from .._interface.wrapped import AbstractWrappedTasks, bare
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
-from .._numerics.logspace import log_normalize, logaddexp
+from .._numerics.logspace import logaddexp
 from .._text.tokens import PAD
 from ..extend import (
     Execution,
@@ -248,32 +247,3 @@ class Delimited(AbstractBuiltInTasks):
     @property
     def _kinds(self) -> int:
         return 1 if self.log_kinds is None else self.log_kinds.shape[-1]
-
-
-@final
-class Uninterrupted(AbstractWrappedTasks):
-    """The law of each token given that no delimiter falls by chance in its place."""
-
-    def next_log_probs(self, state: Any) -> Float[Array, "task vocab"]:
-        is_delimiter = self.tasks.text_structure().is_delimiter(jnp.arange(self.vocab_size))
-        log_probs = self.tasks.next_log_probs(state)
-        return log_normalize(jnp.where(is_delimiter[None], -jnp.inf, log_probs))
-
-    def text_structure(self) -> TextStructure:
-        return self.tasks.text_structure()
-
-
-def example_tasks(tasks: AbstractTasks) -> AbstractTasks:
-    """The law of one example from a fresh start, given that no delimiter cuts it short."""
-    tasks = bare(tasks)
-    return tasks.tasks if isinstance(tasks, Delimited) else without_chance_delimiters(tasks)
-
-
-def without_chance_delimiters(tasks: AbstractTasks) -> AbstractTasks:
-    """The tasks as they write a prompt, whose layout alone places the delimiters."""
-    tasks = bare(tasks)
-    if not tasks.text_structure().by_chance:
-        return tasks
-    if isinstance(tasks, Delimited):  # The same law as below, but one that can be saved.
-        return replaced(tasks, log_rate=log_coin(np.zeros(())))
-    return Uninterrupted(tasks)  # pyright: ignore[reportCallIssue]

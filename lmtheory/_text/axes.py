@@ -65,7 +65,7 @@ class AbstractLabelled(Module):
 
 def _axes(part: Any) -> tuple[Axis, ...]:
     # The field is private so that the families, which users see, do not show it.
-    return part._labels if isinstance(part, AbstractLabelled) else ()
+    return part._labels if isinstance(part, AbstractLabelled) else ()  # noqa: SLF001
 
 
 def axis_of(tables: Any, kind: str) -> Axis | None:

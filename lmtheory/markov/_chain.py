@@ -126,8 +126,7 @@ class Chain:
     @property
     def _laws(self) -> Float[np.ndarray, " state"]:
         labels, _, periods = self._analysis.classes
-        # A class that the stride splits into parts gave each an equal share, which is now all of
-        # it.
+        # The stride splits a periodic class into equal parts, and each part's law must sum to 1.
         return self._analysis.laws * np.gcd(periods, self._stride)[labels]
 
     def _rows(self, states: np.ndarray) -> "csr_array":

@@ -26,12 +26,12 @@ from .._arguments.tables import (
 from .._execution.compiling import compiled
 from .._interface.tasks import AbstractTasks
 from .._interface.wrapped import bare
+from .._language.examples import without_chance_delimiters
 from .._language.language import Language
 from .._language.naming import in_named_order
 from .._numerics.logspace import log_normalize, logsumexp
 from .._reader.sharding import split_over
 from .._tasks.built_in import check_tasks
-from .._tasks.delimited import without_chance_delimiters
 from .._text.axes import in_order_of, unlabelled
 from .._text.batch import Batch, warn_of_length
 from .._text.labelled import by_name

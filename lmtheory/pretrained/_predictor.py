@@ -7,9 +7,9 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.ours import built_in
 from .._arguments.tables import namespace, on_device
 from .._numerics.logspace import float_dtype
-from .._predictors.foreign import built_in
 from .._text.names import quote
 from .._text.tokens import PAD, as_batch, as_tokens
 from ._tokens import Ids, Speller, TooLong

@@ -56,7 +56,7 @@ class Setting:
         headers = [""] if plain else list(self.spec.tasks.values())
         chat = self.spec.chat_options if self.spec.chat else None
         # Scores by piece and token are for this package. Users have `Model.log_probs`.
-        return self._model._scores(headers, texts, chat=chat, answers=answers)
+        return self._model._scores(headers, texts, chat=chat, answers=answers)  # noqa: SLF001
 
     def prompt(self, shown: int | None = None) -> Pieces:
         return _wording.joined(self.examples[:shown], self.query)

@@ -11,11 +11,11 @@ from jaxtyping import Array
 
 from .._arguments.limits import WORKING_ELEMENTS, count, positive
 from .._arguments.module import Module
+from .._arguments.ours import built_in
 from .._arguments.tables import TableLike
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.arrays import in_pieces
-from .._predictors.foreign import built_in
 from .._storage.saving import saved_as
 from ._least_squares import least_squares
 from ._points import PointEstimate, Points, as_points

@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from .._arguments.limits import choice, require
+from .._arguments.ours import is_foreign
 from .._arguments.tables import as_array, as_known_table, is_traced
 from .._evaluation.strategies import named
-from .._predictors.foreign import is_foreign
 from .._reader.errors import ImpossibleEvidence
 from .._statistics import simplex
 from .._statistics.intervals import with_intervals

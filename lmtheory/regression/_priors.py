@@ -13,6 +13,7 @@ from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import count, require, spell
+from .._arguments.ours import built_in
 from .._arguments.tables import (
     TableLike,
     as_parameter,
@@ -23,7 +24,6 @@ from .._arguments.tables import (
 )
 from .._numerics.draws import categorical
 from .._numerics.logspace import HIGHEST
-from .._predictors.foreign import built_in
 from ..extend import Reader, saved_as
 from ._normal import as_noise, finite, normal, root_of
 from ._prior import AbstractRegressionPrior

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from .. import nn
 from .._arguments.limits import check_size, count
 from .._arguments.module import Module
+from .._arguments.ours import built_in
 from .._arguments.tables import TableLike, is_traced
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.draws import as_key
-from .._predictors.foreign import built_in
 from .._storage.saving import ModelFormat, register
 from ..nn._inspection.editing import predict_edited
 from ..nn._models import sites as _sites

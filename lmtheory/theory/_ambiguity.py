@@ -16,9 +16,9 @@ from .._arguments.limits import check_size, count, counts, require, require_floa
 from .._arguments.parameters import as_laws
 from .._arguments.tables import Table
 from .._execution.compiling import compiled
+from .._language.examples import example_tasks
 from .._language.language import Language
 from .._searches.teaching import log_of_target
-from .._tasks.delimited import example_tasks
 from ..paths import World
 from . import _chernoff
 from ._examples import Graph, example_graph

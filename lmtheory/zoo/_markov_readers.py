@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from .._arguments.limits import positive, require
 from .._arguments.module import Module
+from .._arguments.ours import built_in
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import Logs
 from .._execution.compiling import compiled
@@ -16,7 +17,6 @@ from .._interface.wrapped import bare
 from .._language.language import Language
 from .._numerics.logspace import log_matmul
 from .._predictors.dirichlet import DirichletPredictor
-from .._predictors.foreign import built_in
 from .._predictors.predictor import Predictor
 from .._tasks.ngram import NGramTasks
 from .._text.batch import Batch

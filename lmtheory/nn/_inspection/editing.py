@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float
 
 from ..._arguments.limits import count, counts, require
 from ..._arguments.module import Module
+from ..._arguments.ours import built_in
 from ..._arguments.tables import TableLike
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
 from ..._numerics.arrays import in_pieces
-from ..._predictors.foreign import built_in
 from ..._text.tokens import Tokens, lengths
 from .._models import sites as _sites
 from .._models.forward import checked_ids

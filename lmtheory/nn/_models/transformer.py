@@ -20,11 +20,11 @@ from ..._arguments.limits import (
     positive,
     require_float64,
 )
+from ..._arguments.ours import built_in
 from ..._arguments.tables import TableLike, is_traced, on_device
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
 from ..._numerics.draws import as_key
-from ..._predictors.foreign import built_in
 from ..._storage.saving import ModelFormat, register
 from ..._text.batch import Batch, bucket
 from ..._text.tokens import (

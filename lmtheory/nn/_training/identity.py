@@ -113,7 +113,7 @@ def _described(thing: Any) -> Iterator[Any]:
 
 
 def _contents(thing: Any) -> Any:
-    """What a file would say of an object. Of any other, its fields or its arrays, marked as code."""
+    """What a file would say of an object. Of any other, its fields or arrays, marked as code."""
     if own := format_of(thing):
         with contextlib.suppress(TypeError, ValueError):  # Its layers or its dtype were replaced.
             return own.contents(thing)
