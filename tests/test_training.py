@@ -19,7 +19,9 @@ import pytest
 import lmtheory as lt
 from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container
-from lmtheory.nn import _identity, _optimizer, _run
+from lmtheory.nn._training.identity import Identity
+from lmtheory.nn._training.optimizer import trial_updates
+from lmtheory.nn._training.run import Run
 
 from .families import assert_close, exhaustive
 from .test_cli import invoke
@@ -102,7 +104,7 @@ def test_both_targets_teach_rows_0_to_n_and_skip_what_follows_eos(targets, toler
 
 
 def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
-    path, advance = tmp_path / "new" / "run.safetensors", _run.Run.advance
+    path, advance = tmp_path / "new" / "run.safetensors", Run.advance
 
     def interrupt(self, stop):
         if self.step > 20:
@@ -110,7 +112,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(tmp_path, monkeypatch):
         return advance(self, stop)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        patch.setattr(_run.Run, "advance", interrupt)
+        patch.setattr(Run, "advance", interrupt)
         train(checkpoint=path, checkpoint_every=7, snapshots=3)
     assert lt.load(path).step == 21
     whole = train(snapshots=3)
@@ -164,7 +166,7 @@ def test_finite_weights_that_predict_nan_are_not_kept(tmp_path):
 
 
 def same_part(one, other):
-    first, second = (_identity.Identity({}, {"data": x}, dict) for x in (one, other))
+    first, second = (Identity({}, {"data": x}, dict) for x in (one, other))
     return first.difference(second.settings, {}) is None
 
 
@@ -177,7 +179,7 @@ def test_settings_outside_the_arrays_tell_runs_apart():
 
     def decay(rate):
         optimizer = optax.adam(optax.piecewise_constant_schedule(0.01, {10: rate}))
-        return _optimizer.trial_updates(optimizer, jnp.zeros(2), jnp.int32(20))
+        return trial_updates(optimizer, jnp.zeros(2), jnp.int32(20))
 
     for make in heads, every, decay:
         assert same_part(make(2), make(2))

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._arguments.limits import check_size, count, require
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import is_traced
-from .._execution.compiling import compiled
 from .._interface.process import count_beliefs, require_length
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
@@ -20,6 +19,7 @@ from .._language.language import Language
 from .._numerics.arrays import size_of
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
+from .states import Search, cells
 
 MAX_NODES = 2**21
 _MOST_NUMBERS = 2**27
@@ -87,9 +87,9 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     """
     graph = _explored(language, count(length, "length"), length, needs_beliefs=True)
     levels = [level for _, level in zip(range(length + 1), graph.levels(), strict=False)]
-    log_beliefs = graph.in_chunks(_log_beliefs, np.arange(len(graph.ids)))
+    log_beliefs = graph.search.visit(_log_beliefs, np.arange(len(graph.search)), graph.widths)
     ids: dict[bytes, int] = {}
-    merged = np.array([ids.setdefault(key, len(ids)) for key in _keys([log_beliefs], _scale(0))])
+    merged = np.array([ids.setdefault(key, len(ids)) for key in cells([log_beliefs], _scale(0))])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
     probs = [np.bincount(merged[nodes], weights, len(ids)) for nodes, weights in levels]
     first = np.unique(merged, return_index=True)[1]
@@ -135,31 +135,41 @@ class _Growing:
 
 
 class _Graph:
-    """Nodes are the reader's states, numbered as they are found. Each is expanded once."""
+    """The reader's states, with each one's law of the next token and the states that follow."""
 
     def __init__(self, language: Language, length: int, steps: int) -> None:
         require(language, Language, "language")
         if is_traced(language):
             raise TypeError("The number of beliefs depends on the tables. Call this outside jit.")
         require_length(language.tasks, length)
-        self._scale = _scale(steps)
-        self.tasks, self._eos = lawful(language.tasks).sized_for(length), language.eos
+        self.tasks = lawful(language.tasks).sized_for(length)
         start = self.tasks.initial_state(), as_laws(language.log_prior).astype(float_dtype()), False
-        leaves, self._structure = jax.tree.flatten(start)
-        self._leaves = [_Growing(np.asarray(leaf)[None]) for leaf in leaves]
-        self._size = size_of([leaf.rows for leaf in self._leaves])
-        self.ids = dict.fromkeys(_keys([leaf.rows for leaf in self._leaves], self._scale), 0)
+        self.search = Search(_expand, (self.tasks, language.eos), start, _scale(steps))
+        size = size_of(start) + 1
+        self._most = min(MAX_NODES, _MOST_NUMBERS // size)
+        width = min(max(_AT_ONCE // (size * language.vocab_size), 1), 512)
+        self.widths = min(width, _FEW), width  # A long chain adds only a node at each step.
         self.laws = _Growing(np.zeros((0, language.vocab_size)))
         self._children = _Growing(np.zeros((0, language.vocab_size), np.int64))
 
     def explore(self, depth: int) -> "_Graph":
         """Find the nodes of up to `depth` tokens, and their laws."""
         for read in range(depth + 1):
-            if not len(new := np.arange(len(self.laws.rows), len(self.ids))):
+            if not len(new := np.arange(len(self.laws.rows), len(self.search))):
                 break
-            self.laws.extend(np.exp(self.in_chunks(_log_law, new).astype(np.float64)))
-            for start in range(0, len(new) if read < depth else 0, self._width):
-                self._expand(new[start : start + self._width], read + 1)
+            if read == depth:
+                log_laws = self.search.visit(_log_law, new, self.widths)
+                self.laws.extend(np.exp(log_laws.astype(np.float64)))
+                break
+            for log_laws, children in self.search.expand(new, self.widths):
+                if len(self.search) > self._most:
+                    raise _TooManyStates(
+                        f"The reader has over {self._most:,} distinct states within {read + 1} "
+                        "tokens, which is the limit. Lower the length, or average over texts from "
+                        "language.sample."
+                    )
+                self.laws.extend(np.exp(log_laws.astype(np.float64)))
+                self._children.extend(children)
         return self
 
     def drift(self, language: Language, depth: int) -> float:
@@ -186,39 +196,6 @@ class _Graph:
             nodes, places = np.unique(reached, return_inverse=True)
             probs = np.bincount(places, weights)
 
-    def in_chunks(self, function: Any, nodes: np.ndarray) -> np.ndarray:
-        starts = range(0, len(nodes), self._width)
-        return np.concatenate([self._call(function, nodes[i : i + self._width]) for i in starts])
-
-    @property
-    def _width(self) -> int:
-        return min(max(_AT_ONCE // (self._size * self.tasks.vocab_size), 1), 512)
-
-    def _call(self, function: Any, nodes: np.ndarray) -> Any:
-        """On one of two numbers of rows, as each is a program. A long chain adds a node a step."""
-        filled = np.resize(nodes, min(self._width, _FEW) if len(nodes) <= _FEW else self._width)
-        states = jax.tree.unflatten(self._structure, [leaf.rows[filled] for leaf in self._leaves])
-        return jax.tree.map(
-            lambda x: np.asarray(x)[: len(nodes)], function(self.tasks, self._eos, states)
-        )
-
-    def _expand(self, nodes: np.ndarray, depth: int) -> None:
-        live, known = self.laws.rows[nodes] > 0, len(self.ids)
-        leaves = [leaf[live] for leaf in jax.tree.leaves(self._call(_children, nodes))]
-        keys = _keys(leaves, self._scale)
-        found = np.array([self.ids.setdefault(key, len(self.ids)) for key in keys], int)
-        if len(self.ids) > min(MAX_NODES, _MOST_NUMBERS // self._size):
-            raise _TooManyStates(
-                f"The reader has over {known:,} distinct states within {depth} tokens, which is "
-                "the limit. Lower the length, or average over texts from language.sample."
-            )
-        distinct, first = np.unique(found, return_index=True)
-        for store, leaf in zip(self._leaves, leaves, strict=True):
-            store.extend(leaf[first[distinct >= known]])
-        children = np.zeros(live.shape, np.int64)
-        children[live] = found
-        self._children.extend(children)
-
 
 def _tolerance() -> float:
     """How far merging may move a log-probability in all."""
@@ -235,32 +212,27 @@ def _scale(steps: int) -> float:
     return max(least, 2 ** max(steps - 1, 0).bit_length() / _tolerance())
 
 
-def _keys(leaves: list[np.ndarray], scale: float) -> list[bytes]:
-    """One for each row. Floats go on a grid, shifted so that round numbers are far from an edge."""
-    flat = [leaf.reshape(len(leaf), leaf[:1].size).astype(np.float64) for leaf in leaves]
-    return list(map(bytes, np.floor(np.hstack(flat) * scale + 0.5)))
+_Model = tuple[AbstractTasks, int | None]
+_Node = tuple[State, Float[Array, " task"], Bool[Array, ""]]
+"""The tasks' state, the log-posterior, and whether the text has ended."""
 
 
-def _progress(state: State, log_posterior: Array) -> Progress:
-    return Progress(state, RunningSum.of(log_posterior))
+def _log_law(model: _Model, node: _Node) -> Float[Array, " vocab"]:
+    state, log_posterior, ended = node
+    log_law = Progress(state, RunningSum.of(log_posterior)).next_log_probs(model[0])
+    return jnp.where(ended, -jnp.inf, log_law)
 
 
-@compiled
-def _log_law(tasks: AbstractTasks, _: Any, nodes: tuple) -> Float[Array, "node vocab"]:
-    log_laws = jax.vmap(lambda x, y: _progress(x, y).next_log_probs(tasks))(nodes[0], nodes[1])
-    return jnp.where(nodes[2][:, None], -jnp.inf, log_laws)
+def _log_beliefs(model: _Model, node: _Node) -> Float[Array, "task state"]:
+    return model[0].log_beliefs(node[0]).astype(float_dtype()) + node[1][:, None]
 
 
-@compiled
-def _log_beliefs(tasks: AbstractTasks, _: Any, nodes: tuple) -> Float[Array, "node task state"]:
-    return jax.vmap(tasks.log_beliefs)(nodes[0]).astype(float_dtype()) + nodes[1][..., None]
+def _expand(model: _Model, node: _Node) -> tuple[Array, Any, Bool[Array, " vocab"]]:
+    tasks, eos = model
 
-
-@compiled
-def _children(tasks: AbstractTasks, eos: int | None, nodes: tuple) -> tuple:
-    def child(state: State, log_posterior: Array, token: Array) -> tuple:
-        after = _progress(state, log_posterior).after(tasks, token)
+    def child(token: Array) -> _Node:
+        after = Progress(node[0], RunningSum.of(node[1])).after(tasks, token)
         return after.state, after.log_posterior, token == (-1 if eos is None else eos)
 
-    tokens = jnp.arange(tasks.vocab_size, dtype=jnp.int32)
-    return jax.vmap(jax.vmap(child, (None, None, 0)), (0, 0, None))(nodes[0], nodes[1], tokens)
+    log_law, tokens = _log_law(model, node), jnp.arange(tasks.vocab_size, dtype=jnp.int32)
+    return log_law, jax.vmap(child)(tokens), log_law > -jnp.inf

@@ -9,9 +9,10 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import WORKING_ELEMENTS, check_size
 from .._arguments.tables import Table
-from .._execution.compiling import compiled
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
+from .._numerics.arrays import size_of
+from .._searches.states import Search
 
 MAX_ENTRIES = 2**25
 _REMEDY = "Use shorter examples or fewer tasks. N-grams, and paths over them, need no listing."
@@ -29,37 +30,35 @@ def example_graph(tasks: AbstractTasks, live: Int[np.ndarray, " live"], length: 
 
     For n-grams that leaves their transfer matrices. For an HMM it lists the examples.
     """
-    states = jax.tree.map(lambda x: np.asarray(x)[None], tasks.initial_state())
-    each = tasks.vocab_size * (tasks.num_tasks + sum(x.size for x in jax.tree.leaves(states)))
-    chunk, levels, nodes = min(max(WORKING_ELEMENTS // (4 * each), 1), 64), [], 0
+    tasks = tasks.sized_for(length)
+    search = Search(_expand, (tasks, live), tasks.initial_state())
+    each = tasks.vocab_size * (tasks.num_tasks + size_of(tasks.initial_state()))
+    widths = (min(max(WORKING_ELEMENTS // (4 * each), 1), 64),)
+    nodes, levels, total = np.zeros(1, int), [], 0
     for position in range(length):
-        size = len(jax.tree.leaves(states)[0])
-        nodes += size
+        total += len(nodes)
         what = f"The table of the histories of up to {position} tokens"
-        check_size((nodes, each), what, _REMEDY, MAX_ENTRIES)
-        rows = np.minimum(np.arange(-(-size // chunk) * chunk), size - 1).reshape(-1, chunk)
-        parts = [_expand(tasks, jax.tree.map(lambda x, at=at: x[at], states)) for at in rows]
-        log_probs, after = jax.tree.map(lambda *xs, size=size: np.concatenate(xs)[:size], *parts)
-        log_probs = log_probs[..., live].astype(np.float64)
-        possible = (log_probs > -np.inf).any(axis=2)
-        if not possible.any():
-            raise ValueError(f"This language's documents end before {length} tokens.")
-        successors = np.zeros(possible.shape, np.int32)
+        check_size((total, each), what, _REMEDY, MAX_ENTRIES)
         if position < length - 1:
-            after = jax.tree.map(lambda x, possible=possible: x[possible], after)
-            kept, successors[possible] = _distinct(*jax.tree.leaves(after))
-            states = jax.tree.map(lambda x, kept=kept: x[kept], after)
-        levels.append((log_probs, successors))
+            parts = zip(*search.expand(nodes, widths), strict=True)
+            log_probs, children = map(np.concatenate, parts)
+        else:
+            log_probs = search.values(nodes, widths)
+            children = np.zeros(log_probs.shape[:2], int)
+        if not (log_probs > -np.inf).any():
+            raise ValueError(f"This language's documents end before {length} tokens.")
+        # Each position numbers its own nodes.
+        nodes = np.unique(children[children >= 0])
+        levels.append((log_probs.astype(np.float64), np.searchsorted(nodes, children)))
     return _merged(levels)
 
 
-@compiled
-def _expand(tasks: AbstractTasks, states: State) -> tuple[Float[Array, "node token task"], State]:
-    def one(state: State) -> tuple[Array, State]:
-        tokens = jnp.arange(tasks.vocab_size, dtype=jnp.int32)
-        return tasks.next_log_probs(state).T, jax.vmap(tasks.advance, (None, 0))(state, tokens)
-
-    return jax.vmap(one)(states)
+def _expand(model: tuple[AbstractTasks, Array], state: State) -> tuple[Array, State, Array]:
+    tasks, live = model
+    log_probs = tasks.next_log_probs(state)[live].T
+    tokens = jnp.arange(tasks.vocab_size, dtype=jnp.int32)
+    children = jax.vmap(tasks.advance, (None, 0))(state, tokens)
+    return log_probs, children, jnp.any(log_probs > -jnp.inf, axis=1)
 
 
 def _merged(levels: list[tuple[np.ndarray, np.ndarray]]) -> Graph:

@@ -80,7 +80,7 @@ def leaks(
             longest,
             sample=sample,
         )
-        for family in families
+        for family in (each.sized_for(longest + 1) for each in families)
         for delimiter in sorted(set(delimiters)) or [language.delimiter]
         if delimiter is not None and not resets(family, delimiter)
     ]

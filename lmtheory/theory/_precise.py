@@ -25,7 +25,10 @@ _SAME_NAME = (
 _RENAMED = {"pow": "power", "erf_inv": "erfinv", "logistic": "sigmoid", "abs": "fabs"}
 _FUNCTIONS = {name: name for name in _SAME_NAME} | _RENAMED
 
-_COMPARISONS = {name: getattr(operator, name) for name in ("lt", "le", "gt", "ge", "eq", "ne")}
+_COMPARISONS = {
+    test.__name__: test
+    for test in (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
+}
 
 _BY_RANK = {
     "argmax", "argmin", "clamp", "concatenate", "cummax", "cummin", "dynamic_slice",
