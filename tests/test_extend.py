@@ -300,6 +300,22 @@ def test_only_what_a_solver_doubts_is_read_again_and_nothing_is_remembered(wrapp
         assert sum(read) == again or (jit is jax.jit and 0 < again <= sum(read))
 
 
+def test_a_wrapper_that_only_names_a_solver_is_read_by_it():
+    read, texts = [], np.ones((2, 4), int)
+    inner = doubting_urn(read)
+
+    class Plain(lt.AbstractWrappedTasks):
+        def choose_solver(self, execution):
+            return ex.Solver(self, execution)
+
+    found = lt.Language(Plain(inner)).next_log_probs(texts)
+    jax.effects_barrier()
+    assert not read
+    assert_close(found, lt.Language(inner).next_log_probs(texts))
+    jax.effects_barrier()
+    assert read
+
+
 @slow
 def test_optional_methods_that_change_the_law_are_caught():
     @dataclasses.dataclass(frozen=True)

@@ -82,6 +82,7 @@ ON_THE_INTERFACE = [
     for module in TREES
     if module[0] == "_tasks"
     or module in [("regression", name) for name in ("_prior", "_priors", "_tasks", "_points")]
+    or module in [("paths", "_tasks"), ("paths", "_ending")]
 ]
 """The built-in families and regression priors."""
 
@@ -94,7 +95,8 @@ def test_families_and_priors_use_the_public_interface_alone():
     used = [(a, b, name) for a, b, name in IMPORTS if a in ON_THE_INTERFACE and a[0] != b[0]]
     assert {"HMMSolver", "RowsSolver", "Reader"} <= {name for _, _, name in used}
     public.add("compiled")  # `eqx.filter_jit`, with a limit on the programs that a process keeps.
-    assert [x for x in used if x[1][0] not in helpers and x[2] not in public] == []
+    allowed = {*helpers, "_tasks"}  # A family may be made of others.
+    assert [x for x in used if x[1][0] not in allowed and x[2] not in public] == []
 
 
 def test_the_interface_has_no_private_hook():

@@ -93,7 +93,9 @@ class AbstractWrappedTasks(AbstractTasks):
         return self._delegate.sampler_hidden(task, carry)
 
     def task_blocks(self) -> tuple[Any, ...]:
-        return self.tasks.task_blocks() if _only_forwards(self) else (self,)
+        # The inner blocks would choose their own solvers, and pass over one that is named here.
+        chooses = type(self).choose_solver is not AbstractWrappedTasks.choose_solver
+        return self.tasks.task_blocks() if _only_forwards(self) and not chooses else (self,)
 
     def sized_for(self, length: int) -> Any:
         # An override might feed the inner family more tokens than the text has. So that family

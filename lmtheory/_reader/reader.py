@@ -103,8 +103,9 @@ class Reader(AbstractBayes):
         Returns:
             A `Forecast`: the laws, and the log-probability of what was observed.
         """
-        steps = self.as_steps(x, y, mask)
-        found, possible = self._each(operations.forecast, steps, steps.y.shape[-1] * self._law_size)
+        core, steps = self._core(), self.as_steps(x, y, mask)
+        width = steps.y.shape[-1] * core.processes[0].law_size
+        found, possible = _each(core, operations.forecast, steps, width)
         return self._rows(found, possible, steps, 0, throw)
 
     def log_prob(self, x: Any, y: Any, mask: Any = None) -> Float[Array, " *batch"]:
@@ -118,7 +119,7 @@ class Reader(AbstractBayes):
         Returns:
             One number for each sequence.
         """
-        return self._each(operations.log_prob, self.as_steps(x, y, mask), 1)
+        return _each(self._core(), operations.log_prob, self.as_steps(x, y, mask), 1)
 
     def posterior(self, x: Any, y: Any, mask: Any = None, *, throw: bool = True) -> Posterior:
         """What the reader believes of the task after all the steps.
@@ -133,7 +134,7 @@ class Reader(AbstractBayes):
             The probability of each task, the dominant one, and the ambiguity.
         """
         steps = self.as_steps(x, y, mask)
-        found = self._each(operations.posterior, steps, self.num_tasks)
+        found = _each(self._core(), operations.posterior, steps, self.num_tasks)
         return self._explained(found, found.possible, steps, throw)
 
     def posterior_trajectory(
@@ -151,8 +152,8 @@ class Reader(AbstractBayes):
             A posterior over `[..., time + 1, task]`, whose row t follows the first t steps.
         """
         steps = self.as_steps(x, y, mask)
-        found = self._each(
-            operations.trajectory, steps, 2 * (steps.y.shape[-1] + 1) * self.num_tasks
+        found = _each(
+            self._core(), operations.trajectory, steps, 2 * (steps.y.shape[-1] + 1) * self.num_tasks
         )
         return self._rows(found, found.possible, steps, 1, throw)
 
@@ -175,8 +176,8 @@ class Reader(AbstractBayes):
             self.as_steps(x, y, mask),
             operations.smoothed if smoothed else operations.beliefs,
         )
-        found, possible = self._each(
-            operation, steps, (steps.y.shape[-1] + 1) * self._count_beliefs()
+        found, possible = _each(
+            self._core(), operation, steps, (steps.y.shape[-1] + 1) * self._count_beliefs()
         )
         return self._rows(found, possible, steps, 1, throw)
 
@@ -195,7 +196,7 @@ class Reader(AbstractBayes):
             The task, a state for each step, and their joint log-probability with the observations.
         """
         steps, _ = self.as_steps(x, y, mask), self._count_beliefs()
-        found = self._each(operations.decoded, steps, steps.y.shape[-1] * self.num_tasks)
+        found = _each(self._core(), operations.decoded, steps, steps.y.shape[-1] * self.num_tasks)
         found = found._replace(states=found.states[..., : steps.y.shape[-1]])
         return self._explained(found, found.task >= 0, steps, throw)
 
@@ -216,19 +217,10 @@ class Reader(AbstractBayes):
         stream = StepStream(self, cursor.start(self._core()))
         return stream if x is None and y is None else stream.extend(x, y, mask, throw=throw)
 
-    @property
-    def _law_size(self) -> int:
-        return self._core().processes[0].law_size
-
     def _count_beliefs(self) -> int:
         if isinstance(self._tasks, tuple):
             raise TypeError("A mixture of readers has no hidden states, so it has no beliefs.")
         return count_beliefs(self._tasks)
-
-    def _each(self, operation: Callable[[Core, Steps], Any], steps: Steps, width: int) -> Any:
-        core, batch = self._core(), steps.y.shape[:-1]
-        check_size((*batch, width), "The result", "Pass fewer sequences at a time.")
-        return on_flat(lambda flat: operation(core, flat), _readable(core, steps), batch)
 
     def _rows(self, found: Any, possible: Array, steps: Steps, more: int, throw: bool) -> Any:
         if not steps.y.shape[-1]:  # It was read as one masked step.
@@ -342,6 +334,12 @@ class StepStream(Module):
         size = sum(x.size for x in jax.tree.leaves(self._cursor)) // max(self.length.size, 1)
         check_size((*shape, size), "The stream", "Pass fewer sequences at a time.")
         return cursor.extend(core, self._cursor, _readable(core, steps, self.length))
+
+
+def _each(core: Core, operation: Callable[[Core, Steps], Any], steps: Steps, width: int) -> Any:
+    batch = steps.y.shape[:-1]
+    check_size((*batch, width), "The result", "Pass fewer sequences at a time.")
+    return on_flat(lambda flat: operation(core, flat), _readable(core, steps), batch)
 
 
 def _readable(core: Core, steps: Steps, read: Any = 0) -> Steps:
