@@ -40,10 +40,6 @@ def unwrapped(values: Any, name: str, hidden: int | None = None) -> Any:
             return values
         return [unwrapped(item, name, hidden) for item in values]
     require_order(values, name)
-    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        if hidden is None or values.dtype.kind not in "iu":
-            raise ValueError(f"{name} has masked entries. Say what they are with .filled(value).")
-        return values.astype(np.int64).filled(hidden)
     # A library that nobody has imported has made no values, and these two are slow to import.
     torch, sparse = sys.modules.get("torch"), sys.modules.get("scipy.sparse")
     if torch and isinstance(values, torch.Tensor):  # Perhaps with a gradient, or on a GPU.
@@ -53,6 +49,10 @@ def unwrapped(values: Any, name: str, hidden: int | None = None) -> Any:
     if sparse and sparse.issparse(values):
         check_size(values.shape, f"As a dense table, {name}", "Use fewer states.")
         return values.toarray()
+    if isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        if hidden is None or values.dtype.kind not in "iu":
+            raise ValueError(f"{name} has masked entries. Say what they are with .filled(value).")
+        return np.ma.filled(values.astype(np.int64), hidden)
     if hidden is None and len(labels := labels_of(values) or ()) == 2:
         rows, columns = map(list, labels)
         if isinstance(values, _Pandas) and rows != columns and set(rows) == set(columns):

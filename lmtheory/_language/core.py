@@ -24,7 +24,7 @@ class TextCore(Core):
 
     eos: int | None = eqx.field(static=True)
 
-    def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch time+1"]]:
+    def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch prefix"]]:
         size = self.parts.vocab_size
         if self.max_length is not None:  # A union's blocks need not know where its texts end.
             places = read + jnp.arange(rows.shape[1], dtype=jnp.int32)[None]

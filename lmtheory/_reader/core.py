@@ -32,7 +32,7 @@ class Core(Module):
     threads: int = eqx.field(static=True, default=1, kw_only=True)
     """How many copies of the program share the memory budget."""
 
-    def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch time+1"]]:
+    def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch prefix"]]:
         """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
         if self.max_length is None:
             return rows, jnp.zeros((len(rows.y), rows.y.shape[1] + 1), bool)

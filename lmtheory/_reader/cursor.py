@@ -100,7 +100,7 @@ def extend(
 @compiled
 def possible_rows(
     core: Core, rows: Any, cursor: Cursor | None = None
-) -> Bool[Array, "batch time+1"]:
+) -> Bool[Array, "batch prefix"]:
     """Which prefixes some task allows, to name the step at fault. No row is kept for a task."""
 
     def work(block: TaskBlock, tile: Tile) -> Array:

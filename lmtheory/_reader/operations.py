@@ -99,14 +99,14 @@ def forecast_of(core: Core, steps: Steps, spoilt: Array) -> tuple[tuple[Forecast
 
 
 @operation("beliefs", _beliefs)
-def beliefs(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch time+1"]], Ok]:
+def beliefs(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch prefix"]], Ok]:
     steps, spoilt = core.screened(rows)
     found = core.per_task("beliefs", core.one_longer(steps), core.blocks(steps.y.shape[1]))
     return _joint(core, found.log_likelihoods, found.hidden, spoilt), found.ok
 
 
 @operation("smoothed", _beliefs)
-def smoothed(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch time+1"]], Ok]:
+def smoothed(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch prefix"]], Ok]:
     steps, spoilt = core.screened(rows)
     found = core.per_task("smoothed", core.one_longer(steps), core.blocks(steps.y.shape[1]))
     sums = jax.tree.map(lambda x: x[:, None], found.log_likelihoods)

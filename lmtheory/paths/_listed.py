@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, as_laws
-from .._arguments.tables import SavedLogs, TableLike, is_traced, log_table, on_device
+from .._arguments.tables import TableLike, is_traced, log_table, on_device
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_normalize, logsumexp
 from .._numerics.ties import first_maximum
@@ -146,10 +146,10 @@ class Stationary(AbstractListedPrior, AbstractLabelled):
         self.paths = on_device(np.broadcast_to(np.arange(shape[0], dtype=np.int32)[:, None], shape))
 
     @classmethod
-    def from_saved(cls, probs: SavedLogs, steps: int, labels: Any = ()) -> "Stationary":
-        shape = probs.values.size, count(steps, "steps", 1)
+    def from_saved(cls, labels: Any = (), **saved: Any) -> "Stationary":
+        shape = saved["probs"].values.size, count(saved["steps"], "steps", 1)
         check_size(shape, "The stationary paths", "Use fewer steps.", 2**26)
-        return with_saved_labels(cls(probs, steps), labels)
+        return with_saved_labels(cls(**saved), labels)
 
     def permuted(self, kind: str, order: Order) -> "Stationary":
         return replaced(self, log_probs=self.log_probs[order])

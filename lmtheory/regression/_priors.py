@@ -83,7 +83,7 @@ class Gaussian(_AbstractOneFamily):
         if centre.shape not in ((), (size,)):
             raise ValueError(f"mean must be a number or [{size}], but has shape {centre.shape}.")
         centre = as_parameter(namespace(centre).broadcast_to(centre, (size,)))
-        Reader.__init__(self, Filtered(*_noise(noise), mean=centre, root=root))
+        Reader.__init__(self, Filtered(**_noise(noise), mean=centre, root=root))
         self.dimension = size
 
     @classmethod
@@ -134,7 +134,7 @@ class Pool(_AbstractOneFamily):
     ) -> None:
         table = finite(weights, "weights")
         check_shape(table, "weights", task=None, dimension=None)
-        Reader.__init__(self, Known(*_noise(noise), weights=as_parameter(table)))
+        Reader.__init__(self, Known(**_noise(noise), weights=as_parameter(table)))
         self.dimension, self.log_prior = table.shape[1], _log_probs(probs, len(table))
 
     @property
@@ -183,7 +183,7 @@ class Sparse(_AbstractOneFamily):
             )
         listed = itertools.chain.from_iterable(itertools.combinations(range(size), used))
         supports = jax.device_put(np.fromiter(listed, np.int32).reshape(number, used))
-        Reader.__init__(self, Filtered(*_noise(noise), supports=supports))
+        Reader.__init__(self, Filtered(**_noise(noise), supports=supports))
         self.dimension, self.nonzero = size, used
 
     @classmethod
@@ -261,9 +261,9 @@ class Mixture(AbstractRegressionPrior):
         return jax.tree.map(lambda *x: jnp.stack(x)[chosen], *each)
 
 
-def _noise(noise: Any) -> tuple[Array, bool]:
+def _noise(noise: Any) -> dict[str, Any]:
     """The deviation, and whether it may be 0."""
-    return as_noise(noise), is_traced(noise) or not finite(noise, "noise")
+    return {"noise": as_noise(noise), "noiseless": is_traced(noise) or not finite(noise, "noise")}
 
 
 def _log_probs(probs: Any, size: int) -> Float[Array, " task"]:

@@ -43,8 +43,11 @@ from .texts import Texts
 MAX_STEPS = 2**28
 _TRIAL_STEPS = 10_000
 
-training_data = functools.singledispatch(Texts)
-"""The `Data` for a source. `lt.regression` registers that of its priors."""
+
+@functools.singledispatch
+def training_data(source: Any, *settings: Any) -> Data:
+    """The batches of a source. `lt.regression` registers those of its priors."""
+    return Texts(source, *settings)
 
 
 @runtime_checkable
