@@ -35,7 +35,8 @@ class StatesEmit(NamedTuple):
         """A state that has this vector, and is good for reading the next token."""
         return (log_vector, log_vector)
 
-    def state(self, log_filtered: Float[Array, "task state"]) -> Pair:
+    def state(self, log_filtered: Float[Array, "task vector"]) -> Pair:
+        """The family's state. With restarts, the vector has one more entry: "just restarted"."""
         log_next = log_matmul(log_filtered, self.log_transitions)
         if not self.restarts:
             return (log_filtered, log_next)
