@@ -114,6 +114,7 @@ class Clusters(ex.AbstractProcess):
 
     centres: jax.Array  # [task, label]
     num_tasks = property(lambda self: len(self.centres))
+    explains_inputs = True
 
     def initial_state(self):
         return None

@@ -100,6 +100,87 @@ def test_bad_input_names_its_cause(call, message):
         call(bandit())
 
 
+class Drift(ex.AbstractProcess):
+    """y is the last y times a slope, plus noise."""
+
+    slopes: jax.Array
+    num_tasks = property(lambda self: len(self.slopes))
+
+    def initial_state(self):
+        return 0.0
+
+    def next_law(self, state, x):
+        return ex.Normal(self.slopes * state, 1)
+
+    def after_step(self, state, step):
+        return step.y
+
+
+def drift(**changes):
+    return type("Mine", (Drift,), changes)(jnp.array([0.9, -0.5]))
+
+
+def solved_by(rows):
+    solver = dataclasses.dataclass(frozen=True)(type("Rows", (ex.RowsSolver,), {"rows": rows}))
+    return drift(choose_solver=lambda self, execution: solver(self, execution))
+
+
+def test_a_variance_broadcasts():
+    y = np.array([0.5, 1.0, 0.2])
+    expected = norm.logpdf(y[:, None], np.append(0, y[:-1])[:, None] * [0.9, -0.5]).sum(axis=0)
+    assert_close(ex.Reader(drift()).log_prob(None, y), np.logaddexp(*expected) - np.log(2))
+
+
+SLIPS = {
+    "kinds of number": lambda: drift(initial_state=lambda self: 0),
+    "Mine.after_step must keep": lambda: drift(after_step=lambda *_: None),
+    "sum to 2, not 1": lambda: drift(
+        initial_state=lambda self: 0, next_law=lambda *_: ex.Categorical(jnp.zeros((2, 2)))
+    ),
+    "variance of 0": lambda: drift(next_law=lambda self, *_: ex.Normal(self.slopes, -1)),
+    "num_tasks": lambda: drift(num_tasks=lambda self: 2),
+    "the class Drift itself": lambda: Drift,
+    "the class Solver itself": lambda: drift(choose_solver=lambda *_: ex.Solver),
+    "must return Solution": lambda: solved_by(lambda *_: ex.Normal(0, 1)),
+    r"\[batch, time, task\]": lambda: solved_by(lambda *_: ex.Solution(law=ex.Normal(0, 1))),
+    "2 outcomes": lambda: [bandit(), ex.Reader(drift())],
+}
+
+
+@pytest.mark.parametrize("message", SLIPS)
+def test_a_slip_in_a_process_is_named(message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ex.Reader(SLIPS[message]()).posterior([0, 1], [1, 0])
+
+
+def test_a_language_gives_no_posterior_of_nan():
+    class Late(Copier):
+        def next_log_probs(self, state):
+            return jnp.where(state[1][:, None] > 0, jnp.nan, super().next_log_probs(state))
+
+    language = lt.Language(Late(1, 8))
+    for read in language.posterior, language.posterior_trajectory:
+        with pytest.raises(ValueError, match="gave NaN"):
+            read([0, 1])
+
+
+LATER_SLIPS = {
+    "is NaN": {"next_law": lambda self, state, x: ex.Normal(self.slopes, 1 - 2 * state)},
+    "must sum to 1": {
+        "initial_state": lambda self: 0,
+        "next_law": lambda self, state, x: ex.Categorical(jnp.log(jnp.full((2, 2), 0.5 + state))),
+    },
+    "beside next_law": {"step_log_probs": lambda self, state, step: -(self.slopes**2)},
+}
+
+
+@slow
+@pytest.mark.parametrize("message", LATER_SLIPS)
+def test_a_law_that_goes_wrong_after_the_first_step_is_caught(message):
+    with pytest.raises(AssertionError, match=message):
+        lt.testing.check_process(drift(**LATER_SLIPS[message]), None, np.ones((2, 3)))
+
+
 def test_no_steps_and_no_sequences():
     reader = bandit()
     assert_close(reader.posterior_trajectory(np.zeros(0, int), []).probs, [PRIOR])
@@ -255,6 +336,28 @@ def test_a_users_state_is_sized_by_the_text():
     assert program.memory_analysis().temp_size_in_bytes < 2**20
     with pytest.raises(ValueError, match=r"4 tokens, and these tasks allow 3\. Give Copier"):
         lt.Language(Copier(2, room=3)).condition([0, 0, 0]).advance(1)
+
+
+# A family with a greatest length can be delimited only at fixed places.
+@everyday("wrapper", [x for x in WRAPPERS if x not in ("rate", "delimited-union")], "bare")
+def test_a_response_takes_no_more_room_than_it_needs(wrapper):
+    rooms = set()
+
+    class Watched(Copier):
+        def advance(self, state, token):
+            rooms.add(self.room)
+            return super().advance(state, token)
+
+    language = lt.Language(WRAPPERS[wrapper](Watched(1, 10**5)))
+    expected = np.diff(language.log_prob([[0, 1], [0, 1, 1]]))[0]
+    assert_close(language.response_log_prob([0, 1], [1]), expected)
+    assert_close(language.all_response_log_probs([0, 1], 1)[1], expected)
+    assert 0 < max(rooms) < 1000
+
+
+def test_a_sampled_text_ends_where_the_state_is_full():
+    tokens = lt.Language(Copier(1, 4)).sample(jax.random.key(0), 8, 7).tokens
+    np.testing.assert_array_equal(tokens >= 0, np.tile(np.arange(7) < 4, (8, 1)))
 
 
 def doubting_urn(read):

@@ -81,6 +81,12 @@ def require_float64(what: str) -> None:
         )
 
 
+def kind_of(value: Any) -> str:
+    """For a message. A class whose brackets were forgotten would show only its metaclass."""
+    is_class = isinstance(value, type)
+    return f"the class {value.__name__} itself" if is_class else f"a {type(value).__name__}"
+
+
 def require(value: Any, kind: type, name: str) -> None:
     if not isinstance(value, kind):
         raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")

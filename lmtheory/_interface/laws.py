@@ -32,7 +32,8 @@ class AbstractLaw(Module):
             log_weights: They need not sum to 1. Where all are `-inf`, the result must hold no NaN.
 
         Returns:
-            A law with the leading axes `[*batch]`. It must be able to be mixed in its turn.
+            A law with the leading axes `[*batch]`. It must be able to be mixed in its turn. If a
+            mixture of yours has no closed form, return `Moments(mean, variance).mixed(...)`.
         """
 
 
@@ -64,10 +65,18 @@ class Moments(AbstractLaw):
 
     A mixture of normal laws is not normal, so it is given as this. Moments fix no density. A
     process that predicts them gives its own `step_log_probs`.
+
+    Args:
+        mean: One for each law.
+        variance: One for each law, or any shape that broadcasts with the means.
     """
 
     mean: Float[Array, " *batch"]
     variance: Float[Array, " *batch"]
+
+    def __init__(self, mean: ArrayLike, variance: ArrayLike) -> None:
+        both = (jnp.asarray(x, float_dtype()) for x in (mean, variance))
+        self.mean, self.variance = jnp.broadcast_arrays(*both)
 
     def log_prob(self, y: ArrayLike) -> Float[Array, "..."]:
         raise TypeError(

@@ -2,10 +2,11 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arguments.module import Module
@@ -26,13 +27,15 @@ class AbstractProcess(Module):
     """
 
     num_tasks: eqx.AbstractVar[int]
+    explains_inputs: ClassVar[bool] = False
+    """Whether the inputs are evidence too. A law is then of x and y, and need not sum to 1."""
 
     @abc.abstractmethod
     def initial_state(self) -> State:
         """The state of every task before any step.
 
         Returns:
-            Any pytree of arrays. The reader never looks into it.
+            Any pytree of arrays. It keeps its shapes and dtypes, so start a real number at `0.0`.
         """
 
     @abc.abstractmethod
@@ -223,6 +226,20 @@ def count_beliefs(process: AbstractProcess) -> int:
     """The pairs of a task and a hidden state. Without hidden states it raises `TypeError`."""
     process = process.sized_for(1)
     return jax.eval_shape(lambda: process.log_beliefs(process.initial_state())).size
+
+
+def require_same_layout(before: State, after: State, method: str) -> None:
+    """Refuse a step that a loop could not carry, or would round to the first state's integers."""
+
+    def layout(state: State) -> tuple:
+        leaves, structure = jax.tree.flatten(state)
+        return structure, [(x.shape, jnp.issubdtype(x.dtype, jnp.inexact)) for x in leaves]
+
+    if layout(before) != layout(after):
+        raise ValueError(
+            f"{method} must keep the state's structure, shapes and kinds of number, "
+            f"but turned {before} into {after}."
+        )
 
 
 def require_length(

@@ -20,7 +20,7 @@ from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
 from .._text.tokens import PAD
 from .laws import Categorical
-from .process import AbstractProcess
+from .process import AbstractProcess, require_same_layout
 from .solver import Solver, solved
 from .steps import Request, Solution, State, Steps
 from .structure import TextStructure
@@ -156,11 +156,7 @@ class AbstractTasks(AbstractProcess):
             raise ValueError(f"{name}.text_structure() must have the max_length of length_limit().")
         before = jax.eval_shape(lambda: small.initial_state())
         after = jax.eval_shape(lambda: small.advance(small.initial_state(), jnp.int32(0)))
-        if _layout(before) != _layout(after):
-            raise ValueError(
-                f"{name}.advance must keep the state's structure, shapes and kinds of number, "
-                f"but turned {before} into {after}."
-            )
+        require_same_layout(before, after, f"{name}.advance")
         log_probs = small.next_log_probs(small.initial_state())
         if log_probs.shape != shape:
             raise ValueError(
@@ -198,8 +194,3 @@ class _OwnScores(Solver):
             return super().solve(request)
         scores = self.process.log_likelihoods(request.steps.y)
         return Solution(RunningSum.of(scores.astype(float_dtype())))
-
-
-def _layout(state: Any) -> tuple[Any, list[tuple[tuple[int, ...], bool]]]:
-    leaves, structure = jax.tree.flatten(state)
-    return structure, [(leaf.shape, jnp.issubdtype(leaf.dtype, jnp.inexact)) for leaf in leaves]

@@ -26,7 +26,7 @@ from .._numerics.arrays import size_of
 from .._numerics.draws import as_key
 from .._reader import cursor, operations
 from .._reader.bayes import AbstractBayes, core_of
-from .._reader.errors import raise_if_impossible
+from .._reader.errors import raise_if_impossible, require_no_nan
 from .._reader.operations import Decoding
 from .._reader.posterior import Posterior
 from .._storage.saving import saved_as
@@ -229,6 +229,7 @@ class Language(AbstractBayes):
         warn_of_evidence(result.log_evidence)
         if throw:
             require_possible(self, result.possible, texts)
+            require_no_nan(result.log_evidence)
         return result
 
     def posterior_trajectory(self, tokens: Text, *, throw: bool = True) -> Posterior:
@@ -364,7 +365,8 @@ class Language(AbstractBayes):
         Returns:
             One number for each pair of a prompt and a response.
         """
-        return self.condition(prompt, task=task, throw=throw).response_log_prob(response)
+        language = self._with_room(self._read(prompt).shape[-1] + self._read(response).shape[-1])
+        return language.condition(prompt, task=task, throw=throw).response_log_prob(response)
 
     def all_response_log_probs(
         self, prompt: Text, length: int, *, task: str | int | None = None, throw: bool = True
@@ -383,8 +385,9 @@ class Language(AbstractBayes):
             Log-probabilities `[..., V, ..., V]`, with one axis for each token of the response.
         """
         tokens = self.encode(prompt)
-        responses.check_responses(self.vocab_size, length, tokens.shape[:-1])
-        return self.condition(tokens, task=task, throw=throw).all_response_log_probs(length)
+        length = responses.check_responses(self.vocab_size, length, tokens.shape[:-1])
+        language = self._with_room(tokens.shape[-1] + length)
+        return language.condition(tokens, task=task, throw=throw).all_response_log_probs(length)
 
     def sample(
         self,
@@ -454,6 +457,11 @@ class Language(AbstractBayes):
     def _core(self) -> TextCore:
         return TextCore(*self._core_fields(), self.eos)
 
+    def _with_room(self, length: int) -> "Language":
+        """For a stream whose length is known. Each room is a program, so there are few."""
+        room = 2 ** max(length.bit_length(), 8)
+        return replaced(self, _tasks=self._tasks.sized_for(room))
+
     def _by_task(self, values: Any, name: str) -> Any:
         return by_name(values, self._task_names, self.num_tasks, "task", name)
 
@@ -502,6 +510,8 @@ class Language(AbstractBayes):
             warn_of_evidence(result.log_evidence)
         if throw and not is_traced(possible):
             require_possible(self, np.asarray(possible)[..., -1], tokens)
+            if isinstance(result, Posterior):
+                require_no_nan(result.log_evidence)
         return result
 
 

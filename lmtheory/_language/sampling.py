@@ -50,7 +50,8 @@ def sample(
             token, hidden = jnp.where(ended, PAD, token), None
             if with_states:
                 hidden = jnp.where(token == PAD, PAD, family.sampler_hidden(task, state))
-            return (state, (token == PAD) | core.is_eos(token)), (token, hidden)
+            ended = (token == PAD) | core.is_eos(token) | core.is_full(position + 1)
+            return (state, ended), (token, hidden)
 
         start_key, token_key = random.split(key)
         unknown = (task < 0) | (task >= len(core.log_prior))  # A bad traced id: no tokens.

@@ -10,6 +10,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.limits import kind_of
 from .._arguments.parameters import lawful
 from .._execution.options import Execution
 from .._execution.placement import Placement
@@ -44,6 +45,9 @@ class TaskBlock(NamedTuple):
         """The solver of some of this block's tasks."""
         process = process if self.length is None else process.sized_for(self.length)
         solver = lawful(process.with_tables()).choose_solver(self.execution)
+        if not isinstance(solver, Solver):
+            name = f"{type(process).__name__}.choose_solver"
+            raise TypeError(f"{name} must return a Solver, but gave {kind_of(solver)}.")
         return solver.fallback() if self.attempt == "careful" else solver
 
     def tiling(self, want: Want, length: int, kept: int = 0) -> Tiling:

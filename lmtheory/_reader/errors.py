@@ -1,6 +1,7 @@
 """What is raised when no task can produce the evidence."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from jaxtyping import Array, Bool
@@ -27,6 +28,15 @@ class ImpossibleEvidence(ValueError):
     ) -> None:
         super().__init__(message)
         self.sequence, self.position, self.token = sequence, position, token
+
+
+def require_no_nan(log_evidence: Any) -> None:
+    """A posterior would otherwise call the sequence possible, and name a dominant task."""
+    if not is_traced(log_evidence) and np.isnan(np.asarray(log_evidence)).any():
+        raise ValueError(
+            "A task gave NaN as the log-probability of a step. Look in its law for a variance of 0 "
+            "or less, for 0 / 0, or for NaN among its arrays."
+        )
 
 
 def raise_if_impossible(

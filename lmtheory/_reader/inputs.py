@@ -6,16 +6,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Float
 
 from .._arguments.series import as_numbers, finite_steps, require_one_order
 from .._arguments.tables import Table, is_traced, namespace
+from .._execution.compiling import compiled
 from .._interface.laws import AbstractLaw, Categorical, Moments
-from .._interface.process import AbstractProcess
+from .._interface.process import AbstractProcess, require_same_layout
 from .._interface.steps import Steps
 from .._text.tokens import locate
 
 
 def as_steps(processes: Sequence[AbstractProcess], x: Any, y: Any, mask: Any) -> Steps:
+    if y is None:
+        raise TypeError("Give the inputs x and then the observations y. With no inputs, x is None.")
     require_one_order(x=x, y=y, mask=mask)
     x, y = None if x is None else as_numbers(x, "x"), as_numbers(y, "y")
     if not y.ndim or (x is not None and x.shape[: y.ndim] != y.shape):
@@ -28,32 +32,77 @@ def as_steps(processes: Sequence[AbstractProcess], x: Any, y: Any, mask: Any) ->
             raise ValueError("x holds a whole number past int32. Pass it as a float.")
         x = x.astype(np.int32)
     steps = Steps(*finite_steps(x, y, mask))
-    process = processes[0].sized_for(1)
-    one = None if steps.x is None else jax.ShapeDtypeStruct(steps.x.shape[y.ndim :], steps.x.dtype)
-    law = jax.eval_shape(lambda x: process.next_law(process.initial_state(), x), one)
-    _check_law(law, process, one)
-    if isinstance(law, Categorical):
-        steps = steps._replace(y=_as_outcomes(steps.y, law.log_probs.shape[-1]))
-    for process in processes if not is_traced(steps) else ():
-        process.check_steps(steps)
+    # The first step that counts, on which each process is tried.
+    known = not is_traced(steps) and bool(steps.mask.any())
+    first = np.unravel_index(np.argmax(steps.mask), y.shape) if known else None
+    laws = [_law_of(process, _step_at(steps, first).x) for process in processes]
+    if len(kinds := set(map(_kind, laws))) > 1:
+        raise ValueError(
+            f"The parts of a mixture must predict the same kind of thing, but they predict "
+            f"{' and '.join(sorted(kinds))}."
+        )
+    if isinstance(laws[0], Categorical):
+        steps = steps._replace(y=_as_outcomes(steps.y, laws[0].log_probs.shape[-1]))
+    for process in processes:
+        if not is_traced(steps):
+            process.check_steps(steps)
+        totals = _tried(process.sized_for(1), _step_at(steps, first))
+        if known and totals is not None and not is_traced(totals):
+            _require_sums_of_one(np.asarray(totals), process)
     return steps
 
 
-def _check_law(law: Any, process: AbstractProcess, x: Any) -> None:
-    name = f"{type(process).__name__}.next_law"
+def _require_sums_of_one(totals: np.ndarray, process: AbstractProcess) -> None:
+    # A task may have no law for an input, and then rules it out.
+    if (bad := (np.abs(totals - 1) > 1e-3) & (totals != 0)).any():
+        raise ValueError(
+            f"The probabilities from {type(process).__name__}.next_law sum to "
+            f"{totals[bad][0]:.4g}, not 1. Categorical takes log-probabilities, with the outcomes "
+            "on the last axis. If the law is of x and y together, set explains_inputs = True."
+        )
+
+
+def _step_at(steps: Steps, index: Any) -> Steps:
+    """One step or, with no index, zeros of its shapes."""
+    if index is None:
+        return jax.tree.map(lambda x: np.zeros(x.shape[steps.y.ndim :], x.dtype), steps)
+    return jax.tree.map(lambda x: np.asarray(x[index]), steps)
+
+
+def _kind(law: AbstractLaw) -> str:
+    if isinstance(law, Categorical):
+        return f"one of {law.log_probs.shape[-1]} outcomes"
+    return "a real number"
+
+
+def _law_of(process: AbstractProcess, x: Any) -> AbstractLaw:
+    """The shapes of the first law, once they are checked."""
+    name, small = f"{type(process).__name__}.next_law", process.sized_for(1)
+    law = jax.eval_shape(lambda x: small.next_law(small.initial_state(), x), x)
     if not isinstance(law, AbstractLaw):
         raise TypeError(f"{name} must return a law, such as lt.extend.Categorical or Normal.")
     shape = jax.tree.leaves(law)[0].shape
-    leading = (
-        shape[:-1]
-        if isinstance(law, Categorical)
-        else shape[: None if isinstance(law, Moments) else 1]
-    )
+    if isinstance(law, Categorical):
+        leading = shape[:-1]
+    else:  # A user's law may have more axes.
+        leading = shape if isinstance(law, Moments) else shape[:1]
     if leading != (process.num_tasks,):
         raise ValueError(
             f"{name} must give one law for each of the {process.num_tasks} tasks, but gave the "
             f"shape {shape} for one input of shape {np.shape(x)}."
         )
+    return law
+
+
+@compiled
+def _tried(process: AbstractProcess, step: Steps) -> Float[Array, " task"] | None:
+    """What each task's first law sums to, if that must be 1. Tracing it checks the state."""
+    before = jax.eval_shape(lambda: process.initial_state())
+    after = jax.eval_shape(lambda: process.after_step(process.initial_state(), step))
+    require_same_layout(before, after, f"{type(process).__name__}.after_step")
+    law = process.next_law(process.initial_state(), step.x)
+    must = isinstance(law, Categorical) and not process.explains_inputs
+    return jnp.sum(law.probs, axis=-1) if must else None
 
 
 def _as_outcomes(y: Table, size: int) -> Table:

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._arguments.containers import require_no_names
-from .._arguments.limits import check_size, require
+from .._arguments.limits import check_size, count, kind_of, require
 from .._arguments.module import Module
 from .._arguments.series import as_numbers
 from .._arguments.tables import TableLike, is_traced, log_table, namespace
@@ -22,7 +22,7 @@ from . import cursor, operations
 from .bayes import AbstractBayes, core_of
 from .core import Core
 from .cursor import Cursor
-from .errors import ImpossibleEvidence
+from .errors import ImpossibleEvidence, require_no_nan
 from .inputs import as_steps
 from .operations import Decoding
 from .posterior import Posterior
@@ -34,7 +34,8 @@ class Reader(AbstractBayes):
 
     Methods take observations `y` `[..., time]` and inputs `x` `[..., time, ...]`, or None for no
     inputs. They work under `jit`, `vmap` and `grad`. A `mask` of y's shape is False at steps to
-    leave out, such as padding. Such a step is predicted, but not learned from.
+    leave out, such as padding. Such a step is predicted, but not learned from, and its
+    log-probability is 0.
 
     Steps that no task explains raise `lt.ImpossibleEvidence`. With `throw=False`, or under a trace,
     the results from there on are NaN.
@@ -62,11 +63,11 @@ class Reader(AbstractBayes):
             self._tasks, size = tuple(process), len(process)
             self.execution = next((x for x in process if x.mesh), process[0]).execution
         elif isinstance(process, AbstractProcess):
-            self._tasks, size = process, process.num_tasks
+            self._tasks, size = process, count(process.num_tasks, "num_tasks", 1)
         else:
             raise TypeError(
-                "process must be an lt.extend.AbstractProcess or a list of readers, but is a "
-                f"{type(process).__name__}."
+                "process must be an lt.extend.AbstractProcess or a list of readers, but is "
+                f"{kind_of(process)}."
             )
         require_no_names(prior, "prior")
         self.log_prior = log_table(
@@ -152,9 +153,8 @@ class Reader(AbstractBayes):
             A posterior over `[..., time + 1, task]`, whose row t follows the first t steps.
         """
         steps = self.as_steps(x, y, mask)
-        found = _each(
-            self._core(), operations.trajectory, steps, 2 * (steps.y.shape[-1] + 1) * self.num_tasks
-        )
+        width = 2 * (steps.y.shape[-1] + 1) * self.num_tasks
+        found = _each(self._core(), operations.trajectory, steps, width)
         return self._rows(found, found.possible, steps, 1, throw)
 
     def beliefs(
@@ -172,13 +172,10 @@ class Reader(AbstractBayes):
         Returns:
             Row t is the law of the task and of the state behind step t, counting from 1.
         """
-        steps, operation = (
-            self.as_steps(x, y, mask),
-            operations.smoothed if smoothed else operations.beliefs,
-        )
-        found, possible = _each(
-            self._core(), operation, steps, (steps.y.shape[-1] + 1) * self._count_beliefs()
-        )
+        steps = self.as_steps(x, y, mask)
+        operation = operations.smoothed if smoothed else operations.beliefs
+        width = (steps.y.shape[-1] + 1) * self._count_beliefs()
+        found, possible = _each(self._core(), operation, steps, width)
         return self._rows(found, possible, steps, 1, throw)
 
     def most_likely_states(
@@ -231,6 +228,8 @@ class Reader(AbstractBayes):
     def _explained(self, found: Any, possible: Any, steps: Steps, throw: bool) -> Any:
         if throw and not is_traced((self, possible)):
             _require_possible(self, np.asarray(possible), steps)
+            if isinstance(found, Posterior):
+                require_no_nan(found.log_evidence)
         return found
 
 

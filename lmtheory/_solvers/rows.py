@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._arguments.limits import kind_of
 from .._interface.laws import Categorical
 from .._interface.solver import Solver
 from .._interface.steps import Request, Solution, Want
@@ -45,7 +46,7 @@ class RowsSolver(Solver, abc.ABC):
     def solve(self, request: Request) -> Solution:
         if request.want not in self.serves:
             return super().solve(request)
-        rows, steps = self.rows(request), request.steps
+        rows, steps = self._checked_rows(request), request.steps
         terms = rows.log_probs or RunningSum.of(rows.law.log_prob(steps.y[..., None]))
         terms = terms.where(steps.mask[..., None])
         if request.want != "predictions":
@@ -57,6 +58,15 @@ class RowsSolver(Solver, abc.ABC):
 
     def memory(self, want: Want, length: int) -> int:
         return super().memory(want, length) + 4 * length * self.process.law_size
+
+    def _checked_rows(self, request: Request) -> Solution:
+        rows, name = self.rows(request), f"{type(self).__name__}.rows"
+        if not isinstance(rows, Solution):
+            raise TypeError(f"{name} must return Solution(law=...), but gave {kind_of(rows)}.")
+        wanted = *request.steps.y.shape, self.process.num_tasks
+        if (found := jax.tree.leaves((rows.log_probs, rows.law))[0].shape)[:3] != wanted:
+            raise ValueError(f"{name} must give [batch, time, task] = {wanted}, but gave {found}.")
+        return rows
 
 
 def mixture(

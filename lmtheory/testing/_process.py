@@ -6,9 +6,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._arguments.limits import count
+from .._arguments.limits import count, require
 from .._numerics.logspace import float_dtype
-from ..extend import AbstractProcess, Reader, Steps
+from ..extend import AbstractProcess, Categorical, Reader, Steps
 
 
 def check_process(process: AbstractProcess, x: Any, y: Any, *, seed: int = 0) -> None:
@@ -16,8 +16,9 @@ def check_process(process: AbstractProcess, x: Any, y: Any, *, seed: int = 0) ->
 
     The sequences are read a step at a time, with the methods that define the law and no others.
     The reader must give the same with the process's own solver, sizes, tables and tiles, whole and
-    as a stream, with some steps masked at random. It cannot know whether the law is the one that
-    you meant, so test a few probabilities by hand too. For text, use `check_tasks`.
+    as a stream, with some steps masked at random. Probabilities must sum to 1, and none may be NaN.
+    It cannot know whether the law is the one that you meant, so test a few probabilities by hand
+    too. For text, use `check_tasks`.
 
     Args:
         process: A small instance.
@@ -28,10 +29,12 @@ def check_process(process: AbstractProcess, x: Any, y: Any, *, seed: int = 0) ->
     Raises:
         AssertionError: If two ways to read them disagree.
     """
+    require(process, AbstractProcess, "process")
     plain, own = Reader(_Plain(process)), Reader(process)  # pyright: ignore[reportCallIssue]
     x, y, mask, _ = own.as_steps(x, y)
     if y.ndim != 2 or y.shape[1] < 2:
         raise ValueError(f"y must be [batch, time], with two steps or more, but is {y.shape}.")
+    _check_law(plain, process, (x, y, mask))
     holes = np.random.default_rng(count(seed, "seed")).random(y.shape) > 0.3
     for steps in (x, y, mask), (x, y, holes):
         for name, read in _READINGS.items():
@@ -43,6 +46,7 @@ def check_process(process: AbstractProcess, x: Any, y: Any, *, seed: int = 0) ->
         _agree(_streamed(own, steps).posterior.probs, whole.probs, "The solver's states: a stream")
         if process.has_hidden_states():
             filtered = plain.beliefs(*steps, throw=False)
+            _sums_to_one(filtered.sum(axis=(-2, -1)), "exp(log_beliefs)")
             _agree(own.beliefs(*steps, throw=False), filtered, "choose_solver: beliefs")
             with contextlib.suppress(TypeError):  # It has no `hidden_moves`.
                 smoothed = own.beliefs(*steps, smoothed=True, throw=False)
@@ -56,8 +60,27 @@ _READINGS = {
 }
 
 
+def _check_law(plain: Reader, process: AbstractProcess, steps: tuple) -> None:
+    log_prob = plain.log_prob(*steps)
+    if np.isnan(log_prob).any():
+        raise AssertionError("The log-probability of a step is NaN under some task.")
+    law = plain.predict(*steps, throw=False).law
+    if isinstance(law, Categorical) and not process.explains_inputs:
+        _sums_to_one(law.probs.sum(axis=-1), "The probabilities from next_law")
+    if type(process).step_hits is AbstractProcess.step_hits:  # A law has no point masses.
+        with contextlib.suppress(TypeError):  # `Moments` have no density.
+            by_law = Reader(_ByLaw(process)).log_prob(*steps)  # pyright: ignore[reportCallIssue]
+            _agree(log_prob, by_law, "step_log_probs, beside next_law: log_prob")
+
+
+def _sums_to_one(totals: Any, what: str) -> None:
+    totals = np.asarray(totals)[np.asarray(totals) > 0]  # Impossible rows have NaN.
+    np.testing.assert_allclose(totals, 1, 1e-3, err_msg=f"{what} must sum to 1.")
+
+
 class _Plain(AbstractProcess):
     process: AbstractProcess
+    explains_inputs = True  # `_check_law` looks at the sums, after every step.
 
     @property
     def num_tasks(self) -> int:
@@ -83,6 +106,10 @@ class _Plain(AbstractProcess):
 
     def with_tables(self) -> Any:
         return self
+
+
+class _ByLaw(_Plain):
+    step_log_probs = AbstractProcess.step_log_probs
 
 
 def _streamed(reader: Reader, steps: tuple) -> Any:
