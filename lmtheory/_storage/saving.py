@@ -176,7 +176,7 @@ class _Listed(Format):
         tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
         if not self.logs and not issubclass(self.cls, _Restored):
             again = self.cls(**_tuples(json.loads(json.dumps(settings))), **tables, **parts)
-            _require_same(thing, again)
+            _require_same(*lawful((thing, again)))
         for name, part in parts.items():
             if isinstance(part, functools.partial):
                 raise TypeError(
