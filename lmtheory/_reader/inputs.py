@@ -101,8 +101,9 @@ def _tried(process: AbstractProcess, step: Steps) -> Float[Array, " task"] | Non
     after = jax.eval_shape(lambda: process.after_step(process.initial_state(), step))
     require_same_layout(before, after, f"{type(process).__name__}.after_step")
     law = process.next_law(process.initial_state(), step.x)
-    must = isinstance(law, Categorical) and not process.explains_inputs
-    return jnp.sum(law.probs, axis=-1) if must else None
+    if isinstance(law, Categorical) and not process.explains_inputs:
+        return jnp.sum(law.probs, axis=-1)
+    return None
 
 
 def _as_outcomes(y: Table, size: int) -> Table:
