@@ -46,7 +46,7 @@ def over_tasks(
     total = float(mixture(weights[task, None], own[None], target))
     weights[task] = 0
     rivals = np.argsort(-weights, kind="stable")
-    left = np.append(np.cumsum(weights[rivals[::-1]])[::-1], 0.0)
+    left = np.concatenate([np.cumsum(weights[rivals[::-1]])[::-1], [0.0]])
     most = min(_MOST_TASKS, max(4, _MOST_WORK // (len(weights) * (len(tokens) + len(own)))))
     listed = 0
     while listed < most and left[listed] > RESOLUTION * total:

@@ -208,7 +208,7 @@ class Parts(NamedTuple):
         return Parts(shown, self.query, [self.delimiters[i] for i in indices])
 
     def joined(self) -> Int[np.ndarray, " time"]:
-        closed = map(np.append, self.demonstrations, self.delimiters)
+        closed = map(np.append, self.demonstrations, np.array(self.delimiters, np.int32))
         return np.concatenate([*closed, self.query]).astype(np.int32)
 
     def intended(self, language: Language, task: str | int | None) -> tuple[int, dict[str, str]]:

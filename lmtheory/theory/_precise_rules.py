@@ -133,7 +133,7 @@ def _scatter_add(_: Machine, eqn: Any, x: Any, indices: Any, updates: Any, **par
 
     numbers = np.arange(1.0, x.size + 1).reshape(x.shape)
     (places,) = jax.vjp(scatter, jnp.zeros(updates.shape))[1](numbers)
-    total = np.append(0, x.ravel())
+    total = np.concatenate([[0], x.ravel()])
     np.add.at(total, np.asarray(places, np.intp).ravel(), updates.ravel())
     return total[1:].reshape(x.shape)
 
