@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,16 +16,17 @@ MOST_NATS = 2**18
 the log-odds drift in proportion to the evidence, however exactly it is summed."""
 
 
-def warn_of_tokens(tokens: int) -> None:
-    if float_dtype() == np.float32 and tokens > MOST_TOKENS:
+def warn_of_tokens(tokens: int, may_drift: Callable[[], bool] = lambda: True) -> None:
+    """`may_drift` is asked only past the limit. It says no if the work is done in float64."""
+    if float_dtype() == np.float32 and tokens > MOST_TOKENS and may_drift():
         _warn()
 
 
-def warn_of_evidence(log_evidence: Any) -> None:
+def warn_of_evidence(log_evidence: Any, may_drift: Callable[[], bool]) -> None:
     """For texts that are short enough, but of very unlikely tokens."""
     if float_dtype() == np.float32 and not is_traced(log_evidence):
         logs = np.asarray(log_evidence)
-        if ((logs < -MOST_NATS) & (logs > -np.inf)).any():
+        if ((logs < -MOST_NATS) & (logs > -np.inf)).any() and may_drift():
             _warn()
 
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike
 from .._numerics.arrays import Table, is_traced, namespace
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
 from .containers import require_no_names, unwrapped
+from .digits import with_digits
 from .parameters import note
 
 
@@ -28,7 +29,7 @@ class Logs(eqx.Module):
 
 
 class SavedLogs(Logs):
-    """Logs from a file, which keep their last digits if they are in the current precision."""
+    """Logs from a file, which keep their last digits unless they are in a lower precision."""
 
 
 TableLike: TypeAlias = ArrayLike | Sequence[Any] | Logs
@@ -117,7 +118,7 @@ def to_log(table: Table) -> Array:
 
 def as_parameter(logs: Table) -> Array:
     """Checked logs on the device, which `lawful` then has no need to examine."""
-    return note(on_device(logs.astype(float_dtype())))
+    return note(with_digits(on_device(logs.astype(float_dtype())), logs))
 
 
 def entries(given: TableLike, name: str) -> Table:
@@ -137,8 +138,10 @@ def log_laws(table: Table, given: TableLike, name: str, outcome_axes: int = 1) -
     _check_laws(probs, f"exp({name})", axes, None)
     log_sums = np.log(probs.sum(axis=axes, keepdims=True))
     # Scaling a saved law again would move its last digits, and with them draws and ties.
-    as_saved = isinstance(given, SavedLogs) and given.values.dtype == float_dtype()
-    return table if as_saved and np.abs(log_sums).max() < 1e-4 else table - log_sums
+    as_saved = isinstance(given, SavedLogs) and given.values.dtype in (float_dtype(), np.float64)
+    if as_saved and np.abs(log_sums).max() < 1e-4:
+        return table.astype(given.values.dtype)  # pyright: ignore[reportAttributeAccessIssue]
+    return table - log_sums
 
 
 def log_table(given: TableLike, name: str, **axes: int | None) -> Array:

@@ -5,12 +5,13 @@ import functools
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import equinox as eqx
 import jax
 
 from .._forking import require_threads
+from .._numerics.arrays import is_traced
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -19,6 +20,11 @@ _MOST_MAPPINGS = 48_000
 """Linux allows a process 65,530 by default. A compiled CPU program keeps about 200."""
 
 _has_compiled = threading.Event()
+
+
+def is_tracing(*inputs: Any) -> bool:
+    """Whether the caller is being traced, even if it has closed over all these inputs."""
+    return is_traced((inputs, jax.device_put(0)))
 
 
 def compiled(function: Callable[P, T]) -> Callable[P, T]:

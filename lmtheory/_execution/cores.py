@@ -38,23 +38,27 @@ def count_parts(rows: int, effort: int) -> int:
     return max((parts for parts in range(1, most + 1) if rows % parts == 0), default=1)
 
 
-def count_pieces(rows: int, parts: int, size: int) -> int:
+def _count_pieces(rows: int, parts: int, size: int) -> int:
     """Into how many calls the parts are cut, for a result of so many numbers."""
     pieces = parts
-    while parts > 1 and size > _PIECE * pieces and rows % (2 * pieces) == 0:
+    while size > _PIECE * pieces and rows % (2 * pieces) == 0:
         if rows < 2 * pieces * _LEAST_ROWS:
             break
         pieces *= 2
     return pieces
 
 
-def in_parts(function: Callable[[Any], T], rows: Any, parts: int, pieces: int) -> T:
+def in_parts(function: Callable[[Any], T], rows: Any, parts: int, result_size: int) -> T:
     """`function(rows)` for known arrays and a compiled function that treats each row alone.
 
     The programs that one thread starts run in turn, so each part gets a thread.
     """
+    if parts == 1:
+        return function(rows)
     rows, x64 = jax.device_get(rows), float_dtype() == np.float64
-    size, whole, lock = len(jax.tree.leaves(rows)[0]) // pieces, [], threading.Lock()
+    total = len(jax.tree.leaves(rows)[0])
+    pieces = _count_pieces(total, parts, result_size)
+    size, whole, lock = total // pieces, [], threading.Lock()
 
     def run(start: int) -> None:
         with with_x64(x64):  # A new thread is outside the caller's `with`.

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 
+from .._numerics.backend import runs_in_turn
 from .._numerics.logspace import float_dtype
 
 
@@ -13,7 +14,7 @@ class Execution(NamedTuple):
     memory_budget: int = 2**29
     """The bytes on each device for work on pairs of a sequence and a task."""
     parallel_in_time: bool | None = None
-    """Whether to use an associative scan where there is one. None leaves it to the solver."""
+    """Whether to read many steps at once where a solver can. None leaves it to the solver."""
     mesh: jax.sharding.Mesh | None = None
     """The devices over which the tasks are split."""
 
@@ -21,6 +22,11 @@ class Execution(NamedTuple):
     def room(self) -> int:
         """How many numbers fit the budget."""
         return self.memory_budget // float_dtype().itemsize
+
+    @property
+    def avoids_loops(self) -> bool:
+        """Whether to take the form with no loop over the steps, where that costs little more."""
+        return not runs_in_turn() if self.parallel_in_time is None else self.parallel_in_time
 
     @property
     def cache(self) -> int:

@@ -14,10 +14,17 @@ from .._numerics.loops import on_chosen
 
 T = TypeVar("T")
 
+_BUSY_STEP = 2**15
+"""The operations from which a step of a loop is more than its overhead."""
+_FEW_PIECES = 4
 
-def piece_size(rows: int) -> int:
-    """How many rows are read again together. One size for a batch means one more program."""
-    return max(-(-rows // 32), 8)
+
+def piece_size(rows: int, operations: int) -> int:
+    """How many rows of a batch are read again together, if a step of one takes so many operations.
+
+    A piece should keep a loop busy. One size for a batch means one more program.
+    """
+    return max(-(-rows // 32), _BUSY_STEP // max(operations, 1), 1)
 
 
 def in_program(
@@ -33,9 +40,14 @@ def in_program(
     return unless_unsafe(ok, fast, lambda: on_chosen(again, fast, ~ok, size))
 
 
-def on_host(ok: Bool[np.ndarray, " batch"], fast: T, slow: Callable[[Any], T], rows: Any) -> T:
+def on_host(
+    ok: Bool[np.ndarray, " batch"], fast: T, slow: Callable[[Any], T], rows: Any, operations: int
+) -> T:
     """The same for known rows, so that the slow route is compiled only if some row needs it."""
-    bad, size = np.flatnonzero(~ok), piece_size(len(ok))
+    # The slow route takes many more operations than the fast one, so fewer rows keep it busy.
+    bad, size = np.flatnonzero(~ok), min(piece_size(1, operations), 8)
+    if len(bad) > _FEW_PIECES * size:
+        size = max(size, piece_size(len(ok), _BUSY_STEP))
     if 4 * max(len(bad), size) > len(ok):  # Pieces would save little, and keep to one core.
         return slow(rows)
     rows, whole = jax.device_get(rows), jax.tree.map(np.array, fast)

@@ -1,6 +1,7 @@
 """What a process states: each task's law of the next observation, given an input."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -189,6 +190,17 @@ class AbstractProcess(Module):
         """
         return map_parts(self, lambda part: part.with_tables())
 
+    def allows_float64(self) -> bool:
+        """Whether a reader may run this code in float64 where JAX is set to float32.
+
+        That is often faster, and keeps the digits of a long sequence. The results are rounded back.
+        Code that draws random numbers should not allow it, as a key gives others in float64.
+
+        Returns:
+            By default, False.
+        """
+        return False
+
     def choose_solver(self, execution: Execution) -> Solver:
         """How a batch is read. Override it to name a faster solver.
 
@@ -206,12 +218,19 @@ class AbstractProcess(Module):
         return 4
 
 
+def parts_of(process: AbstractProcess) -> list[AbstractProcess]:
+    """The processes that this one holds."""
+    is_part = functools.partial(_is_part, process)
+    return list(filter(is_part, jax.tree.leaves(process, is_part)))
+
+
+def _is_part(process: AbstractProcess, node: Any) -> bool:
+    return node is not process and isinstance(node, AbstractProcess)
+
+
 def map_parts(process: P, function: Callable[[Any], Any]) -> P:
     """The process with a function applied to each of the processes that it holds."""
-
-    def is_part(node: Any) -> bool:
-        return node is not process and isinstance(node, AbstractProcess)
-
+    is_part = functools.partial(_is_part, process)
     return jax.tree.map(lambda x: function(x) if is_part(x) else x, process, is_leaf=is_part)
 
 

@@ -22,9 +22,6 @@ from .trellis import Restarts, Trellis
 
 T = TypeVar("T")
 
-_BUSY_STEP = 2**15
-"""The operations from which a step of a loop is more than its overhead."""
-
 
 @dataclass(frozen=True)
 class Solver:
@@ -98,6 +95,19 @@ class Solver:
             The number by which a batch is shared among a CPU's cores. It must be quick to find.
         """
         return 8 * self.process.num_tasks * self.process.law_size
+
+    def suits_float32(self, want: Want) -> bool:
+        """Whether float32 is faster than float64 on a CPU, and will seldom need the fallback.
+
+        If not, a process that `allows_float64` goes straight to float64.
+
+        Args:
+            want: What is asked for. The tables are known, and the answer must be quick to find.
+
+        Returns:
+            By default, False.
+        """
+        return False
 
     @property
     def state_size(self) -> int:
@@ -267,8 +277,8 @@ def solved(solver: Solver, request: Request) -> Solution:
         some = request._replace(steps=rows[0], start=rows[1])
         return in_dtypes_of(fast, completed(slow.solve(some), some))
 
-    # A piece should keep a loop busy. It must also fit the budget, which only the fast route did.
-    size = max(retry.piece_size(len(ok)), _BUSY_STEP // max(solver.operations(request.want), 1))
+    # A piece must also fit the budget, which only the fast route did.
+    size = max(retry.piece_size(len(ok), solver.operations(request.want)), 8)
     lane = slow.memory(request.want, request.steps.y.shape[1]) * slow.process.num_tasks
     size = min(size, max(solver.execution.room // lane, 1))
     return retry.in_program(ok, fast, again, (request.steps, request.start), size)

@@ -108,6 +108,9 @@ class AbstractWrappedTasks(AbstractTasks):
         most, limit = self.text_structure().max_length, self.tasks.length_limit()
         return None if most is None or limit is None else (most, limit[1])
 
+    def allows_float64(self) -> bool:
+        return _only_forwards(self) and self.tasks.allows_float64()
+
     def choose_solver(self, execution: Execution) -> Solver:
         return self._delegate.choose_solver(execution)
 

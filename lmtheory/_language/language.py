@@ -29,6 +29,7 @@ from .._reader.bayes import AbstractBayes, core_of
 from .._reader.errors import raise_if_impossible, require_no_nan
 from .._reader.operations import Decoding
 from .._reader.posterior import Posterior
+from .._reader.widening import may_drift
 from .._storage.saving import saved_as
 from .._tasks.built_in import check_tasks
 from .._tasks.labelled import task_labels
@@ -226,7 +227,7 @@ class Language(AbstractBayes):
         if history is not None:
             texts = self._checked(concatenate(self._read(history), texts))
         result = self._per_sequence(operations.posterior, texts)
-        warn_of_evidence(result.log_evidence)
+        warn_of_evidence(result.log_evidence, self._may_drift)
         if throw:
             require_possible(self, result.possible, texts)
             require_no_nan(result.log_evidence)
@@ -306,7 +307,7 @@ class Language(AbstractBayes):
         """
         ids, _ = self._whole_texts(tokens), count_beliefs(self._tasks)
         check_size((*ids.shape, self.num_tasks), "Each task's best states", _fewer(ids))
-        warn_of_length(ids)
+        warn_of_length(ids, partial(self._may_drift, ids))
         batch = Batch(ids)
         task, states, log_prob = operations.decoded(self._core(), batch.tokens)
         task, log_prob = batch.per_sequence((task, log_prob))
@@ -347,7 +348,7 @@ class Language(AbstractBayes):
         here = self._per_sequence(cursor.condition, texts, self.num_tasks + size, core)
         if throw and not is_traced(here):
             log_top = np.asarray(here.log_joint.total).max(axis=-1)
-            warn_of_evidence(log_top)
+            warn_of_evidence(log_top, self._may_drift)
             require_possible(language, np.asarray(~np.isneginf(log_top)), texts, subject)
         return Stream(language, here)
 
@@ -457,6 +458,9 @@ class Language(AbstractBayes):
     def _core(self) -> TextCore:
         return TextCore(*self._core_fields(), self.eos)
 
+    def _may_drift(self, *tokens: Any) -> bool:
+        return may_drift(self._core(), *tokens)
+
     def _with_room(self, length: int) -> "Language":
         """For a stream whose length is known. Each room is a program, so there are few."""
         room = 2 ** max(length.bit_length(), 8)
@@ -490,7 +494,7 @@ class Language(AbstractBayes):
     ) -> T:
         remedy = "Pass fewer sequences at a time. log_prob needs no axis for the tasks."
         check_size((*tokens.shape[:-1], width or self.num_tasks), "The result", remedy)
-        warn_of_length(tokens)
+        warn_of_length(tokens, partial(self._may_drift, tokens))
         core, (groups, batches) = core or self._core(), by_length(tokens)
         return joined(list(map(partial(operation, core), batches)), groups, tokens.shape[:-1])
 
@@ -503,11 +507,11 @@ class Language(AbstractBayes):
     ) -> T:
         tokens = self.encode(text)
         check_size((*tokens.shape[:-1], tokens.shape[-1] + 1, width), "The result", _fewer(tokens))
-        warn_of_length(tokens)
+        warn_of_length(tokens, partial(self._may_drift, tokens))
         batch = Batch(tokens)
         result, possible = batch.per_position(operation(self._core(), batch.tokens))
         if isinstance(result, Posterior):
-            warn_of_evidence(result.log_evidence)
+            warn_of_evidence(result.log_evidence, self._may_drift)
         if throw and not is_traced(possible):
             require_possible(self, np.asarray(possible)[..., -1], tokens)
             if isinstance(result, Posterior):

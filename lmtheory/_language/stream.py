@@ -20,6 +20,7 @@ from .._reader.bayes import core_of
 from .._reader.cursor import Cursor
 from .._reader.errors import raise_if_impossible
 from .._reader.posterior import Posterior, summarize
+from .._reader.widening import may_drift
 from .._text.batch import Batch, bucket, by_length, warn_of_length
 from .._text.names import find
 from .._text.tokens import (
@@ -159,7 +160,7 @@ class Stream(Module, Generic[L]):
         core, own, time = self._core, self.length.shape, texts.shape[-1]
         shape = broadcast_batches(own, texts.shape[:-1])
         self._require_room(core, texts)
-        warn_of_length(texts)
+        warn_of_length(texts, lambda: may_drift(core, self._cursor, texts))
         size = math.prod(shape)
         # A token at a time, the state of a batch that needs no filling up stays on the device.
         as_it_is = time <= 1 and shape == (row_bucket(size),)
@@ -183,8 +184,8 @@ class Stream(Module, Generic[L]):
         log_before, log_after = (
             np.asarray(x.log_joint.total).max(axis=-1) for x in (self._cursor, after)
         )
-        warn_of_tokens(int(np.asarray(after.length).max(initial=0)))
-        warn_of_evidence(log_after)
+        warn_of_tokens(int(np.asarray(after.length).max(initial=0)), lambda: may_drift(self._core))
+        warn_of_evidence(log_after, lambda: may_drift(self._core))
 
         def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
             own, shape = self.length.shape, after.length.shape

@@ -12,6 +12,7 @@ from equinox.internal import unvmap_all
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .backend import runs_in_turn
 from .underflow import least_finite, trusted
 
 HIGHEST = lax.Precision.HIGHEST
@@ -60,11 +61,13 @@ def logsumexp(x: Float[Array, "..."], axis: int = -1) -> Float[Array, "..."]:
     return _log_or_minus_infinity(jnp.sum(jnp.exp(x - shift), axis=axis)) + jnp.squeeze(shift, axis)
 
 
-def logaddexp(x: Float[Array, "..."], y: Float[Array, "..."]) -> Float[Array, "..."]:
+def logaddexp(
+    x: Float[Array, "..."], y: Float[Array, "..."], log: Callable[[Array], Array] = jnp.log
+) -> Float[Array, "..."]:
     """`log(exp(x) + exp(y))`, with a finite gradient where both are `-inf`."""
     top = lax.stop_gradient(jnp.maximum(x, y))
     shift = jnp.where(jnp.isneginf(top), 0.0, top)
-    return _log_or_minus_infinity(jnp.exp(x - shift) + jnp.exp(y - shift)) + shift
+    return _log_or_minus_infinity(jnp.exp(x - shift) + jnp.exp(y - shift), log) + shift
 
 
 def log_normalize(x: Float[Array, "*batch outcome"]) -> Float[Array, "*batch outcome"]:
@@ -85,7 +88,8 @@ def unless_unsafe(safe: Bool[Array, "..."], fast: T, exact: Callable[[], T]) -> 
 
 def _is_small(log_x: Array, log_table: Array) -> bool:
     """Whether a product in log space costs no more than the guard on one in linear space."""
-    return log_x.shape[-1] <= 4 or log_x.size * log_table.shape[-1] <= 1024
+    most = 2**10 if runs_in_turn() else 2**20  # The guard's branch waits for the host.
+    return log_x.shape[-1] <= 4 or log_x.size * log_table.shape[-1] <= most
 
 
 def log_matmul_exactly(

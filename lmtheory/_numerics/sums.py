@@ -70,6 +70,13 @@ class RunningSum(NamedTuple):
         own = self._replace(total=self.total.astype(float), error=self.error.astype(float))
         return jax.tree.map(lambda x: jnp.where(counted, x, 0), own)
 
+    def in_float32(self) -> "RunningSum":
+        """A sum in float64, as two float32s."""
+        # A plain cast there and back is one that XLA may leave out.
+        total = lax.reduce_precision(self.value, exponent_bits=8, mantissa_bits=23)
+        error = jnp.where(jnp.isfinite(total), (self.total - total) + self.error, 0.0)
+        return RunningSum(total.astype(jnp.float32), error.astype(jnp.float32), self.hits)
+
     @property
     def value(self) -> Float[Array, "*shape"]:
         return self.total + self.error

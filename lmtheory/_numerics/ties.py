@@ -9,21 +9,27 @@ from jaxtyping import Float
 from .arrays import Table, namespace
 
 
-def tied_for_best(values: Float[Table, "*batch option"], magnitude: Any = None) -> Any:
+def tied_for_best(
+    values: Float[Table, "*batch option"], magnitude: Any = None, dtype: Any = None
+) -> Any:
     """Which values are within rounding of the largest.
 
     Equal sums that were added up in different orders differ in their last digits. `magnitude` is
-    the size of those sums, if they have since been shifted.
+    the size of those sums, if they have since been shifted. `dtype` is that whose rounding
+    counts, if it is not the values' own.
     """
     xp = namespace(values, magnitude)
     if xp is not np:
         values, magnitude = lax.stop_gradient((values, magnitude))
     top = values.max(axis=-1)
     magnitude = top if magnitude is None else magnitude
-    slack = xp.minimum(4 * float(xp.finfo(values.dtype).eps) * (1 + xp.abs(magnitude)), 1e-3)
+    eps = float(xp.finfo(values.dtype if dtype is None else dtype).eps)
+    slack = xp.minimum(4 * eps * (1 + xp.abs(magnitude)), 1e-3)
     return values >= (top - slack)[..., None]
 
 
-def first_maximum(values: Float[Table, "*batch option"], magnitude: Any = None) -> Any:
+def first_maximum(
+    values: Float[Table, "*batch option"], magnitude: Any = None, dtype: Any = None
+) -> Any:
     """The lowest index that ties for the best, as int32 `[*batch]`."""
-    return tied_for_best(values, magnitude).argmax(axis=-1).astype("int32")
+    return tied_for_best(values, magnitude, dtype).argmax(axis=-1).astype("int32")

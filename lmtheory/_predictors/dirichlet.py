@@ -12,6 +12,7 @@ from .._arguments.module import Module, replaced
 from .._arguments.ours import built_in
 from .._arguments.tables import SavedLogs, TableLike, as_parameter, as_table, to_log
 from .._execution.compiling import compiled
+from .._execution.options import Execution
 from .._storage.saving import saved_as
 from .._tasks.counting import dirichlet_log_probs, earlier_counts
 from .._text.tokens import repeat_last_row, screen
@@ -74,6 +75,7 @@ def _next_log_probs(
     predictor: DirichletPredictor, tokens: Int[Array, "batch time"]
 ) -> Float[Array, "batch time+1 vocab"]:
     clean, spoilt = screen(tokens, predictor.vocab_size)
-    counts = repeat_last_row(earlier_counts(clean, predictor.order, predictor.vocab_size), clean)
+    counts = earlier_counts(clean, predictor.order, predictor.vocab_size, Execution())
+    counts = repeat_last_row(counts, clean)
     log_probs = dirichlet_log_probs(counts, predictor.log_alpha[None, None])
     return jnp.where(spoilt[..., None], jnp.nan, log_probs)

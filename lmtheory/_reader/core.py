@@ -12,6 +12,7 @@ from .._arguments.module import Module, replaced
 from .._execution.options import Execution
 from .._execution.placement import Placement
 from .._interface.process import AbstractProcess
+from .._interface.solver import Solver
 from .._interface.steps import Solution, State, Steps, Want
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import side_by_side
@@ -31,6 +32,8 @@ class Core(Module):
     attempt: Attempt = eqx.field(static=True, default="both", kw_only=True)
     threads: int = eqx.field(static=True, default=1, kw_only=True)
     """How many copies of the program share the memory budget."""
+    is_widened: bool = eqx.field(static=True, default=False, kw_only=True)
+    """Whether it works in float64 for a caller in float32."""
 
     def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch prefix"]]:
         """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
@@ -73,10 +76,19 @@ class Core(Module):
     def task_blocks(self) -> list[AbstractProcess]:
         return [block for process in self.processes for block in process.task_blocks()]
 
+    @property
+    def result_dtype(self) -> np.dtype:
+        """The caller's precision, whose rounding decides what counts as a tie."""
+        return np.dtype(np.float32) if self.is_widened else float_dtype()
+
+    def solvers(self, length: int | None) -> list[Solver]:
+        """That of each whole block, to be asked about its costs."""
+        sized = (x if length is None else x.sized_for(length) for x in self.task_blocks)
+        return [x.choose_solver(self.execution) for x in sized]
+
     def operations(self, want: Want, length: int | None) -> int:
         """About how many one step of one sequence takes."""
-        sized = (x if length is None else x.sized_for(length) for x in self.task_blocks)
-        return sum(x.choose_solver(self.execution).operations(want) for x in sized)
+        return sum(x.operations(want) for x in self.solvers(length))
 
     def groups(self, length: int | None) -> list[list[TaskBlock]]:
         """The blocks of each part of a mixture, or else one group of all the blocks."""

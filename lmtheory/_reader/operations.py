@@ -119,7 +119,8 @@ def decoded(core: Core, rows: Any) -> tuple[Decoding, Ok]:
     steps, spoilt = core.screened(rows)
     found = core.per_task("best", steps, core.blocks(steps.y.shape[1]))
     log_joint = with_prior(found.log_likelihoods, core.log_prior).only_if(~spoilt[:, -1:])
-    task, log_prob = first_maximum(*log_joint.split()), jnp.max(log_joint.value, axis=1)
+    task = first_maximum(*log_joint.split(), core.result_dtype)
+    log_prob = jnp.max(log_joint.value, axis=1)
     none, states = jnp.isneginf(log_prob), found.hidden[jnp.arange(len(task)), :, task]
     return Decoding(
         jnp.where(none, -1, task), jnp.where(none[:, None], PAD, states), log_prob
@@ -136,8 +137,10 @@ def marked(tree: Any, possible: Bool[Array, " *batch"]) -> Any:
 
 
 def _summarized(core: Core, sums: RunningSum, spoilt: Bool[Array, " *batch"]) -> Posterior:
-    sums = sums.only_if(~spoilt[..., None])
-    return each_row(lambda rows: summarize(with_prior(rows, core.log_prior)), sums, core.execution)
+    def summary(rows: RunningSum) -> Posterior:
+        return summarize(with_prior(rows, core.log_prior), core.result_dtype)
+
+    return each_row(summary, sums.only_if(~spoilt[..., None]), core.execution)
 
 
 def _of_parts(
@@ -145,7 +148,7 @@ def _of_parts(
 ) -> tuple[Posterior, Ok]:
     """The posterior over a mixture's parts, which never holds a number for each of their tasks."""
     sums, flags = zip(*(blocks.evidence(x, want, steps) for x in core.groups(length)), strict=True)
-    return summarize(stacked(sums).only_if(~spoilt[..., None])), all_ok(flags)
+    return summarize(stacked(sums).only_if(~spoilt[..., None]), core.result_dtype), all_ok(flags)
 
 
 def _joint(core: Core, sums: RunningSum, given_task: Array, spoilt: Array) -> tuple[Array, Array]:

@@ -1,6 +1,6 @@
 """The law of the task given the evidence, and its summaries."""
 
-from typing import final
+from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -37,12 +37,12 @@ class Posterior(eqx.Module):
         return eqx.tree_pformat(self, short_arrays=False)
 
 
-def summarize(log_joint: RunningSum) -> Posterior:
-    """The posterior of log q(task, x)."""
+def summarize(log_joint: RunningSum, dtype: Any = None) -> Posterior:
+    """The posterior of log q(task, x). Ties are up to the rounding of `dtype`, if it is given."""
     log_weights, shift = log_joint.split()
     possible = ~jnp.all(jnp.isneginf(log_weights), axis=-1)
     log_weights = jnp.where(possible[..., None], log_weights, 0.0)
-    dominant = first_maximum(log_weights, shift)
+    dominant = first_maximum(log_weights, shift, dtype)
     log_top = jnp.take_along_axis(log_weights, dominant[..., None], axis=-1)
     doubt = Doubt.of(log_odds(log_weights, dominant), possible)
     log_probs = (log_weights - log_top) - doubt.log_total[..., None]

@@ -1,19 +1,21 @@
-"""From the host into a compiled operation: sharing a batch among the cores, and the retry."""
+"""From the host into a compiled operation: its routes in turn, each shared among the cores."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 
+from .._arguments.digits import restored
 from .._arguments.module import replaced
-from .._arguments.tables import is_traced
 from .._execution import cores, retry
-from .._execution.compiling import compiled
+from .._execution.compiling import compiled, is_tracing
 from .._interface.steps import Steps, Want
+from .._numerics.logspace import float_dtype, with_x64
 from .blocks import Ok
 from .core import Core
+from .widening import can_widen, narrowed, starts_narrow, widened
 
 T = TypeVar("T")
 
@@ -28,43 +30,56 @@ def operation(
     """
 
     def decorate(function: Callable[..., tuple[T, Ok]]) -> Callable[..., T]:
-        program = compiled(function)
+        @compiled
+        @wraps(function)
+        def program(core: Core, *rows: Any) -> tuple[T, Ok]:
+            if core.is_widened:
+                return narrowed(function(*widened((core, *rows))))
+            return function(core, *rows)
+
+        def follow(routes: Sequence[Core], rows: tuple) -> T:
+            """The first route, and the others for the rows that it cannot vouch for."""
+            core, shape = routes[0], shape_of(rows[-1])
+            alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
+
+            def effort() -> int:
+                return core.operations(want, None if want == "states" else shape[-1])
+
+            with with_x64(core.is_widened or float_dtype() == np.float64):
+                if alike and cores.could_share(shape[0]):
+                    steps = shape[0] * shape[1]
+                    size = steps * width(core)
+                    parts = cores.count_parts(shape[0], size + steps * effort())
+                    own = partial(program, replaced(core, threads=parts))
+                    result, ok = cores.in_parts(lambda some: own(*some), rows, parts, size)
+                else:
+                    result, ok = program(core, *rows)
+            if ok is None or (ok := np.asarray(ok)).all():
+                return result
+            again = partial(follow, routes[1:])
+            return retry.on_host(ok, result, again, rows, effort()) if alike else again(rows)
 
         @wraps(function)
         def call(core: Core, *rows: Any) -> T:
-            # A fresh array is traced if the caller is, even where it has closed over every input.
-            if core.execution.mesh or is_traced((core, rows, jax.device_put(0))):
+            if core.execution.mesh or is_tracing(core, rows):
                 return program(core, *rows)[0]
-            shape = shape_of(rows[-1])
-            alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
-            parts = pieces = 1
-            if alike and cores.could_share(shape[0]):
-                size = shape[0] * shape[1] * width(core)
-                effort = core.operations(want, None if want == "states" else shape[1])
-                parts = cores.count_parts(shape[0], size + shape[0] * shape[1] * effort)
-                pieces = cores.count_pieces(shape[0], parts, size)
-
-            fast = partial(program, replaced(core, attempt="fast", threads=parts))
-
-            def again(some: tuple) -> T:
-                # Of several blocks, only those that failed should take their slow route.
-                attempt = "careful" if len(core.task_blocks) == 1 else "both"
-                careful = partial(program, replaced(core, attempt=attempt, threads=parts))
-                if parts == 1 or shape_of(some[-1]) != shape:
-                    return careful(*some)[0]
-                return cores.in_parts(lambda own: careful(*own)[0], some, parts, pieces)
-
-            if parts == 1:
-                result, ok = fast(*rows)
-            else:
-                result, ok = cores.in_parts(lambda own: fast(*own), rows, parts, pieces)
-            if ok is None or (ok := np.asarray(ok)).all():
-                return result
-            return retry.on_host(ok, result, again, rows) if alike else again(rows)
+            return follow(_routes(core, want, shape_of(rows[-1])[-1]), rows)
 
         return call
 
     return decorate
+
+
+def _routes(core: Core, want: Want, length: int) -> list[Core]:
+    """The ways to read known input, from the fastest to the one that is right for every row."""
+    routes = []
+    if can_widen(core):
+        if starts_narrow(core, want, length):
+            routes.append(replaced(core, attempt="fast"))
+        core = replaced(restored(core), is_widened=True)
+    # Of several blocks, only those that failed should take their slow route.
+    last = "careful" if len(core.task_blocks) == 1 else "both"
+    return [*routes, replaced(core, attempt="fast"), replaced(core, attempt=last)]
 
 
 def shape_of(rows: Any) -> tuple[int, ...]:

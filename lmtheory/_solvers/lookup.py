@@ -5,18 +5,19 @@ A cell is one (row, token) entry of the table. Padding is one more cell, of prob
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from equinox.internal import unvmap_any
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._interface.laws import Categorical
 from .._interface.solver import Solver
-from .._interface.steps import Request, Solution, State, Texts, Want
+from .._interface.steps import Request, Solution, State, Steps, Texts, Want
 from .._numerics.arrays import in_blocks, take
 from .._numerics.logspace import HIGHEST, finite_max, float_dtype, safe_log
 from .._numerics.loops import long_scan
@@ -24,6 +25,10 @@ from .._numerics.sums import RunningSum, add_up
 from .._numerics.underflow import is_wide, least_finite, trusted
 from .._text.tokens import PAD, lengths, repeat_last_row
 
+T = TypeVar("T")
+
+_LOG_TINY = -25.0
+_LEAST_WINDOW = 2**8
 _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
 
@@ -39,21 +44,18 @@ class LookupSolver(Solver):
     """Each task's log-law of the next token, in each state of the automaton."""
     next_row: Callable[[Array, Array], Array]
     """From arrays of states and of tokens to the next states."""
-    find_rows: Callable[[Texts], Int[Array, "batch time+1"]] | None = None
-    """The state after each prefix, if there is a faster way than a token at a time."""
+    span: int | None = None
+    """How many of the last tokens decide the state, if so few do. They are then read at once."""
 
     def solve(self, request: Request) -> Solution:
         want, tokens, start = request.want, request.steps.y, request.start
         num_rows, size = self.log_rows.shape[1:]
         # Preparing the table does not pay for one token of a stream, nor for few predictions.
         pays = num_rows <= tokens.size if want == "predictions" else tokens.shape[1] > 1
-        if want not in ("scores", "states", "predictions") or not pays:
+        serves = want in ("scores", "states", "predictions") and not self.execution.avoids_loops
+        if not (serves and pays):
             return super().solve(request)
-        ids, log_rows = jnp.maximum(tokens, 0), self.log_rows.astype(float_dtype())
-        if start is None and self.find_rows is not None:
-            rows = self.find_rows(ids)
-        else:
-            rows = walk(self.next_row, ids, 0 if start is None else start[:, 0])
+        rows, log_rows = self._rows(tokens, start), self.log_rows.astype(float_dtype())
         cells = jnp.where(tokens == PAD, num_rows * size, rows[:, :-1] * size + tokens)
         if want == "predictions":
             rows = repeat_last_row(rows[:, :-1], tokens)
@@ -62,32 +64,82 @@ class LookupSolver(Solver):
         sums, last = score(log_rows, cells), jnp.take_along_axis(rows, lengths(tokens)[:, None], 1)
         return Solution(sums, jnp.broadcast_to(last, sums.total.shape))
 
+    def along(
+        self,
+        steps: Steps,
+        observe: Callable[[RunningSum, State, Any], T],
+        log_prior: Any = None,
+        start: State = None,
+        relative: bool = False,
+    ) -> tuple[RunningSum, State, T]:
+        if not self.execution.avoids_loops:
+            return super().along(steps, observe, log_prior, start, relative)
+        # A window of tokens at once: its laws are a gather, and its sums are cumulative.
+        (batch, time), (num_tasks, _, size) = steps.y.shape, self.log_rows.shape
+        by_row = self.log_rows.astype(float_dtype()).swapaxes(0, 1)
+        window = min(max(self.execution.room // (batch * num_tasks * _in_window(size)), 1), time)
+
+        def step(sums: RunningSum, here: tuple[Array, Array]) -> tuple[RunningSum, T]:
+            rows, tokens = here
+            terms = take(by_row, rows, slice(None), jnp.maximum(tokens, 0))
+            terms = jnp.pad(
+                jnp.where(tokens[..., None] == PAD, 0.0, terms), [(1, 0), (0, 0), (0, 0)]
+            )
+            sums = jax.tree.map(lambda x: jnp.broadcast_to(x, terms.shape), sums)
+            sums = sums.plus(add_up(lambda x: jnp.cumsum(x, axis=0), terms, window))
+            before, after = (jax.tree.map(lambda x, i=i: x[i], sums) for i in (slice(-1), -1))
+            states = jnp.broadcast_to(rows[..., None], before.total.shape)
+            return after, jax.vmap(observe)(before, states, Categorical(take(by_row, rows)))
+
+        rows = repeat_last_row(self._rows(steps.y, start), steps.y)
+        windows = in_blocks(rows[:, :-1].T, window, 0), in_blocks(steps.y.T, window, PAD)
+        sums, seen = long_scan(step, self.opening(steps, log_prior, start)[0], windows, (0, PAD))
+        seen = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), seen)
+        return sums, jnp.broadcast_to(rows[:, -1:], sums.total.shape), seen
+
     def memory(self, want: Want, length: int) -> int:
+        if self.execution.avoids_loops:
+            return min(length, _LEAST_WINDOW) * _in_window(self.process.vocab_size)
         return super().memory(want, length) if want == "predictions" else 14
 
     def operations(self, want: Want) -> int:
         return self.process.num_tasks * self.process.vocab_size * (want == "predictions")
+
+    def suits_float32(self, want: Want) -> bool:
+        # One prediction may rest on one task's entry, so a single tiny one is too much.
+        return want == "predictions" and bool(np.asarray(self.log_rows).min() > _LOG_TINY)
 
     def restarting(self, process: Any) -> Solver:
         def next_row(row: Array, token: Array) -> Array:
             return jnp.where(token == self.process.vocab_size, 0, self.next_row(row, token))
 
         log_rows = jnp.pad(self.log_rows, ((0, 0), (0, 0), (0, 1)))
-        return LookupSolver(process, self.execution, log_rows=log_rows, next_row=next_row)
+        return replace(self, process=process, log_rows=log_rows, next_row=next_row)
 
     def linear_laws(self) -> Callable[[State], tuple[Array, Array]]:
         log_rows = self.log_rows.astype(float_dtype())
         laws, log_least = jnp.exp(log_rows.swapaxes(0, 1)), least_finite(log_rows)
         return lambda state: (take(laws, state[0]), log_least)
 
+    def _rows(self, tokens: Texts, start: State) -> Int[Array, "batch time+1"]:
+        """The row after each prefix."""
+        ids, (batch, time) = jnp.maximum(tokens, 0), tokens.shape
+        first = jnp.zeros(batch, jnp.int32) if start is None else start[:, 0]
+        if self.span is None:
+            last, rows = lax.scan(lambda row, x: (self.next_row(row, x), row), first, ids.T)
+            return jnp.concatenate([rows.T, last[:, None]], axis=1)
+        # Any row will do before the last `span` tokens, so every position starts from the first.
+        rows = jnp.broadcast_to(first[:, None], (batch, time + 1))
+        past = jnp.pad(ids, ((0, 0), (self.span, 0)), constant_values=PAD)
+        for lag in range(self.span):
+            token = past[:, lag : lag + time + 1]
+            rows = jnp.where(token == PAD, rows, self.next_row(rows, jnp.maximum(token, 0)))
+        return rows
 
-def walk(
-    next_row: Callable[[Array, Array], Array], tokens: Texts, start: Any = 0
-) -> Int[Array, "batch time+1"]:
-    """The row after each prefix, a token at a time."""
-    start = jnp.broadcast_to(jnp.asarray(start, jnp.int32), len(tokens))
-    last, rows = lax.scan(lambda row, token: (next_row(row, token), row), start, tokens.T)
-    return jnp.concatenate([rows.T, last[:, None]], axis=1)
+
+def _in_window(vocab_size: int) -> int:
+    """The numbers that are held for each token, text and task."""
+    return 4 * vocab_size + 12
 
 
 def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]) -> RunningSum:

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._arguments.digits import digits_of
 from .._arguments.limits import MAX_ELEMENTS, require
 from .._arguments.parameters import Lawful, lawful
 from .._arguments.tables import SavedLogs, is_traced
@@ -173,7 +174,7 @@ class _Listed(Format):
             name = name.removeprefix("log_")
             raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
         description = {"settings": settings}
-        tensors = {prefix + name: np.asarray(x) for name, x in tables.items() if x is not None}
+        tensors = {prefix + name: digits_of(x) for name, x in tables.items() if x is not None}
         if not self.logs and not issubclass(self.cls, _Restored):
             again = self.cls(**_tuples(json.loads(json.dumps(settings))), **tables, **parts)
             _require_same(*lawful((thing, again)))

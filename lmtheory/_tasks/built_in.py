@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._arguments.parameters import Lawful
+from .._interface.process import parts_of
 from .._interface.tasks import AbstractTasks
 
 
@@ -11,6 +12,9 @@ class AbstractBuiltInTasks(AbstractTasks, Lawful):
 
     def check_contract(self) -> None:
         """Nothing, since the check would cost every new language a trace and a compilation."""
+
+    def allows_float64(self) -> bool:
+        return all(part.allows_float64() for part in parts_of(self))
 
 
 def check_tasks(tasks: Any) -> None:

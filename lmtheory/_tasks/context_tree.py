@@ -29,21 +29,26 @@ from .._arguments.tables import (
     one_each,
 )
 from .._interface.tasks import AbstractTasks
-from .._numerics.arrays import take
+from .._numerics.arrays import is_traced, select, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import float_dtype
+from .._numerics.loops import long_scan
+from .._numerics.sums import over_time
+from .._text.tokens import PAD
 from ..extend import (
     Categorical,
     Execution,
     Request,
     RowsSolver,
+    RunningSum,
     Solution,
     Solver,
     saved_as,
     sweep,
 )
 from .built_in import AbstractBuiltInTasks
+from .context_levels import Odds, by_levels, weighed
 from .counting import dirichlet_probs
 
 _ALPHAS = 1e-20, 1e20
@@ -54,7 +59,10 @@ _UNSEEN, _PAST, _FIRST = range(3)
 
 
 def _in_range(log_alpha: Float[Array, " task"]) -> Float[Array, " task"]:
-    return jnp.clip(log_alpha, *map(math.log, _ALPHAS))
+    low, high = map(math.log, _ALPHAS)
+    if not is_traced(log_alpha) and all(low <= x <= high for x in np.ravel(log_alpha).tolist()):
+        return log_alpha  # The same array, which keeps its float64 digits.
+    return jnp.clip(log_alpha, low, high)
 
 
 class _Tree(NamedTuple):
@@ -179,11 +187,21 @@ class ContextTreeTasks(AbstractBuiltInTasks):
     def choose_solver(self, execution: Execution) -> Solver:
         def probs(tokens: Int[Array, "batch time"]) -> Array:
             def one(alpha: Array, log_odds: Array) -> Array:
-                return sweep(lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens)
+                if not execution.avoids_loops:
+                    return sweep(lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens)
+                sizes = self.vocab_size, self.depth
+                laws = jax.vmap(lambda text: by_levels(text, *sizes, alpha, log_odds))(tokens)
+                return laws.at[:, self.max_length :].set(0.0)
 
             return jax.vmap(one, out_axes=2)(*self._parameters)
 
-        return _Weighting(self, execution, probs=probs, row=math.prod(self._shape[1:]))
+        def step(trees: _Tree, token: Int[Array, ""]) -> tuple[_Tree, Float[Array, " task"]]:
+            each, own = jax.vmap(self._step, (0, 0, 0, None, None)), jnp.maximum(token, 0)
+            trees, laws = each(*self._parameters, trees, own, token != PAD)
+            return trees, jnp.where(token == PAD, 1.0, take(laws, slice(None), own))
+
+        row = math.prod(self._shape[1:])
+        return _Weighting(self, execution, probs=probs, read=step, row=row)
 
     @property
     def _shape(self) -> tuple[int, int, int]:
@@ -201,22 +219,21 @@ class ContextTreeTasks(AbstractBuiltInTasks):
         return _Tree(nodes, nodes[_PAST], jnp.zeros((), jnp.int32))
 
     def _step(
-        self, alpha: Array, log_odds: Array, tree: _Tree, token: Int[Array, ""]
+        self, alpha: Array, log_odds: Array, tree: _Tree, token: Int[Array, ""], real: Any = True
     ) -> tuple[_Tree, Float[Array, " vocab"]]:
-        """For one task: the tree after the token, and the law before it."""
+        """For one task: the tree after the token, and the law before it.
+
+        A token that is not `real` changes nothing. Choosing between two whole trees would copy one.
+        """
         counts, links, gained = jnp.split(tree.path, [self.vocab_size, 2 * self.vocab_size], axis=1)
         own = dirichlet_probs(counts, alpha)
-        for_leaf = log_odds + gained > 0
-        lighter = jax.nn.sigmoid(jnp.where(for_leaf, -log_odds - gained, log_odds + gained))
-
-        def shallower(deeper: Array, node: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-            # Two rounded weights would miss a sum of 1, by the same amount at every token.
-            own, for_leaf, lighter = node
-            heavy, light = jnp.where(for_leaf, own, deeper), jnp.where(for_leaf, deeper, own)
-            return heavy + lighter * (light - heavy), deeper
-
         # The deepest node mixes its law with itself, so it acts as the leaf that it is.
-        law, deeper = lax.scan(shallower, own[-1], (own, for_leaf, lighter), reverse=True)
+        law, deeper = lax.scan(
+            lambda deeper, node: (weighed(node[0], deeper, node[1]), deeper),
+            own[-1],
+            (own, Odds.of(log_odds + gained)),
+            reverse=True,
+        )
         is_token = (jnp.arange(self.vocab_size, dtype=jnp.int32) == jnp.int32(token))[None]
 
         def at_token(x: Array) -> Array:
@@ -228,25 +245,35 @@ class ContextTreeTasks(AbstractBuiltInTasks):
             jnp.where(is_token, (row + 1).astype(links.dtype), links),
             gained + fast_log(at_token(own) / at_token(deeper)),
         ]
-        nodes = lax.dynamic_update_index_in_dim(tree.nodes, jnp.hstack(after), row, 0)
+        after = jnp.hstack(after) if real is True else jnp.where(real, jnp.hstack(after), 0.0)
+        nodes = lax.dynamic_update_index_in_dim(tree.nodes, after, row, 0)
         rows = jnp.append(row, at_token(links)[:-1, 0].astype(jnp.int32))
         path = take(nodes, jnp.minimum(rows, len(nodes) - 1), jnp.arange(self.depth + 1))
-        return _Tree(nodes, path, tree.length + 1), jnp.where(
-            tree.length < self.max_length, law, 0.0
-        )
+        path, length = select(jnp.asarray(real), (path, tree.length + 1), tree[1:])
+        return _Tree(nodes, path, length), jnp.where(tree.length < self.max_length, law, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Weighting(RowsSolver):
     probs: Callable[[Int[Array, "batch time"]], Float[Array, "batch time task vocab"]]
+    read: Callable[[_Tree, Int[Array, ""]], tuple[_Tree, Float[Array, " task"]]]
+    """One text's trees after a token or padding, and the probability that each gave it."""
     row: int
     """The numbers that the tree keeps for one position."""
+
+    def solve(self, request: Request) -> Solution:
+        if request.want != "states":
+            return super().solve(request)
+        _, start = self.opening(request.steps, None, request.start)
+        tokens = request.steps.y
+        end, probs = jax.vmap(lambda *x: long_scan(self.read, *x, PAD, len(tokens)))(start, tokens)
+        return Solution(over_time(RunningSum.of(fast_log(probs))), end)
 
     def rows(self, request: Request) -> Solution:
         return Solution(law=Categorical(fast_log(self.probs(jnp.maximum(request.steps.y, 0)))))
 
     def memory(self, want: Any, length: int) -> int:
-        copies = 6 if want == "states" else 1
+        copies = 6 if want == "states" else 4 if self.execution.avoids_loops else 1
         return copies * (length + _FIRST) * self.row + 2 * length * self.process.vocab_size
 
     def operations(self, want: Any) -> int:

@@ -11,6 +11,7 @@ from .._numerics.arrays import take
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import float_dtype
 from .._text.tokens import PAD
+from ..extend import Execution
 
 Texts = Int[Array, "batch time"]
 
@@ -22,19 +23,22 @@ _MOST_LOG_ALPHA = 60.0
 """From here on no count changes a float64, and V alpha still fits a float32."""
 
 
-def earlier_counts(tokens: Texts, order: int, size: int) -> Int[Array, "batch time+1 vocab"]:
+def earlier_counts(
+    tokens: Texts, order: int, size: int, execution: Execution
+) -> Int[Array, "batch time+1 vocab"]:
     """The counts before each position. A position with under `order` tokens before it has none."""
     order = min(order, tokens.shape[1] + 1)
     few = order < 32 and size ** (order + 1) <= max(_CELLS_A_TOKEN * tokens.shape[1], 256)
-    return jax.vmap(lambda text: (_by_table if few else _by_sorting)(text, order, size))(tokens)
+    count = _by_table if few and not execution.avoids_loops else _by_sorting
+    return jax.vmap(lambda text: count(text, order, size))(tokens)
 
 
 def own_counts(
-    tokens: Texts, order: int, size: int
+    tokens: Texts, order: int, size: int, execution: Execution
 ) -> tuple[Int[Array, "batch time"], Int[Array, "batch time"]]:
     """Of the `earlier_counts` at each token: its own, and their total. No vocabulary is held."""
     if size <= _FEW_TOKENS:
-        counts = earlier_counts(tokens, order, size)[:, :-1]
+        counts = earlier_counts(tokens, order, size, execution)[:, :-1]
         own = jnp.take_along_axis(counts, jnp.maximum(tokens, 0)[..., None], axis=2)
         return own[..., 0], counts.sum(axis=2, dtype=jnp.int32)
 
@@ -111,7 +115,7 @@ def _by_table(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, 
 
 
 def _by_sorting(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, "time+1 vocab"]:
-    places, firsts = _grouped(_contexts(tokens, order), len(tokens) + 1)
+    places, firsts = grouped(_contexts(tokens, order), len(tokens) + 1)
     seen = jax.nn.one_hot(jnp.append(tokens, PAD)[places], size, dtype=jnp.int32)
     before = jnp.cumsum(seen, axis=0, dtype=jnp.int32) - seen
     return jnp.zeros_like(seen).at[places].set(before - before[firsts])
@@ -123,7 +127,7 @@ def _contexts(tokens: Int[Array, " time"], order: int) -> list[Int[Array, " time
     return [history[lag : lag + len(tokens) + 1] for lag in range(order)]
 
 
-def _grouped(keys: list[Int[Array, " place"]], size: int) -> tuple[Array, Array]:
+def grouped(keys: list[Int[Array, " place"]], size: int) -> tuple[Array, Array]:
     """The places in the order of their keys, and where in that order each one's equals begin."""
     ranks = jnp.arange(size, dtype=jnp.int32)
     *keys, places = lax.sort([*keys, ranks], num_keys=len(keys) + 1)
@@ -135,5 +139,5 @@ def _grouped(keys: list[Int[Array, " place"]], size: int) -> tuple[Array, Array]
 
 def _repeats(keys: list[Int[Array, " place"]], size: int) -> Int[Array, " place"]:
     """How many earlier places have the same keys."""
-    places, firsts = _grouped(keys, size)
+    places, firsts = grouped(keys, size)
     return jnp.zeros_like(places).at[places].set(jnp.arange(size, dtype=jnp.int32) - firsts)

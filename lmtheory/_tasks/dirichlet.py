@@ -233,12 +233,12 @@ class _Counting(RowsSolver):
     def rows(self, request: Request) -> Solution:
         tasks, tokens, size = self.process, request.steps.y, self.process.vocab_size
         ended = _ended(tasks, jnp.arange(tokens.shape[1], dtype=jnp.int32))[None, :, None]
-        log_alpha = tasks.log_alpha[None, None]
+        log_alpha, run = tasks.log_alpha[None, None], self.execution
         if request.want == "predictions":
-            found = self._by_order(lambda order: earlier_counts(tokens[:, :-1], order, size))
+            found = self._by_order(lambda order: earlier_counts(tokens[:, :-1], order, size, run))
             log_laws = dirichlet_log_probs(found, log_alpha)
             return Solution(law=Categorical(jnp.where(ended[..., None], -jnp.inf, log_laws)))
-        found = self._by_order(lambda order: jnp.stack(own_counts(tokens, order, size), axis=2))
+        found = self._by_order(lambda order: jnp.stack(own_counts(tokens, order, size, run), 2))
         terms = dirichlet_log_prob(found[..., 0], found[..., 1], log_alpha, size)
         return Solution(log_probs=RunningSum.of(jnp.where(ended, -jnp.inf, terms)))
 

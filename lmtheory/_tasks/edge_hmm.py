@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.digits import rearranged
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful, laws_over
 from .._arguments.tables import (
@@ -100,7 +101,7 @@ class EdgeHMMTasks(AbstractLabelledTasks):
         return state
 
     def _with_tokens(self, order: Order) -> "EdgeHMMTasks":
-        return replaced(self, log_edges=self.log_edges[:, order])
+        return replaced(self, log_edges=rearranged(self.log_edges, lambda x: x[:, order]))
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return categorical(key, take(self.log_initial, task))

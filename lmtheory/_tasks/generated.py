@@ -129,6 +129,9 @@ class GeneratedTasks(AbstractBuiltInTasks):
     def length_limit(self) -> tuple[int, str] | None:
         return self._limit
 
+    def allows_float64(self) -> bool:
+        return False  # `make` would draw other tables from the same keys.
+
     def with_tables(self) -> AbstractTasks:
         return self._made(self.indices).with_tables()
 

@@ -8,6 +8,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.digits import rearranged
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful
 from .._arguments.tables import (
@@ -114,7 +115,9 @@ class HMMTasks(AbstractLabelledTasks):
         return state[0]
 
     def _with_tokens(self, order: Order) -> "HMMTasks":
-        return replaced(self, log_emissions=self.log_emissions[:, :, order])
+        return replaced(
+            self, log_emissions=rearranged(self.log_emissions, lambda x: x[:, :, order])
+        )
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array]:
         """The state that emitted the last token, and the one that will emit the next."""

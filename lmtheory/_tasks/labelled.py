@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Int
 
+from .._arguments.digits import rearranged
 from .._interface.tasks import AbstractTasks
 from .._text.axes import AbstractLabelled, Axis, Kinds, Order, aligned, axis_of, without_labels
 from .built_in import AbstractBuiltInTasks
@@ -18,7 +19,10 @@ class AbstractLabelledTasks(AbstractBuiltInTasks, AbstractLabelled):
         return without_labels(jax.tree.map(lambda table: table[indices], self), "task")
 
     def permuted(self, kind: str, order: Order) -> "AbstractLabelledTasks":
-        return self.subfamily(order) if kind == "task" else self._with_tokens(order)
+        if kind != "task":
+            return self._with_tokens(order)
+        tasks = jax.tree.map(lambda table: rearranged(table, lambda x: x[order]), self)
+        return without_labels(tasks, "task")
 
     @abc.abstractmethod
     def _with_tokens(self, order: Order) -> "AbstractLabelledTasks":

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from .._arguments.digits import rearranged
 from .._arguments.module import replaced
 from .._arguments.parameters import lawful
 from .._arguments.tables import SavedLogs
@@ -78,7 +79,8 @@ class AbstractLookupTasks(AbstractLabelledTasks):
         while sum(map(len, levels)) + len(levels[-1]) * len(order) <= size:
             levels.append((levels[-1][:, None] * len(order) + order + 1).ravel())
         rows = np.concatenate([*levels, np.arange(sum(map(len, levels)), size)])
-        return replaced(self, log_rows=self.log_rows[:, rows[:, None], order[None]])
+        log_rows = rearranged(self.log_rows, lambda x: x[:, rows[:, None], order[None]])
+        return replaced(self, log_rows=log_rows)
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Int[Array, ""]:
         return jnp.zeros((), jnp.int32)

@@ -90,7 +90,7 @@ class NGramTasks(AbstractLookupTasks):
 
     def choose_solver(self, execution: Execution) -> Solver:
         return LookupSolver(
-            self, execution, log_rows=self.log_rows, next_row=self._next_row, find_rows=self._rows
+            self, execution, log_rows=self.log_rows, next_row=self._next_row, span=self.order
         )
 
     def _next_row(
@@ -101,15 +101,6 @@ class NGramTasks(AbstractLookupTasks):
         return jnp.where(
             longer < full, longer, full + (longer - full) % self.vocab_size**self.order
         )
-
-    def _rows(self, tokens: Int[Array, "batch time"]) -> Int[Array, "batch time+1"]:
-        # A row is its context in bijective base V, where a missing token is the digit 0.
-        positions = tokens.shape[1] + 1
-        digits = jnp.pad(tokens + 1, ((0, 0), (self.order, 0)))
-        rows = jnp.zeros((len(tokens), positions), jnp.int32)
-        for lag in range(self.order):
-            rows = rows * self.vocab_size + digits[:, lag : lag + positions]
-        return rows
 
 
 def _order(shape: tuple[int, ...], order: int | None) -> int:

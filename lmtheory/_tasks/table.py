@@ -5,11 +5,14 @@ from typing import Any, final
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.digits import digits_of
 from .._arguments.parameters import LAWS, lawful
 from .._arguments.tables import TableLike, as_parameter, check_shape, entries, log_table
 from .._interface.structure import TextStructure
+from .._numerics.arrays import is_traced, namespace
 from .._text.axes import with_saved_labels
 from ..extend import (
     saved_as,
@@ -52,9 +55,10 @@ class TableTasks(AbstractLookupTasks):
             level = log_table(
                 table, f"tables[{length}]", task=num_tasks, **history, token=vocab_size
             )
+            level = level if is_traced(level) else digits_of(level)
             levels.append(level.reshape(num_tasks, -1, vocab_size))
-        levels.append(jnp.full_like(levels[0], -jnp.inf))
-        self.log_rows = as_parameter(jnp.concatenate(levels, axis=1))
+        levels.append(np.full((num_tasks, 1, vocab_size), -np.inf, levels[0].dtype))
+        self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
         self.max_length = len(tables)
 
     @classmethod

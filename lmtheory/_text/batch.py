@@ -5,7 +5,7 @@ the host, so that input of every shape shares a handful of compiled programs.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -80,10 +80,10 @@ def by_length(
     return groups, map(tokens_of, groups)
 
 
-def warn_of_length(texts: Tokens | Ragged) -> None:
+def warn_of_length(texts: Tokens | Ragged, may_drift: Callable[[], bool] = lambda: True) -> None:
     """Warn if a text is too long for the precision. Known padding does not count."""
     if texts.shape[-1] > MOST_TOKENS:
-        warn_of_tokens(longest(texts))
+        warn_of_tokens(longest(texts), may_drift)
 
 
 def _grouped(sizes: Int[np.ndarray, " row"]) -> list[Int[np.ndarray, " _"]]:

@@ -15,17 +15,10 @@ from jaxtyping import Array, Bool, Float
 from ..._interface.laws import Categorical
 from ..._interface.steps import Solution
 from ..._numerics.fast_log import fast_log
-from ..._numerics.logspace import (
-    HIGHEST,
-    finite_max,
-    log_matmul_exactly,
-    log_normalize,
-    logsumexp,
-    safe_log,
-)
+from ..._numerics.logspace import finite_max, safe_log
 from ..._numerics.underflow import least_safe_log, trusted
 from ..._text.tokens import PAD, lengths
-from .forms import EdgesEmit, StatesEmit
+from .forms import EdgesEmit
 from .forward import Filter
 from .recursions import ByEmitters, Recursion
 
@@ -49,28 +42,30 @@ def scores(
 
 
 def predictions(recursion: Recursion, log_prior: Float[Array, " task"]) -> Solution:
-    # The tasks' weights are made afresh from their logs for each block, so one that underflows can
-    # come back.
-    form = recursion.form
-    if isinstance(form, EdgesEmit):
-        laws = jnp.sum(jnp.exp(form.log_edges), axis=3).swapaxes(1, 2)
-        allowed = jnp.any(form.log_edges > -jnp.inf, axis=(0, 2, 3))
-    else:
-        laws = jnp.matmul(jnp.exp(form[1]), jnp.exp(form.log_emissions), precision=HIGHEST)
-        allowed = jnp.any(form.log_emissions > -jnp.inf, axis=(0, 1))
-    has_zeros = jnp.any(laws == 0, where=allowed[None, None])
+    """For a recursion that opens.
 
-    def finish(masses: Array, log_units: Any = None, *, log_least: Array, added: Array) -> tuple:
-        plain = masses if log_units is None else masses * jnp.exp(log_units)
-        right = trusted(plain, log_least[None, :, None], added=added[None, :, None])
-        if log_units is not None:  # The heaviest task may have been ruled out in this block.
-            log_units = log_units - finite_max(log_units)
-            plain = masses * jnp.exp(log_units)
-        totals = jnp.sum(plain, axis=2, keepdims=True)
+    The tasks' weights are made afresh from their logs for each block, so one that underflows can
+    come back.
+    """
+    form, laws = recursion.form, recursion.laws()
+    if isinstance(form, EdgesEmit):
+        allowed = jnp.any(form.log_edges > -jnp.inf, axis=(0, 2, 3))[None, None]
+    else:
+        allowed = jnp.any(form.log_emissions > -jnp.inf, axis=(0, 1))[None, None]
+
+    def of_sparse(log_weights: Array, log_terms: Array, seen: tuple) -> tuple[Array, Array]:
+        log_probs, log_mass = recursion.log_laws(laws, log_weights, *seen)  # pyright: ignore[reportAttributeAccessIssue]
+        # Each task is summed alone, so nothing that counts is lost if its own terms are intact.
+        log_least = jnp.min(log_terms, axis=1, where=log_weights > -jnp.inf, initial=0.0)
+        smallest = jnp.min(log_probs + log_mass[..., None], (0, 2), where=allowed, initial=0.0)
+        return log_probs, trusted(jnp.exp(smallest), log_least)
+
+    def of_dense(log_least: Array, added: Array, masses: Array) -> tuple[Array, Array]:
+        right = trusted(masses, log_least[None, :, None], added=added[None, :, None])
+        totals = jnp.sum(masses, axis=2, keepdims=True)
         scale = lax.stop_gradient(jnp.where(totals > 0, totals, 1.0))
         log_probs = fast_log(masses / scale) - fast_log(jnp.where(totals > 0, totals / scale, 1.0))
-        log_probs = log_probs if log_units is None else log_probs + log_units
-        return log_probs, jnp.all(right | ~allowed[None, None], axis=(0, 2))
+        return log_probs, jnp.all(right | ~allowed, axis=(0, 2))
 
     def watch(before: Filter) -> tuple[Any, Any]:
         least, sums = jax.tree.map(recursion.by_text, (before.least, before.log_likelihoods))
@@ -79,30 +74,17 @@ def predictions(recursion: Recursion, log_prior: Float[Array, " task"]) -> Solut
         # No term of a lane's masses in this block is below its weight times this.
         log_terms = fast_log(jnp.minimum(least, 1.0)) + (recursion.block + 1) * recursion.log_least
         if isinstance(recursion, ByEmitters):
-            # A mass is in units of its heaviest task, and lighter ones may be flushed beside that.
-            # So nothing that counts is lost if each task's own terms are large.
-            least = jnp.exp(jnp.min(log_terms, axis=1, where=log_weights > -jnp.inf, initial=0.0))
-            log_least = jnp.where(
-                trusted(least, jnp.full_like(least, -jnp.inf)), 0 * least, -jnp.inf
-            )
-            masses, added = partial(recursion.masses, laws, log_weights), jnp.zeros_like(log_least)
-            return (
-                lambda vectors, pair: (vectors, pair[0]),
-                lambda seen: finish(*masses(*seen), log_least=log_least, added=added),
-            )
+            return lambda x, pair: (x, pair[0]), partial(of_sparse, log_weights, log_terms)
+        has_zeros = jnp.any(laws == 0, where=allowed)
         weights, log_least, added = _lifted(log_weights, log_terms, has_zeros)
         return (
             lambda vectors, _: recursion.mix(laws, weights, vectors),
-            partial(finish, log_least=log_least, added=added * recursion.states),
+            partial(of_dense, log_least, added * recursion.states),
         )
 
     end, (log_probs, safe) = recursion.run(recursion.start(form.log_initial[None]), watch)
-    log_probs = _by_position(recursion, log_probs)
-    if isinstance(form, StatesEmit):
-        log_first = log_matmul_exactly(form.log_initial, form.log_emissions)
-        log_first = logsumexp(log_normalize(log_prior)[:, None] + log_first, axis=0)
-        log_probs = jnp.where(_unread(recursion)[..., None], log_first[None, None], log_probs)
-    return Solution(law=Categorical(log_probs), ok=jnp.all(safe, axis=0) & _safe(recursion, end))
+    ok = jnp.all(safe, axis=0) & _safe(recursion, end)
+    return Solution(law=Categorical(_by_position(recursion, log_probs)), ok=ok)
 
 
 def _lifted(
@@ -140,7 +122,7 @@ def trajectories(recursion: Recursion, with_beliefs: bool) -> Solution:
     end, seen = recursion.run(recursion.start(form.log_initial[None]), watch)
     sums, laws = jax.tree.map(lambda x: _by_position(recursion, x), seen)
     laws = form.beliefs(laws) if with_beliefs else None
-    if isinstance(form, StatesEmit):
+    if recursion.lags:
         unread = _unread(recursion)[..., None]
         sums = sums.where(~unread)
         if laws is not None:
@@ -159,6 +141,6 @@ def _by_position(recursion: Recursion, seen: Array) -> Array:
 
 
 def _unread(recursion: Recursion) -> Bool[Array, "batch time"]:
-    """The positions before any token, where the recursion has nothing yet if states emit."""
+    """The positions before any token, where a recursion that lags has nothing yet."""
     tokens = recursion.tokens
     return (jnp.arange(tokens.shape[1]) == 0)[None] | (tokens[:, :1] == PAD)

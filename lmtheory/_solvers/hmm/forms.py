@@ -7,7 +7,8 @@ state which emitted the last token, or to which that token led.
 from typing import NamedTuple, TypeAlias
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.logspace import log_matmul, logaddexp
 
@@ -24,8 +25,14 @@ class StatesEmit(NamedTuple):
     restarts: bool = False
     """Whether the last state is the one that `restarting` adds."""
 
-    def log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
-        return self.log_emissions[:, :, token, None] + self.log_transitions
+    def emitters(self) -> tuple[Int[Array, "task vocab width"], Bool[Array, ""]]:
+        """The `width` states that can emit each token, and whether no more can.
+
+        A token with fewer fills up with states that cannot emit it.
+        """
+        emits = (self.log_emissions.swapaxes(1, 2) > -jnp.inf).astype(jnp.float32)
+        width = self.width or 0
+        return lax.top_k(emits, width)[1], jnp.max(jnp.sum(emits, axis=2)) <= width
 
     def log_vector(self, state: Pair) -> Float[Array, "..."]:
         """The part of the state that the next matrix multiplies."""
@@ -65,9 +72,6 @@ class StatesEmit(NamedTuple):
 class EdgesEmit(NamedTuple):
     log_initial: Float[Array, "task state"]
     log_edges: Float[Array, "task vocab state state"]
-
-    def log_matrix(self, token: Int[Array, ""]) -> Float[Array, "task state state"]:
-        return self.log_edges[:, token]
 
     def log_vector(self, state: Float[Array, "..."]) -> Float[Array, "..."]:
         return state

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
@@ -36,7 +37,8 @@ class Space(NamedTuple):
         return log_probs if self.is_log else jnp.exp(log_probs)
 
     def identity(self, size: int, dtype: DTypeLike) -> Float[Array, "size size"]:
-        return self.encode(jnp.log(jnp.eye(size, dtype=dtype)))
+        zero, one = (-np.inf, 0) if self.is_log else (0, 1)
+        return jnp.asarray(np.where(np.eye(size), one, zero).astype(dtype))
 
     def times(self, x: Array, y: Array) -> Array:
         return x + y if self.is_log else x * y

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from equinox.internal import unvmap_all
 from jax import lax
 from jaxtyping import Array, Float
@@ -18,6 +19,7 @@ from ..._interface.solver import Solver
 from ..._interface.steps import Request, Solution, State, Steps, Want
 from ..._interface.trellis import Restarts, Trellis, max_plus
 from ..._numerics.arrays import take
+from ..._numerics.backend import runs_in_turn
 from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
 from ..._numerics.sums import RunningSum
 from ..._text.tokens import PAD
@@ -25,7 +27,7 @@ from . import filtering, smoothing
 from .forms import EdgesEmit, Form, StatesEmit
 from .forward import MAX_UNROLLED_STATES, Space
 from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords
-from .windows import in_windows
+from .windows import Chain, filter_in_windows, smooth_in_windows
 
 T = TypeVar("T")
 
@@ -44,6 +46,8 @@ class HMMSolver(Solver):
     """The tables."""
     in_logs: bool = False
     """Whether it keeps to log space, as its fallback does."""
+    chain: Chain | None = None
+    """The tables once more, while a request is being answered in parallel in time."""
 
     @classmethod
     def of_states(
@@ -99,11 +103,14 @@ class HMMSolver(Solver):
 
     def solve(self, request: Request) -> Solution:
         want, tokens, form = request.want, request.steps.y, self._form
+        if want != "best" and (window := self._window(*tokens.shape)):
+            return self._in_windows(request, window)
         if want == "smoothed" and isinstance(form, StatesEmit) and not self.in_logs:
             return smoothing.smooth(form, tokens)
         if not self._recurs(want, *tokens.shape):
             return super().solve(request)
-        recursion = self.algorithm(tokens.size)(form, Space(self.in_logs), tokens)
+        opens = want in ("scores", "predictions", "trajectory") and request.start is None
+        recursion = self.algorithm(tokens.size)(form, Space(self.in_logs), tokens, opens)
         if want == "predictions":
             return filtering.predictions(recursion, jnp.asarray(request.log_prior))
         if want in ("trajectory", "beliefs"):
@@ -113,7 +120,7 @@ class HMMSolver(Solver):
         log_start = form.log_vector(start).astype(float_dtype())
         score = partial(filtering.scores, log_start=log_start, ends=want == "states")
         if self.in_logs and isinstance(recursion, ByEmitters):  # Its width may be what failed.
-            dense = ByMatmul(recursion.form, recursion.space, tokens)  # pyright: ignore[reportArgumentType]
+            dense = ByMatmul(recursion.form, recursion.space, tokens, opens)  # pyright: ignore[reportArgumentType]
             found = lax.cond(
                 unvmap_all(recursion.suits), lambda: score(recursion), lambda: score(dense)
             )
@@ -159,9 +166,17 @@ class HMMSolver(Solver):
         return 8 + 6 * self.state_size + 3 * (laws + matrix)
 
     def operations(self, want: Want) -> int:
-        width = (isinstance(self.form, StatesEmit) and self.form.width) or self._states
+        width = self._width or self._states
         laws = self.process.vocab_size * (want == "predictions")
         return self.process.num_tasks * width * (width + laws)
+
+    def suits_float32(self, want: Want) -> bool:
+        # Only the matmuls gain from it, and only sums over all states stay within its range.
+        return (
+            want in ("scores", "predictions", "trajectory")
+            and self.algorithm(_LONG**2) is ByMatmul
+            and bool(np.asarray(self.form[1]).min() > -np.inf)
+        )
 
     def along(
         self,
@@ -171,9 +186,9 @@ class HMMSolver(Solver):
         start: State = None,
         relative: bool = False,
     ) -> tuple[RunningSum, State, T]:
-        if window := self._window(*steps.y.shape):  # Only a density needs the sums relative.
-            first = self.opening(steps, log_prior, start)
-            return in_windows(self.process, self.form, first, steps.y, observe, window)
+        if self.chain is not None:  # Only a density needs the sums relative.
+            first, window = self.opening(steps, log_prior, start), self._window(*steps.y.shape)
+            return filter_in_windows(self.process, self.chain, first, steps.y, observe, window)
         return super().along(steps, observe, log_prior, start, relative)
 
     def trellis(self, steps: Steps, restarts: Restarts = None) -> Trellis:
@@ -205,9 +220,24 @@ class HMMSolver(Solver):
     def _form(self) -> Form:
         return jax.tree.map(lambda x: x.astype(float_dtype()) if eqx.is_array(x) else x, self.form)
 
+    @property
+    def _width(self) -> int | None:
+        """The states that are followed, where that is fewer than all."""
+        return self.form.width if isinstance(self.form, StatesEmit) else None
+
+    def _in_windows(self, request: Request, window: int) -> Solution:
+        form, slots, ok = self._form, None, None
+        if isinstance(form, StatesEmit) and form.width and not self.in_logs:
+            slots, suits = form.emitters()
+            ok = jnp.broadcast_to(suits, len(request.steps.y))
+        if request.want == "smoothed":
+            return smooth_in_windows(Chain(form, slots), request.steps.y, window)._replace(ok=ok)
+        own = dataclasses.replace(self, chain=Chain(form, slots))
+        return Solver.solve(own, request)._replace(ok=ok)
+
     def _recurs(self, want: Want, batch: int, time: int) -> bool:
         """Whether a recursion serves, and there are enough tokens to repay making its tables."""
-        if want in ("smoothed", "best") or self._window(batch, time):
+        if want in ("smoothed", "best"):
             return False
         if want in ("scores", "states"):
             return want == "scores" or (time > 1 and batch > 0)
@@ -216,9 +246,11 @@ class HMMSolver(Solver):
     def _window(self, batch: int, time: int) -> int:
         """How many tokens are filtered at once, or 0 for one after another."""
         lanes, states = batch * self.process.num_tasks, self._states
-        suits = jax.default_backend() != "cpu" and time >= _LONG and lanes * states**3 <= _IDLE
+        width = states if self.in_logs else self._width or states
+        suits = not runs_in_turn() and time >= _LONG and lanes * width**3 <= _IDLE
         asked = self.execution.parallel_in_time
         if time < 2 or not lanes or not (suits if asked is None else asked):
             return 0
-        cost = lanes * (states**3 + 8 * states**2 + 4 * self.process.vocab_size + 32)
+        # The last products, with the whole tables, are summed as they are made.
+        cost = lanes * (width**3 + 8 * width**2 + 16 * states + 4 * self.process.vocab_size + 32)
         return max(2, min(self.execution.room // cost, time, _LONGEST_WINDOW))
