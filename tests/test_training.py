@@ -20,7 +20,7 @@ import lmtheory as lt
 from lmtheory._numerics.logspace import with_x64
 from lmtheory._storage import container
 from lmtheory.nn._training.identity import Identity
-from lmtheory.nn._training.optimizer import trial_updates
+from lmtheory.nn._training.optimizer import Recipe, trial_updates
 from lmtheory.nn._training.run import Run
 
 from .families import assert_close, exhaustive
@@ -179,7 +179,7 @@ def test_settings_outside_the_arrays_tell_runs_apart():
 
     def decay(rate):
         optimizer = optax.adam(optax.piecewise_constant_schedule(0.01, {10: rate}))
-        return trial_updates(optimizer, jnp.zeros(2), jnp.int32(20))
+        return trial_updates(Recipe.of(optimizer, jnp.zeros(2)), jnp.zeros(2), jnp.int32(20))
 
     for make in heads, every, decay:
         assert same_part(make(2), make(2))

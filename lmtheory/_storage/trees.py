@@ -37,7 +37,7 @@ def fill(template: Any, tensors: Tensors, prefix: str = "") -> Any:
         found, wanted = (f"{x.dtype}{list(x.shape)}" for x in (tensors[name], leaf))
         if found != wanted:
             raise ValueError(f"The tensor {name} is {found}, where {wanted} is needed.")
-        return jnp.asarray(tensors[name])
+        return jax.device_put(np.array(tensors[name]))  # `jnp.asarray` would compile.
 
     return jax.tree.map_with_path(saved, template)
 

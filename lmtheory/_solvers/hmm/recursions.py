@@ -312,7 +312,9 @@ class ByEmitters(Recursion):
                 return self.space.apply(laws.reshape(-1, self.vocab_size), own, rows)
 
             # XLA fuses the gathers only into a result that is stored, as that of a loop is.
-            each = (partial(lax.map, masses) if runs_in_turn() else jax.vmap(masses))((vectors, last))
+            each = (partial(lax.map, masses) if runs_in_turn() else jax.vmap(masses))(
+                (vectors, last)
+            )
             shares = take(log_shares.reshape(time, -1), slice(None), lanes)
             return fast_log(each) + shares[..., None]
 

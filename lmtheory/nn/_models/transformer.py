@@ -24,6 +24,7 @@ from ..._arguments.ours import built_in
 from ..._arguments.tables import TableLike, is_traced, on_device
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
+from ..._numerics.arrays import namespace
 from ..._numerics.draws import as_key
 from ..._storage.saving import ModelFormat, register
 from ..._text.batch import Batch, bucket
@@ -118,16 +119,18 @@ class Transformer(AbstractDecoder):
         )
         check_size((rows, width), "The weights", "Choose a smaller model.")
         dtype = _weight_dtype(dtype)
-        noise = random.normal(as_key(key), (rows, width), jnp.float32)  # One draw, one compilation.
-        used = 0
+        # One draw is one program. Known noise is then cut up on the host, which compiles nothing.
+        noise: Any = random.normal(as_key(key), (rows, width), jnp.float32)
+        xp = namespace(noise)
+        noise, used = xp.asarray(noise), 0
 
         def draw(rows: int, columns: int, deviation: float) -> Array:
             nonlocal used
             first, used = used, used + rows * columns // width
-            return (deviation * noise[first:used]).reshape(rows, columns).astype(dtype)
+            return on_device((deviation * noise[first:used]).reshape(rows, columns).astype(dtype))
 
         def gain() -> Array | None:
-            return jnp.ones(width, dtype) if standard else None
+            return on_device(xp.ones(width, dtype)) if standard else None
 
         # With no norm, Equation 4 makes the stream large, so the layers must start small.
         reading = 1 / math.sqrt(width) / (1 if standard else 2 * self.max_length + 2)
@@ -147,15 +150,16 @@ class Transformer(AbstractDecoder):
                 return Block(attention, None, gain())
             feed_forward = FeedForward(
                 draw(width, hidden, reading),
-                jnp.zeros(hidden, dtype),
+                on_device(xp.zeros(hidden, dtype)),
                 draw(hidden, width, writing / math.sqrt(hidden)),
-                jnp.zeros(width, dtype),
+                on_device(xp.zeros(width, dtype)),
             )
             return Block(attention, feed_forward, gain(), gain())
 
-        embedding = draw(vocab_size + 1, width, 1.0)
-        norms = jnp.linalg.norm(embedding, axis=1, keepdims=True)
-        self.embedding = embedding if standard else self.token_radius * embedding / norms
+        self.embedding = draw(vocab_size + 1, width, 1.0)
+        if not standard:
+            norms = jnp.linalg.norm(self.embedding, axis=1, keepdims=True)
+            self.embedding = self.token_radius * self.embedding / norms
         self.unembedding = draw(width, vocab_size, reading / 4)
         self.blocks = tuple(block() for _ in range(depth))
         self.position_embedding = draw(self.max_length + 1, width, 0.5) if learned else None

@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
 from ..._arguments.limits import choice, count
@@ -59,6 +60,13 @@ class Data(abc.ABC):
     @abc.abstractmethod
     def evaluation(self, reference: Any, key: PRNGKeyArray) -> Measure:
         """What takes each record, on examples that are drawn once with this key."""
+
+
+def block_key(key: PRNGKeyArray, number: int) -> PRNGKeyArray:
+    return _fold_in(key, np.uint32(number))
+
+
+_fold_in = jax.jit(jax.random.fold_in)  # One program, where a bare call makes two.
 
 
 def in_batches(examples: T, shape: tuple[int, int]) -> T:

@@ -24,6 +24,7 @@ _OTHER = {
 }
 _CODE = object()
 """Stands for a function or a user's class, of which no description says all."""
+_SHORT_TRIAL, _LONG_TRIAL = 100, 10_000
 _RECORD_TOLERANCE = 1e-4
 """A device that rounds differently may draw a token differently, which moves a record this much.
 Other documents altogether move it some thirty times as far."""
@@ -34,21 +35,29 @@ class Identity:
 
     Args:
         options: Plain settings, which must be equal.
-        parts: The model, the data and the others of `_OTHER`.
+        parts: The model, the data and the others of `_OTHER`, but for the optimiser.
+        updates: What the optimiser does in a trial of at most so many steps.
         first_record: Measures the untrained model, as the run does at step 0.
+        is_kept: Whether the run has a checkpoint. If not, a long trial is not worth its time.
     """
 
     def __init__(
         self,
         options: dict[str, Any],
         parts: dict[str, Any],
+        updates: Callable[[int], Any],
         first_record: Callable[[], dict[str, float]],
+        is_kept: bool,
     ) -> None:
+        self._updates = updates
+        parts = parts | {"optimizer": updates(_LONG_TRIAL if is_kept else _SHORT_TRIAL)}
         self._options, self._parts, self._first_record = options, parts, first_record
         described = {name: list(_described(part)) for name, part in parts.items()}
         self._has_code = any(x is _CODE for values in described.values() for x in values)
         signatures = {name: _signature(values) for name, values in described.items()}
         self.settings: dict[str, Any] = options | signatures | {"described": True}
+        if not is_kept:
+            self.settings["short_trial"] = True
 
     def difference(self, saved: dict[str, Any], history: Mapping[str, Any]) -> str | None:
         """In words, how the run with these settings and records differs, if it does."""
@@ -71,6 +80,8 @@ class Identity:
 
     def _agrees(self, name: str, saved: dict[str, Any]) -> bool:
         old, new = saved[name], self.settings[name]
+        if name == "optimizer" and "short_trial" in saved:
+            new = _signature(list(_described(self._updates(_SHORT_TRIAL))))
         # The sums are compared loosely, so that a run can move to a device that rounds differently.
         crc, size, mix = (
             abs(x - y) <= slack

@@ -1,7 +1,6 @@
 """The default optimiser, fitting any optimiser to a model, and a way to tell optimisers apart."""
 
 import contextlib
-import functools
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +8,10 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from ..._execution.compiling import compiled
 from ..._numerics.arrays import in_dtypes_of
@@ -48,16 +48,45 @@ def matrices_by_name(model: Any) -> tuple[bool, ...]:
     return tuple(x.ndim == 2 and "embed" not in jax.tree_util.keystr(path) for path, x in leaves)
 
 
-@functools.lru_cache(maxsize=32)  # An equal optimiser must be the same object, or it compiles anew.
-def default_optimizer(
-    steps: int, learning_rate: float, hidden: tuple[bool, ...]
+class Recipe(eqx.Module):
+    """How to make a run's optimiser inside its program.
+
+    The default's numbers are arrays, so that another rate or number of steps compiles nothing.
+    """
+
+    own: Any = eqx.field(static=True)
+    """The user's optimiser, or None for the default."""
+    schedule: Float[np.ndarray, " 3"] | None
+    """The default's peak rate, its steps of warm-up, and all its steps."""
+    hidden: tuple[bool, ...] = eqx.field(static=True)
+    looks_ahead: bool = eqx.field(static=True)
+
+    @classmethod
+    def default(cls, steps: int, rate: float, hidden: tuple[bool, ...]) -> "Recipe":
+        return cls(None, np.array([rate, max(steps // 50, 1), steps], np.float32), hidden, False)
+
+    @classmethod
+    def of(cls, optimizer: Any, weights: Any) -> "Recipe":
+        return cls(optimizer, None, (), _looks_ahead(optimizer, weights))
+
+    def made_for(self, weights: Any) -> optax.GradientTransformation:
+        """The optimiser, with weights of its own in its state if it cannot work on the model's.
+
+        A step of 1e-3 is lost on a bfloat16 near 1, and `optax.lookahead` needs two sets.
+        """
+        inner = self.own if self.schedule is None else _default(*self.schedule, self.hidden)
+        is_narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(weights))
+        return _with_copies(inner, self.looks_ahead) if self.looks_ahead or is_narrow else inner
+
+
+def _default(
+    rate: Array, warm_up: Array, steps: Array, hidden: tuple[bool, ...]
 ) -> optax.GradientTransformation:
     """Muon for the `hidden` weights and Adam for the rest, with a warm-up and a linear decay."""
-    warm_up = max(steps // 50, 1)
 
     def schedule(step: Any) -> Array:
         step = jnp.asarray(step, jnp.float32)
-        return learning_rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
+        return rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
 
     def axes(packed: Any) -> dict[str, Any]:
         stack = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
@@ -104,18 +133,6 @@ def widened(tree: Any) -> Any:
     return jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype.itemsize < 4 else x, tree)
 
 
-def adapted(
-    optimizer: optax.GradientTransformation, weights: Any, is_default: bool
-) -> optax.GradientTransformation:
-    """The optimiser, with weights of its own in its state if it cannot work on the model's.
-
-    A step of 1e-3 is lost on a bfloat16 near 1, and `optax.lookahead` needs two sets of weights.
-    """
-    looks_ahead = not is_default and _looks_ahead(optimizer, weights)
-    is_narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(weights))
-    return _with_copies(optimizer, looks_ahead) if looks_ahead or is_narrow else optimizer
-
-
 def _looks_ahead(optimizer: optax.GradientTransformation, weights: Any) -> bool:
     def is_its_state(part: Any) -> bool:
         return isinstance(part, optax.LookaheadState)
@@ -128,7 +145,6 @@ def _looks_ahead(optimizer: optax.GradientTransformation, weights: Any) -> bool:
     return False
 
 
-@functools.lru_cache(maxsize=32)
 def _with_copies(
     inner: optax.GradientTransformation, looks_ahead: bool
 ) -> optax.GradientTransformation:
@@ -149,11 +165,13 @@ def _with_copies(
 
 
 @compiled
-def trial_updates(optimizer: optax.GradientTransformation, weights: Any, steps: Array) -> Any:
+def trial_updates(recipe: Recipe, weights: Any, steps: Array) -> Any:
     """The sum of an optimiser's updates on a changing quadratic, which tells it from another.
 
     The weights are held still, so that rounding cannot grow from step to step.
     """
+    weights = widened(weights)
+    optimizer = recipe.made_for(weights)
 
     def step(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         def quadratic(weights: Any) -> Array:

@@ -6,8 +6,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
-from jax import random
 from jax.sharding import Mesh
 from jaxtyping import PRNGKeyArray
 
@@ -16,9 +14,10 @@ from ..._execution.compiling import compiled
 from ..._execution.devices import place
 from ..._numerics.optimize import State, initial_moments
 from ..._storage import trees
-from .data import Data, Examples, Measure
+from .data import Data, Examples, Measure, block_key
+from .optimizer import Recipe
 from .result import Training
-from .step import advance, spot_check
+from .step import advance, cannot_overflow, spot_check
 
 
 class Run:
@@ -28,11 +27,11 @@ class Run:
         self,
         start: Training,
         data: Data,
-        optimizer: optax.GradientTransformation,
+        recipe: Recipe,
         key: PRNGKeyArray,
         mesh: Mesh | None,
     ) -> None:
-        self._data, self._optimizer, self._key, self._mesh = data, optimizer, key, mesh
+        self._data, self._recipe, self._key, self._mesh = data, recipe, key, mesh
         self._settings, self._several = start.settings, type(start.model) is tuple
         self.step, self.snapshots = start.step, dict(start.snapshots)
         self._losses = np.zeros((*key.shape, start.settings["steps"]), np.float32)
@@ -45,7 +44,7 @@ class Run:
         if self._several:
             each = eqx.filter(models, eqx.is_inexact_array)
             weights = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-        moments = _initial_moments(optimizer, weights, self._several)
+        moments = _initial_moments(recipe, weights, self._several)
         if start.step:
             # Some of optax's constants follow jax_enable_x64, which may have changed since.
             types = {name: x.dtype for name, x in trees.named(moments).items()}
@@ -114,10 +113,10 @@ class Run:
             self._block = base, place(self._draw(base // size), self._mesh)
         first, last = self.step - base, min(stop - base, size)
         bounds = on_device(np.array(first, np.int32)), on_device(np.array(last, np.int32))
-        state, losses = advance(
+        state, losses, largest = advance(
             self._state,
             self._rest,
-            self._optimizer,
+            self._recipe,
             self._block[1],
             *bounds,
             self._mesh,
@@ -127,11 +126,14 @@ class Run:
         for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:
             whose = f" of run {run[0]}" if run else ""
             return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
-        if not all(np.isfinite(np.asarray(x)).all() for x in jax.tree.leaves(state.weights)):
+        if not np.isfinite(largest := np.asarray(largest).max()):
             return f"A weight was no longer finite after step {base + last}."
-        if not np.isfinite(
-            spot_check(state.weights, self._rest, self._block[1], self._several)
-        ).all():
+        if (
+            not cannot_overflow(self._rest, float(largest))
+            and not np.isfinite(
+                spot_check(state.weights, self._rest, self._block[1], self._several)
+            ).all()
+        ):
             return f"The loss was no longer finite after step {base + last}."
         self._losses[..., self.step : base + last] = losses
         self._state, self.step = state, base + last
@@ -139,13 +141,14 @@ class Run:
 
     def _draw(self, number: int) -> Examples:
         if not self._several:
-            return self._data.block(random.fold_in(self._key, number))
-        blocks = [self._data.block(random.fold_in(key, number)) for key in self._key]
+            return self._data.block(block_key(self._key, number))
+        blocks = [self._data.block(block_key(key, number)) for key in self._key]
         return jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
 
 
 @compiled
-def _initial_moments(optimizer: optax.GradientTransformation, weights: Any, several: bool) -> Any:
+def _initial_moments(recipe: Recipe, weights: Any, several: bool) -> Any:
+    optimizer = recipe.made_for(weights)
     if several:
         return jax.vmap(lambda weights: initial_moments(optimizer, weights))(weights)
     return initial_moments(optimizer, weights)

@@ -5,7 +5,6 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import optax
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
@@ -13,10 +12,14 @@ from jaxtyping import Array, Float, Int
 from ..._execution.compiling import compiled
 from ..._execution.devices import place
 from ..._numerics.optimize import State, update
+from .._models.layers import Block
+from .._models.transformer import Transformer
 from .data import Examples
+from .optimizer import Recipe
 
 _CHUNK = 2**18
 """The size of the residual stream beyond which a CPU's caches no longer help a whole batch."""
+_MODERATE = 100.0
 
 
 def loss(model: Any, batch: Examples, split: bool = False) -> Float[Array, ""]:
@@ -76,6 +79,18 @@ def _cpu_matmul_gradient(operands: tuple[Array, Array], g: Array) -> tuple[Array
 _cpu_matmul.defvjp(lambda a, b: (a @ b, (a, b)), _cpu_matmul_gradient)
 
 
+def cannot_overflow(rest: Any, largest_weight: float) -> bool:
+    """Whether the loss is sure to be finite, which spares the program of `spot_check`.
+
+    Where every layer reads a normalised stream, no number exceeds a few weights times a few widths.
+    """
+    return (
+        isinstance(rest, Transformer)
+        and all(isinstance(x, Block) and x.attention.scaled for x in rest.blocks)
+        and largest_weight < _MODERATE
+    )
+
+
 @compiled
 def spot_check(weights: Any, rest: Any, block: Examples, several: bool) -> Float[Array, " *run"]:
     """The loss on a few documents. Finite weights can be so large that it is not finite."""
@@ -90,21 +105,23 @@ def spot_check(weights: Any, rest: Any, block: Examples, several: bool) -> Float
 def advance(
     state: State,
     rest: Any,
-    optimizer: optax.GradientTransformation,
+    recipe: Recipe,
     block: Examples,
     first: Int[Array, ""],
     last: Int[Array, ""],
     mesh: Mesh | None,
     several: bool,
-) -> tuple[State, Float[Array, "*run batch"]]:
-    """A step on each of batches `first` to `last - 1`, and the loss before each.
+) -> tuple[State, Float[Array, "*run batch"], Float[Array, " *run"]]:
+    """A step on batches `first` to `last - 1`, the loss before each, and the largest weight after.
 
     The bounds are traced, so a run is the same program wherever it pauses. `rest` is the part of
     the model that is not trained. Several runs have a leading axis on `state` and `block`.
     On a mesh, each device takes a share of every batch and keeps the whole state.
     """
 
-    def run(state: State, block: Examples) -> tuple[State, Array]:
+    optimizer = recipe.made_for(state.weights)
+
+    def run(state: State, block: Examples) -> tuple[State, Array, Array]:
         def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, losses = carry
             batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
@@ -118,6 +135,14 @@ def advance(
             after, _ = update(optimizer, state, value, place(grads, mesh), objective)
             return after, losses.at[index].set(per_row.astype(losses.dtype))
 
-        return lax.fori_loop(first, last, step, (state, jnp.zeros(len(block.targets), jnp.float32)))
+        losses = jnp.zeros(len(block.targets), jnp.float32)
+        state, losses = lax.fori_loop(first, last, step, (state, losses))
+        sizes = [jnp.abs(x).astype(jnp.float32).ravel() for x in jax.tree.leaves(state.weights)]
+        # A maximum on a CPU may pass over NaN.
+        return (
+            state,
+            losses,
+            jnp.max(jnp.nan_to_num(jnp.concatenate(sizes), nan=jnp.inf, posinf=jnp.inf)),
+        )
 
     return place((jax.vmap(run) if several else run)(state, block), mesh)

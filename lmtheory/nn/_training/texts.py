@@ -10,6 +10,7 @@ from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from ..._arguments.limits import WORKING_ELEMENTS, check_size, count, require
+from ..._arguments.tables import on_device
 from ..._execution.compiling import compiled
 from ..._language.core import next_log_probs
 from ..._language.language import Language
@@ -17,7 +18,7 @@ from ..._predictors.predictor import Predictor, predictions, relative_entropy
 from ..._reader.bayes import core_of
 from ..._text.labelled import require_same_tokens
 from ..._text.tokens import PAD, as_corpus, pad_to
-from .._models.forward import last_stream, read_out
+from .._models.forward import checked_ids, last_stream, read_out
 from .._models.layers import Matmul
 from .._models.transformer import Transformer
 from .causality import require_causal
@@ -66,7 +67,7 @@ class Texts(Data):
             raise TypeError(
                 "A regression model is trained on a prior of lt.regression, not on text."
             )
-        self._vocab_size = size = predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
+        self._vocab_size = size = _vocab_size(model)
         if isinstance(source, Predictor) and not isinstance(source, Language):
             raise TypeError(
                 f"train draws its text from a Language or a corpus, and a {type(source).__name__} "
@@ -85,7 +86,7 @@ class Texts(Data):
         elif self.exact:
             raise ValueError("targets='exact' needs a Language: a corpus has no next-token law.")
         else:
-            self._source = jnp.asarray(pad_to(as_corpus(source, size)[:, :rows], rows))
+            self._source = on_device(pad_to(as_corpus(source, size)[:, :rows], rows))
         self.identity = self._source, self.length, self.batch_size, self.exact, self.at_once
 
     def block(self, key: PRNGKeyArray) -> _Rows:
@@ -102,7 +103,7 @@ class Texts(Data):
         if reference is not None:
             require(reference, Language, "reference")
             fresh = self._fixed(same_vocabulary(reference, size), key)
-            bayes = fresh, np.asarray(_bayes(reference, fresh))[fresh != PAD]
+            bayes = fresh, np.asarray(_bayes(reference, fresh))[:, :-1][fresh != PAD]
 
         def rows(model: Any, documents: np.ndarray) -> np.ndarray:
             return np.asarray(predictions(model, documents[:, :-1], size))[documents != PAD]
@@ -129,6 +130,13 @@ class Texts(Data):
         return documents[:: -(-len(documents) // self.at_once)]
 
 
+def _vocab_size(model: Any) -> int:
+    if isinstance(model, Transformer):
+        checked_ids(model, ())  # It refuses a stack of models.
+        return model.vocab_size
+    return predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
+
+
 def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int:
     most = getattr(model, "max_length", None)
     if length is None and not isinstance(source, Language):
@@ -144,15 +152,15 @@ def _length(model: Any, source: Any, length: int | None, vocab_size: int) -> int
     return length
 
 
-def _bayes(language: Language, documents: Any) -> Float[Array, "document length+1 vocab"]:
-    return next_log_probs(core_of(language), documents)[0][:, :-1]
+def _bayes(language: Language, documents: Any) -> Float[Array, "document length+2 vocab"]:
+    return next_log_probs(core_of(language), documents)[0]
 
 
 @compiled
 def _batches(documents: Array, log_laws: Array | None, shape: tuple[int, int]) -> _Rows:
     targets = documents
     if log_laws is not None:
-        targets = jnp.where(documents[..., None] == PAD, 0.0, jnp.exp(log_laws))
+        targets = jnp.where(documents[..., None] == PAD, 0.0, jnp.exp(log_laws[:, :-1]))
     return in_batches(_Rows(documents[:, :-1], targets), shape)
 
 

@@ -7,14 +7,13 @@ from typing import Any, Literal, Protocol, runtime_checkable
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import random
 from jaxtyping import PRNGKeyArray
 
 from ..._arguments.limits import count, positive
-from ..._arguments.tables import is_traced
+from ..._arguments.tables import is_traced, on_device
 from ..._execution.devices import Devices, as_mesh, wait_for_all
 from ..._forking import require_threads
 from ..._language.language import Language
@@ -23,17 +22,15 @@ from ..._predictors.predictor import Predictor
 from ..._reader.bayes import AbstractBayes
 from ..._storage import trees
 from .checkpoint import Checkpoint
-from .data import Data
+from .data import Data, block_key
 from .identity import Identity, is_undescribed
 from .optimizer import (
     LEARNING_RATE,
-    adapted,
+    Recipe,
     declared_matrices,
-    default_optimizer,
     default_rate,
     matrices_by_name,
     trial_updates,
-    widened,
 )
 from .progress import progress_display
 from .result import Training, TrainingDiverged
@@ -41,7 +38,6 @@ from .run import Run
 from .texts import Texts
 
 MAX_STEPS = 2**28
-_TRIAL_STEPS = 10_000
 
 
 @functools.singledispatch
@@ -154,16 +150,19 @@ def train(
         "records": int(records),
         "snapshots": sorted(kept) if np.ndim(snapshots) else len(kept),
     }
-    parts = {
-        "model": models,
-        "data": data.identity,
-        "reference": reference,
-        "key": key,
-        "optimizer": rate if optimizer is None else _trial(optimizer, weights, steps),
-    }
+    parts = {"model": models, "data": data.identity, "reference": reference, "key": key}
+    own = None if optimizer is None else Recipe.of(optimizer, weights)
+
+    def updates(most: int) -> Any:
+        """An optimiser is code, so a checkpoint knows it by what it does."""
+        trials = on_device(np.array(min(steps, most), np.int32))
+        return rate if own is None else trees.named(trial_updates(own, weights, trials))
+
     # The records of every run read the same examples. No block has this number.
-    evaluate = data.evaluation(reference, random.fold_in(random.key(0), 2**32 - 1))
-    identity = Identity(options, parts, lambda: evaluate(models[0]))
+    evaluate = data.evaluation(reference, block_key(random.key(0), 2**32 - 1))
+    identity = Identity(
+        options, parts, updates, lambda: evaluate(models[0]), checkpoint is not None
+    )
 
     own_mesh = language.mesh if isinstance(language, AbstractBayes) else None
     devices: Any = own_mesh if mesh is None else as_mesh(mesh)
@@ -174,8 +173,7 @@ def train(
         start = Training(template, 0, {}, no_losses, {}, {}, identity.settings)
     if is_undescribed(start.settings):  # It goes on with the default that it began with.
         rate, hidden = stated, matrices_by_name(models[0])
-    chosen = optimizer or default_optimizer(steps, rate, hidden)
-    run = Run(start, data, adapted(chosen, weights, optimizer is None), key, devices)
+    run = Run(start, data, own or Recipe.default(steps, rate, hidden), key, devices)
     failure, written = None, start.step
     try:
         with progress_display(steps, progress and not jax.process_index()) as show:
@@ -248,12 +246,6 @@ def _learning_rate(optimizer: Any, learning_rate: float | None) -> float | None:
     if learning_rate is not None:
         raise ValueError("learning_rate is for the default optimiser. Give yours its own rate.")
     return None
-
-
-def _trial(optimizer: optax.GradientTransformation, weights: Any, steps: int) -> Any:
-    """An optimiser is code, so a checkpoint knows it by what it does."""
-    weights, trials = widened(weights), jnp.int32(min(steps, _TRIAL_STEPS))
-    return trees.named(trial_updates(adapted(optimizer, weights, False), weights, trials))
 
 
 def _keys(key: Any, runs: int | None) -> PRNGKeyArray:
