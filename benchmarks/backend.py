@@ -1,7 +1,6 @@
 """The kernels on whatever JAX runs on, beside plain JAX and the machine's own limits.
 
-    python benchmarks/backend.py [--float32] [--scale N] [kernels] [long] [accuracy] [drift]
-        [training]
+    python benchmarks/backend.py [--scale N] [kernels] [long] [accuracy] [drift] [training]
 
 It needs no other package. Inputs are on the device before the clock starts. `--scale` multiplies
 the number of tasks, to fill an accelerator.
@@ -15,7 +14,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
-from harness import describe_machine, print_row, race, random_hmms, seconds
+from harness import (
+    describe_machine,
+    in_each_precision,
+    print_row,
+    race,
+    random_hmms,
+    seconds,
+    tolerance,
+)
 
 import lmtheory as lt
 from lmtheory._numerics.logspace import with_x64
@@ -52,6 +59,7 @@ def work(scale):
 
     yield "GINC", *hmms(lt.zoo.ginc(), 100 * scale, 1024, 2 * 10**2)
     yield "dense HMMs", *hmms(random_hmms(32 * scale, 32, 32), 128, 256, 2 * 32**2)
+    yield "peaked HMMs", *hmms(random_hmms(32 * scale, 32, 32, 0.1), 128, 256, 2 * 32**2)
     yield "3-state HMMs", *hmms(random_hmms(64 * scale, 3, 3), 256, 256, 2 * 3**2 / 4)
     pool = lt.zoo.markov_pool(2048 * scale, 10)
     tokens = pool.sample(jax.random.key(0), 64, 512).tokens
@@ -64,8 +72,7 @@ def work(scale):
 
 def check_equal(ours, theirs):
     ours = np.asarray(ours[:, 2:] if ours.ndim == 3 else ours)
-    tolerance = 1e-9 if ours.dtype == np.float64 else 2e-3
-    np.testing.assert_allclose(ours, theirs, tolerance, tolerance)
+    np.testing.assert_allclose(ours, theirs, tolerance(1e-9), tolerance(1e-9))
 
 
 def kernels(options):
@@ -91,7 +98,7 @@ def long(options):
             }
             calls = {flag: functools.partial(call, tokens) for flag, call in each.items()}
             (_, slow, first), (_, fast, second) = race(calls, 1).values()
-            np.testing.assert_allclose(first, second, 1e-9 if first.dtype == np.float64 else 2e-3)
+            np.testing.assert_allclose(first, second, tolerance(1e-9))
             print_row(
                 f"{states} states, {method}",
                 f"{1e3 * slow:.0f}",
@@ -160,7 +167,7 @@ def drift(options):
             yield lt.Language(lt.HMMTasks(near(states), near(states, states), near(states, 8)))
 
     warnings.filterwarnings("ignore", "A text has more than")
-    print_row("Tokens", "Largest error of posterior", "Of Stream.extend")
+    print_row("Tokens", "Largest error of posterior", "Of Stream.extend", "Under jit")
     for length in (2**8, 2**11, 2**14, 2**17, 2**20):
         with with_x64(True):
             double = list(languages(length))
@@ -168,7 +175,11 @@ def drift(options):
             exact = np.array([x.posterior(t).probs for x, t in zip(double, texts, strict=True)])
         with with_x64(False):
             found = [
-                [x.posterior(text).probs, x.condition().extend(text).posterior.probs]
+                [
+                    x.posterior(text).probs,
+                    x.condition().extend(text).posterior.probs,
+                    jax.jit(x.posterior)(text).probs,
+                ]
                 for x, text in zip(languages(length), texts, strict=True)
             ]
         errors = np.abs(np.array(found) - exact[:, None]).max(axis=(0, 2, 3))
@@ -189,20 +200,24 @@ def training(options):
         )
 
 
-if __name__ == "__main__":
+def main():
     parts = {part.__name__: part for part in (kernels, long, accuracy, drift, training)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--float32", action="store_true")
     parser.add_argument("--scale", type=int, default=1)
     options = parser.parse_args()
     if unknown := set(options.parts) - set(parts):
         parser.error(f"unknown part {min(unknown)!r}: choose from {', '.join(parts)}")
-    jax.config.update("jax_enable_x64", not options.float32)
     describe_machine()
     print(f"Limits: {limits()[0] / 1e9:,.0f} GFLOP/s, {limits()[1] / 1e9:,.0f} GB/s")
     for name in options.parts or parts:
+        if name in ("accuracy", "drift") and jax.config.jax_enable_x64:
+            continue  # They have compared both precisions.
         print()
         parts[name](options)
+
+
+if __name__ == "__main__":
+    in_each_precision(main)

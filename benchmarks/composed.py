@@ -11,11 +11,19 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, random_hmms
+from harness import (
+    TABLES,
+    describe_machine,
+    in_each_precision,
+    in_fresh_process,
+    peak_megabytes,
+    print_row,
+    race,
+    random_hmms,
+)
 
 import lmtheory as lt
 
-jax.config.update("jax_enable_x64", True)
 BATCH, TIME, RNG = 64, 256, np.random.default_rng(0)
 
 
@@ -163,6 +171,7 @@ def context_tree(depth):
 
 def predictions():
     chains, hazards = lt.zoo.markov_pool(64).tasks, 0.5 / np.arange(1, TIME + 1)
+    peaked = lt.zoo.markov_pool(64, alpha=0.1).tasks
     table, counts = np.asarray(chains.transitions), lt.DirichletTasks(10, 1, 1.0)
     return {
         "Dirichlet, order 2 on 10 tokens": (lt.DirichletTasks(10, 2, 1.0), dirichlet(10, 2)),
@@ -171,6 +180,10 @@ def predictions():
             union(pool(table, 0), dirichlet(10, 1), 64 / 65),
         ),
         "Switching among 64 chains": (lt.SwitchingTasks(chains, 0.02), pool(table, 0.02)),
+        "Switching among 64 peaked chains": (
+            lt.SwitchingTasks(peaked, 0.02),
+            pool(np.asarray(peaked.transitions), 0.02),
+        ),
         "Change points in bits": (
             lt.ChangePointTasks(lt.DirichletTasks(2, 0, 0.5), hazards),
             change_points(hazards),
@@ -179,13 +192,13 @@ def predictions():
     }
 
 
-def looking_back():
+def looking_back(alpha):
     from dynamax.hidden_markov_model import hmm_posterior_mode, hmm_smoother
     from hmmlearn.hmm import CategoricalHMM
 
-    language = random_hmms(1, 32, 16)
+    language = random_hmms(1, 32, 16, alpha)
     tasks, tokens = language.tasks, np.asarray(language.sample(jax.random.key(0), 128, TIME).tokens)
-    tables = [np.asarray(x[0]) for x in (tasks.initial, tasks.transitions, tasks.emissions)]
+    tables = [np.asarray(x[0], float) for x in (tasks.initial, tasks.transitions, tasks.emissions)]
     peer = CategoricalHMM(32, n_features=16, implementation="scaling")
     peer.startprob_, peer.transmat_, peer.emissionprob_ = tables
     flat = tokens.reshape(-1, 1), [TIME] * 128
@@ -276,14 +289,15 @@ def blocks():
         print_row(*key, f"{1000 * whole:.1f} ms", f"{whole / sum(parts):.2f}")
 
 
-if __name__ == "__main__":
+def main():
     if len(sys.argv) > 2:
         print(json.dumps(memory(sys.argv[2])))
-        sys.exit()
+        return
     describe_machine("hmmlearn", "dynamax")
-    blocks()
+    if sys.argv[1:] != ["speed"]:
+        blocks()
     if sys.argv[1:] == ["blocks"]:
-        sys.exit()
+        return
     print_row("Work", "lmtheory", "First call", "Faster than", "Largest difference")
     for name, (tasks, reader) in predictions().items():
         language = lt.Language(tasks)
@@ -295,8 +309,9 @@ if __name__ == "__main__":
         if "trees" in name:
             calls["Python"] = lambda y=tokens: context_tree_in_python(y, 24)
         report(name, calls)
-    for name, calls in looking_back():
-        report(name, calls)
+    for kind, alpha in TABLES.items():
+        for name, calls in looking_back(alpha):
+            report(f"{name}, {kind}", calls)
     for size, time in ((64, 256), (512, 256), (64, 2048)):
         language = lt.Language(lt.SwitchingTasks(lt.zoo.markov_pool(size).tasks, 0.02))
         tokens = RNG.integers(10, size=(BATCH, time))
@@ -305,3 +320,7 @@ if __name__ == "__main__":
     for name in MEMORY if sys.argv[1:] != ["speed"] else ():
         sys.argv[1:] = []
         print_row(name, f"{in_fresh_process('--memory', name):.0f} MB at the peak")
+
+
+if __name__ == "__main__":
+    in_each_precision(main)

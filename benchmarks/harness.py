@@ -15,11 +15,30 @@ import numpy as np
 
 import lmtheory as lt
 
+TABLES = {"flat": 1.0, "peaked": 0.1}
+"""The alpha of each row's Dirichlet law. Peaked rows have entries as small as 1e-50."""
 
-def random_hmms(tasks, states, vocab):
+
+def random_hmms(tasks, states, vocab, alpha=1.0):
     rng = np.random.default_rng(0)
     shapes = (states, tasks), (states, (tasks, states)), (vocab, (tasks, states))
-    return lt.Language(lt.HMMTasks(*(rng.dirichlet(np.ones(n), size) for n, size in shapes)))
+    return lt.Language(lt.HMMTasks(*(rng.dirichlet(np.full(n, alpha), x) for n, x in shapes)))
+
+
+def in_each_precision(main):
+    """Run this script in float32 and then in float64, unless JAX_ENABLE_X64 chooses one."""
+    if "JAX_ENABLE_X64" in os.environ:
+        main()
+        return
+    for x64 in "0", "1":
+        variables = os.environ | {"JAX_ENABLE_X64": x64}
+        subprocess.run([sys.executable, *sys.argv], env=variables, check=True)
+        print()
+
+
+def tolerance(in_float64):
+    """How far two answers may differ. In float32 the peers add their logs up with no care."""
+    return in_float64 if jax.config.jax_enable_x64 else 2e-3
 
 
 def seconds(call):
@@ -64,7 +83,7 @@ def in_fresh_process(*arguments):
 def describe_machine(*packages):
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "numpy", *packages))
     device = f"{jax.numpy.zeros(()).dtype} on {jax.devices()[0].device_kind}"
-    print(f"{device}, {os.cpu_count()} {platform.machine()} cores; {versions}\n")
+    print(f"{device}, {os.cpu_count()} {platform.machine()} cores; {versions}\n", flush=True)
 
 
 def print_row(*cells):

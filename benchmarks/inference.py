@@ -1,8 +1,8 @@
 """Inference against the fastest peers: python benchmarks/inference.py [--ginc FILE] [WORK ...].
 
 lmtheory goes through its public call with NumPy input. Each peer gets its tables laid out as it
-likes beforehand. The answers must agree before a time is printed. Each row is measured in several
-fresh processes, with no cache of programs.
+likes beforehand. A peer has no guard against underflow, so each row says what share of its numbers
+are wrong. Ours must be those of float64. Each row is measured in fresh processes, with no cache.
 """
 
 import argparse
@@ -15,21 +15,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import plain
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, random_hmms
+from harness import (
+    describe_machine,
+    in_each_precision,
+    in_fresh_process,
+    peak_megabytes,
+    print_row,
+    race,
+    random_hmms,
+    tolerance,
+)
 
 import lmtheory as lt
+from lmtheory._numerics.logspace import with_x64
 
-jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_enable_compilation_cache", False)
 
 LANGUAGES = {
     "ginc": lt.zoo.ginc,
     "dense": partial(random_hmms, 32, 32, 32),
+    "peaked": partial(random_hmms, 24, 40, 40, 0.1),
     "small": partial(random_hmms, 64, 3, 3),
     "pool": partial(lt.zoo.markov_pool, 2048, 10),
+    "peakedpool": partial(lt.zoo.markov_pool, 2048, 10, alpha=0.1),
 }
-ROWS = {"ginc": (50, 512), "dense": (64, 128), "small": (256, 256), "pool": (64, 512)}
-WHOLE_TEXTS = ROWS | {"ginc": (100, 1024), "dense": (128, 256)}
+ROWS = {"ginc": (48, 256), "dense": (64, 128), "peaked": (64, 128), "small": (256, 256)}
+ROWS |= {"pool": (64, 512), "peakedpool": (64, 512)}
+WHOLE_TEXTS = ROWS | {"ginc": (100, 1024), "dense": (128, 256), "peaked": (128, 256)}
 
 
 def same(answer):
@@ -153,40 +165,49 @@ def pool_predictions(language, tokens):
 WORK = {
     f"{name}-{kind.__name__}": (name, kind, WHOLE_TEXTS if kind is scores else ROWS)
     for kind in (scores, predictions, trajectory, beliefs, extend, gradient)
-    for name in ("ginc", "dense", "small")
+    for name in ("ginc", "dense", "peaked", "small")
     if (name, kind) != ("ginc", gradient)  # The peers' is NaN beside an impossible task.
 }
-WORK["pool-scores"] = "pool", pool_scores, ROWS
-WORK["pool-predictions"] = "pool", pool_predictions, ROWS
+for name in "pool", "peakedpool":
+    WORK[f"{name}-scores"] = name, pool_scores, ROWS
+    WORK[f"{name}-predictions"] = name, pool_predictions, ROWS
 
 
 def prepare(work, ginc):
     name, kind, sizes = WORK[work]
-    language = LANGUAGES[name]()
-    if work == "ginc-scores" and ginc:
+    language, (num, length) = LANGUAGES[name](), sizes[name]
+    if name == "ginc" and ginc:
         texts = [json.loads(line)["text"] for line in ginc.read_text().splitlines()]
-        return kind(language, language.encode(texts))
-    return kind(language, np.asarray(language.sample(jax.random.key(0), *sizes[name]).tokens))
+        tokens = language.encode(texts)[:num, :length]
+    else:
+        tokens = np.asarray(language.sample(jax.random.key(0), num, length).tokens)
+    return tokens, *kind(language, tokens)
 
 
 def measure(work, options):
-    """Each contestant's first and later seconds."""
-    convert, calls = prepare(work, options.ginc)
+    """Each contestant's first and later seconds, and the share of its numbers that are wrong."""
+    tokens, convert, calls = prepare(work, options.ginc)
     results = race(calls, options.rounds)
-    ours = np.asarray(convert(results["lmtheory"][2]))
-    for name, (_, _, theirs) in list(results.items())[1:]:
-        if name == "dynamax":  # It lifts small probabilities to 1e-15, so it cannot say -inf.
-            possible = np.isfinite(ours)
-            np.testing.assert_allclose(np.asarray(theirs)[possible], ours[possible], 1e-6, 1e-9)
-        elif work == "ginc-predictions":  # The peer loses tokens that only a far task allows.
-            np.testing.assert_allclose(np.exp(theirs), np.exp(ours), 1e-10, 1e-290)
-        else:
-            np.testing.assert_allclose(theirs, ours, 1e-10, 1e-11)
-    return {name: result[:2] for name, result in results.items()}
+    answers = {
+        name: np.asarray(result[2]) for name, result in results.items() if name != "lmtheory"
+    }
+    exact = answers["lmtheory"] = np.asarray(convert(results["lmtheory"][2]))
+    if not jax.config.jax_enable_x64:
+        name, kind, _ = WORK[work]
+        with with_x64(True):
+            exact = np.asarray(convert(kind(LANGUAGES[name](), tokens)[1]["lmtheory"]()))
+    close = tolerance(1e-6 if "dynamax" in calls else 1e-10)
+    wrong = {name: np.mean(~np.isclose(x, exact, close, close)) for name, x in answers.items()}
+    assert not wrong["lmtheory"], f"{work} differs from float64"
+    # Only underflow may part us from plain JAX, and only GINC's predictions suffer it in float64.
+    if jax.config.jax_enable_x64:
+        back = np.exp if work == "ginc-predictions" else same
+        np.testing.assert_allclose(back(answers["plain JAX"]), back(exact), 1e-9, 1e-11)
+    return {name: (*result[:2], wrong[name]) for name, result in results.items()}
 
 
 def added_peak(work, name, options):
-    call, before = prepare(work, options.ginc)[1][name], peak_megabytes()
+    call, before = prepare(work, options.ginc)[-1][name], peak_megabytes()
     jax.block_until_ready(call())
     return peak_megabytes() - before
 
@@ -208,17 +229,18 @@ def main():
         parser.error(f"no such work: choose from {', '.join(WORK)}")
 
     describe_machine("dynamax", "hmmlearn")
-    print_row("Work", "Library", "Time (ms)", "First (s)", "Times slower", "Range", "Peak (MB)")
-    print_row(*["---"] * 7)
+    print_row("Work", "By", "Time (ms)", "First (s)", "Times slower", "Range", "Wrong", "Peak (MB)")
+    print_row(*["---"] * 8)
     for work in chosen:
         runs = [in_fresh_process("--child", work) for _ in range(options.processes)]
         for name in runs[0]:
-            first, later = np.median([run[name] for run in runs], axis=0)
+            first, later, wrong = np.median([run[name] for run in runs], axis=0)
             ratios = [run[name][1] / run["lmtheory"][1] for run in runs]
             times = f"{1e3 * later:.1f}", f"{first:.1f}", f"{statistics.median(ratios):.1f}"
             peak = f"{in_fresh_process('--child', work, name):.0f}" if options.memory else ""
-            print_row(work, name, *times, f"{min(ratios):.1f} to {max(ratios):.1f}", peak)
+            spread = f"{min(ratios):.1f} to {max(ratios):.1f}"
+            print_row(work, name, *times, spread, f"{wrong:.1%}", peak)
 
 
 if __name__ == "__main__":
-    main()
+    in_each_precision(main)

@@ -7,14 +7,23 @@ import sys
 
 import jax
 import numpy as np
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, seconds
+from harness import (
+    TABLES,
+    describe_machine,
+    in_each_precision,
+    in_fresh_process,
+    peak_megabytes,
+    print_row,
+    race,
+    seconds,
+)
 
 import lmtheory as lt
 
 
-def table(size, order):
-    """Dirichlet(1) laws, which mix well."""
-    return np.random.default_rng(0).dirichlet(np.ones(size), (size,) * order)
+def table(size, order, alpha=1.0):
+    """Dirichlet laws. The flat ones mix well."""
+    return np.random.default_rng(0).dirichlet(np.full(size, alpha), (size,) * order)
 
 
 def analyse(size, order):
@@ -53,21 +62,22 @@ def beside_quantecon():
         }
         laws = compare(f"Stationary law, {size}^{order} contexts", calls, rounds=2)
         np.testing.assert_allclose(laws["lmtheory"], laws["QuantEcon"], rtol=1e-10)
-    for size, order in (2, 2), (32, 1), (2, 12), (8, 4):
-        source, key = lt.markov.Source(table(size, order)), jax.random.key(0)
+    flat = [(*shape, "flat") for shape in ((2, 2), (32, 1), (2, 12), (8, 4))]
+    for size, order, kind in *flat, (32, 1, "peaked"):
+        source, key = lt.markov.Source(table(size, order, TABLES[kind])), jax.random.key(0)
         matrix = source.chain.matrix()
         chains = {"dense": MarkovChain(matrix), "sparse": MarkovChain(sparse.csr_matrix(matrix))}
         calls = {"lmtheory": lambda source=source, key=key: source.sample(key, 1000, 10_000)} | {
             f"QuantEcon, {name}": lambda x=chain: x.simulate(10_000, num_reps=1000, random_state=0)
             for name, chain in chains.items()
         }
-        for texts in compare(f"1,000 x 10,000 tokens, {size}^{order} contexts", calls, 3).values():
+        work = f"1,000 x 10,000 tokens, {size}^{order} contexts, {kind}"
+        for texts in compare(work, calls, 3).values():
             shares = np.bincount(np.asarray(texts).ravel() % size) / texts.size
             np.testing.assert_allclose(shares, source.window_law(1), atol=0.005)
 
 
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
+def main():
     if len(sys.argv) == 3:
         analyse(*map(int, sys.argv[1:]))
         print(peak_megabytes())
@@ -76,3 +86,7 @@ if __name__ == "__main__":
         large()
         print()
         beside_quantecon()
+
+
+if __name__ == "__main__":
+    in_each_precision(main)

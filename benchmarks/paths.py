@@ -9,16 +9,23 @@ import argparse
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, seconds
+from harness import (
+    describe_machine,
+    in_each_precision,
+    in_fresh_process,
+    peak_megabytes,
+    print_row,
+    race,
+    seconds,
+    tolerance,
+)
 
 import lmtheory as lt
 
-jax.config.update("jax_enable_x64", True)
 
-
-def problem(tasks, steps):
-    rng = np.random.default_rng(0)
-    initial, transitions = rng.dirichlet(np.ones(tasks)), rng.dirichlet(np.ones(tasks), tasks)
+def problem(tasks, steps, alpha=1.0):
+    rng, alphas = np.random.default_rng(0), np.full(tasks, alpha)
+    initial, transitions = rng.dirichlet(alphas), rng.dirichlet(alphas, tasks)
     return initial, transitions, 3 * np.log(rng.random((steps, tasks)))
 
 
@@ -68,11 +75,11 @@ def enumerate_as_rows(initial, transitions, table):
 
 def check_equal(ours, theirs):
     for a, b in zip(ours, theirs, strict=True):
-        np.testing.assert_allclose(a, b, rtol=1e-9)
+        np.testing.assert_allclose(a, b, rtol=tolerance(1e-9))
 
 
-def markov_call(tasks, steps):
-    initial, transitions, table = problem(tasks, steps)
+def markov_call(tasks, steps, alpha=1.0):
+    initial, transitions, table = problem(tasks, steps, alpha)
     prior = lt.paths.Markov(initial, transitions, steps)
     return lambda: solve(prior, table)
 
@@ -111,9 +118,10 @@ def main():
         print_row(name, f"{1e3 * time:.2f}", f"{time / results['lmtheory'][1]:,.0f}")
 
     print()
-    print_row("Tasks", "Steps", "Time (ms)", "First call (s)")
-    print_row(*["---"] * 4)
-    for size in [(16, 32), (64, 32), (256, 32), (1024, 32), (64, 8), (64, 128), (64, 512)]:
+    print_row("Tasks", "Steps", "Alpha", "Time (ms)", "First call (s)")
+    print_row(*["---"] * 5)
+    sizes = [(16, 32), (64, 32), (256, 32), (1024, 32), (64, 8), (64, 128), (64, 512)]
+    for size in *((*size, 1.0) for size in sizes), (256, 32, 0.1):
         first, time, _ = race({"ours": markov_call(*size)}, 3)["ours"]
         print_row(*size, f"{1e3 * time:.1f}", f"{first:.1f}")
 
@@ -126,4 +134,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    in_each_precision(main)

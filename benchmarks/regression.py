@@ -9,11 +9,18 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from harness import describe_machine, in_fresh_process, peak_megabytes, print_row, race, seconds
+from harness import (
+    describe_machine,
+    in_each_precision,
+    in_fresh_process,
+    peak_megabytes,
+    print_row,
+    race,
+    seconds,
+)
 
 import lmtheory as lt
 
-jax.config.update("jax_enable_x64", True)
 KEY, RIDGE = jax.random.key(0), lt.regression.Gaussian(8, 0.5)
 
 
@@ -108,11 +115,11 @@ def targets():
         print_row(steps, *cells)
 
 
-if __name__ == "__main__":
+def main():
     if "--fresh" in sys.argv:
         pool, x, y = setting(2**20)
         print(json.dumps([seconds(lambda: pool.predict(x, y))[0], peak_megabytes()]))
-        sys.exit()
+        return
     describe_machine()
     parts = sys.argv[1:] or ["speed", "memory", "targets"]
     if "speed" in parts:
@@ -121,3 +128,7 @@ if __name__ == "__main__":
         print_row("A pool of 2^20", "{:.1f} s, {:.0f} MB".format(*in_fresh_process("--fresh")))
     if "targets" in parts:
         targets()
+
+
+if __name__ == "__main__":
+    in_each_precision(main)

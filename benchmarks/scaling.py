@@ -11,11 +11,16 @@ import sys
 
 import jax
 import numpy as np
-from harness import describe_machine, peak_megabytes, print_row, random_hmms, seconds
+from harness import (
+    describe_machine,
+    in_each_precision,
+    peak_megabytes,
+    print_row,
+    random_hmms,
+    seconds,
+)
 
 import lmtheory as lt
-
-jax.config.update("jax_enable_x64", True)
 
 
 def generated(tasks):
@@ -30,11 +35,13 @@ FAMILIES = {
     "chains": lambda tasks: lt.zoo.markov_pool(tasks, 4),
     "generated chains": generated,
     "8-state HMMs": lambda tasks: random_hmms(tasks, 8, 4),
+    "peaked 8-state HMMs": lambda tasks: random_hmms(tasks, 8, 4, 0.1),
 }
 USUAL = [
     ("chains", "next_log_probs", 1000, 64, 256),
     ("chains", "posterior", 1000, 64, 256),
     ("8-state HMMs", "posterior", 64, 64, 256),
+    ("peaked 8-state HMMs", "posterior", 64, 64, 256),
 ]
 LARGE = [
     ("chains", "next_log_probs", 100_000, 64, 256),
@@ -95,10 +102,14 @@ def large():
         )
 
 
-if __name__ == "__main__":
+def main():
     if sys.argv[1:2] == ["--one"]:
         print(json.dumps(measure(*json.loads(sys.argv[2]))))
     else:
         describe_machine()
         for part in sys.argv[1:] or ["growth", "large"]:
             {"growth": growth, "large": large}[part]()
+
+
+if __name__ == "__main__":
+    in_each_precision(main)

@@ -1,10 +1,11 @@
 """Training speed beside PyTorch, eager and compiled, and the time to a fixed KL.
 
-python benchmarks/training.py [speed] [kl] [memorize]
+python benchmarks/training.py [first] [speed] [kl] [memorize]
 """
 
 import argparse
 import time
+from functools import partial
 
 import jax
 import numpy as np
@@ -26,51 +27,34 @@ def model(language, width=64, depth=2, length=LENGTH, seed=0, **options):
 def torch_steps(documents, vocab_size, width, depth, compiled=False):
     """The same architecture with learned positions, on batches that were drawn beforehand."""
     import torch
-    from torch import nn
-    from torch.nn import functional
-
-    class Block(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.norms = nn.ModuleList([nn.LayerNorm(width, bias=False) for _ in range(2)])
-            self.inward = nn.Linear(width, 3 * width, bias=False)
-            self.outward = nn.Linear(width, width, bias=False)
-            self.feed = nn.Sequential(
-                nn.Linear(width, 4 * width), nn.ReLU(), nn.Linear(4 * width, width)
-            )
-
-        def forward(self, x):
-            heads = self.inward(self.norms[0](x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
-            mixed = functional.scaled_dot_product_attention(*heads, is_causal=True)
-            x = x + self.outward(mixed.transpose(1, 2).flatten(2))
-            return x + self.feed(self.norms[1](x))
+    from with_torch import Transformer, update
 
     batches = torch.from_numpy(documents.astype(np.int64))
-    embedding, places = nn.Embedding(vocab_size + 1, width), nn.Embedding(batches.shape[-1], width)
-    body = nn.Sequential(
-        *(Block() for _ in range(depth)),
-        nn.LayerNorm(width, bias=False),
-        nn.Linear(width, vocab_size, bias=False),
+    own = Transformer(vocab_size, batches.shape[-1], width, depth)
+    optimizer = torch.optim.AdamW(own.parameters(), 1e-3)
+    own = torch.compile(own, dynamic=False) if compiled else own
+    return lambda: [update(own, optimizer, batch) for batch in batches][-1].item()
+
+
+def first():
+    """A tiny model in a process that has compiled nothing, and then with other settings."""
+    programs = []
+    jax.monitoring.register_event_duration_secs_listener(
+        lambda event, _, **__: programs.append(event.endswith("backend_compile_duration"))
     )
-    optimizer = torch.optim.AdamW(nn.ModuleList([embedding, places, body]).parameters(), 1e-3)
-
-    def objective(batch):
-        inputs = functional.pad(batch[:, :-1], (1, 0), value=vocab_size)
-        logits = body(embedding(inputs) + places.weight)
-        return functional.cross_entropy(logits.flatten(0, 1), batch.flatten())
-
-    if compiled:
-        objective = torch.compile(objective, dynamic=False)
-
-    def run():
-        for batch in batches:
-            loss = objective(batch)
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-        return loss.item()
-
-    return run
+    language, key = lt.zoo.markov_pool(8, 8), jax.random.key(0)
+    build = partial(model, language, 16, 1, 16)
+    train = partial(lt.nn.train, language=language, key=key, progress=False)
+    calls = {
+        "Building it": build,
+        "A first `train`": lambda: train(build(), steps=100),
+        "Another learning rate": lambda: train(build(), steps=100, learning_rate=0.003),
+        "Another number of steps": lambda: train(build(), steps=150),
+    }
+    print_row("A model of width 16 and 1 block", "Time (s)", "Programs")
+    for name, call in calls.items():
+        programs.clear()
+        print_row(name, f"{seconds(call)[0]:.1f}", sum(programs))
 
 
 def speed():
@@ -120,6 +104,7 @@ def kl():
 
 def memorize():
     """Dirichlet(1) laws after every history, so that nothing can be shared between them."""
+    jax.config.update("jax_enable_x64", True)
     print_row("Tokens", "Length", "Histories", "Largest error", "Time")
     for size, length in (4, 5), (4, 6), (4, 7), (4, 8), (4, 9), (2, 16), (10, 5):
         rng = np.random.default_rng(0)
@@ -137,11 +122,11 @@ def memorize():
 
 
 if __name__ == "__main__":
-    parts = {"speed": speed, "kl": kl, "memorize": memorize}
+    parts = {"first": first, "speed": speed, "kl": kl, "memorize": memorize}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=list(parts), metavar="speed|kl|memorize")
+    parser.add_argument("parts", nargs="*", default=list(parts), metavar="first|speed|kl|memorize")
     names = parser.parse_args().parts
-    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_enable_compilation_cache", False)
     describe_machine("optax", "torch")
     for name in names:
         parts[name]()

@@ -47,25 +47,43 @@ READERS = {
 @pytest.mark.heavy
 @pytest.mark.parametrize("reader", READERS)
 @everyday("family", ["ngram", "hmm", "edge-hmm"], "ngram")
-def test_float32_holds_a_million_tokens_and_says_that_this_is_its_edge(family, reader, float32):
+def test_float32_holds_a_million_tokens(family, reader, float32, recwarn):
     text, exact = between_the_coins(10**6)
-    with pytest.warns(**TOO_LONG):
-        found = READERS[reader](lt.Language(coins_as(family)), text)
+    found = READERS[reader](lt.Language(coins_as(family)), text)
     assert 0.4 < exact < 0.6
-    assert abs(found - exact) < 0.02
+    assert abs(found - exact) < 1e-6
+    assert found.dtype == np.float32
+    assert not recwarn
+
+
+def rounded(tasks):
+    """A language whose tables have only their float32 digits, as after training."""
+    return lt.Language(jax.tree.map(lambda x: x + 0, tasks))
+
+
+@pytest.mark.heavy
+@everyday("family", ["ngram", "hmm", "edge-hmm"], "ngram")
+def test_a_million_tokens_are_the_edge_for_rounded_tables_and_under_jit(family, float32):
+    text, exact = between_the_coins(10**6)
+    for call in (
+        rounded(coins_as(family)).posterior,
+        jax.jit(lt.Language(coins_as(family)).posterior),
+    ):
+        with pytest.warns(**TOO_LONG):
+            assert abs(call(text).probs[0] - exact) < 0.02
 
 
 def test_the_warning_follows_the_text_and_not_its_padding_or_its_pieces(float32, recwarn):
-    language, text = lt.Language(coins_as("ngram")), between_the_coins(2**17)[0]
+    language, text = rounded(coins_as("ngram")), between_the_coins(2**17)[0]
     language.posterior(np.pad(text, (0, 100), constant_values=lt.PAD))
     stream = language.condition(text)
     with with_x64(True):
-        lt.Language(coins_as("ngram")).posterior(np.tile(text, 2))
+        rounded(coins_as("ngram")).posterior(np.tile(text, 2))
     assert not recwarn
     with pytest.warns(**TOO_LONG) as caught:
         stream.advance(0)
     assert caught[0].filename == __file__
-    rare = lt.Language(lt.NGramTasks([[1e-300, 1], [2e-300, 1]], order=0))
+    rare = rounded(lt.NGramTasks([[1e-300, 1], [2e-300, 1]], order=0))
     with pytest.warns(**TOO_LONG):
         rare.posterior(np.zeros(400, int))
 

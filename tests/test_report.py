@@ -243,7 +243,8 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeyp
     assert run.returncode != 0
     assert "Traceback" not in rest
     assert ("The same command resumes" in rest) == (how == "Ctrl-C")
-    assert not (tmp_path / "cut" / "index.html").exists()
+    page = tmp_path / "cut" / "index.html"
+    assert not page.exists() or "This report is not finished" in page.read_text("utf-8")
 
     said = {
         name: subprocess.run(

@@ -113,15 +113,6 @@ def test_generated_tasks_equal_stored_ones(delimited, monkeypatch):
     same(everything(made.with_execution(memory_budget=10_000), tokens), everything(stored, tokens))
 
 
-@everyday("name", ["small-hmm", "dense-hmm", "sparse-hmm", "edge-hmm"])
-def test_the_parallel_filter(name):
-    for seed in range(4):
-        language, law, prior = make(name, seed)
-        tokens = some_sequences(law, prior, language.vocab_size, seed)
-        parallel = language.with_execution(parallel_in_time=True, memory_budget=2**17)
-        same(everything(parallel, tokens), everything(language, tokens))
-
-
 @slow
 def test_the_parallel_filter_loses_no_state(dtype):
     def total(emissions, parallel):

@@ -19,7 +19,9 @@ T = TypeVar("T")
 _MOST_MAPPINGS = 48_000
 """Linux allows a process 65,530 by default. A compiled CPU program keeps about 200."""
 
-_has_compiled = threading.Event()
+_TUNED = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
+
+_has_compiled, _tunes_only_hot = threading.Event(), threading.Event()
 
 
 def is_tracing(*inputs: Any) -> bool:
@@ -27,13 +29,35 @@ def is_tracing(*inputs: Any) -> bool:
     return is_traced((inputs, jax.device_put(0)))
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def tune_only_hot_programs() -> None:
+    """For a process of ours on a CPU, which compiles hundreds of programs and runs most just once.
+
+    Untuned machine code is made several times sooner, and runs several times slower.
+    """
+    jax.config.update("jax_disable_most_optimizations", True)
+    _tunes_only_hot.set()
+
+
+def hot(function: Callable[P, T]) -> Callable[P, T]:
+    """`compiled`, for a program that runs long enough to repay its tuning in any process."""
+    usual, tuned = compiled(function), compiled(function, compiler_options=_TUNED)
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        # JAX takes options only for an outermost program.
+        own = tuned if _tunes_only_hot.is_set() and not is_tracing(args, kwargs) else usual
+        return own(*args, **kwargs)
+
+    return call
+
+
+def compiled(function: Callable[P, T], **jit_options: Any) -> Callable[P, T]:
     """`eqx.filter_jit`, which drops JAX's programs before they are too many for the process.
 
     JAX would keep them all, and the one too many ends in a segmentation fault.
     """
 
-    @eqx.filter_jit
+    @eqx.filter_jit(**jit_options)
     @functools.wraps(function)
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
         _has_compiled.set()

@@ -52,7 +52,9 @@ class LookupSolver(Solver):
         num_rows, size = self.log_rows.shape[1:]
         # Preparing the table does not pay for one token of a stream, nor for few predictions.
         pays = num_rows <= tokens.size if want == "predictions" else tokens.shape[1] > 1
-        serves = want in ("scores", "states", "predictions") and not self.execution.avoids_loops
+        serves = want in ("scores", "states", "predictions")
+        if self.execution.avoids_loops:  # Counting is the one way here that has no loop.
+            serves = want in ("scores", "states") and _counts(num_rows * size, tokens.shape[1])
         if not (serves and pays):
             return super().solve(request)
         rows, log_rows = self._rows(tokens, start), self.log_rows.astype(float_dtype())
@@ -142,11 +144,15 @@ def _in_window(vocab_size: int) -> int:
     return 4 * vocab_size + 12
 
 
+def _counts(cells: int, time: int) -> bool:
+    return cells <= 4 * time
+
+
 def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch time"]) -> RunningSum:
     """The sum of each sequence's cells: by counting them if they are few, else one by one."""
     log_cells = log_rows.reshape(len(log_rows), -1)
     size = log_cells.shape[1]
-    if size > 4 * cells.shape[1]:
+    if not _counts(size, cells.shape[1]):
         return _score_by_gathering(log_cells, cells)
     counts = jax.vmap(lambda cells: jnp.bincount(cells, length=size + 1))(cells)[:, :size]
 

@@ -4,7 +4,7 @@ import base64
 import contextlib
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..._io.spreadsheet import to_csv
 from ..._storage.atomic import write_atomically
 from ..._text.documents import read_document
 from ...experiments._report import Chart, Result, Section
-from .plan import EXPERIMENTS
+from .plan import EXPERIMENTS, WRITERS
 
 
 def check_folder(folder: Path, experiments: Iterable[str]) -> None:
@@ -34,15 +34,46 @@ def check_folder(folder: Path, experiments: Iterable[str]) -> None:
             )
 
 
+class Page:
+    """A report that is written anew whenever one of its sections has all its results."""
+
+    def __init__(self, folder: Path, chosen: Mapping[str, list[str]], run: dict[str, Any]) -> None:
+        self._chosen, self._run, self.path = chosen, run, folder / "index.html"
+        self.sections: dict[str, Section] = {}
+        self._images: dict[int, str] = {}
+
+    def update(self, done: Mapping[str, Result]) -> None:
+        ready = {k: each for k, each in self._chosen.items() if all(x in done for x in each)}
+        if len(ready) == len(self.sections):
+            return
+        self.sections = {
+            name: self.sections.get(name) or WRITERS[name](*(done[x] for x in each))
+            for name, each in ready.items()
+        }
+        results = [done[x] for each in ready.values() for x in each]
+        missing = [name for name in self._chosen if name not in ready]
+        run = self._run | ({"missing": missing} if missing else {})
+        write_report(self.path.parent, self.sections, results, run, self._image)
+
+    def _image(self, chart: Chart) -> str:
+        if id(chart) not in self._images:  # The sections keep their charts alive.
+            self._images[id(chart)] = _base64_svg(chart)
+        return self._images[id(chart)]
+
+
 def write_report(
-    folder: Path, sections: Mapping[str, Section], results: Sequence[Result], run: dict[str, Any]
+    folder: Path,
+    sections: Mapping[str, Section],
+    results: Sequence[Result],
+    run: dict[str, Any],
+    image: Callable[[Chart], str] | None = None,
 ) -> Path:
     """Write each table, the record of the run, and the page, which needs no other file."""
     loader = jinja2.PackageLoader("lmtheory._cli.report", "")
     environment = jinja2.Environment(
         loader=loader, autoescape=True, undefined=jinja2.StrictUndefined
     )
-    environment.filters["base64_svg"] = _base64_svg
+    environment.filters["base64_svg"] = image or _base64_svg
     page = environment.get_template("page.html").render(sections=sections, results=results, run=run)
     each = {x.experiment: {"settings": x.settings, "seconds": round(x.seconds, 1)} for x in results}
     files = {
