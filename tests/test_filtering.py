@@ -144,9 +144,13 @@ def test_texts_shared_among_cores_give_the_same_rows(monkeypatch, dtype):
     monkeypatch.setattr(cores, "cores", lambda: 2)
     monkeypatch.setattr(cores, "_PIECE", 1)
     monkeypatch.setattr(cores, "_LEAST_EFFORT", 1)
-    monkeypatch.setattr(cores, "in_parts", lambda *args: asked.append(args[2:]) or in_parts(*args))
+
+    def counted(function, *rest):
+        return in_parts(lambda rows: asked.append(len(rows[0])) or function(rows), *rest)
+
+    monkeypatch.setattr(cores, "in_parts", counted)
     shared = language.next_log_probs(tokens)
-    assert set(asked) == {(2, 4)}
+    assert asked == [8] * 4
     assert shared.dtype == dtype
     assert_close(shared, alone, dtype)
 
@@ -158,7 +162,7 @@ def test_parts_run_at_once_and_in_the_callers_precision(dtype):
         meeting.wait()
         return {"half": jnp.asarray(np.asarray(rows) / 2)}
 
-    found = cores.in_parts(halve, np.arange(6), 3, 6)["half"]
+    found = cores.in_parts(halve, np.arange(6), 3, 0)["half"]
     assert found.dtype == dtype
     assert_close(found, np.arange(6) / 2)
 

@@ -77,7 +77,7 @@ def test_recomputing_changes_no_gradient(monkeypatch):
     assert_close(*gradients)
 
 
-def test_only_the_text_that_underflows_is_read_again_in_log_space(float32, monkeypatch):
+def test_only_the_text_that_underflows_is_read_again_in_log_space(dtype, monkeypatch):
     rng, again, matmul = np.random.default_rng(0), [], Space.matmul
 
     def counted(space, vectors, table):
@@ -86,13 +86,13 @@ def test_only_the_text_that_underflows_is_read_again_in_log_space(float32, monke
         return matmul(space, vectors, table)
 
     monkeypatch.setattr(Space, "matmul", counted)
-    emissions = np.concatenate([laws(rng, 8, 7, 2, zeros=0), np.full((8, 7, 1), 1e-30)], axis=2)
+    emissions = np.concatenate([laws(rng, 8, 7, 2, zeros=0), np.full((8, 7, 1), 1e-300)], axis=2)
     tables = laws(rng, 8, 7, zeros=0), laws(rng, 8, 7, 7, zeros=0), emissions
     texts = rng.integers(2, size=(256, 16))
     texts[100, 7] = 2
     found = lt.Language(lt.HMMTasks(*tables)).task_log_likelihoods(texts)
-    assert_close(found, [oracles.forward_in_logs(*tables, x) for x in texts], np.float32)
-    assert 0 < sum(again) <= 8 * 16  # The least piece is of 8 texts.
+    assert_close(found, [oracles.forward_in_logs(*tables, x) for x in texts], dtype)
+    assert 0 < sum(again) <= 8 * 16  # A piece is of 8 texts at most.
 
 
 @pytest.mark.parametrize("method", ["log_prob", "posterior"])

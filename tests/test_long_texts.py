@@ -86,7 +86,9 @@ def test_decoding_change_points_over_9000_tokens_is_refused_with_its_cost():
 HOURS = {
     "scoring": lambda n: traced(changes(n).log_prob, n),
     "predicting": lambda n: traced(changes(n).next_log_probs, n),
-    "a stream": lambda n: traced(lt.Language(lt.ContextTreeTasks(2, 4, max_length=n)).condition, n),
+    "a stream": lambda n: traced(
+        lt.Language(lt.DirichletTasks(50, 5, 1, max_length=n)).condition, n
+    ),
     "sampling": lambda n: jax.eval_shape(
         lambda key: lt.Language(lt.DirichletTasks(50, 5, 1)).sample(key, 1, n), jax.random.key(0)
     ),

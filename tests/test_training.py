@@ -166,7 +166,7 @@ def test_finite_weights_that_predict_nan_are_not_kept(tmp_path):
 
 
 def same_part(one, other):
-    first, second = (Identity({}, {"data": x}, dict) for x in (one, other))
+    first, second = (Identity({}, {"data": x}, int, dict, True) for x in (one, other))
     return first.difference(second.settings, {}) is None
 
 

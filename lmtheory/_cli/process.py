@@ -1,10 +1,11 @@
 """What a process of ours sets up for itself, where the library would leave it to the user."""
 
+import gc
 import os
 import sys
 from importlib import metadata
 
-_QUICK = "--xla_cpu_use_fusion_emitters=false"
+_QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 _MANY = "LMTHEORY_MANY_PROGRAMS"
 """Set in the environment, so that the report's workers compile as their parent does."""
 
@@ -32,6 +33,9 @@ def set_up(*, short: bool, needs_float64: bool = False, many_programs: bool = Fa
     from .._execution.programs import cache_programs
 
     cache_programs()
+    # Tracing makes many short-lived objects, and lowering would record a stack for each operation.
+    gc.set_threshold(50_000, 20, 100)
+    jax.config.update("jax_traceback_in_locations_limit", 0)
     if jax.default_backend() == "tpu":
         if not needs_float64:
             return

@@ -38,30 +38,19 @@ def tune_only_hot_programs() -> None:
     _tunes_only_hot.set()
 
 
-def hot(function: Callable[P, T]) -> Callable[P, T]:
-    """`compiled`, for a program that runs long enough to repay its tuning in any process."""
-    usual, tuned = compiled(function), compiled(function, compiler_options=_TUNED)
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        # JAX takes options only for an outermost program.
-        own = tuned if _tunes_only_hot.is_set() and not is_tracing(args, kwargs) else usual
-        return own(*args, **kwargs)
-
-    return call
-
-
-def compiled(function: Callable[P, T], **jit_options: Any) -> Callable[P, T]:
+def compiled(function: Callable[P, T], is_hot: bool = False) -> Callable[P, T]:
     """`eqx.filter_jit`, which drops JAX's programs before they are too many for the process.
 
-    JAX would keep them all, and the one too many ends in a segmentation fault.
+    JAX would keep them all, and the one too many ends in a segmentation fault. A program `is_hot`
+    if it runs long enough to repay its tuning in any process.
     """
 
-    @eqx.filter_jit(**jit_options)
     @functools.wraps(function)
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
         _has_compiled.set()
         return function(*args, **kwargs)
+
+    usual, tuned = eqx.filter_jit(traced), eqx.filter_jit(compiler_options=_TUNED)(traced)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -71,6 +60,12 @@ def compiled(function: Callable[P, T], **jit_options: Any) -> Callable[P, T]:
             with contextlib.suppress(OSError):  # Other systems have neither the file nor the limit.
                 if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS:
                     jax.clear_caches()
-        return traced(*args, **kwargs)
+        # JAX takes options only for an outermost program.
+        is_tuned = is_hot and _tunes_only_hot.is_set() and not is_tracing(args, kwargs)
+        return (tuned if is_tuned else usual)(*args, **kwargs)
 
     return call
+
+
+def hot(function: Callable[P, T]) -> Callable[P, T]:
+    return compiled(function, is_hot=True)

@@ -1,7 +1,6 @@
 """What a process states: each task's law of the next observation, given an input."""
 
 import abc
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -218,19 +217,12 @@ class AbstractProcess(Module):
         return 4
 
 
-def parts_of(process: AbstractProcess) -> list[AbstractProcess]:
-    """The processes that this one holds."""
-    is_part = functools.partial(_is_part, process)
-    return list(filter(is_part, jax.tree.leaves(process, is_part)))
-
-
-def _is_part(process: AbstractProcess, node: Any) -> bool:
-    return node is not process and isinstance(node, AbstractProcess)
-
-
 def map_parts(process: P, function: Callable[[Any], Any]) -> P:
     """The process with a function applied to each of the processes that it holds."""
-    is_part = functools.partial(_is_part, process)
+
+    def is_part(node: Any) -> bool:
+        return node is not process and isinstance(node, AbstractProcess)
+
     return jax.tree.map(lambda x: function(x) if is_part(x) else x, process, is_leaf=is_part)
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from .._arguments.digits import restored
 from .._arguments.module import replaced
 from .._execution import cores, retry
-from .._execution.compiling import compiled, is_tracing
+from .._execution.compiling import hot, is_tracing
 from .._interface.steps import Steps, Want
 from .._numerics.logspace import float_dtype, with_x64
 from .blocks import Ok
@@ -30,40 +30,40 @@ def operation(
     """
 
     def decorate(function: Callable[..., tuple[T, Ok]]) -> Callable[..., T]:
-        @compiled
         @wraps(function)
-        def program(core: Core, *rows: Any) -> tuple[T, Ok]:
-            if core.is_widened:
-                return narrowed(function(*widened((core, *rows))))
-            return function(core, *rows)
+        def in_float64(*arguments: Any) -> tuple[T, Ok]:
+            return narrowed(function(*widened(arguments)))
 
-        def follow(routes: Sequence[Core], rows: tuple) -> T:
-            """The first route, and the others for the rows that it cannot vouch for."""
-            core, shape = routes[0], shape_of(rows[-1])
+        as_it_is, wider = hot(function), hot(in_float64)
+
+        @wraps(function)
+        def call(core: Core, *rows: Any, routes: Sequence[Core] = ()) -> T:
+            """By the first route, and by the others for the rows that it cannot vouch for."""
+            if core.execution.mesh or is_tracing(core, rows):
+                return as_it_is(core, *rows)[0]
+            shape = shape_of(rows[-1])
+            route, *others = routes or _routes(core, want, shape[-1])
+            program = wider if route.is_widened else as_it_is
             alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
 
             def effort() -> int:
-                return core.operations(want, None if want == "states" else shape[-1])
+                return route.operations(want, None if want == "states" else shape[-1])
 
-            with with_x64(core.is_widened or float_dtype() == np.float64):
+            def again(rows: tuple) -> T:
+                return call(core, *rows, routes=others)
+
+            with with_x64(route.is_widened or float_dtype() == np.float64):
                 if alike and cores.could_share(shape[0]):
                     steps = shape[0] * shape[1]
-                    size = steps * width(core)
+                    size = steps * width(route)
                     parts = cores.count_parts(shape[0], size + steps * effort())
-                    own = partial(program, replaced(core, threads=parts))
+                    own = partial(program, replaced(route, threads=parts))
                     result, ok = cores.in_parts(lambda some: own(*some), rows, parts, size)
                 else:
-                    result, ok = program(core, *rows)
+                    result, ok = program(route, *rows)
             if ok is None or (ok := np.asarray(ok)).all():
                 return result
-            again = partial(follow, routes[1:])
             return retry.on_host(ok, result, again, rows, effort()) if alike else again(rows)
-
-        @wraps(function)
-        def call(core: Core, *rows: Any) -> T:
-            if core.execution.mesh or is_tracing(core, rows):
-                return program(core, *rows)[0]
-            return follow(_routes(core, want, shape_of(rows[-1])[-1]), rows)
 
         return call
 

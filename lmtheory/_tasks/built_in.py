@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import jax
+
 from .._arguments.parameters import Lawful
-from .._interface.process import parts_of
 from .._interface.tasks import AbstractTasks
 
 
@@ -14,7 +15,10 @@ class AbstractBuiltInTasks(AbstractTasks, Lawful):
         """Nothing, since the check would cost every new language a trace and a compilation."""
 
     def allows_float64(self) -> bool:
-        return all(part.allows_float64() for part in parts_of(self))
+        def is_part(node: Any) -> bool:
+            return node is not self and isinstance(node, AbstractTasks)
+
+        return all(x.allows_float64() for x in jax.tree.leaves(self, is_part) if is_part(x))
 
 
 def check_tasks(tasks: Any) -> None:

@@ -1,10 +1,9 @@
 """The solver of hidden Markov models, which picks an algorithm for the tables and the input."""
 
 import dataclasses
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,20 +15,17 @@ from jaxtyping import Array, Float
 
 from ..._execution.options import Execution
 from ..._interface.solver import Solver
-from ..._interface.steps import Request, Solution, State, Steps, Want
+from ..._interface.steps import Request, Solution, Steps, Want
 from ..._interface.trellis import Restarts, Trellis, max_plus
 from ..._numerics.arrays import take
 from ..._numerics.backend import runs_in_turn
 from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
-from ..._numerics.sums import RunningSum
 from ..._text.tokens import PAD
 from . import filtering, smoothing
 from .forms import EdgesEmit, Form, StatesEmit
 from .forward import MAX_UNROLLED_STATES, Space
 from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords
-from .windows import Chain, filter_in_windows, smooth_in_windows
-
-T = TypeVar("T")
+from .windows import Matrices, WindowSolver
 
 _FEW_STATES = 6
 _LONGEST_WINDOW = 2**13
@@ -46,8 +42,6 @@ class HMMSolver(Solver):
     """The tables."""
     in_logs: bool = False
     """Whether it keeps to log space, as its fallback does."""
-    chain: Chain | None = None
-    """The tables once more, while a request is being answered in parallel in time."""
 
     @classmethod
     def of_states(
@@ -178,19 +172,6 @@ class HMMSolver(Solver):
             and bool(np.asarray(self.form[1]).min() > -np.inf)
         )
 
-    def along(
-        self,
-        steps: Steps,
-        observe: Callable[[RunningSum, State, Any], T],
-        log_prior: Any = None,
-        start: State = None,
-        relative: bool = False,
-    ) -> tuple[RunningSum, State, T]:
-        if self.chain is not None:  # Only a density needs the sums relative.
-            first, window = self.opening(steps, log_prior, start), self._window(*steps.y.shape)
-            return filter_in_windows(self.process, self.chain, first, steps.y, observe, window)
-        return super().along(steps, observe, log_prior, start, relative)
-
     def trellis(self, steps: Steps, restarts: Restarts = None) -> Trellis:
         form, ids = self._form, jnp.maximum(steps.y, 0).T
         if isinstance(form, EdgesEmit):
@@ -230,10 +211,10 @@ class HMMSolver(Solver):
         if isinstance(form, StatesEmit) and form.width and not self.in_logs:
             slots, suits = form.emitters()
             ok = jnp.broadcast_to(suits, len(request.steps.y))
-        if request.want == "smoothed":
-            return smooth_in_windows(Chain(form, slots), request.steps.y, window)._replace(ok=ok)
-        own = dataclasses.replace(self, chain=Chain(form, slots))
-        return Solver.solve(own, request)._replace(ok=ok)
+        own = WindowSolver(
+            self.process, self.execution, matrices=Matrices(form, slots), window=window
+        )
+        return own.solve(request)._replace(ok=ok)
 
     def _recurs(self, want: Want, batch: int, time: int) -> bool:
         """Whether a recursion serves, and there are enough tokens to repay making its tables."""

@@ -6,6 +6,7 @@ arithmetic. That suits an accelerator, which one long sequence would otherwise l
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
@@ -14,7 +15,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from ..._interface.steps import Solution, State, Texts
+from ..._interface.solver import Solver
+from ..._interface.steps import Request, Solution, State, Steps, Texts
 from ..._interface.trellis import added
 from ..._numerics.arrays import in_blocks, take
 from ..._numerics.logspace import finite_max, log_matmul, log_normalize, logsumexp
@@ -29,7 +31,7 @@ Vector = Float[Array, "task slot"]
 Matrix = Float[Array, "task slot slot"]
 
 
-class Chain(NamedTuple):
+class Matrices(NamedTuple):
     """A text as matrices, each between the states that can stand behind two tokens in a row."""
 
     form: Form
@@ -72,31 +74,42 @@ class Chain(NamedTuple):
         )
 
 
-def filter_in_windows(
-    tasks: Any,
-    chain: Chain,
-    start: tuple[RunningSum, State],
-    tokens: Texts,
-    observe: Callable[[RunningSum, State, Any], T],
-    window: int,
-) -> tuple[RunningSum, State, T]:
-    """What `Solver.along` gives."""
-    prefixes = jax.vmap(lambda *x: _prefixes(tasks, chain, *x), (0, 0, 1), 1)
+@dataclass(frozen=True, kw_only=True)
+class WindowSolver(Solver):
+    """The plain solver, with a loop over windows in place of that over tokens."""
 
-    def step(now: tuple, tokens: Int[Array, "window batch"]) -> tuple[tuple, T]:
-        rows = prefixes(*now, tokens)
-        (sums, states), after = (
-            jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1)
-        )
-        laws = jax.vmap(jax.vmap(lambda state: tasks.next_law(state, None)))(states)
-        return after, jax.vmap(observe)(sums, states, laws)
+    matrices: Matrices
+    window: int
 
-    end, seen = long_scan(step, start, in_blocks(tokens.T, window, PAD), PAD)
-    time = tokens.shape[1]
-    return *end, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), seen)
+    def solve(self, request: Request) -> Solution:
+        if request.want == "smoothed":
+            return _smoothed(self.matrices, request.steps.y, self.window)
+        return super().solve(request)
+
+    def along(
+        self,
+        steps: Steps,
+        observe: Callable[[RunningSum, State, Any], T],
+        log_prior: Any = None,
+        start: State = None,
+        relative: bool = False,  # Only a density needs the sums relative.
+    ) -> tuple[RunningSum, State, T]:
+        prefixes = jax.vmap(partial(_prefixes, self.process, self.matrices), (0, 0, 1), 1)
+
+        def step(now: tuple, tokens: Int[Array, "window batch"]) -> tuple[tuple, T]:
+            rows = prefixes(*now, tokens)
+            (sums, states), after = (
+                jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1)
+            )
+            laws = jax.vmap(jax.vmap(lambda state: self.process.next_law(state, None)))(states)
+            return after, jax.vmap(observe)(sums, states, laws)
+
+        windows, time = in_blocks(steps.y.T, self.window, PAD), steps.y.shape[1]
+        end, seen = long_scan(step, self.opening(steps, log_prior, start), windows, PAD)
+        return *end, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), seen)
 
 
-def smooth_in_windows(chain: Chain, tokens: Texts, window: int) -> Solution:
+def _smoothed(chain: Matrices, tokens: Texts, window: int) -> Solution:
     """The answer to "smoothed": products of the prefixes, times those of the suffixes."""
     log_initial, time = chain.form.log_initial, tokens.shape[1]
     matrices, entry = jax.vmap(partial(chain.matrix, log_initial)), chain.entry(log_initial)
@@ -127,7 +140,7 @@ def smooth_in_windows(chain: Chain, tokens: Texts, window: int) -> Solution:
 
 
 def _prefixes(
-    tasks: Any, chain: Chain, sums: RunningSum, state: State, tokens: Int[Array, " window"]
+    tasks: Any, chain: Matrices, sums: RunningSum, state: State, tokens: Int[Array, " window"]
 ) -> tuple[RunningSum, State]:
     """One text's sums and states after 0, 1, ..., `window` of the tokens."""
     form, real, ids = chain.form, tokens != PAD, jnp.maximum(tokens, 0)
