@@ -46,9 +46,9 @@ def _start(
 
 
 @contextlib.contextmanager
-def _command(status: int = 1, *, short: bool = True, **needs: bool) -> Iterator[None]:
+def _command(status: int = 1, *, short: bool = True, needs_float64: bool = False) -> Iterator[None]:
     """Set the process up, and turn a user's mistake into one line and an exit status."""
-    set_up(short=short, **needs)
+    set_up(short=short, needs_float64=needs_float64)
     try:
         yield
     except BrokenPipeError:
@@ -147,7 +147,7 @@ def report(
 
     Run the same command again to resume.
     """
-    with _command(short=not full, needs_float64=True, many_programs=not full):
+    with _command(short=not full, needs_float64=True):
         from .report.command import run
 
         run(out, _names(only), seed, full, jobs)
@@ -168,7 +168,7 @@ def verify(
 
     Exits with 1 if a corrected one is violated, and with 2 after a mistake.
     """
-    with _command(status=2, needs_float64=True, many_programs=True):
+    with _command(status=2, needs_float64=True):
         from .verify import run
 
         if not run(_names(only), seed, as_json):

@@ -19,9 +19,7 @@ T = TypeVar("T")
 _MOST_MAPPINGS = 48_000
 """Linux allows a process 65,530 by default. A compiled CPU program keeps about 200."""
 
-_TUNED = {"xla_backend_optimization_level": 2, "xla_llvm_disable_expensive_passes": False}
-
-_has_compiled, _tunes_only_hot = threading.Event(), threading.Event()
+_has_compiled = threading.Event()
 
 
 def is_tracing(*inputs: Any) -> bool:
@@ -29,28 +27,17 @@ def is_tracing(*inputs: Any) -> bool:
     return is_traced((inputs, jax.device_put(0)))
 
 
-def tune_only_hot_programs() -> None:
-    """For a process of ours on a CPU, which compiles hundreds of programs and runs most just once.
-
-    Untuned machine code is made several times sooner, and runs several times slower.
-    """
-    jax.config.update("jax_disable_most_optimizations", True)
-    _tunes_only_hot.set()
-
-
-def compiled(function: Callable[P, T], is_hot: bool = False) -> Callable[P, T]:
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
     """`eqx.filter_jit`, which drops JAX's programs before they are too many for the process.
 
-    JAX would keep them all, and the one too many ends in a segmentation fault. A program `is_hot`
-    if it runs long enough to repay its tuning in any process.
+    JAX would keep them all, and the one too many ends in a segmentation fault.
     """
 
+    @eqx.filter_jit
     @functools.wraps(function)
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
         _has_compiled.set()
         return function(*args, **kwargs)
-
-    usual, tuned = eqx.filter_jit(traced), eqx.filter_jit(compiler_options=_TUNED)(traced)
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -60,12 +47,6 @@ def compiled(function: Callable[P, T], is_hot: bool = False) -> Callable[P, T]:
             with contextlib.suppress(OSError):  # Other systems have neither the file nor the limit.
                 if Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPPINGS:
                     jax.clear_caches()
-        # JAX takes options only for an outermost program.
-        is_tuned = is_hot and _tunes_only_hot.is_set() and not is_tracing(args, kwargs)
-        return (tuned if is_tuned else usual)(*args, **kwargs)
+        return traced(*args, **kwargs)
 
     return call
-
-
-def hot(function: Callable[P, T]) -> Callable[P, T]:
-    return compiled(function, is_hot=True)

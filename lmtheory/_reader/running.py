@@ -10,7 +10,7 @@ import numpy as np
 from .._arguments.digits import restored
 from .._arguments.module import replaced
 from .._execution import cores, retry
-from .._execution.compiling import hot, is_tracing
+from .._execution.compiling import compiled, is_tracing
 from .._interface.steps import Steps, Want
 from .._numerics.logspace import float_dtype, with_x64
 from .blocks import Ok
@@ -34,7 +34,7 @@ def operation(
         def in_float64(*arguments: Any) -> tuple[T, Ok]:
             return narrowed(function(*widened(arguments)))
 
-        as_it_is, wider = hot(function), hot(in_float64)
+        as_it_is, wider = compiled(function), compiled(in_float64)
 
         @wraps(function)
         def call(core: Core, *rows: Any, routes: Sequence[Core] = ()) -> T:

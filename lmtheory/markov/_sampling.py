@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from .._arguments.limits import check_size, count
 from .._arguments.tables import Table
-from .._execution.compiling import compiled, hot
+from .._execution.compiling import compiled
 from .._forking import require_threads
 from .._numerics.draws import Words, as_key, bisect
 
@@ -71,7 +71,7 @@ def texts(
     return _texts(edges, Edges.of(start[None]), as_key(key), num, length)
 
 
-@hot
+@compiled
 def _texts(
     edges: Edges, start: Edges, key: PRNGKeyArray, num: int, length: int
 ) -> tuple[Array, Array]:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float, Int
 
-from ..._execution.compiling import compiled, hot
+from ..._execution.compiling import compiled
 from ..._execution.devices import place
 from ..._numerics.optimize import State, update
 from .._models.layers import Block
@@ -101,7 +101,7 @@ def spot_check(weights: Any, rest: Any, block: Examples, several: bool) -> Float
     return (jax.vmap(run) if several else run)(weights, block)
 
 
-@hot
+@compiled
 def advance(
     state: State,
     rest: Any,
