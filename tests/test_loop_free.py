@@ -1,5 +1,6 @@
 """The forms that an accelerator takes, held to the oracles and to the sequential forms on a CPU."""
 
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -86,7 +87,7 @@ def test_gradients_are_those_of_the_sequential_form(name):
             language = lt.Language(tasks).with_execution(parallel_in_time=parallel)
             return jax.numpy.exp(language.next_log_probs(tokens)[..., 0]).sum()
 
-        return jax.jit(jax.grad(total))(case.tasks())
+        return eqx.filter_jit(eqx.filter_grad(total))(case.tasks())
 
     for found, expected in zip(*map(jax.tree.leaves, (slope(True), slope(False))), strict=True):
         assert_close(found, expected)
