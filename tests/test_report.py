@@ -21,7 +21,7 @@ import pytest
 import lmtheory as lt
 from lmtheory._cli import app
 from lmtheory._cli.report import plan
-from lmtheory._cli.report.page import write_report
+from lmtheory._cli.report.page import Page, write_report
 from lmtheory._cli.report.results import Store, code_digest
 from lmtheory.experiments._report import Result, Section
 
@@ -255,3 +255,26 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeyp
     assert re.match("Running [123] of 4", said["cut"])
     assert len(tables(tmp_path / "cut")) == 4
     assert tables(tmp_path / "cut") == tables(tmp_path / "uncut")
+
+
+def test_the_page_grows_as_sections_finish_and_says_what_it_lacks(tmp_path, monkeypatch):
+    for name in "ginc", "steps":
+        monkeypatch.setitem(
+            plan.WRITERS, name, lambda *_, x=name: Section(*[x.upper()] * 4, [], [])
+        )
+    run = {"seed": 0, "full": False, "device": "cpu", "versions": {}}
+    page, done = Page(tmp_path, {"ginc": ["a"], "steps": ["b", "c"]}, run), {}
+
+    def after(name):
+        done[name] = Result(name, {}, {"x": [1]}, 0)
+        page.update(done)
+        return page.path.read_text("utf-8") if page.path.exists() else None
+
+    assert after("b") is None
+    first = after("a")
+    assert "It still lacks these sections: steps." in first
+    assert "STEPS" not in first
+    whole = after("c")
+    assert "not finished" not in whole
+    assert whole.index("GINC") < whole.index("STEPS")
+    assert sorted(tables(tmp_path)) == ["a.csv", "b.csv", "c.csv"]

@@ -385,3 +385,35 @@ def test_the_command_replaces_no_file_of_the_user(name, tmp_path):
         assert path.read_bytes() == before
     path.unlink()
     assert (invoke(*command).exit_code, path.exists()) == (0, True)
+
+
+@pytest.mark.slow
+def test_a_first_run_is_few_programs_and_other_settings_are_none(compilations, float32):
+    language, key = lt.zoo.markov_pool(2, 3), jax.random.key(0)
+    jax.clear_caches()
+    compilations.clear()
+    first = train(tiny(), language, optimizer=None, key=key)
+    assert 0 < len(compilations) <= 8
+    compilations.clear()
+    faster = train(tiny(), language, optimizer=None, key=key, learning_rate=0.05)
+    longer = train(tiny(), language, optimizer=None, key=key, steps=90)
+    assert not compilations
+    for other in faster, longer:  # The settings did reach the program.
+        assert other.losses[0] == first.losses[0]
+        assert other.losses[50] != first.losses[50]
+
+
+@pytest.mark.slow
+def test_only_a_run_with_a_checkpoint_tries_its_optimiser_at_length(tmp_path, monkeypatch):
+    module, trials = sys.modules["lmtheory.nn._training.train"], []
+    monkeypatch.setattr(
+        module, "trial_updates", lambda *x: trials.append(int(x[2])) or trial_updates(*x)
+    )
+    run = train(steps=150)
+    assert trials == [100]
+    train(steps=150, checkpoint=tmp_path / "kept")
+    assert trials == [100, 150]
+    lt.save(run, tmp_path / "saved")
+    assert_same_run(train(steps=150, checkpoint=tmp_path / "saved"), run)
+    with pytest.raises(ValueError, match="another optimizer"):
+        train(steps=150, checkpoint=tmp_path / "saved", optimizer=optax.adam(0.03))

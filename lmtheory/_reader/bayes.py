@@ -76,8 +76,8 @@ class AbstractBayes(Lawful):
         Args:
             memory_budget: The bytes on each device for work on pairs of a sequence and a task,
                 512 MiB at first. The tables, the input and the result come on top.
-            parallel_in_time: Whether HMMs use the associative scan. With None, as at first, they
-                do on a GPU or a TPU, for a few long sequences.
+            parallel_in_time: Whether solvers read many steps at once, by gathers, sorts and
+                associative scans. With None, as at first, they do on a GPU or a TPU.
 
         Returns:
             A reader with the same tasks and names.
