@@ -12,7 +12,7 @@ from lmtheory._arguments import digits
 from lmtheory._numerics.logspace import with_x64
 
 from .families import FAMILIES, Urn, assert_close, draw, everyday
-from .test_precision import COINS, between_the_coins, coins_as
+from .test_precision import COINS, TOO_LONG, between_the_coins, coins_as
 from .test_scale import chains, everything
 
 KEY = jax.random.key(0)
@@ -112,3 +112,42 @@ def test_a_stream_goes_on_under_jit_from_where_a_wider_call_left_it():
         language.condition(text[:20]), text[20:]
     )
     assert_close(stream.log_probs, language.next_log_probs(text)[-1], np.float32)
+
+
+@pytest.mark.parametrize("family", ["ngram", "hmm"])
+def test_float64_that_is_turned_on_late_finds_the_digits(family):
+    language, (text, exact) = lt.Language(coins_as(family)), between_the_coins(200_000)
+    with with_x64(True):
+        for found in language.posterior(text), language.condition().extend(text).posterior:
+            assert found.probs.dtype == np.float64
+            assert abs(found.probs[0] - exact) < 1e-8
+
+
+def test_a_stream_that_went_through_jit_warns_once_its_length_is_known():
+    language, text = lt.Language(coins_as("ngram")), between_the_coins(200_000)[0]
+    stream, extend = language.condition(), jax.jit(lambda stream, more: stream.extend(more))
+    for piece in np.split(text, 2):
+        stream = extend(stream, piece)
+    with pytest.warns(**TOO_LONG):
+        _ = stream.posterior
+
+
+@pytest.mark.slow
+def test_a_long_regression_prompt_warns():
+    pool, x = lt.regression.Pool([[1.0], [2.0]], 1.0), np.ones((140_000, 1))
+    with pytest.warns(**TOO_LONG):
+        pool.posterior(x, x[:, 0])
+    stream = pool.condition(x[:70_000], x[:70_000, 0]).extend(x[70_000:], x[70_000:, 0])
+    with pytest.warns(**TOO_LONG):
+        _ = stream.posterior
+
+
+def test_a_long_chain_of_thought_keeps_its_digits(recwarn):
+    steps, exact = between_the_coins(70_000)
+    tasks = lt.Delimited(lt.NGramTasks(COINS, order=0), every=2)
+    world = lt.paths.World(lt.Language(tasks), lt.paths.Product([[0.5, 0.5]]))
+    prompt = lt.Prompt([(1, step) for step in steps.tolist()], query=1)
+    table = lt.paths.step_log_likelihoods(world.language, prompt)
+    assert table.dtype == np.float32
+    assert abs(world.prior.posterior(table).marginals[0, 0] - exact) < 1e-6
+    assert not recwarn

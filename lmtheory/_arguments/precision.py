@@ -32,8 +32,9 @@ def warn_of_evidence(log_evidence: Any, may_drift: Callable[[], bool]) -> None:
 
 def _warn() -> None:
     warnings.warn(
-        f"A text has more than {MOST_TOKENS:,} tokens, or a log-probability below -{MOST_NATS:,}. "
-        "There float32's rounding can move a posterior by 0.001, and more as the text grows. Run "
+        f"A text has more than {MOST_TOKENS:,} steps, or a log-probability below -{MOST_NATS:,}, "
+        "and this call has only float32's digits, as in jit or with trained or pickled tables. "
+        "Their rounding can move a posterior by 0.001, and more as the text grows. Run "
         'jax.config.update("jax_enable_x64", True) at start-up, before the language is built.',
         RuntimeWarning,
         stacklevel=_own_frames(),

@@ -137,6 +137,8 @@ def _places(mask: Bool[Array, "batch time"], restarts: Restarts) -> tuple[Array,
     again = jnp.zeros_like(mask) if restarts is None else restarts
     real = mask & ~again
     count = jnp.cumsum(real, axis=1, dtype=jnp.int32)
-    first = count - lax.cummax(jnp.where(again, count, 0), axis=1) == 1
+    if restarts is not None:  # Of constants, XLA would work this out slowly as it compiles.
+        count -= lax.cummax(jnp.where(again, count, 0), axis=1)
+    first = count == 1
     real, again, first = (x.T[..., None, None] for x in (real, again, first))
     return real, again, first

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arguments.module import Module
-from .._arguments.precision import warn_of_evidence, warn_of_tokens
+from .._arguments.precision import warn_of_evidence
 from .._arguments.tables import is_traced
 from .._execution.compiling import compiled
 from .._execution.rows import joined, on_rows, row_bucket, rows_of, stays_on_devices
@@ -20,7 +20,7 @@ from .._reader.bayes import core_of
 from .._reader.cursor import Cursor
 from .._reader.errors import raise_if_impossible
 from .._reader.posterior import Posterior, summarize
-from .._reader.widening import may_drift
+from .._reader.widening import may_drift, warn_of_stream
 from .._text.batch import Batch, bucket, by_length, warn_of_length
 from .._text.names import find
 from .._text.tokens import (
@@ -73,6 +73,7 @@ class Stream(Module, Generic[L]):
     @property
     def posterior(self) -> Posterior:
         """q(task | the text so far)."""
+        warn_of_stream(self._core, self.length)
         return on_rows(_summarize, self._cursor.log_joint, self.length.shape)
 
     @property
@@ -184,7 +185,7 @@ class Stream(Module, Generic[L]):
         log_before, log_after = (
             np.asarray(x.log_joint.total).max(axis=-1) for x in (self._cursor, after)
         )
-        warn_of_tokens(int(np.asarray(after.length).max(initial=0)), lambda: may_drift(self._core))
+        warn_of_stream(self._core, after.length)
         warn_of_evidence(log_after, lambda: may_drift(self._core))
 
         def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:

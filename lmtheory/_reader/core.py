@@ -32,8 +32,8 @@ class Core(Module):
     attempt: Attempt = eqx.field(static=True, default="both", kw_only=True)
     threads: int = eqx.field(static=True, default=1, kw_only=True)
     """How many copies of the program share the memory budget."""
-    is_widened: bool = eqx.field(static=True, default=False, kw_only=True)
-    """Whether it works in float64 for a caller in float32."""
+    widened_for: np.dtype | None = eqx.field(static=True, default=None, kw_only=True)
+    """The caller's precision, if the program turns its float32 arrays into float64."""
 
     def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch prefix"]]:
         """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
@@ -79,7 +79,7 @@ class Core(Module):
     @property
     def result_dtype(self) -> np.dtype:
         """The caller's precision, whose rounding decides what counts as a tie."""
-        return np.dtype(np.float32) if self.is_widened else float_dtype()
+        return float_dtype() if self.widened_for is None else self.widened_for
 
     def solvers(self, length: int | None) -> list[Solver]:
         """That of each whole block, to be asked about its costs."""

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._arguments.containers import require_no_names
 from .._arguments.limits import check_size, count, kind_of, require
 from .._arguments.module import Module
+from .._arguments.precision import MOST_TOKENS, warn_of_tokens
 from .._arguments.series import as_numbers
 from .._arguments.tables import TableLike, is_traced, log_table, namespace
 from .._execution.rows import on_flat
@@ -26,6 +27,7 @@ from .errors import ImpossibleEvidence, require_no_nan
 from .inputs import as_steps
 from .operations import Decoding
 from .posterior import Posterior
+from .widening import may_drift, warn_of_stream
 
 
 @saved_as("reader", logs=["log_prior"], parts=["process"])
@@ -251,6 +253,7 @@ class StepStream(Module):
     @property
     def posterior(self) -> Posterior:
         """q(task | the steps so far)."""
+        warn_of_stream(core_of(self.reader), self.length)
         return cursor.posterior(core_of(self.reader), self._cursor.log_joint)
 
     @property
@@ -343,6 +346,11 @@ def _each(core: Core, operation: Callable[[Core, Steps], Any], steps: Steps, wid
 
 def _readable(core: Core, steps: Steps, read: Any = 0) -> Steps:
     """At least one step, and no more than the process has room for."""
+    if steps.y.shape[-1] > MOST_TOKENS:
+        most = (
+            steps.y.shape[-1] if is_traced(steps) else int(steps.mask.sum(axis=-1).max(initial=0))
+        )
+        warn_of_tokens(most, lambda: may_drift(core, steps))
     if core.max_length is not None and not is_traced((steps, read)):
         longest = int(np.max(np.asarray(read) + steps.mask.sum(axis=-1), initial=0))
         for process in core.processes:

@@ -31,8 +31,9 @@ def operation(
 
     def decorate(function: Callable[..., tuple[T, Ok]]) -> Callable[..., T]:
         @wraps(function)
-        def in_float64(*arguments: Any) -> tuple[T, Ok]:
-            return narrowed(function(*widened(arguments)))
+        def in_float64(core: Core, *rows: Any) -> tuple[T, Ok]:
+            result = function(*widened((core, *rows)))
+            return narrowed(result) if core.result_dtype == np.float32 else result
 
         as_it_is, wider = compiled(function), compiled(in_float64)
 
@@ -43,7 +44,7 @@ def operation(
                 return as_it_is(core, *rows)[0]
             shape = shape_of(rows[-1])
             route, *others = routes or _routes(core, want, shape[-1])
-            program = wider if route.is_widened else as_it_is
+            program = as_it_is if route.widened_for is None else wider
             alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
 
             def effort() -> int:
@@ -52,7 +53,7 @@ def operation(
             def again(rows: tuple) -> T:
                 return call(core, *rows, routes=others)
 
-            with with_x64(route.is_widened or float_dtype() == np.float64):
+            with with_x64(program is wider or float_dtype() == np.float64):
                 if alike and cores.could_share(shape[0]):
                     steps = shape[0] * shape[1]
                     size = steps * width(route)
@@ -76,7 +77,7 @@ def _routes(core: Core, want: Want, length: int) -> list[Core]:
     if can_widen(core):
         if starts_narrow(core, want, length):
             routes.append(replaced(core, attempt="fast"))
-        core = replaced(restored(core), is_widened=True)
+        core = replaced(restored(core), widened_for=float_dtype())
     # Of several blocks, only those that failed should take their slow route.
     last = "careful" if len(core.task_blocks) == 1 else "both"
     return [*routes, replaced(core, attempt="fast"), replaced(core, attempt=last)]

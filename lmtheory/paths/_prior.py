@@ -4,9 +4,11 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
+from .._arguments.digits import digits_of, has_digits
 from .._arguments.parameters import Lawful
 from .._arguments.tables import Table, TableLike, as_table, is_traced
 from .._execution.compiling import compiled
@@ -98,6 +100,8 @@ def as_step_tables(prior: AbstractPrior, values: TableLike) -> Table:
     name = "step_log_likelihoods"
     for axis in labels_in(prior, "task")[:1]:
         values = by_name(values, axis.names, prior.num_tasks, "task", name, rank=1)
+    if isinstance(values, jax.Array) and values.dtype == np.float32 and has_digits(values):
+        values = digits_of(values)
     tables = as_table(values, name, may_be_empty=True)
     if tables.ndim < 2 or tables.shape[-2] != prior.steps:
         raise ValueError(

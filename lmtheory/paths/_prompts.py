@@ -6,6 +6,7 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Array, Float
 
+from .._arguments.digits import rearranged
 from .._language import naming
 from .._language.language import Language
 from .._text.prompt import Prompt
@@ -44,7 +45,7 @@ class PromptScorer:
             tokens, labels = Layout.join(self._examples(one, ()))
             layouts.append(Layout(tokens, labels if with_queries else without_queries(labels)))
         tables = _scoring.tables(roles, layouts)
-        return tables[0] if isinstance(prompt, Prompt) else tables
+        return rearranged(tables, lambda x: x[0]) if isinstance(prompt, Prompt) else tables
 
     def log_likelihoods(self, prompt: Prompt, paths: np.ndarray) -> Float[np.ndarray, " path"]:
         """log q(prompt | path), with every step shown."""

@@ -10,11 +10,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from .._arguments.digits import has_digits, restored, with_digits
 from .._arguments.limits import WORKING_ELEMENTS, check_power, check_size, spell
 from .._arguments.parameters import lawful
-from .._execution.compiling import compiled
-from .._numerics.logspace import logaddexp, logsumexp
+from .._execution.compiling import compiled, is_tracing
+from .._numerics.logspace import float_dtype, logaddexp, logsumexp, with_x64
 from .._numerics.sums import RunningSum
+from .._reader.widening import SHORT, allow_float64, widened
 from .._text.batch import Batch, bucket, warn_of_length
 from .._text.tokens import pad_to, stack
 from ._arrays import digits
@@ -29,9 +31,21 @@ MAX_TERMS = 2**33
 def tables(roles: Roles, layouts: Sequence[Layout]) -> Float[Array, "prompt steps task"]:
     """The step table of each layout without holes."""
     tokens, labels = (stack(column) for column in zip(*layouts, strict=True))
-    warn_of_length(tokens)
-    batch = Batch(tokens)
-    return batch.per_sequence(_tables(lawful(roles), batch.tokens, Batch(labels).tokens))
+    # A long prompt's entries are too large for float32 until a prior has centred them.
+    is_long = float_dtype() == np.float32 and tokens.shape[-1] > SHORT
+    widens = is_long and not is_tracing(roles, tokens) and allow_float64(roles.families)
+    warn_of_length(tokens, lambda: not (widens and has_digits(roles.families)))
+    batch, roles, labels = Batch(tokens), lawful(roles), Batch(labels).tokens
+    if not widens:
+        return batch.per_sequence(_tables(roles, batch.tokens, labels))
+    with with_x64(True):
+        exact = np.asarray(batch.per_sequence(_wide_tables(restored(roles), batch.tokens, labels)))
+    return with_digits(jax.device_put(exact.astype(np.float32)), exact)
+
+
+@compiled
+def _wide_tables(roles: Roles, tokens: Array, labels: Array) -> Float[Array, "batch steps task"]:
+    return _tables(widened(roles), tokens, labels)
 
 
 @compiled
