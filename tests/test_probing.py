@@ -173,3 +173,13 @@ def test_the_tokens_tell_prefixes_and_padding_where_nothing_else_can():
     assert lt.nn.probe(x, y, tokens=tokens).r2 < 0.25
     with pytest.raises(ValueError, match="a row after each token"):
         lt.nn.probe(x, y, tokens=tokens[:, :3])
+
+
+def test_a_belief_that_has_settled_is_not_taken_for_padding(float32):
+    language = lt.zoo.mess3()
+    tokens = np.asarray(language.sample(jax.random.key(0), 400, 16).tokens)
+    beliefs = np.asarray(language.beliefs(tokens))
+    assert (beliefs[:, -1] == beliefs[:, -2]).all(axis=(1, 2)).sum() > 10
+    embeddings = np.eye(4)[np.pad(tokens + 1, [(0, 0), (1, 0)])]
+    told, untold = (lt.nn.probe(embeddings, beliefs, tokens=x) for x in (tokens, None))
+    np.testing.assert_array_equal(untold.actual, told.actual)

@@ -391,8 +391,9 @@ def test_the_command_replaces_no_file_of_the_user(name, tmp_path):
 def test_a_first_run_is_few_programs_and_other_settings_are_none(compilations, float32):
     language, key = lt.zoo.markov_pool(2, 3), jax.random.key(0)
     jax.clear_caches()
+    model = tiny()
     compilations.clear()
-    first = train(tiny(), language, optimizer=None, key=key)
+    first = train(model, language, optimizer=None, key=key)
     assert 0 < len(compilations) <= 8
     compilations.clear()
     faster = train(tiny(), language, optimizer=None, key=key, learning_rate=0.05)

@@ -8,9 +8,21 @@ _COMMON = 0.01
 
 
 def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray, "sequence row"]:
-    """The rows at the end of a sequence that only repeat the row before, in every table."""
+    """The rows at the end of a sequence that only repeat the row before, in every table.
+
+    A real token can do that too, to an embedding and a belief that has settled. So there is no
+    padding if each such row is also seen to stand still in the middle of a text.
+    """
     repeats = np.all([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables], axis=0)
-    return np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
+    padding = np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
+    if not padding.any():
+        return padding
+    rows = np.nan_to_num(np.concatenate(tables, axis=2), posinf=0, neginf=0)
+    slack = _slack(rows.reshape(-1, rows.shape[2]))
+    still = (np.abs(np.diff(rows, axis=1)) <= slack).all(axis=2)
+    settled = rows[:, 1:][still & ~_to_the_end(still)]
+    ends = np.unique(rows[padding[:, -1], -1], axis=0)
+    return padding & any((np.abs(settled - end) > slack).any(axis=1).all() for end in ends)
 
 
 def from_tokens(tokens: Int[np.ndarray, "sequence row"]) -> Int[np.ndarray, "sequence row"]:
@@ -48,9 +60,7 @@ def _from_values(
     One row would not do: an embedding knows only the last token. What follows a sequence's last
     real row is ignored.
     """
-    known = activations[real]
-    # One prefix can be rounded differently in two places of a batch.
-    slack = 1e-4 * np.ptp(known, axis=0) + 1e-6 * np.abs(known).max(axis=0)
+    slack = _slack(activations[real])
     direction = np.random.default_rng(0).normal(size=len(slack)) / np.where(slack > 0, slack, 1)
     ids, over = np.zeros(real.shape, int), _to_the_end(~real)
     parents = np.zeros(len(real), int)
@@ -81,6 +91,11 @@ def branches(
     inside = (share <= _COMMON) | (texts == texts[:, -1:])
     first = np.take_along_axis(ids, inside.argmax(axis=1)[:, None], axis=1)
     return np.where(inside, first, -1)
+
+
+def _slack(rows: Float[np.ndarray, "row width"]) -> Float[np.ndarray, " width"]:
+    """How far equal values may lie apart. One prefix can be rounded differently in two places."""
+    return 1e-4 * np.ptp(rows, axis=0) + 1e-6 * np.abs(rows).max(axis=0)
 
 
 def _to_the_end(flags: Bool[np.ndarray, "sequence row"]) -> Bool[np.ndarray, "sequence row"]:
