@@ -152,14 +152,17 @@ def test_the_log_space_route_reserves_no_matrix_for_each_sequence(method):
     assert program.memory_analysis().temp_size_in_bytes < 32 * (512 * 2 * 256 * 8)
 
 
+@pytest.mark.parametrize("columns", [5, 20], ids=["in_log_space", "guarded"])
 @given(
-    seed=st.integers(0, 2**32 - 1), spread=st.sampled_from([1, 50, 2000]), zeros=st.floats(0, 0.95)
+    seed=st.integers(0, 2**32 - 1),
+    spread=st.sampled_from([1, 50, 80, 600, 2000]),
+    zeros=st.floats(0, 0.95),
 )
-def test_log_matmul_is_exact_at_any_range(dtype, seed, spread, zeros):
+def test_log_matmul_is_exact_at_any_range(dtype, columns, seed, spread, zeros):
     rng = np.random.default_rng(seed)
     x, table = (
         np.where(rng.random(shape) < zeros, -np.inf, -spread * rng.random(shape)).astype(dtype)
-        for shape in [(3, 40), (3, 40, 5)]
+        for shape in [(3, 40), (3, 40, columns)]
     )
     expected = logsumexp(x[..., None].astype(float) + table, axis=1)
     assert_close(jax.jit(log_matmul)(x, table), expected, dtype)

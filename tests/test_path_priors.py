@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import lmtheory as lt
+from lmtheory._numerics import logspace
 from lmtheory.paths import _enumerated
 
 from .families import assert_close, everyday, laws, log
@@ -203,6 +204,25 @@ def test_a_huge_space_is_never_enumerated_and_tiny_masses_survive(dtype):
 
 
 @pytest.mark.slow
+def test_a_peaked_chain_has_exact_shells_without_log_space(monkeypatch):
+    rng, alphas = np.random.default_rng(0), np.full(48, 0.1)
+    initial, moves, table = rng.dirichlet(alphas), rng.dirichlet(alphas, 48), -rng.random((3, 48))
+    assert moves.min() < 1e-38
+    weights = np.einsum("i,ij,jk,i,j,k->ijk", initial, moves, moves, *np.exp(table))
+    dominant = np.unravel_index(weights.argmax(), weights.shape)
+    distances = sum(x != y for x, y in zip(np.indices(weights.shape), dominant, strict=True))
+    expected = np.log(np.bincount(distances.ravel(), weights.ravel()) / weights.sum())
+
+    def spoilt(safe, fast, exact):
+        return jnp.where(jnp.all(safe), fast, jnp.nan)
+
+    monkeypatch.setattr(logspace, "unless_unsafe", spoilt)
+    with logspace.with_x64(False):
+        found = lt.paths.Markov(initial, moves, 3).posterior(table).log_shells()
+    jax.clear_caches()  # Of the spoilt programs.
+    assert_close(found, expected, np.float32)
+
+
 def test_ties_go_to_the_first_path_and_one_step_is_enough():
     accept_all = lt.paths.Enumerated(lambda path: path[0] >= 0, 3, 3)
     for prior in [*uniform_priors(3, 3), accept_all]:

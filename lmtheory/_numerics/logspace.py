@@ -119,6 +119,7 @@ def log_matmul(
     sums = jnp.einsum(
         "...i,...ij->...j", jnp.exp(log_scaled), jnp.exp(log_table), precision=HIGHEST
     )
-    log_least = least_finite(log_scaled, axis=-1) + least_finite(log_table)
+    # Only the rows that have weight count, so a vector of zeros is safe under any table.
+    log_least = least_finite(log_scaled + least_finite(log_table, axis=-1), axis=-1)
     safe = trusted(sums, log_least[..., None])
     return unless_unsafe(safe, safe_log(sums) + shift, lambda: log_matmul_exactly(log_x, log_table))

@@ -114,7 +114,10 @@ class _Chain(AbstractPathSolver):
         def step(log_next: Float[Array, "shell task"], here: tuple[Array, Array]) -> tuple:
             row, task = here
             log_here = jnp.where(tasks == task, log_next, one_further(log_next)) + row[None]
-            return log_matmul(log_here, self.log_transitions[None]), None
+            # Shell 0 is one path. Its tiny moves would send the whole product to log space.
+            on_path = log_here[0, task] + self.log_transitions[task]
+            off_path = log_matmul(log_here[1:], self.log_transitions[None])
+            return jnp.concatenate([on_path[None], off_path]), None
 
         start = (
             jnp.full((last + 1, table.shape[1]), -jnp.inf, table.dtype).at[0].set(self.log_initial)
