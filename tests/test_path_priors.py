@@ -205,7 +205,7 @@ def test_a_huge_space_is_never_enumerated_and_tiny_masses_survive(dtype):
 
 @pytest.mark.slow
 def test_a_peaked_chain_has_exact_shells_without_log_space(monkeypatch):
-    rng, alphas = np.random.default_rng(0), np.full(48, 0.1)
+    rng, alphas = np.random.default_rng(0), np.full(48, 0.08)
     initial, moves, table = rng.dirichlet(alphas), rng.dirichlet(alphas, 48), -rng.random((3, 48))
     assert moves.min() < 1e-38
     weights = np.einsum("i,ij,jk,i,j,k->ijk", initial, moves, moves, *np.exp(table))
