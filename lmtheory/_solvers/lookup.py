@@ -132,10 +132,8 @@ class LookupSolver(Solver):
             return jnp.concatenate([rows.T, last[:, None]], axis=1)
         # Any row will do before the last `span` tokens, so every position starts from the first.
         rows = jnp.broadcast_to(first[:, None], (batch, time + 1))
-        past = jnp.pad(ids, ((0, 0), (self.span, 0)), constant_values=PAD)
-        for lag in range(self.span):
-            token = past[:, lag : lag + time + 1]
-            rows = jnp.where(token == PAD, rows, self.next_row(rows, jnp.maximum(token, 0)))
+        for _ in range(self.span):
+            rows = jnp.concatenate([first[:, None], self.next_row(rows[:, :-1], ids)], axis=1)
         return rows
 
 
@@ -154,7 +152,8 @@ def score(log_rows: Float[Array, "task row vocab"], cells: Int[Array, "batch tim
     size = log_cells.shape[1]
     if not _counts(size, cells.shape[1]):
         return _score_by_gathering(log_cells, cells)
-    counts = jax.vmap(lambda cells: jnp.bincount(cells, length=size + 1))(cells)[:, :size]
+    # `bincount` would write out a 64-bit 1 for every token. Padding falls off the end.
+    counts = jax.vmap(lambda x: jnp.zeros(size, jnp.int32).at[x].add(1, mode="drop"))(cells)
 
     def total(table: Float[Array, "task cell"]) -> Float[Array, "batch task"]:
         return jnp.einsum("bc,kc->bk", counts.astype(table.dtype), table, precision=HIGHEST)
