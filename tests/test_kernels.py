@@ -152,6 +152,13 @@ def test_the_log_space_route_reserves_no_matrix_for_each_sequence(method):
     assert program.memory_analysis().temp_size_in_bytes < 32 * (512 * 2 * 256 * 8)
 
 
+def test_a_wide_posterior_holds_one_spare_number_for_each_text_and_task():
+    language = lt.zoo.markov_pool(4096, 2).with_execution(memory_budget=2**20)
+    call = jax.jit(lambda tokens: language.posterior(tokens, throw=False))
+    program = call.lower(jnp.zeros((512, 8), int)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 1.5 * (512 * 4096 * 8)
+
+
 @pytest.mark.parametrize("columns", [5, 20], ids=["in_log_space", "guarded"])
 @given(
     seed=st.integers(0, 2**32 - 1),

@@ -17,6 +17,7 @@ from .blocks import Ok, all_ok, stacked, with_prior
 from .core import Core
 from .posterior import Posterior, summarize
 from .running import operation
+from .widening import narrowed
 
 
 class Forecast(NamedTuple):
@@ -67,8 +68,7 @@ def posterior(core: Core, rows: Any) -> tuple[Posterior, Ok]:
     if core.is_mixture:
         return _of_parts(core, "scores", steps, spoilt[:, -1], steps.y.shape[1])
     found = core.per_task("scores", steps, core.blocks(steps.y.shape[1]))
-    sums = found.log_likelihoods.where(steps.mask.any(axis=1, keepdims=True))
-    return _summarized(core, sums, spoilt[:, -1]), found.ok
+    return _summarized(core, found.log_likelihoods, spoilt[:, -1], steps.mask.any(axis=1)), found.ok
 
 
 @operation("trajectory", _tasks)
@@ -136,11 +136,18 @@ def marked(tree: Any, possible: Bool[Array, " *batch"]) -> Any:
     return jax.tree.map(mark, tree)
 
 
-def _summarized(core: Core, sums: RunningSum, spoilt: Bool[Array, " *batch"]) -> Posterior:
-    def summary(rows: RunningSum) -> Posterior:
-        return summarize(with_prior(rows, core.log_prior), core.result_dtype)
+def _summarized(
+    core: Core, sums: RunningSum, spoilt: Array, counted: Array | None = None
+) -> Posterior:
+    # All of this is done on a few rows at a time. Any step outside would copy the whole result.
+    def summary(rows: tuple) -> Posterior:
+        sums, spoilt, counted = rows
+        sums = sums if counted is None else sums.where(counted[..., None])
+        log_joint = with_prior(sums.only_if(~spoilt[..., None]), core.log_prior)
+        found = summarize(log_joint, core.result_dtype)
+        return narrowed(found) if core.result_dtype == jnp.float32 else found
 
-    return each_row(summary, sums.only_if(~spoilt[..., None]), core.execution)
+    return each_row(summary, (sums, spoilt, counted), core.execution)
 
 
 def _of_parts(
