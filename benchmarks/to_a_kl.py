@@ -83,7 +83,7 @@ if __name__ == "__main__":
         )
     else:
         parser = argparse.ArgumentParser(description=__doc__)
-        parser.add_argument("--ours", type=int, default=250, help="lmtheory's steps")
-        parser.add_argument("--theirs", type=int, default=3000, help="PyTorch's steps")
+        parser.add_argument("--ours", type=int, default=400, help="lmtheory's steps")
+        parser.add_argument("--theirs", type=int, default=4000, help="PyTorch's steps")
         parser.add_argument("--seeds", type=int, default=1)
         main(parser.parse_args())
