@@ -25,7 +25,7 @@ class Experiment(NamedTuple):
     run: Callable[..., Columns]
     draw: Callable[..., "Axes"] | None
     quick: Mapping[str, Any] = {}
-    """What a report changes in the run's defaults, so that it stays within 5 minutes on 2 cores."""
+    """What a report changes in the run's defaults, so that it takes minutes on 2 cores."""
     full: Mapping[str, Any] = {}
     """What `--full` changes in them instead."""
     cost: int = 0
