@@ -26,7 +26,7 @@ def namespace(*arrays: Any) -> ModuleType:
     return jnp if is_traced(arrays) else np
 
 
-def take(table: Array, *index: Int[Array, "..."] | int | slice) -> Array:
+def take(table: Array, *index: Int[Array | np.ndarray, "..."] | int | slice) -> Array:
     """`table[index]` for indices known to be in range, which lets XLA fuse the gather."""
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 

@@ -266,7 +266,8 @@ class _Weighting(RowsSolver):
             return super().solve(request)
         _, start = self.opening(request.steps, None, request.start)
         tokens = request.steps.y
-        end, probs = jax.vmap(lambda *x: long_scan(self.read, *x, PAD, len(tokens)))(start, tokens)
+        read = jax.vmap(lambda tree, text: long_scan(self.read, tree, text, PAD, len(tokens)))
+        end, probs = read(start, tokens)
         return Solution(over_time(RunningSum.of(fast_log(probs))), end)
 
     def rows(self, request: Request) -> Solution:

@@ -57,7 +57,7 @@ class Recursion(abc.ABC):
         self.moves = tokens.at[:, 0].set(PAD) if self.lags else tokens
         """The tokens that the steps read."""
         tables = form[1:3] if isinstance(form, StatesEmit) else [form.log_edges]
-        self.log_least = sum(map(least_finite, tables[1:]), least_finite(tables[0]))
+        self.log_least: Any = sum(map(least_finite, tables[1:]), least_finite(tables[0]))
         """No live path loses more than this with one token."""
 
     def start(self, log_start: Float[Array, "#batch task state"]) -> Filter:

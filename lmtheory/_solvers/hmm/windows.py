@@ -97,7 +97,7 @@ class WindowSolver(Solver):
         prefixes = jax.vmap(partial(_prefixes, self.process, self.matrices), (0, 0, 1), 1)
 
         def step(now: tuple, tokens: Int[Array, "window batch"]) -> tuple[tuple, T]:
-            rows = prefixes(*now, tokens)
+            rows = prefixes(now[0], now[1], tokens)
             (sums, states), after = (
                 jax.tree.map(lambda x, at=at: x[at], rows) for at in (slice(-1), -1)
             )

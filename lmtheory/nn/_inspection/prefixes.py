@@ -13,7 +13,7 @@ def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray,
     A real token can do that too, to an embedding and a belief that has settled. So there is no
     padding if each such row is also seen to stand still in the middle of a text.
     """
-    repeats = np.all([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables], axis=0)
+    repeats = np.stack([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables]).min(axis=0)
     padding = np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
     if not padding.any():
         return padding

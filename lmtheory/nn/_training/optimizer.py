@@ -74,15 +74,14 @@ class Recipe(eqx.Module):
 
         A step of 1e-3 is lost on a bfloat16 near 1, and `optax.lookahead` needs two sets.
         """
-        inner = self.own if self.schedule is None else _default(*self.schedule, self.hidden)
+        inner = self.own if self.schedule is None else _default(self.schedule, self.hidden)
         is_narrow = any(x.dtype.itemsize < 4 for x in jax.tree.leaves(weights))
         return _with_copies(inner, self.looks_ahead) if self.looks_ahead or is_narrow else inner
 
 
-def _default(
-    rate: Array, warm_up: Array, steps: Array, hidden: tuple[bool, ...]
-) -> optax.GradientTransformation:
+def _default(numbers: Any, hidden: tuple[bool, ...]) -> optax.GradientTransformation:
     """Muon for the `hidden` weights and Adam for the rest, with a warm-up and a linear decay."""
+    rate, warm_up, steps = numbers
 
     def schedule(step: Any) -> Array:
         step = jnp.asarray(step, jnp.float32)

@@ -139,7 +139,7 @@ def train(
     measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
     weights = eqx.filter(models[0], eqx.is_inexact_array)
     hidden = declared_matrices(models[0])
-    rate = default_rate(weights, hidden) if learning_rate is None else stated
+    rate: Any = default_rate(weights, hidden) if learning_rate is None else stated
     options = {
         "runs": len(models) if several else None,
         "steps": steps,
