@@ -13,13 +13,13 @@ def is_padding(*tables: Float[np.ndarray, "sequence row _"]) -> Bool[np.ndarray,
     A real token can do that too, to an embedding and a belief that has settled. So there is no
     padding if each such row is also seen to stand still in the middle of a text.
     """
-    repeats = np.stack([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables]).min(axis=0)
+    repeats = np.all([(x[:, 1:] == x[:, :-1]).all(axis=2) for x in tables], axis=0)
     padding = np.pad(_to_the_end(repeats), [(0, 0), (1, 0)])
     if not padding.any():
         return padding
     rows = np.nan_to_num(np.concatenate(tables, axis=2), posinf=0, neginf=0)
     slack = _slack(rows.reshape(-1, rows.shape[2]))
-    still = (np.abs(np.diff(rows, axis=1)) <= slack).all(axis=2)
+    still = np.all(np.abs(np.diff(rows, axis=1)) <= slack, axis=2)
     settled = rows[:, 1:][still & ~_to_the_end(still)]
     ends = np.unique(rows[padding[:, -1], -1], axis=0)
     return padding & any((np.abs(settled - end) > slack).any(axis=1).all() for end in ends)
