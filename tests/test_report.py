@@ -22,7 +22,7 @@ import lmtheory as lt
 from lmtheory._cli import app
 from lmtheory._cli.report import plan
 from lmtheory._cli.report.page import Page, write_report
-from lmtheory._cli.report.results import Store, code_digest
+from lmtheory._cli.report.results import Store, code_digest, environment
 from lmtheory.experiments._report import Result, Section
 
 from . import compiler
@@ -262,7 +262,7 @@ def test_the_page_grows_as_sections_finish_and_says_what_it_lacks(tmp_path, monk
         monkeypatch.setitem(
             plan.WRITERS, name, lambda *_, x=name: Section(*[x.upper()] * 4, [], [])
         )
-    run = {"seed": 0, "full": False, "device": "cpu", "versions": {}}
+    run = {"seed": 0, "full": False, **environment()}
     page, done = Page(tmp_path, {"ginc": ["a"], "steps": ["b", "c"]}, run), {}
 
     def after(name):
