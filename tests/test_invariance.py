@@ -3,8 +3,8 @@
 The tables have zeros, and entries down to 1e-300.
 """
 
-import contextlib
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -180,13 +180,13 @@ def test_a_million_tokens(writing, dtype):
     examples = text.reshape(-1, 5)
     joint = np.log(initial)[:, examples[:, 0]].sum(axis=1)
     joint += np.log(moves)[:, examples[:, :3], examples[:, 1:4]].sum(axis=(1, 2))
-    warned = pytest.warns(RuntimeWarning) if dtype is np.float32 else contextlib.nullcontext()
-    with warned:
+    drifts = dtype is np.float32 and writing == "generated"  # The others keep float64's digits.
+    with pytest.warns(RuntimeWarning) if drifts else warnings.catch_warnings(action="error"):
         pieces = functools.reduce(lambda s, x: s.extend(x), np.split(text, 4), language.condition())
         found = [language.posterior(text).probs, pieces.posterior.probs]
     exact = np.exp(joint - logsumexp(joint))
     assert np.sort(exact)[-2] > 0.05
-    np.testing.assert_allclose(found, [exact] * 2, atol=0.02 if dtype is np.float32 else 1e-6)
+    np.testing.assert_allclose(found, [exact] * 2, atol=0.02 if drifts else 1e-6)
 
 
 @pytest.mark.slow
