@@ -22,6 +22,8 @@ from ._interface.tasks import AbstractTasks as AbstractTasks
 from ._interface.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
 from ._io.files import load as load
 from ._io.files import save as save
+from ._language.batches import TrainingBatch as TrainingBatch
+from ._language.batches import batches as batches
 from ._language.language import Language as Language
 from ._language.sampling import Sample as Sample
 from ._language.sampling import StateSample as StateSample
@@ -41,6 +43,8 @@ from ._searches.belief_states import belief_tree as belief_tree
 from ._searches.histories import ExactError as ExactError
 from ._searches.histories import exact_error as exact_error
 from ._statistics.seeds import across_seeds as across_seeds
+from ._sweeps.sweep import SweepFailed as SweepFailed
+from ._sweeps.sweep import sweep as sweep
 from ._tasks.change_point import ChangePointTasks as ChangePointTasks
 from ._tasks.context_tree import ContextTreeTasks as ContextTreeTasks
 from ._tasks.delimited import Delimited as Delimited

@@ -16,7 +16,7 @@ LAYERS = [
     ["_arguments"],
     ["_storage", "_execution"],
     ["_text"],
-    ["_interface"],
+    ["_interface", "_sweeps"],
     ["_solvers"],
     ["_reader"],
     ["extend"],

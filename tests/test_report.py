@@ -20,9 +20,9 @@ import pytest
 
 import lmtheory as lt
 from lmtheory._cli import app
-from lmtheory._cli.report import plan
+from lmtheory._cli.report import command, plan
+from lmtheory._cli.report.environment import code_digest, environment
 from lmtheory._cli.report.page import Page, write_report
-from lmtheory._cli.report.results import Store, code_digest, environment
 from lmtheory.experiments._report import Result, Section
 
 from . import compiler
@@ -122,22 +122,57 @@ def test_the_report_replaces_no_file_of_the_user(name, text, tmp_path):
     assert [(x.name, x.read_text()) for x in tmp_path.iterdir()] == [(name, text)]
 
 
-def test_a_kept_result_serves_only_the_same_run(tmp_path):
-    table = {"x": np.array([0.1, np.nan, -np.inf], np.float32), "name": np.array(["é", "", "\n"])}
-    store = Store(tmp_path, {"jax": "1"})
-    store.put(Result("one", {"seed": 0}, table, 2.5))
-    kept = store.get("one", {"seed": 0})
-    assert (kept.seconds, list(kept.table)) == (2.5, list(table))
-    for name, column in table.items():
-        np.testing.assert_array_equal(kept.table[name], column, strict=True)
-    assert store.get("one", {"seed": 1}) is None
-    assert Store(tmp_path, {"jax": "2"}).get("one", {"seed": 0}) is None
+def test_a_kept_result_serves_only_the_same_versions_and_a_failure_loses_no_other(
+    tmp_path, monkeypatch
+):
+    def broken(seed=0):
+        raise ArithmeticError("No such luck.")
 
-    (path,) = tmp_path.iterdir()
-    whole = path.read_bytes()
-    for damaged in b"", b"\xff\n", whole[:-1], whole.replace(b"2.5", b"3.5"):
-        path.write_bytes(damaged)
-        assert store.get("one", {"seed": 0}) is None
+    table = {"demonstrations": np.array([0])}
+    for name, run in ("ginc_accuracy", lambda seed=0: table), ("arithmetic_accuracy", broken):
+        monkeypatch.setitem(plan.EXPERIMENTS, name, plan.EXPERIMENTS[name]._replace(run=run))
+    monkeypatch.setitem(plan.WRITERS, "ginc", lambda _: Section(*["GINC"] * 4, []))
+    said = []
+    for version in "1", "1", "2":
+        monkeypatch.setattr(command, "environment", lambda x=version: environment() | {"code": x})
+        result = invoke("report", "--out", tmp_path, "--only", "ginc,steps", "--jobs", 1)
+        assert result.exit_code == 1
+        assert "arithmetic_accuracy failed with ArithmeticError: No such luck." in result.stderr
+        said.append(result.stderr[:14])
+    assert said == ["Running 2 of 2", "Running 1 of 2", "Running 2 of 2"]
+    assert list(tables(tmp_path)) == ["ginc_accuracy.csv"]
+
+
+def test_every_model_has_several_seeds_at_full_sizes():
+    trains = [x for x, y in plan.FULL.items() if {"steps", "snapshots"} & set(y)]
+    assert len(trains) == 10
+    for name in trains:
+        one, other = (plan.settings(name, seed, True) for seed in (0, 1))
+        assert len(one) * one[0].get("runs", one[0].get("repeats", 1)) >= 3, name
+        assert {x["seed"] for x in one}.isdisjoint(x["seed"] for x in other)
+        assert len(plan.settings(name, 0, False)) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sections", ["diversity,beliefs", exhaustive("trained,composed,regression,information")]
+)
+def test_a_full_report_has_the_range_of_its_seeds(sections, tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "FULL", SMALL)
+    result = invoke("report", "--out", tmp_path, "--only", sections, "--full", "--jobs", 1)
+    assert result.exit_code == 0, result.stderr
+    page = (tmp_path / "index.html").read_text("utf-8")
+    assert "the range of 3 seeds" in page
+    assert "trained once" not in page
+    if "diversity" in sections:
+        sizes = SMALL["task_diversity"]
+        each = [lt.experiments.task_diversity(**sizes, seed=seed)["kl"] for seed in range(3)]
+        with (tmp_path / "task_diversity.csv").open() as file:
+            rows = [
+                [float(x[y]) for y in ("kl", "kl_low", "kl_high")] for x in csv.DictReader(file)
+            ]
+        expected = [summary(each, axis=0) for summary in (np.mean, np.min, np.max)]
+        np.testing.assert_allclose(np.transpose(rows), expected, rtol=1e-6)
 
 
 @pytest.mark.slow
@@ -230,9 +265,9 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeyp
         f"from lmtheory._cli.report import plan; plan.QUICK = {SMALL}; "
         "import runpy; runpy.run_module('lmtheory', run_name='__main__')"
     )
-    command = [sys.executable, "-c", small, "report", "--only", "separation,markov", "--out"]
+    report = [sys.executable, "-c", small, "report", "--only", "separation,markov", "--out"]
     with subprocess.Popen(
-        [sys.executable, "-c", HEARING_CTRL_C, *command, tmp_path / "cut", "--jobs", "2"],
+        [sys.executable, "-c", HEARING_CTRL_C, *report, tmp_path / "cut", "--jobs", "2"],
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
@@ -248,7 +283,7 @@ def test_an_interrupted_report_resumes_to_the_same_tables(how, tmp_path, monkeyp
 
     said = {
         name: subprocess.run(
-            [*command, tmp_path / name, "--jobs", "1"], check=True, capture_output=True, text=True
+            [*report, tmp_path / name, "--jobs", "1"], check=True, capture_output=True, text=True
         ).stderr
         for name in ("cut", "uncut")
     }

@@ -411,9 +411,9 @@ def test_only_a_run_with_a_checkpoint_tries_its_optimiser_at_length(tmp_path, mo
         module, "trial_updates", lambda *x: trials.append(int(x[2])) or trial_updates(*x)
     )
     run = train(steps=150)
-    assert trials == [100]
+    assert trials == [100, 100]  # On its own weights, and on those that a later stage can know.
     train(steps=150, checkpoint=tmp_path / "kept")
-    assert trials == [100, 150]
+    assert trials == [100, 100, 150, 100]
     lt.save(run, tmp_path / "saved")
     assert_same_run(train(steps=150, checkpoint=tmp_path / "saved"), run)
     with pytest.raises(ValueError, match="another optimizer"):

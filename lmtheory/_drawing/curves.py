@@ -49,8 +49,10 @@ def curves(
         raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
     names = [y] if isinstance(y, str) else list(y)
     columns, groups = _columns(table, x, names, by)
+    members = groups.tolist()  # They may be tuples, which NumPy would compare item by item.
     rows_of = {
-        group: _line(columns, x, names, groups == group) for group in dict.fromkeys(groups.tolist())
+        group: _line(columns, x, names, np.array([each == group for each in members]))
+        for group in dict.fromkeys(members)
     }
     ax = axes(ax)
     lines, labels = [], []

@@ -26,7 +26,7 @@ from .._reader.errors import ImpossibleEvidence
 from .._statistics.intervals import check_confidence, with_intervals
 from .._text.labelled import require_same_tokens
 from .._text.tokens import pad_to
-from .fewshot import PromptSet
+from .fewshot import PromptSet, has_tasks_of
 
 _TOKENS_PER_CALL = 2**18
 
@@ -59,6 +59,8 @@ def few_shot_curves(
         - `task_kl`: KL(q(. | prompt, task) || predictor), in nats;
         - `kl`: KL(Bayes reader || predictor), in nats;
         - `ambiguity` and `log_ambiguity`: the Bayes reader's, after the whole prompt;
+        - `true_task`: the posterior mass that the reader then gives to the prompt's own task. It is
+          NaN if the prompts were sampled from a language with other tasks;
         - `outside`, for a pretrained model: the probability that it gave to tokens that are not the
           language's, where the response starts. The other columns are for what is left, scaled up.
     """
@@ -85,11 +87,11 @@ def few_shot_curves(
     demonstrations = counts(demonstrations, "demonstrations")
     longest = prompts.tokens(max(demonstrations)).shape[1]
     steps = prompts.demonstrations.shape[2] - 1 - prompts.queries.shape[1]  # Before the answer.
-    points = []
+    points, tasks, is_own = [], np.asarray(prompts.tasks), has_tasks_of(language, prompts)
     for shown in map(prompts.first, demonstrations):
         log_task, tokens = np.asarray(shown.answer_log_probs), np.asarray(shown.tokens())
-        log_bayes, log_model, log_ambiguity, outside = _answers(
-            language, predictor, tokens, longest, steps
+        log_bayes, log_model, log_ambiguity, true_task, outside = _answers(
+            language, predictor, tokens, tasks * is_own, longest, steps
         )
         if (lost := np.isnan(log_model).any(axis=1)).any():
             raise ValueError(
@@ -104,12 +106,13 @@ def few_shot_curves(
                 "kl": relative_entropy(log_bayes, log_model),
                 "ambiguity": np.exp(log_ambiguity.astype(np.float64)),
                 "log_ambiguity": log_ambiguity,
+                "true_task": true_task if is_own else np.full(len(tasks), np.nan),
                 **({} if outside is None else {"outside": outside}),
             }
         )
     table = {"demonstrations": np.array(demonstrations)}
     for name in points[0]:
-        within = (0, 1) if name in ("error", "ambiguity", "outside") else None
+        within = (0, 1) if name in ("error", "ambiguity", "true_task", "outside") else None
         values = np.array([point[name] for point in points])
         table |= with_intervals(name, values, confidence, within=within, hits=name == "accuracy")
     return table
@@ -127,9 +130,15 @@ def _credit(
 
 
 def _answers(
-    language: Language, predictor: Predictor | None, tokens: np.ndarray, longest: int, steps: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
-    """The reader's law of each answer, the predictor's, the log-ambiguity, and the mass outside."""
+    language: Language,
+    predictor: Predictor | None,
+    tokens: np.ndarray,
+    tasks: np.ndarray,
+    longest: int,
+    steps: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
+    """The reader's law of each answer and the predictor's. Then the log-ambiguity, the posterior of
+    each prompt's task, and the mass outside the language."""
 
     def response(stream: Stream) -> Array:
         return stream.all_response_log_probs(steps + 1) if steps else stream.log_probs
@@ -156,7 +165,9 @@ def _answers(
         laws = (np.asarray(_last_law(language, x)) for x in (log_bayes, log_model))
         outside = mass_outside(part, predictor)
         last = None if outside is None else outside[:, -1]
-        return *laws, np.asarray(stream.posterior.log_ambiguity), last
+        posterior = stream.posterior
+        log_own = np.asarray(posterior.log_probs)[np.arange(len(rows)), tasks[rows]]
+        return *laws, np.asarray(posterior.log_ambiguity), np.exp(log_own, dtype=float), last
 
     work = max(longest + steps, 1) * language.vocab_size**steps
     return in_parts(read, len(tokens), _TOKENS_PER_CALL // work)

@@ -1,5 +1,6 @@
 """Sets of few-shot prompts with their answers."""
 
+import zlib
 from typing import Any, NamedTuple, NoReturn, final
 
 import equinox as eqx
@@ -10,8 +11,9 @@ from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_power, check_size, count, require
+from .._arguments.module import replaced
 from .._arguments.parameters import lawful
-from .._arguments.tables import Table, namespace, on_device
+from .._arguments.tables import Table, is_traced, namespace, on_device
 from .._execution.compiling import compiled
 from .._interface.process import require_length
 from .._interface.structure import TextStructure
@@ -19,6 +21,7 @@ from .._language import naming
 from .._language.language import Language
 from .._numerics.draws import as_key, categorical
 from .._numerics.ties import first_maximum, tied_for_best
+from .._storage import trees
 from .._text.prompt import Prompt
 from .._text.tokens import Tokens
 from .examples import answer_laws_alone, joined_examples, separate_examples
@@ -49,6 +52,8 @@ class PromptSet(eqx.Module):
     """log q(answer | the prompt, its task). Examples that start afresh leave only the query."""
     delimiter: int = eqx.field(static=True)
     _document: _Document | None = None
+    _source: Any = eqx.field(static=True, default=None)
+    """What tells the tasks that wrote these prompts from those of another language."""
 
     @property
     def answers(self) -> Int[Array, " num"]:
@@ -81,7 +86,8 @@ class PromptSet(eqx.Module):
             earlier = xp.asarray(document.earlier_log_probs)
             queries, laws = examples[:, shown, : queries.shape[1]], earlier[:, shown]
             document = _Document(examples[:, shown, -1], earlier[:, :shown])
-        fewer = PromptSet(examples[:, :shown], queries, self.tasks, laws, self.delimiter, document)
+        rest = self.delimiter, document, self._source
+        fewer = PromptSet(examples[:, :shown], queries, self.tasks, laws, *rest)
         return jax.tree.map(on_device, fewer)
 
     def tokens(self, demonstrations: int | None = None) -> Tokens:
@@ -187,7 +193,9 @@ def sample_prompts(
         examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
         queries = queries[:, :shown]
         laws = answer_laws_alone(family, queries, ids, steps, run)
-        return PromptSet(examples, queries, ids, laws, language.delimiter)
+        return PromptSet(
+            examples, queries, ids, laws, language.delimiter, None, _source_of(language)
+        )
 
     key, ids, examples = _start(language, key, num, demonstrations, length, tasks)
     check_size((num, examples, language.vocab_size), "The answers' laws", "Draw them in parts.")
@@ -197,7 +205,23 @@ def sample_prompts(
     tokens, laws = joined_examples(
         family, key, ids, (examples, length), steps, language.delimiter, run
     )
-    return _from_documents(tokens, laws, ids, shown, language.delimiter)
+    prompts = _from_documents(tokens, laws, ids, shown, language.delimiter)
+    return replaced(prompts, _source=_source_of(language))
+
+
+def has_tasks_of(language: Language, prompts: PromptSet) -> bool:
+    """Whether the prompts' `tasks` are this language's, as far as can be known."""
+    source, tasks = prompts._source, np.asarray(prompts.tasks)  # noqa: SLF001  It is this file's.
+    in_range = bool(((tasks >= 0) & (tasks < language.num_tasks)).all())
+    return in_range and (source is None or source == _source_of(language))
+
+
+def _source_of(language: Language) -> Any:
+    """The tasks' names, or without them a checksum of their tables."""
+    if (names := language._task_names) or is_traced(language):  # noqa: SLF001  As in `_start`.
+        return names
+    tables = trees.named(language.tasks).values()
+    return tuple(zlib.crc32(np.ascontiguousarray(x).data) for x in tables)
 
 
 @compiled

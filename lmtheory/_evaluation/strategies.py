@@ -3,16 +3,18 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from .._arguments.tables import is_traced
-from .._language.language import Language
+from .._language.language import Language, TaskIds
+from .._language.masks import Where, counted_rows, require_counted
 from .._predictors.predictor import Predictor, kl, mass_outside, predictions
 from .._statistics import simplex
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, combine
 from .._text.labelled import require_same_tokens
-from .._text.tokens import PAD, as_batch, as_tokens
+from .._text.tokens import as_batch, as_tokens
 from .._text.vocabulary import Text
 
 
@@ -36,6 +38,8 @@ def kl_curves(
     predictors: Mapping[str, Predictor],
     tokens: Text,
     *,
+    where: Where = None,
+    task: TaskIds | None = None,
     confidence: float = 0.95,
 ) -> Columns:
     """How far each predictor is from a reference as the context grows. Call it outside `jit`.
@@ -44,6 +48,8 @@ def kl_curves(
         reference: Usually a language, which stands for its Bayes reader.
         predictors: Each by a name.
         tokens: Texts to average over, which may differ in length.
+        where: Which tokens count, as in `kl`. A position where none does has no row.
+        task: The task to tell the reference, or one for each text, as in `kl`.
         confidence: The level of the intervals.
 
     Returns:
@@ -61,22 +67,26 @@ def kl_curves(
         # ['predictor', 'position', 'kl', 'kl_low', 'kl_high']
         ```
     """
-    ids, tables = _texts(reference, named(predictors), tokens), {}
-    found = {name: kl(reference, predictor, ids) for name, predictor in predictors.items()}
+    (ids, language), tables = _texts(reference, named(predictors), tokens), {}
+    # Any of the predictors may be the one that knows the layout, so the mask is found once.
+    mask = require_counted(where, ids, language)
+    options: Any = {"where": None if where is None else lambda _: mask, "task": task}
+    found = {name: kl(reference, x, ids, **options) for name, x in predictors.items()}
     for name, divergence in found.items():
-        kept = np.asarray(divergence.mask).any(axis=0)
-        nats, mask = (np.asarray(x).T[kept] for x in (divergence.nats, divergence.mask))
+        divergence = jax.tree.map(lambda x: np.asarray(x).reshape(-1, x.shape[-1]), divergence)
+        kept = divergence.mask.any(axis=0)
+        nats, counts = divergence.nats.T[kept], divergence.mask.T[kept]
         tables[name] = {"position": np.flatnonzero(kept)}
-        tables[name] |= with_intervals("kl", nats, confidence, mask)
+        tables[name] |= with_intervals("kl", nats, confidence, counts)
         if any(each.outside is not None for each in found.values()):
             outside = 0.0 if divergence.outside is None else divergence.outside
             outside = np.broadcast_to(outside, divergence.mask.shape).T[kept]
-            tables[name]["outside"] = outside.mean(axis=1, dtype=np.float64, where=mask)
+            tables[name]["outside"] = outside.mean(axis=1, dtype=np.float64, where=counts)
     return combine("predictor", tables)
 
 
 def strategy_weights(
-    model: Predictor, predictors: Mapping[str, Predictor], tokens: Text
+    model: Predictor, predictors: Mapping[str, Predictor], tokens: Text, *, where: Where = None
 ) -> StrategyWeights:
     """Explain a model's predictions as a mixture of known strategies (Park et al., 2025).
 
@@ -88,6 +98,7 @@ def strategy_weights(
         model: The predictor to explain.
         predictors: The strategies, each by a name, such as `zoo.markov_readers(pool)`.
         tokens: Texts, which may differ in length.
+        where: Which tokens count, as in `kl`.
 
     Returns:
         The weights with their intervals, and the divergence that they leave unexplained.
@@ -101,9 +112,10 @@ def strategy_weights(
         # 1.0
         ```
     """
-    ids = _texts(model, named(predictors), tokens)
+    ids, language = _texts(model, named(predictors), tokens)
+    real = counted_rows(where, ids, language).reshape(-1, ids.shape[-1] + 1)
+    ids = ids.reshape(len(real), ids.shape[-1])
     log_p = np.asarray(predictions(model, ids, None, throw=True), np.float64)
-    real = np.pad(ids != PAD, ((0, 0), (1, 0)), constant_values=True)
     cells = real[..., None] & (np.exp(log_p) > 0)
     if np.isnan(log_p[real]).any() or not cells.any():
         raise ValueError("The model's predictions hold NaN, or give no token any probability.")
@@ -145,12 +157,11 @@ def named(predictors: Any) -> list[Any]:
     return list(predictors.values())
 
 
-def _texts(first: Any, others: list[Any], tokens: Text) -> np.ndarray:
+def _texts(first: Any, others: list[Any], tokens: Text) -> tuple[np.ndarray, Language | None]:
     language = next((x for x in (first, *others) if isinstance(x, Language)), None)
     ids = as_tokens(as_batch(tokens), 2**31 - 1) if language is None else language.encode(tokens)
     if is_traced((ids, first, others)):
         raise TypeError("This returns numbers on the host. Call it outside jit, or use lt.kl.")
-    ids = np.asarray(ids).reshape(int(np.prod(ids.shape[:-1])), ids.shape[-1])
-    if not len(ids):
+    if 0 in ids.shape[:-1]:
         raise ValueError("There are no texts to average over.")
-    return ids
+    return np.asarray(ids), language

@@ -47,8 +47,13 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
     _prune(root)
     jax.config.update("jax_compilation_cache_dir", str(own))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    ignore_cache_errors()
     return own
+
+
+def ignore_cache_errors() -> None:
+    """A program that another process is still writing is compiled again, which is no news."""
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
 
 
 def _processor() -> str:

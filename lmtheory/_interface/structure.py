@@ -27,6 +27,10 @@ class TextStructure:
     """The most tokens in a text."""
     shown_steps: tuple[int, ...] | None = None
     """In a chain of thought that hides some steps, the indices of the others."""
+    lengths: tuple[int, ...] | None = None
+    """The tokens in an example's query, and then in each step, of which the last is the answer.
+    They add up to `every`. By default the last token is the answer, and all others are the query.
+    It is empty if the tasks disagree."""
 
     @property
     def by_chance(self) -> bool:

@@ -152,6 +152,8 @@ class AbstractTasks(AbstractProcess):
             raise ValueError(f"{name}'s delimiter is {structure.delimiter}, which is not a token.")
         if structure.kinds != 1 and not structure.reserved:
             raise ValueError(f"{name} has several kinds of delimiter, so they must be reserved.")
+        if structure.lengths and sum(structure.lengths) != structure.every:
+            raise ValueError(f"{name}'s lengths of a query and its steps must add up to every.")
         if (limit := self.length_limit()) and limit[0] != structure.max_length:
             raise ValueError(f"{name}.text_structure() must have the max_length of length_limit().")
         before = jax.eval_shape(lambda: small.initial_state())

@@ -3,13 +3,15 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.module import replaced
 from .._execution.compiling import compiled
 from .._interface.steps import State, Steps, Texts
 from .._interface.tasks import AbstractTasks
-from .._numerics.arrays import select
+from .._numerics.arrays import in_pieces, select, size_of
 from .._numerics.logspace import log_normalize
 from .._numerics.sums import RunningSum
 from .._reader import cursor, operations
@@ -60,6 +62,33 @@ class TextCore(Core):
 @operation("predictions", lambda core: core.parts.vocab_size)
 def next_log_probs(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
     """The rows `[batch, time + 1, vocab]`, and which are possible."""
+    return _predicted(core, tokens)
+
+
+@operation("predictions", lambda core: core.parts.vocab_size)
+def told_log_probs(
+    core: TextCore, tasks: Int[Array, " batch"], tokens: Texts
+) -> tuple[tuple[Array, Array], Ok]:
+    """The same under each text's own task, at a cost that does not grow with the tasks."""
+
+    def one(task: Array, text: Array) -> Any:
+        found = _predicted(replaced(core, told=task), text[None])
+        return jax.tree.map(lambda x: x[0], found)
+
+    # Each text holds its own task's tables, and making a table takes some room again.
+    time, held = tokens.shape[1], []
+
+    def measure(task: Array) -> None:
+        for block in replaced(core, told=task).blocks(time):
+            solver, tasks = block.solver(block.process), len(block.log_prior)
+            held.append(6 * size_of(solver.process) + tasks * solver.memory("predictions", time))
+
+    jax.eval_shape(measure, tasks[0])
+    at_once = core.execution.room // core.threads // (sum(held) + time * core.parts.vocab_size)
+    return in_pieces(lambda i: jax.vmap(one)(tasks[i], tokens[i]), len(tokens), max(at_once, 1))
+
+
+def _predicted(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
     steps, spoilt = core.screened(tokens)
     (found, possible), ok = operations.forecast_of(core, core.one_longer(steps), spoilt)
     log_probs = found.law.log_probs

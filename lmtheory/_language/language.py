@@ -3,21 +3,24 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, TypeVar, final
+from typing import Any, TypeAlias, TypeVar, final
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
 from .._arguments.ours import built_in
+from .._arguments.parameters import lawful
 from .._arguments.precision import warn_of_evidence
 from .._arguments.tables import (
+    Table,
     TableLike,
     is_traced,
     log_table,
+    namespace,
 )
 from .._execution.rows import joined, trimmed
 from .._interface.process import count_beliefs, require_length
@@ -49,11 +52,14 @@ from .._text.tokens import (
 )
 from .._text.vocabulary import Text, Vocabulary
 from . import naming, responses, sampling
-from .core import TextCore, next_log_probs
+from .core import TextCore, next_log_probs, told_log_probs
 from .sampling import Sample, StateSample
 from .stream import Stream
 
 T = TypeVar("T")
+
+TaskIds: TypeAlias = Int[ArrayLike, "*batch"] | int | str | Sequence[Any]
+"""One task by name or id, or one for each text."""
 
 
 @saved_as(
@@ -246,12 +252,14 @@ class Language(AbstractBayes):
         return self._per_position(_trajectory, tokens, 2 * self.num_tasks, throw)
 
     def next_log_probs(
-        self, tokens: Text, *, throw: bool = True
+        self, tokens: Text, *, task: TaskIds | None = None, throw: bool = True
     ) -> Float[Array, "*batch time+1 vocab"]:
         """What the Bayes reader predicts after every prefix of a text.
 
         Args:
             tokens: Texts, in any form that `Language.encode` takes.
+            task: The task to tell the reader, by name or id, or one for each text, such as a
+                sample's `.tasks`. The prior then plays no part.
             throw: Whether impossible input is an error, or is marked with NaN.
 
         Returns:
@@ -263,7 +271,21 @@ class Language(AbstractBayes):
             # (4, 3)
             ```
         """
-        return self._per_position(next_log_probs, tokens, self.vocab_size, throw)
+        if task is None:
+            return self._per_position(next_log_probs, tokens, self.vocab_size, throw)
+        tokens = self.encode(tokens)
+        tasks = task_of_each(self, task, tokens)
+
+        def told(core: TextCore, texts: Array) -> tuple[Array, Array]:
+            if self.mesh is not None:  # Any device may hold a text's task.
+                run = core.execution._replace(mesh=None)
+                core = replaced(core, parts=lawful(self.tasks), execution=run, placements=())
+            return told_log_probs(core, Batch.beside(tasks, texts), texts)
+
+        rows = self._per_position(told, tokens, self.vocab_size, False)
+        if throw:
+            require_own_tasks(self, namespace(rows).isnan(rows).any(axis=-1), tokens, task)
+        return rows
 
     def beliefs(
         self, tokens: Text, *, throw: bool = True
@@ -536,6 +558,26 @@ def require_possible(
         return position, int(tokens[sequence][position]), ended
 
     raise_if_impossible(possible, culprit, language.vocabulary, subject)
+
+
+def task_of_each(language: Language, task: TaskIds, tokens: Tokens) -> np.ndarray | Array:
+    """The id of each text's task, with the batch flattened."""
+    names = language._task_names  # noqa: SLF001  `task_names` would spell out a million ids.
+    return naming.task_of_each(task, names, language.num_tasks, tokens.shape[:-1])
+
+
+def require_own_tasks(
+    language: Language, ruled_out: Bool[Table, "*batch time+1"], tokens: Tokens, task: TaskIds
+) -> None:
+    """Raise `ImpossibleEvidence` for the first text that its own task cannot have written."""
+
+    def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
+        position = int(np.argmax(ruled_out[sequence])) - 1
+        ended = position > 0 and int(tokens[sequence][position - 1]) == language.eos
+        return position, int(tokens[sequence][position]), ended
+
+    subject = "The text's own task cannot" if np.ndim(task) else f"Task {task!r} cannot"
+    raise_if_impossible(~ruled_out[..., -1], culprit, language.vocabulary, subject)
 
 
 def _trajectory(core: TextCore, tokens: Array) -> tuple[Posterior, Array]:

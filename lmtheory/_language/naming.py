@@ -1,6 +1,7 @@
 """How a `Language` ties names to the ids of its tokens and tasks."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.containers import as_list
 from .._arguments.module import replaced
-from .._arguments.tables import as_parameter, namespace
+from .._arguments.tables import as_parameter, is_traced, namespace
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._interface.wrapped import AbstractWrappedTasks
@@ -119,6 +120,23 @@ def task_ids(
     if outside.size:
         raise ValueError(f"There is no task {outside[0]}: the ids run from 0 to {num_tasks - 1}.")
     return ids.astype(np.int32)
+
+
+def task_of_each(
+    task: Any, names: tuple[str, ...] | None, num_tasks: int, batch: tuple[int, ...]
+) -> np.ndarray | Array:
+    """The id of each text's task, flat, from one task for all or from one for each."""
+    task = as_list(task)
+    if np.shape(task) not in ((), batch):
+        raise ValueError(
+            f"task must be one task, or one for each text, of shape {batch}, but has shape "
+            f"{np.shape(task)}."
+        )
+    size, task = math.prod(batch), task.reshape(-1) if is_traced(task) else task
+    if len(batch) > 1 and np.ndim(task) and not is_traced(task):
+        task = np.ravel(np.asarray(task, object)).tolist()
+    ids = task_ids(task, names, num_tasks, np.size(task))
+    return namespace(ids).broadcast_to(ids, (size,))
 
 
 def point_mass(task: Any, names: tuple[str, ...] | None, num_tasks: int) -> Float[Array, " task"]:

@@ -7,13 +7,21 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from .._arguments.limits import kind_of
 from .._arguments.ours import is_foreign
 from .._arguments.tables import Table, is_traced, namespace, on_device
 from .._execution.options import Execution
-from .._language.language import Language, require_possible
+from .._language.language import (
+    Language,
+    TaskIds,
+    require_own_tasks,
+    require_possible,
+    task_of_each,
+)
+from .._language.masks import Where, counted_rows
 from .._numerics.logspace import float_dtype, log_normalize
 from .._text.labelled import require_same_tokens
-from .._text.tokens import PAD, Tokens, as_batch, as_tokens
+from .._text.tokens import Tokens, as_batch, as_tokens
 from .._text.vocabulary import Text
 from . import foreign
 from .parts import in_parts
@@ -58,7 +66,8 @@ class Divergence(NamedTuple):
 
     nats: Float[Array, "*batch time+1"]
     mask: Bool[Array, "*batch time+1"]
-    """False over padding, after `eos`, and where the reference has ruled the text out."""
+    """False over padding, after `eos`, outside `where`, and where the reference has ruled the
+    text out."""
     impossible: Bool[Array, "*batch time+1"]
     """The rows of the texts that the reference has ruled out, which have no divergence."""
     outside: Float[Array, "*batch time+1"] | None
@@ -87,7 +96,13 @@ class Divergence(NamedTuple):
 
 
 def kl(
-    reference: Predictor, predictor: Predictor, tokens: Text, *, throw: bool = True
+    reference: Predictor,
+    predictor: Predictor,
+    tokens: Text,
+    *,
+    where: Where = None,
+    task: TaskIds | None = None,
+    throw: bool = True,
 ) -> Divergence:
     """How far a predictor is from a reference, after every prefix of some texts.
 
@@ -103,6 +118,9 @@ def kl(
         reference: The predictor that is taken as right, usually a `Language`.
         predictor: The one that is measured.
         tokens: Texts, in any form that `Language.encode` takes.
+        where: Which tokens count: "answers", "responses", or a function from tokens to booleans of
+            the same shape. Token t goes with row t, and the row after the last token is left out.
+        task: The task to tell the reference, which must be a `Language`, or one for each text.
         throw: Whether impossible input is an error, or is marked with NaN.
 
     Returns:
@@ -124,27 +142,38 @@ def kl(
     *batch, time = ids.shape
     texts = ids.reshape(math.prod(batch), time)
 
-    def compare(part: Tokens) -> Divergence:
-        log_p = predictions(reference, part, None, run=run)
+    chosen = counted_rows(where, ids, next(iter(languages), None)).reshape(len(texts), time + 1)
+    if task is not None and not isinstance(reference, Language):
+        raise TypeError(f"task= is told to the reference, and {kind_of(reference)} has no tasks.")
+    told: Any = None if task is None else task_of_each(languages[0], task, ids)
+
+    def compare(rows: Any) -> tuple[Divergence, Any]:
+        part = texts[rows]
+        if told is None:
+            log_p = predictions(reference, part, None, run=run)
+        else:
+            log_p = languages[0].next_log_probs(part, task=told[rows], throw=False)
+            log_p = namespace(log_p).asarray(log_p)
         log_q = predictions(predictor, part, log_p.shape[-1], run=run)
         xp = namespace(part, log_p, log_q)
-        real = xp.concatenate([xp.ones((len(part), 1), bool), part != PAD], axis=-1)
         if isinstance(predictor, Language):
             log_q = xp.where(xp.isnan(log_q), -np.inf, log_q)
-        impossible = real & xp.isnan(log_p).any(axis=-1)
-        mask = real & ~impossible & (log_p > -np.inf).any(axis=-1)
+        ruled_out = xp.isnan(log_p).any(axis=-1)
+        mask = chosen[rows] & ~ruled_out & (log_p > -np.inf).any(axis=-1)
         outside = mass_outside(part, reference, predictor)
-        fields: Any = relative_entropy(log_p, log_q), mask, impossible, outside
-        return Divergence(*fields)  # Known parts stay on the host until they are joined.
+        fields: Any = relative_entropy(log_p, log_q), mask, chosen[rows] & ruled_out, outside
+        return Divergence(*fields), ruled_out  # Known parts stay on the host until they are joined.
 
-    if is_traced((texts, reference, predictor)):
-        result = compare(texts)
+    if is_traced((texts, reference, predictor, chosen, told)):
+        found = compare(slice(None))
     else:  # Two laws for each row, and what it takes to compare them.
         size = 8 * (time + 1) * (languages[0].vocab_size if languages else 1)
-        result = in_parts(lambda rows: compare(texts[rows]), len(texts), run.room // size)
-    result = jax.tree.map(lambda x: x.reshape(*batch, time + 1), result)
-    if throw and isinstance(reference, Language):
-        require_possible(reference, ~result.impossible.any(axis=-1), ids)
+        found = in_parts(compare, len(texts), run.room // size)
+    result, ruled_out = jax.tree.map(lambda x: x.reshape(*batch, time + 1), found)
+    if throw and task is not None:
+        require_own_tasks(languages[0], ruled_out, ids, task)
+    elif throw and isinstance(reference, Language):
+        require_possible(reference, ~ruled_out.any(axis=-1), ids)
     return jax.tree.map(on_device, result)
 
 

@@ -50,6 +50,15 @@ class TaskBlock(NamedTuple):
             raise TypeError(f"{name} must return a Solver, but gave {kind_of(solver)}.")
         return solver.fallback() if self.attempt == "careful" else solver
 
+    def only(self, task: Int[Array, ""]) -> "TaskBlock":
+        """With all the prior on this task, or none if it is not one of this block's."""
+        ids, process = jnp.arange(len(self.log_prior), dtype=jnp.int32), self.process
+        nearest = jnp.clip(task, 0, len(ids) - 1)[None]
+        if (alone := process.subfamily(nearest)) is not None:
+            ids, process = nearest, alone
+        log_prior = jnp.where(ids == task, 0.0, -jnp.inf).astype(self.log_prior.dtype)
+        return self._replace(process=process, log_prior=log_prior)
+
     def tiling(self, want: Want, length: int, kept: int = 0) -> Tiling:
         """`kept` is what the work holds for a row and a task, beside what its solver does."""
         found = []

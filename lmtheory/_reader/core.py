@@ -34,6 +34,8 @@ class Core(Module):
     """How many copies of the program share the memory budget."""
     widened_for: np.dtype | None = eqx.field(static=True, default=None, kw_only=True)
     """The caller's precision, if the program turns its float32 arrays into float64."""
+    told: Int[Array, ""] | None = eqx.field(default=None, kw_only=True)
+    """The one task, if the reader is told it. Only its predictions may then be asked for."""
 
     def screened(self, rows: Any, read: Any = 0) -> tuple[Steps, Bool[Array, "batch prefix"]]:
         """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
@@ -105,10 +107,12 @@ class Core(Module):
         execution = self.execution._replace(
             memory_budget=-(-self.execution.memory_budget // self.threads)
         )
-        each = zip(processes, jnp.split(log_prior, np.cumsum(sizes[:-1])), placements, strict=True)
-        return [
-            [TaskBlock(x, own, execution, where, self.attempt, length) for x, own, where in each]
-        ]
+        firsts = np.cumsum([0, *sizes[:-1]]).tolist()
+        each = zip(processes, jnp.split(log_prior, firsts[1:]), placements, strict=True)
+        blocks = [TaskBlock(x, own, execution, at, self.attempt, length) for x, own, at in each]
+        if self.told is not None:
+            blocks = [x.only(self.told - first) for x, first in zip(blocks, firsts, strict=True)]
+        return [blocks]
 
     def blocks(self, length: int | None) -> list[TaskBlock]:
         return [block for group in self.groups(length) for block in group]

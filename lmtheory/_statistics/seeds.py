@@ -128,9 +128,9 @@ def _size(table: Columns) -> int:
 
 def _shared(name: str, values: list[np.ndarray]) -> np.ndarray:
     for x in values:
-        if x.dtype.kind != "f" and (x != x[0]).any():
+        if x.dtype.kind != "f" and (x != x[:1]).any():
             raise ValueError(
                 f"The column {quote(name)} holds no numbers to average, and differs between rows "
                 "that are matched. Add it to by=, or leave it out."
             )
-    return np.array([x[0] for x in values])
+    return np.concatenate([x[:1] for x in values])

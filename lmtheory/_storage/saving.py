@@ -168,7 +168,8 @@ class _Listed(Format):
             raise TypeError("Traced tables have no values to save. Call save outside jit and grad.")
         thing = lawful(thing) if isinstance(thing, Lawful) else thing  # It may have been trained.
         optional, parts = (_read(thing, _in_file(x)) for x in (self.optional, self.parts))
-        settings = _read(thing, self.settings) | {k: x for k, x in optional.items() if x}
+        settings = _read(thing, self.settings)
+        settings |= {k: x for k, x in optional.items() if x or x == 0}
         tables = _read(thing, {name: name for name in (*self.logs, *self.arrays)})
         for name in (name for name, x in tables.items() if callable(x)):
             name = name.removeprefix("log_")

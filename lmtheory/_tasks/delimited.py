@@ -40,6 +40,7 @@ from .segments import DelimitedState, Segments
     settings=["every", "token"],
     logs=["log_rate", "log_carry", "log_kinds"],
     parts=["tasks"],
+    optional=["query_length"],
 )
 @final
 class Delimited(AbstractBuiltInTasks):
@@ -59,6 +60,8 @@ class Delimited(AbstractBuiltInTasks):
             position alone, so this needs `every`; elsewhere the id is an ordinary token.
         kinds: For several delimiter tokens, such as ";" and "|", the chance of each wherever one
             falls. They take the next free ids, and all reset alike.
+        query_length: With `every`, the tokens of an example that come before its steps and its
+            answer. It tells `where="responses"` where they start, and does not change the law.
     """
 
     tasks: AbstractTasks
@@ -69,6 +72,7 @@ class Delimited(AbstractBuiltInTasks):
     every: int | None = eqx.field(static=True)
     token: int = eqx.field(static=True)
     log_kinds: Float[Array, " kind"] | None = eqx.field(default=None, metadata=LAWS)
+    query_length: int | None = eqx.field(static=True, default=None)
 
     def __init__(
         self,
@@ -79,12 +83,16 @@ class Delimited(AbstractBuiltInTasks):
         carry: ArrayLike = 0.0,
         token: int | None = None,
         kinds: TableLike | None = None,
+        query_length: int | None = None,
     ) -> None:
         check_tasks(tasks)
         if (every is None) == (rate is None):
             raise ValueError("Give exactly one of every= and rate=.")
         self.tasks = tasks
         self.every = None if every is None else count(every, "every", 1)
+        self.query_length = None if query_length is None else count(query_length, "query_length")
+        if self.query_length is not None and self.query_length >= (self.every or 0):
+            raise ValueError("query_length needs every=, and must be below it, to leave an answer.")
         self.log_rate = None if rate is None else log_coin(probability(rate, "rate"))
         share = probability(carry, "carry")
         self.log_carry = None if namespace(share) is np and share == 0 else log_coin(share)
@@ -109,11 +117,17 @@ class Delimited(AbstractBuiltInTasks):
 
     @classmethod
     def from_saved(
-        cls, tasks: Any, every: int | None, token: int, kinds: Any = None, **coins: SavedLogs
+        cls,
+        tasks: Any,
+        every: int | None,
+        token: int,
+        kinds: Any = None,
+        query_length: int | None = None,
+        **coins: SavedLogs,
     ) -> "Delimited":
         check_tasks(tasks)
         added = token == tasks.vocab_size
-        some: dict[str, Any] = dict.fromkeys(coins, 0.5)
+        some: dict[str, Any] = dict.fromkeys(coins, 0.5) | {"query_length": query_length}
         outline = cls(tasks, every=every, token=None if added else token, kinds=kinds, **some)
         return replaced(outline, **{f"log_{k}": log_table(x, k, side=2) for k, x in coins.items()})
 
@@ -136,12 +150,14 @@ class Delimited(AbstractBuiltInTasks):
         return jnp.zeros(()) if log_carry is None else jnp.exp(log_carry[1])
 
     def text_structure(self) -> TextStructure:
+        query = self.query_length
         return TextStructure(
             delimiter=self.token,
             kinds=self._kinds,
             every=self.every,
             reserved=self.token == self.tasks.vocab_size,
             resets=self.log_carry is None,
+            lengths=None if query is None else (query, (self.every or 0) - query - 1, 1),
         )
 
     def initial_state(self) -> DelimitedState:

@@ -75,7 +75,9 @@ class UnionTasks(AbstractBuiltInTasks):
     def text_structure(self) -> TextStructure:
         each = [family.text_structure() for family in self.families]
         longest = min((x.max_length for x in each if x.max_length is not None), default=None)
-        first, *rest = (dataclasses.replace(x, resets=False, max_length=longest) for x in each)
+        lengths = each[0].lengths if len({x.lengths for x in each}) == 1 else ()
+        shared = {"resets": False, "max_length": longest, "lengths": lengths}
+        first, *rest = (dataclasses.replace(x, **shared) for x in each)
         if any(other != first for other in rest):
             return TextStructure(max_length=longest)
         # The families may give a delimiter different chances, and then it is evidence.

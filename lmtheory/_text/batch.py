@@ -45,6 +45,13 @@ class Batch:
         elif not traced and size < row_bucket(size):
             self.tokens = np.asarray(self.tokens)[filled(np.arange(size))]
 
+    @staticmethod
+    def beside(values: Any, tokens: Any) -> Any:
+        """One value for each text of the flat batch, with as many rows as its padded `tokens`."""
+        if len(values) == len(tokens):
+            return values
+        return values[filled(np.arange(len(values)))] if len(values) else np.zeros(1, values.dtype)
+
     def per_sequence(self, results: T) -> T:
         """From `[batch, ...]` to `[*shape, ...]`."""
         return jax.tree.map(lambda leaf: trimmed(leaf, self.shape, leaf.shape[1:]), results)

@@ -56,7 +56,9 @@ def rows_where(table: Mapping[str, Any], **where: Any) -> Columns:
     for name, value in where.items():
         if value not in (values := distinct(table, name)):
             raise ValueError(f"No row has {name} = {value!r}. The table has {values}.")
-    rows = np.all([column_of(table, name) == value for name, value in where.items()], axis=0)
+    # A tuple, as a sweep's setting may be, is one value and not a row of them.
+    cells = {k: np.fromiter([x], object) if isinstance(x, tuple) else x for k, x in where.items()}
+    rows = np.all([column_of(table, name) == value for name, value in cells.items()], axis=0)
     return {name: np.asarray(column)[rows] for name, column in table.items()}
 
 

@@ -9,7 +9,7 @@ from .. import nn, zoo
 from .._drawing.simplex import simplex
 from .._drawing.style import Axes
 from .._text.columns import Columns, combine, numbers_of, rows_where
-from ._report import Experiment, Result, Section, figure
+from ._report import Experiment, Result, Section, figure, runs_note, spread
 from ._training import trained
 
 
@@ -62,7 +62,7 @@ def draw(
     Returns:
         The axes.
     """
-    rows = rows_where(table, model=model or "trained")
+    rows = rows_where(table, model=model or "trained", **({"run": 0} if "run" in table else {}))
     read, exact = (
         np.column_stack([numbers_of(rows, f"{source}_{state}") for state in range(3)])
         for source in ("read", "exact")
@@ -72,33 +72,44 @@ def draw(
 
 EXPERIMENTS = [
     Experiment(
-        belief_probe, draw, quick={"steps": 300}, full={"num": 10_000, "steps": 4000}, cost=1
+        belief_probe,
+        draw,
+        quick={"steps": 300},
+        full={"num": 10_000, "steps": 4000},
+        cost=1,
+        over_seeds=lambda tables: combine("run", dict(enumerate(tables))),
     )
 ]
 
 
 def section(result: Result) -> Section:
-    before, after = (rows_where(result.table, model=name) for name in ("untrained", "trained"))
+    def scores(column: str, model: str = "trained") -> np.ndarray:
+        """One for each run."""
+        rows = rows_where(result.table, model=model)
+        return rows[column][np.unique(rows.get("run", [0]), return_index=True)[1]]
+
+    after, before, law = scores("r2"), scores("r2", "untrained"), scores("next_token_r2")
     return Section(
         "Beliefs in the residual stream",
         "The exact beliefs of the Mess3 process form a fractal, which Shai et al. (2024) expect to "
         "be an affine function of a trained transformer's activations.",
-        f"An affine map reads {after['r2'][0]:.1%} of the beliefs' variance off the trained model, "
-        f"but {before['r2'][0]:.1%} off an untrained one and "
-        f"{after['next_token_r2'][0]:.1%} off the exact next-token law, which are the baselines.",
+        f"An affine map reads {after.mean():.1%} of the beliefs' variance off the trained model, "
+        f"but {before.mean():.1%} off an untrained one and "
+        f"{law.mean():.1%} off the exact next-token law, which are the baselines.",
         f"The model takes {result.settings['steps']:,} steps. The map reads its last residual "
         f"stream, and is scored on held-out prefixes of {result.settings['num']:,} sequences. "
         "Each point is a position, coloured by its exact belief. The next-token law of Mess3 "
-        "determines the belief, so any good predictor must carry it in some form.",
+        "determines the belief, so any good predictor must carry it in some form. "
+        f"{runs_note(result.runs)} The figures show the first.",
         [
             result.chart("The exact beliefs.", model=None),
             result.chart("Read from the trained model.", model="trained"),
             result.chart("Read from the model before training.", model="untrained"),
         ],
         figures={
-            "Variance explained, trained": f"{after['r2'][0]:.2%}",
-            "Untrained": f"{before['r2'][0]:.2%}",
-            "From the exact next-token law": f"{after['next_token_r2'][0]:.2%}",
-            "Trained, with the beliefs shuffled": f"{after['shuffled_r2'][0]:.2%}",
+            "Share of the variance explained, trained": spread(after, 4),
+            "Untrained": spread(before, 4),
+            "From the exact next-token law": spread(law, 4),
+            "Trained, with the beliefs shuffled": spread(scores("shuffled_r2"), 4),
         },
     )

@@ -13,7 +13,7 @@ from .._statistics.intervals import with_intervals
 from .._tasks.dirichlet import DirichletTasks
 from .._tasks.switching import SwitchingTasks
 from .._text.columns import Columns, combine, rows_where
-from ._report import Experiment, Result, Section, figure, lines
+from ._report import Experiment, Result, Section, averaged, figure, lines
 from ._training import trained
 
 
@@ -103,7 +103,15 @@ def draw(
     return lines(rows, "value", label, x=("tokens", "tokens read"), by="curve", ax=ax)
 
 
-EXPERIMENTS = [Experiment(order_and_switch, draw, full={"num": 4096, "steps": 2000}, cost=2)]
+EXPERIMENTS = [
+    Experiment(
+        order_and_switch,
+        draw,
+        full={"num": 4096, "steps": 2000},
+        cost=2,
+        over_seeds=averaged("measure", "curve", "tokens"),
+    )
+]
 
 
 def section(result: Result) -> Section:
@@ -131,8 +139,8 @@ def section(result: Result) -> Section:
         "in hindsight.",
         f"The texts have {settings['length']} tokens of 4 kinds, and each point is a mean over "
         f"{settings['num']:,} of them, or over a third of them for one order. A switch counts as "
-        "noticed where the mean belief passes 1/2. Each transformer is trained once, for "
-        f"{settings['steps']:,} steps.",
+        "noticed where the mean belief passes 1/2. Each transformer is trained for "
+        f"{settings['steps']:,} steps. {result.seeds_note}",
         [
             result.chart("A new chain in every text: the posterior of its order."),
             result.chart("The loss on those texts.", measure="order loss"),

@@ -14,7 +14,7 @@ from .._predictors.dirichlet import DirichletPredictor
 from .._predictors.predictor import kl
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, distinct, rows_where
-from ._report import ONE_SEED, Experiment, Result, Section, figure, lines
+from ._report import Experiment, Result, Section, averaged, figure, lines
 from ._training import trained
 
 
@@ -90,6 +90,7 @@ EXPERIMENTS = [
         quick={"pools": (2, 8, 128), "steps": 300},
         full={"pools": (2, 4, 8, 16, 32, 64, 128, 256), "num": 4096, "steps": 3000},
         cost=1,
+        over_seeds=averaged("pool", "chains", "reader"),
     )
 ]
 
@@ -120,7 +121,8 @@ def section(result: Result) -> Section:
         f"{counting('fresh')}.",
         f"The chains have {settings['vocab_size']} tokens, and each point is a mean over "
         f"{settings['num']:,} texts of {settings['length']}. Every model has the same size and "
-        f"{settings['steps']:,} steps, so the crossing also depends on that budget. {ONE_SEED}",
+        f"{settings['steps']:,} steps, so the crossing also depends on that budget. "
+        f"{result.seeds_note}",
         [
             result.chart(f"KL from each reader to the model, on {x} chains.", chains=x)
             for x in ("seen", "fresh")

@@ -10,7 +10,7 @@ from .._arguments.limits import count, counts
 from .._drawing.style import Axes
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine
-from ._report import Experiment, Result, Section, figure, lines
+from ._report import Experiment, Result, Section, averaged, figure, lines
 from ._training import trained
 
 
@@ -103,7 +103,13 @@ EXPERIMENTS = [
         draw_ambiguity,
         full={"demonstrations": (0, 1, 2, 3, 4, 6, 8), "num": 40_000},
     ),
-    Experiment(loss_split, draw_loss, full={"length": 64, "num": 10_000, "steps": 3000}, cost=1),
+    Experiment(
+        loss_split,
+        draw_loss,
+        full={"length": 64, "num": 10_000, "steps": 3000},
+        cost=1,
+        over_seeds=averaged("tokens"),
+    ),
 ]
 
 
@@ -120,7 +126,8 @@ def section(ambiguity: Result, loss: Result) -> Section:
         f"After {most} demonstrations, the ambiguity is {at('measured', 'every step')} with every "
         f"step shown, and {at('measured', 'answer only')} with the answers only.",
         "The first figure composes three maps modulo 7, with every path equally likely. The second "
-        f"has 8 chains on 4 tokens, and a model trained for {loss.settings['steps']:,} steps.",
+        f"has 8 chains on 4 tokens, and a model trained for {loss.settings['steps']:,} steps. "
+        f"{loss.seeds_note}",
         [
             ambiguity.chart("The ambiguity of sampled prompts, and bounds that need no sample."),
             loss.chart("The loss beyond that of a reader who is told the task."),

@@ -11,7 +11,7 @@ from .._arguments.limits import choice, counts
 from .._drawing.style import Axes
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, distinct, rows_where
-from ._report import Experiment, Result, Section, figure, lines
+from ._report import Experiment, Result, Section, averaged, figure, lines
 from ._training import DEFAULTS
 
 _SETTINGS = {  # The dimension and the points, the model, and the batch.
@@ -99,6 +99,7 @@ EXPERIMENTS = [
         draw,
         full={"pools": (2, 4, 8, 16, 32, 64, 128, 256), "steps": 2000, "num": 4096},
         cost=2,
+        over_seeds=averaged("pool", "tasks", "reader"),
     )
 ]
 
@@ -118,8 +119,9 @@ def section(result: Result) -> Section:
         "On fresh tasks, the model is nearer to ridge than to the pool's reader for "
         + (f"these pool sizes: {', '.join(ridge)}." if ridge else "no pool."),
         "The tasks have 3 dimensions, a prompt has 8 points, and the noise has a deviation of 0.5. "
-        "The model has two blocks, and is trained once for each pool, on the posterior mean. The "
-        "threshold grows with the model and its training: theirs lies between 2^14 and 2^15.",
+        "The model has two blocks, and is trained for each pool, on the posterior mean. The "
+        "threshold grows with the model and its training: theirs lies between 2^14 and 2^15. "
+        f"{result.seeds_note}",
         [
             result.chart(f"The squared distance from each reader, on {x} tasks.", tasks=x)
             for x in ("seen", "fresh")

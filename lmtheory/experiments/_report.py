@@ -13,10 +13,10 @@ import numpy as np
 
 from .._drawing.curves import curves
 from .._drawing.style import Axes
+from .._statistics.seeds import across_seeds
 from .._text.columns import Columns, MissingColumn, numbers_of, rows_where
 
 ERROR = "mean error in probability"
-ONE_SEED = "Each model is trained once, so the bands leave out the spread over training runs."
 
 P = ParamSpec("P")
 
@@ -30,6 +30,13 @@ class Experiment(NamedTuple):
     """What `--full` changes in them instead."""
     cost: int = 0
     """From 0 for the shortest to 4. The longest start first, so that workers finish together."""
+    over_seeds: Callable[[list[Columns]], Columns] | None = None
+    """For a run that trains each model once: how `--full` joins the tables of several seeds."""
+
+
+def averaged(*settings: str) -> Callable[[list[Columns]], Columns]:
+    """The mean over the seeds with their range, for rows that these columns name."""
+    return functools.partial(across_seeds, by=settings)
 
 
 class Result(NamedTuple):
@@ -37,6 +44,16 @@ class Result(NamedTuple):
     settings: dict[str, Any]
     table: Columns
     seconds: float
+    runs: int = 1
+    """The number of seeds behind the table, which count up from that of the settings."""
+
+    @property
+    def seeds_note(self) -> str:
+        if self.runs == 1:
+            return (
+                "Each model is trained once, so the bands leave out the spread over training runs."
+            )
+        return f"Where a model is trained, a band is the range of {self.runs} seeds round the mean."
 
     @property
     def call(self) -> str:

@@ -17,7 +17,7 @@ from .._predictors.predictor import Predictor
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, rows_where
 from .._text.tokens import pad_to
-from ._report import ERROR, ONE_SEED, Experiment, Result, Section, accuracy_at, figure, lines
+from ._report import ERROR, Experiment, Result, Section, accuracy_at, averaged, figure, lines
 from ._steps import composed_paths
 from ._training import trained
 
@@ -154,8 +154,21 @@ def draw_chain(table: Columns, *, leak: float | None = None, ax: "Axes | None" =
 _BOTH = "Bayes reader", "transformer"
 _FULL = {"num": 10_000, "steps": 4000}
 EXPERIMENTS = [
-    Experiment(trained_few_shot, draw_few_shot, quick={"steps": 300}, full=_FULL, cost=1),
-    Experiment(trained_chain_of_thought, draw_chain, full=_FULL, cost=3),
+    Experiment(
+        trained_few_shot,
+        draw_few_shot,
+        quick={"steps": 300},
+        full=_FULL,
+        cost=1,
+        over_seeds=averaged("predictor", "demonstrations"),
+    ),
+    Experiment(
+        trained_chain_of_thought,
+        draw_chain,
+        full=_FULL,
+        cost=3,
+        over_seeds=averaged("leak", "predictor", "demonstrations"),
+    ),
 ]
 
 
@@ -176,7 +189,7 @@ def section(few: Result, chain: Result) -> Section:
         "Transformers of two blocks are trained on the reader's own laws, with "
         f"{few.settings['steps']:,} updates for the {few.settings['num']:,} few-shot prompts and "
         f"{chain.settings['steps']:,} for the {chain.settings['num']:,} chains, whose steps each "
-        f"predictor writes greedily. {ONE_SEED}",
+        f"predictor writes greedily. {few.seeds_note}",
         [
             few.chart("Few-shot prompts: the largest gap from the true task's law.", y="error"),
             few.chart("Few-shot prompts: KL from the reader to the transformer.", y="kl"),

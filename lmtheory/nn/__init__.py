@@ -1,4 +1,4 @@
-"""Transformers: the paper's architecture, built by hand or trained against the exact answer."""
+"""Models to hold against the exact answer: trained, or built by hand as the paper does."""
 
 from ._construction.contextual import ContextualMapping
 from ._construction.interpolate import interpolate
@@ -19,6 +19,7 @@ from ._inspection.steering import Steering, steer
 from ._models.boltzmann import boltzmann
 from ._models.export import to_tokenizer, to_transformers
 from ._models.layers import Attention, Block, FeedForward
+from ._models.recurrent import Recurrent
 from ._models.transformer import Transformer
 from ._training.result import Training, TrainingDiverged
 from ._training.train import train
@@ -34,6 +35,7 @@ __all__ = [
     "MemorizationError",
     "PaperMapping",
     "Probe",
+    "Recurrent",
     "Separation",
     "Steering",
     "Tokenwise",

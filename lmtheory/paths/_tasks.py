@@ -82,7 +82,9 @@ class PathTasks(AbstractBuiltInTasks):
     def text_structure(self) -> TextStructure:
         inner = [family.text_structure() for family in self.roles.families]
         resets = all(each.resets and each.is_delimiter(self.delimiter) for each in inner)
-        return TextStructure(delimiter=self.delimiter, every=self.every, resets=resets)
+        return TextStructure(
+            delimiter=self.delimiter, every=self.every, resets=resets, lengths=self.lengths
+        )
 
     def labels(self, time: int) -> Int[np.ndarray, " time"]:
         """The role of each position of a document."""
@@ -219,7 +221,10 @@ class HiddenPathTasks(AbstractBuiltInTasks):
         return self.table.every
 
     def text_structure(self) -> TextStructure:
-        return dataclasses.replace(self.table.text_structure(), shown_steps=self.shown_steps)
+        query, *steps = self.full.lengths
+        lengths = query, *(steps[step] for step in self.shown_steps)
+        structure = self.table.text_structure()
+        return dataclasses.replace(structure, shown_steps=self.shown_steps, lengths=lengths)
 
     def initial_state(self) -> Any:
         return self.table.initial_state()

@@ -14,8 +14,8 @@ from .._predictors.foreign import shape_of
 from ..nn._models.layers import Matmul
 from ..nn._training.causality import cut_points, require_unmoved
 from ..nn._training.data import Data, Measure, in_batches, in_halves
+from ..nn._training.feed import training_data
 from ..nn._training.optimizer import widened
-from ..nn._training.train import training_data
 from ._prior import AbstractRegressionPrior
 from ._transformer import Transformer, guesses, pairs
 
@@ -50,7 +50,10 @@ class _Prompts(Data):
         length: int | None,
         batch_size: int,
         targets: str,
+        where: Any,
     ) -> None:
+        if where is not None:
+            raise TypeError("where selects tokens, and regression has none. Every y is an answer.")
         if reference is not None and not isinstance(reference, AbstractRegressionPrior):
             raise TypeError("For regression, reference must be a prior of lt.regression.")
         if not _predicts(model):

@@ -75,7 +75,10 @@ def write_report(
     )
     environment.filters["base64_svg"] = image or _base64_svg
     page = environment.get_template("page.html").render(sections=sections, results=results, run=run)
-    each = {x.experiment: {"settings": x.settings, "seconds": round(x.seconds, 1)} for x in results}
+    each = {
+        x.experiment: {"settings": x.settings, "runs": x.runs, "seconds": round(x.seconds, 1)}
+        for x in results
+    }
     files = {
         # The record goes first, so that `check_folder` knows the rest after a crash.
         "run.json": json.dumps(run | {"experiments": each}, indent=2),

@@ -15,10 +15,16 @@ EXPERIMENTS: dict[str, Experiment] = {
 }
 QUICK = {name: x.quick for name, x in EXPERIMENTS.items()}
 FULL = {name: x.full for name, x in EXPERIMENTS.items()}
+FULL_SEEDS = 3
 
 
-def settings(experiment: str, seed: int, full: bool) -> dict[str, Any]:
-    """All of an experiment's arguments."""
+def settings(experiment: str, seed: int, full: bool) -> list[dict[str, Any]]:
+    """All of an experiment's arguments, for each of its seeds."""
     parameters = inspect.signature(EXPERIMENTS[experiment].run).parameters
-    chosen = {"seed": seed, **(FULL if full else QUICK).get(experiment, {})}
-    return {name: chosen.get(name, each.default) for name, each in parameters.items()}
+    seeds, sizes = (
+        FULL_SEEDS if full and EXPERIMENTS[experiment].over_seeds else 1,
+        FULL if full else QUICK,
+    )
+    # Two reports with different seeds share none.
+    chosen = ({"seed": seeds * seed + i, **sizes.get(experiment, {})} for i in range(seeds))
+    return [{name: x.get(name, y.default) for name, y in parameters.items()} for x in chosen]

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from ..._arguments.limits import count, counts, require
+from ..._arguments.limits import count, counts
 from ..._arguments.module import Module
 from ..._arguments.ours import built_in
 from ..._arguments.tables import TableLike
@@ -21,20 +21,18 @@ from ..._numerics.arrays import in_pieces
 from ..._text.tokens import Tokens, lengths
 from .._models import sites as _sites
 from .._models.forward import checked_ids
+from .._models.model import AbstractModel, require_model, texts_at_once
 from .._models.sites import AnyLength, Edits
-from .._models.transformer import Transformer, texts_at_once
 
 T = TypeVar("T")
 
 
 @runtime_checkable
 class _Editable(Protocol):
-    """A transformer of `lt.nn` or of `lt.regression`, which this layer cannot import."""
+    """A model of `lt.nn` or of `lt.regression`, which this layer cannot import."""
 
     @property
     def sites(self) -> tuple[str, ...]: ...
-    @property
-    def heads(self) -> int: ...
 
 
 @built_in
@@ -89,14 +87,14 @@ def predict_edited(model: Any, edits: Edits, x: Any, y: Any, mask: Any) -> Any:
     raise TypeError("predict is for a model of lt.regression. For text, call next_log_probs.")
 
 
-def _log_probs(model: Transformer, tokens: Array, log_probs: Array, cache: Any) -> Array:
+def _log_probs(model: AbstractModel, tokens: Array, log_probs: Array, cache: Any) -> Array:
     return log_probs
 
 
 def from_pass(
-    model: Transformer | Edited,
+    model: AbstractModel | Edited,
     tokens: TableLike,
-    read: Callable[[Transformer, Array, Array, dict[str, Array]], T],
+    read: Callable[[Any, Array, Array, dict[str, Array]], T],
 ) -> T:
     """`read(plain model, tokens, log-probabilities, cache)`, which keeps the batch axes."""
     plain, edits = unedited(model)
@@ -111,7 +109,7 @@ def from_pass(
 
 @compiled
 def _from_pass(
-    model: Transformer, edits: Edits, tokens: Tokens, read: Callable[..., T], at_once: int | None
+    model: AbstractModel, edits: Edits, tokens: Tokens, read: Callable[..., T], at_once: int | None
 ) -> T:
     def of(tokens: Any) -> T:
         with jax.default_matmul_precision("highest"):
@@ -129,7 +127,7 @@ def edited(model: Any, edits: Edits) -> Edited:
     """A model with some activations changed in every pass, to hand to any evaluation or check.
 
     Args:
-        model: A transformer of `lt.nn` or `lt.regression`. If it is edited already, the new edits
+        model: A model of `lt.nn` or `lt.regression`. If it is edited already, the new edits
             follow the old.
         edits: As in `Transformer.run`. They are compiled, so they must be pure JAX functions, and
             should index from the right, as evaluations choose their own batch shapes.
@@ -170,7 +168,8 @@ def ablated(model: Any, block: int, head: int | Sequence[int]) -> Edited:
         # True
         ```
     """
-    plain = _plain(model)
+    plain: Any = _plain(model)
+    require_heads(plain)
     sites = [site for site in plain.sites if site.endswith(".z")]
     silent = np.zeros((len(sites), plain.heads), bool)
     block = count(block, "block")
@@ -199,14 +198,24 @@ def _composed(first: Callable[[Array], Any], then: Callable[[Array], Any], x: Ar
     return then(first(x))
 
 
+def require_heads(model: _Editable) -> None:
+    if _sites.is_recurrent(model.sites):
+        raise TypeError(
+            "A Recurrent has no attention heads. Read or edit its sites, such as blocks.0.state, "
+            "with run, edited or patch."
+        )
+
+
 def _plain(model: Any) -> _Editable:
     plain = model.model if isinstance(model, Edited) else model
     if not isinstance(plain, _Editable):
-        raise TypeError(f"model must be a Transformer, not a {type(plain).__name__}.")
+        raise TypeError(
+            f"model must be a Transformer or a Recurrent, not a {type(plain).__name__}."
+        )
     return plain
 
 
-def unedited(model: Transformer | Edited) -> tuple[Transformer, Edits]:
+def unedited(model: AbstractModel | Edited) -> tuple[AbstractModel, Edits]:
     plain, edits = (model.model, model.edits) if isinstance(model, Edited) else (model, {})
-    require(plain, Transformer, "model")
+    require_model(plain)
     return plain, edits

@@ -1,7 +1,7 @@
 """Reading a model's activations: what each head attends to, and what each part predicts."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -11,8 +11,9 @@ from ..._arguments.tables import TableLike, namespace, on_device
 from ..._text.tokens import PAD, Tokens
 from .._models.forward import checked_ids, read_out
 from .._models.layers import inverse_size, spread
-from .._models.transformer import Transformer, streams
-from .editing import Edited, from_pass, unedited
+from .._models.model import AbstractModel, streams
+from .._models.transformer import Transformer
+from .editing import Edited, from_pass, require_heads, unedited
 
 
 class HeadScores(NamedTuple):
@@ -47,6 +48,7 @@ def head_scores(model: Transformer | Edited, tokens: TableLike) -> HeadScores:
         # (2, 4)
         ```
     """
+    require_heads(unedited(model)[0])
     found = from_pass(model, tokens, _attention_to_places)
     xp = namespace(found)
     totals, places = (xp.sum(xp.asarray(x).reshape(-1, *x.shape[-3:]), axis=0) for x in found)
@@ -73,7 +75,7 @@ def _attention_to_places(
 
 
 def logit_lens(
-    model: Transformer | Edited, tokens: TableLike
+    model: AbstractModel | Edited, tokens: TableLike
 ) -> Float[Array, "*batch depth+1 time+1 vocab"]:
     """What the model would predict if it stopped before its first block, or after each.
 
@@ -88,7 +90,7 @@ def logit_lens(
     return from_pass(model, _checked(model, tokens, lambda plain: plain.depth + 1), _lens)
 
 
-def _lens(model: Transformer, tokens: Array, log_probs: Array, cache: dict[str, Array]) -> Array:
+def _lens(model: AbstractModel, tokens: Array, log_probs: Array, cache: dict[str, Array]) -> Array:
     return read_out(model, jnp.stack([cache[site] for site in streams(model)], axis=-3))
 
 
@@ -105,6 +107,7 @@ def head_contributions(
         Each head's output, scaled as the last norm scales the whole stream, and unembedded. With
         the same for the embedding and the feed-forward layers, they add up to the logits.
     """
+    require_heads(unedited(model)[0])
     ids = _checked(model, tokens, lambda plain: plain.depth * plain.heads)
     return from_pass(model, ids, _contributions)
 
@@ -114,7 +117,10 @@ def _contributions(
 ) -> Array:
     mixed, last = [cache[f"blocks.{i}.z"] for i in range(model.depth)], cache[model.sites[-1]]
     outputs = jnp.stack(
-        [x.attention.output.reshape(model.heads, -1, model.width) for x in model.blocks]
+        [
+            x.attention.output.reshape(model.heads, -1, model.width)
+            for x in model.blocks * model.loops
+        ]
     )
     scale, reading = jnp.ones_like(last[..., :1]), model.unembedding
     if model.output_gain is not None:
@@ -126,7 +132,7 @@ def _contributions(
 
 
 def _checked(
-    model: Transformer | Edited, tokens: TableLike, copies: Callable[[Transformer], int]
+    model: AbstractModel | Edited, tokens: TableLike, copies: Callable[[Any], int]
 ) -> Tokens:
     plain = unedited(model)[0]
     ids = checked_ids(plain, tokens)

@@ -14,14 +14,15 @@ from ..._arguments.tables import Table, is_traced, on_device
 from ..._execution.compiling import compiled
 from ..._execution.options import Execution
 from ..._language.language import Language
+from ..._language.masks import Where, counted_rows
 from ..._numerics.arrays import in_blocks, in_pieces
 from ..._predictors.predictor import predictions, relative_entropy
 from ..._text.tokens import PAD, lengths, repeat_last_row, screen
 from ..._text.vocabulary import Text
 from .._models import sites as _sites
 from .._models.forward import checked_ids, last_stream, read_out
+from .._models.model import AbstractModel, require_model, texts_at_once
 from .._models.sites import Recorder
-from .._models.transformer import Transformer, texts_at_once
 from .._training.data import same_vocabulary
 
 _AT_ONCE = 2**17
@@ -29,7 +30,7 @@ _AT_ONCE = 2**17
 
 
 def patch(
-    model: Transformer,
+    model: AbstractModel,
     clean: Text,
     corrupted: Text,
     site: str,
@@ -37,6 +38,7 @@ def patch(
     *,
     by: Literal["head", "position"] | None = None,
     language: Language | None = None,
+    where: Where = None,
 ) -> Float[Array, "depth place"]:
     """Find where a model keeps what tells two inputs apart, by activation patching.
 
@@ -55,6 +57,7 @@ def patch(
             better restored.
         by: What is patched at a time: by default a head, at a site that has heads.
         language: The language of that exact reader. Rows after its `eos` do not count.
+        where: The tokens of `clean` whose rows count in the default metric, as in `lt.kl`.
 
     Returns:
         The metric for each block, and each head or each of the `time + 1` positions.
@@ -66,11 +69,11 @@ def patch(
         # (2, 4)
         ```
     """
-    require(model, Transformer, "model")
-    if metric is not None and (language is not None or not callable(metric)):
+    require_model(model)
+    if metric is not None and (language is not None or where is not None or not callable(metric)):
         raise TypeError(
             "metric must be a function of the log-probabilities. To measure against a language, "
-            "pass language= and no metric."
+            "or on some tokens alone, pass language= or where= and no metric."
         )
     _sites.require_site(site, [x.rpartition(".")[2] for x in model.sites if ".0." in x])
     head, position = _sites.axes(site)
@@ -90,9 +93,12 @@ def patch(
     batch, time = first.shape[:-1], first.shape[-1]
     if not (texts := math.prod(batch)):
         raise ValueError("There are no texts to patch.")
+    chosen = counted_rows(where, first, language).reshape(texts, time + 1)
     first, second = first.reshape(texts, time), second.reshape(texts, time)
     run = Execution() if language is None else language.execution
-    axis, places = (head, model.heads) if by_head and head else (position, time + 1)
+    axis, places = (
+        (head, model.blocks[0].attention.heads) if by_head and head else (position, time + 1)
+    )
     sweep = _Sweep(site, axis, places, texts_at_once(model, time, run) // 2 or 1)
     laws = (time + 1) * model.vocab_size
     if metric is not None:
@@ -103,7 +109,8 @@ def patch(
     for start in range(0, texts, most):  # The reader's laws are held for so many texts.
         ids = first[start : start + most], second[start : start + most]
         log_p = None if language is None else predictions(language, ids[0], None, throw=True)
-        more = _divergences(model, on_device(ids[0]), on_device(ids[1]), sweep, log_p)
+        real = on_device(chosen[start : start + most])
+        more = _divergences(model, on_device(ids[0]), on_device(ids[1]), real, sweep, log_p)
         nats, rows = nats + more[0], rows + more[1]
     return jnp.asarray(nats / rows)
 
@@ -123,10 +130,14 @@ class _Sweep(NamedTuple):
 
 @compiled
 def _divergences(
-    model: Transformer, clean: Array, corrupted: Array, sweep: _Sweep, log_p: Table | None
+    model: AbstractModel,
+    clean: Array,
+    corrupted: Array,
+    real: Array,
+    sweep: _Sweep,
+    log_p: Table | None,
 ) -> tuple[Float[Array, "depth place"], Float[Array, ""]]:
     """The sum of the KL over the rows that count, and their number."""
-    real = jnp.arange(clean.shape[1] + 1, dtype=jnp.int32)[None] <= lengths(clean)[:, None]
     counted = real if log_p is None else real & jnp.any(log_p > -jnp.inf, axis=-1)
 
     def of(part: tuple) -> Array:
@@ -150,7 +161,7 @@ def _divergences(
 
 @compiled
 def _metrics(
-    model: Transformer,
+    model: AbstractModel,
     clean: Array,
     corrupted: Array,
     sweep: _Sweep,
@@ -177,7 +188,7 @@ def _metrics(
 
 
 def _patched(
-    model: Transformer,
+    model: AbstractModel,
     clean: Int[Array, "text time"],
     corrupted: Int[Array, "text time"],
     sweep: _Sweep,
@@ -189,13 +200,16 @@ def _patched(
     def block(site: str) -> Array:
         # Whatever cannot depend on the patch is read from the corrupted run, so it is not redone.
         earlier = set(model.sites[: model.sites.index(site)])
+        # A patched state moves the later ones, and in an LSTM the later memories too.
+        carries = _sites.is_carried(site)
+        earlier -= {site.replace("state", "memory")}
 
         def one(place: Array) -> Array:
             def hook(here: str, x: Array) -> Array:
                 if here != site:
                     return base.cache[here] if here in earlier else x
                 chosen = lax.broadcasted_iota(jnp.int32, x.shape, x.ndim + sweep.axis) == place
-                return jnp.where(chosen, source.cache[site], base.cache[site])
+                return jnp.where(chosen, source.cache[site], x if carries else base.cache[site])
 
             return measure(read_out(model, last_stream(model, corrupted, hook)), own)
 
@@ -210,7 +224,7 @@ def _patched(
         return jnp.stack([block(f"blocks.{i}.{sweep.site}") for i in range(model.depth)])
 
 
-def _if_valid(result: Array, model: Transformer, clean: Array, corrupted: Array) -> Array:
+def _if_valid(result: Array, model: AbstractModel, clean: Array, corrupted: Array) -> Array:
     """NaN for traced texts that `patch` would have refused if it had known them."""
     spoilt = screen(jnp.concatenate([clean, corrupted]), model.vocab_size)[1]
     return jnp.where(spoilt.any() | (lengths(clean) != lengths(corrupted)).any(), jnp.nan, result)

@@ -15,8 +15,8 @@ from ..._predictors.parts import in_parts
 from ..._predictors.predictor import relative_entropy
 from ..._text.tokens import PAD, lengths
 from ..._text.vocabulary import Text
+from .._models.model import AbstractModel, require_model, streams, texts_at_once
 from .._models.sites import AnyLength
-from .._models.transformer import Transformer, streams, texts_at_once
 from .._training.data import same_vocabulary
 from .editing import edited
 from .probe import Probe
@@ -36,7 +36,7 @@ class Steering(NamedTuple):
 
 
 def steer(
-    model: Transformer,
+    model: AbstractModel,
     language: Language,
     probe: Probe,
     tokens: Text,
@@ -66,7 +66,7 @@ def steer(
     Returns:
         The divergence before and after the move, beside a control and the best to hope for.
     """
-    require(model, Transformer, "model")
+    require_model(model)
     require(probe, Probe, "probe")
     require(language, Language, "language")
     choice(move, "move", "shortest", "likeliest")
@@ -122,7 +122,7 @@ def steer(
 
 
 def _stream(
-    model: Transformer, parts: list[Int[np.ndarray, "_ time"]], depth: int
+    model: AbstractModel, parts: list[Int[np.ndarray, "_ time"]], depth: int
 ) -> tuple[Float[np.ndarray, "text width"], Float[np.ndarray, "width width"]]:
     """The stream at each text's end, and its covariance over the rows that follow a token."""
     last, moments = [], np.zeros((model.width + 1, model.width + 1))

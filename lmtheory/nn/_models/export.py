@@ -98,7 +98,7 @@ def _weights(model: Transformer) -> dict[str, Any]:
         "lm_head.weight": np.pad(np.asarray(model.unembedding).T, ((0, 1), (0, 0))),
     }
     nothing = np.zeros(model.width)
-    for i, block in enumerate(model.blocks):
+    for i, block in enumerate(model.blocks * model.loops):
         attention, layer = block.attention, block.feed_forward
         matrices = attention.query, attention.key, attention.value, attention.output
         own = {f"self_attn.{x}_proj.weight": y.T for x, y in zip("qkvo", matrices, strict=True)}

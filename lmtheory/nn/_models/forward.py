@@ -1,6 +1,7 @@
-"""A transformer's weights, and the one pass that scoring, editing, sampling and training share."""
+"""A model's weights, and the one pass that scoring, editing, sampling and training share."""
 
 from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,20 +13,33 @@ from ..._arguments.limits import WORKING_ELEMENTS
 from ..._arguments.module import Module
 from ..._arguments.tables import TableLike, is_traced
 from ..._text.tokens import PAD, Tokens, as_batch, as_tokens, lengths
-from .layers import Block, Cache, Hook, Matmul, attend, feed, normalize, project, spread, unhooked
+from .cells import RecurrentBlock, recur
+from .layers import (
+    Block,
+    Hook,
+    Matmul,
+    attend,
+    empty_cache,
+    feed,
+    normalize,
+    project,
+    spread,
+    unhooked,
+)
 
 
 class AbstractDecoder(Module):
-    """The weights and sizes of a `Transformer`, which are all that the pass reads."""
+    """The weights and sizes of a model, which are all that the pass reads."""
 
-    embedding: Float[Array, "vocab+1 width"]
-    position_embedding: Float[Array, "max_length+1 width"] | None
-    blocks: tuple[Block, ...]
-    output_gain: Float[Array, " width"] | None
-    unembedding: Float[Array, "width vocab"]
-    max_length: int = eqx.field(static=True)
-    positions: str = eqx.field(static=True)
-    token_radius: float = eqx.field(static=True)
+    embedding: eqx.AbstractVar[Float[Array, "vocab+1 width"]]
+    position_embedding: eqx.AbstractVar[Float[Array, "max_length+1 width"] | None]
+    blocks: eqx.AbstractVar[tuple[Any, ...]]
+    output_gain: eqx.AbstractVar[Float[Array, " width"] | None]
+    unembedding: eqx.AbstractVar[Float[Array, "width vocab"]]
+    max_length: eqx.AbstractVar[int]
+    positions: eqx.AbstractVar[str]
+    token_radius: eqx.AbstractVar[float]
+    loops: eqx.AbstractVar[int]
 
     @property
     def vocab_size(self) -> int:
@@ -37,16 +51,33 @@ class AbstractDecoder(Module):
 
     @property
     def depth(self) -> int:
-        return len(self.blocks)
-
-    @property
-    def heads(self) -> int:
-        return self.blocks[0].attention.heads
+        return len(self.blocks) * self.loops
 
     @property
     def hidden(self) -> int:
         layer = self.blocks[0].feed_forward
         return 0 if layer is None else layer.first_bias.shape[-1]
+
+
+def applied(model: AbstractDecoder) -> tuple[Block | RecurrentBlock, ...]:
+    """The blocks in the order of the pass, in which a tied one comes again and again."""
+    return model.blocks * model.loops
+
+
+def mixing_size(model: AbstractDecoder, rows: int) -> int:
+    """The numbers for each row with which a block looks back: attention scores, or a state."""
+    block = model.blocks[0]
+    return block.attention.heads * rows if isinstance(block, Block) else block.cell.state_size
+
+
+def empty_caches(model: AbstractDecoder, batch: int, positions: int) -> list[Any]:
+    """What each block keeps of the tokens so far, with room for so many."""
+    return [
+        empty_cache(x.attention, batch, positions)
+        if isinstance(x, Block)
+        else x.cell.start((batch,))
+        for x in applied(model)
+    ]
 
 
 def checked_ids(model: AbstractDecoder, tokens: TableLike) -> Tokens:
@@ -79,18 +110,22 @@ def forward(
     embedded: Float[Array, "*batch time width"],
     hook: Hook = unhooked,
     matmul: Matmul = jnp.matmul,
-    caches: list[Cache] | None = None,
+    caches: list[Any] | None = None,
     start: Int[Array, ""] | int = 0,
     projected: Array | None = None,
-) -> tuple[Float[Array, "*batch time width"], list[Cache]]:
-    """The residual stream after the last block, and each block's keys and values."""
+) -> tuple[Float[Array, "*batch time width"], list[Any]]:
+    """The residual stream after the last block, and what each block keeps for later tokens."""
     x, kept = hook("embed", placed(model, embedded, start)), []
-    for i, block in enumerate(model.blocks):
+    for i, block in enumerate(applied(model)):
 
         def here(name: str, activation: Array, i: int = i) -> Array:
             return hook(f"blocks.{i}.{name}", activation)
 
-        x, cache = attend(block, x, here, matmul, caches[i] if caches else None, start, projected)
+        cache = caches[i] if caches else None
+        if isinstance(block, Block):
+            x, cache = attend(block, x, here, matmul, cache, start, projected)
+        else:
+            x, cache = recur(block, x, unhooked if hook is unhooked else here, matmul, cache)
         x, projected = feed(block, x, here, matmul), None
         kept.append(cache)
     return x, kept
@@ -108,7 +143,7 @@ def last_stream(
     ids, projected = jnp.pad(tokens, widths, constant_values=PAD), None
     # The first block can project each token once, however often it occurs. It would then miss
     # an edit to the stream, so no hooked pass does this.
-    unplaced = model.positions in ("rotary", "none")
+    unplaced = model.positions in ("rotary", "none") and isinstance(model.blocks[0], Block)
     if hook is unhooked and unplaced and len(model.embedding) < ids.size:
         projected = project(model.blocks[0], model.embedding, matmul)[ids]
     return forward(model, model.embedding[ids], hook, matmul, projected=projected)[0]
@@ -128,6 +163,6 @@ def each_text(
     model: AbstractDecoder, function: Callable[[Array], Array], texts: Array, rows: int
 ) -> Array:
     """A pass over each text, a few at a time, since a memoriser has a unit for every history."""
-    widest = max(model.hidden, model.heads * rows, model.width)
+    widest = max(model.hidden, mixing_size(model, rows), model.width)
     with jax.default_matmul_precision("highest"):
         return lax.map(function, texts, batch_size=max(1, WORKING_ELEMENTS // (rows * widest)))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias, final
+from typing import Any, NamedTuple, TypeAlias, final
 
 import equinox as eqx
 import jax
@@ -145,12 +145,12 @@ def attend(
 
 
 def feed(
-    block: Block,
+    block: Any,
     x: Float[Array, "*batch width"],
     hook: Hook = unhooked,
     matmul: Matmul = jnp.matmul,
 ) -> Float[Array, "*batch width"]:
-    """The second half of a block, which treats each position alone."""
+    """The second half of a block of either kind, which treats each position alone."""
     if block.feed_forward is not None:
         read = normalize(x, block.feed_forward_gain)
         x = x + hook("mlp_out", _relu_layer(block.feed_forward, read, hook, matmul))

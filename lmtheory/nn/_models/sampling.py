@@ -1,4 +1,6 @@
-"""Drawing from a transformer, with the keys and values of earlier tokens kept."""
+"""Drawing from a model, which keeps its keys and values or its state from token to token."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,10 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from ..._arguments.limits import check_size, count, positive
 from ..._arguments.tables import is_traced, namespace
 from ..._execution.compiling import compiled
+from ..._numerics.arrays import size_of
 from ..._numerics.draws import as_key, categorical
 from ..._text.tokens import PAD, Tokens, lengths, screen
-from .forward import AbstractDecoder, forward, read_out
-from .layers import Cache, empty_cache
+from .forward import AbstractDecoder, empty_caches, forward, read_out
 
 
 def sample(
@@ -38,10 +40,8 @@ def sample(
         )
     if length == 0:
         return jnp.zeros((num, 0), jnp.int32)
-    inner = model.blocks[0].attention.key.shape[1]
-    check_size(
-        (2, len(model.blocks), num, longest + length, inner), "The cache", "Draw fewer at a time."
-    )
+    kept = size_of(jax.eval_shape(lambda: empty_caches(model, 1, longest + length)))
+    check_size((num, max(kept, longest + length)), "The cache", "Draw fewer at a time.")
     prompts = namespace(prompt).broadcast_to(prompt[..., :longest], (num, longest))
     temperature = positive(temperature, "temperature", or_zero=True)
     return _sample(model, key, jnp.asarray(prompts), shortest, length, temperature, eos)
@@ -62,7 +62,7 @@ def _sample(
     prompts, spoilt = screen(prompts, model.vocab_size)
     text = jnp.pad(prompts, ((0, 0), (1, length)), constant_values=PAD)  # With the start token.
 
-    def read(ids: Array, caches: list[Cache], start: Array | int) -> tuple[Array, list[Cache]]:
+    def read(ids: Array, caches: list[Any], start: Array | int) -> tuple[Array, list[Any]]:
         with jax.default_matmul_precision("highest"):
             x, caches = forward(model, model.embedding[ids], caches=caches, start=start)
             return read_out(model, x[:, -1]), caches
@@ -77,12 +77,12 @@ def _sample(
             drawn = jax.vmap(categorical)(keys, jnp.where(below == 0, 0.0, below / temperature))
         return jnp.where(text[:, place] == PAD, drawn, text[:, place])
 
-    def step(carry: tuple[Array, list[Cache]], place: Array) -> tuple[tuple, Array]:
+    def step(carry: tuple[Array, list[Any]], place: Array) -> tuple[tuple, Array]:
         log_probs, caches = read(carry[0][:, None], carry[1], place)
         token = choose(log_probs, place + 1)
         return (token, caches), token
 
-    caches = [empty_cache(block.attention, num, longest + length) for block in model.blocks]
+    caches = empty_caches(model, num, longest + length)
     log_probs, caches = read(text[:, : shortest + 1], caches, 0)
     first = choose(log_probs, jnp.int32(shortest + 1))
     places = jnp.arange(shortest + 1, longest + length, dtype=jnp.int32)

@@ -12,30 +12,39 @@ from jaxtyping import Array, Int
 from ..._arguments.tables import is_traced, namespace, on_device
 from ..._predictors.foreign import shape_of
 from ..._text.names import quote, suggest
+from .cells import RecurrentBlock
 from .layers import Block
 
 Edits: TypeAlias = Mapping[str, Callable[[Array], Any]]
 
-IN_A_BLOCK = (
-    *("resid_pre", "q", "k", "v", "scores", "pattern", "z", "attn_out", "resid_mid"),
-    *("mlp_post", "mlp_out", "resid_post"),
-)
-"""In the order in which they are reached."""
+
+def sites(blocks: Sequence[Block | RecurrentBlock]) -> tuple[str, ...]:
+    return "embed", *(f"blocks.{i}.{name}" for i, x in enumerate(blocks) for name in _inside(x))
 
 
-def sites(blocks: Sequence[Block]) -> tuple[str, ...]:
-    return "embed", *(
-        f"blocks.{i}.{name}"
-        for i, block in enumerate(blocks)
-        for name in IN_A_BLOCK
-        if block.feed_forward is not None or not name.startswith("mlp")
-    )
+def _inside(block: Block | RecurrentBlock) -> tuple[str, ...]:
+    """In the order in which they are reached."""
+    if isinstance(block, Block):
+        mixing = "q", "k", "v", "scores", "pattern", "z", "attn_out"
+    else:
+        mixing = *block.cell.carried, "cell_out"
+    feeding = () if block.feed_forward is None else ("mlp_post", "mlp_out")
+    return "resid_pre", *mixing, "resid_mid", *feeding, "resid_post"
+
+
+def is_carried(site: str) -> bool:
+    """Whether a change there, at one position, reaches the same site at the next."""
+    return site.endswith(("memory", "state"))
 
 
 def axes(site: str) -> tuple[int | None, int]:
     """The axis of the heads, if there is one, and that of the positions which read."""
     name = site.rpartition(".")[2]
     return (-3, -2) if _is_square(site) else (-2, -3) if len(name) == 1 else (None, -2)
+
+
+def is_recurrent(known: Sequence[str]) -> bool:
+    return any(map(is_carried, known))
 
 
 def _is_square(site: str) -> bool:
@@ -47,7 +56,8 @@ def require_site(site: Any, known: Sequence[str]) -> None:
         raise TypeError(f"A site is a name such as {known[-1]!r}, not {site!r}.")
     if site not in known:
         lacking = "mlp" in site and not any("mlp" in name for name in known)
-        cause = " This model is attention-only." if lacking else ""
+        kind = "has no feed-forward layers" if is_recurrent(known) else "is attention-only"
+        cause = f" This model {kind}." if lacking else ""
         # TransformerLens spells its sites as in "blocks.0.attn.hook_z".
         near = site.replace("hook_", "").replace("attn.", "").replace("mlp.", "mlp_")
         raise ValueError(f"Unknown site {quote(site)}.{cause} {suggest(near, known)}")

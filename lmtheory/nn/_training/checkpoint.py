@@ -24,7 +24,7 @@ class _RunFormat(saving.Format):
             "step": thing.step,
             "snapshots": list(thing.snapshots),
             "history": list(thing.history),
-        }
+        } | ({"diverged": list(thing.diverged.items())} if thing.diverged else {})
         if isinstance(own := saving.format_of(first), saving.ModelFormat):
             description |= {} if own.kind == "transformer" else {"model_kind": own.kind}
             with contextlib.suppress(TypeError, ValueError):  # With other layers, it is a user's.
@@ -67,7 +67,8 @@ class Checkpoint:
         except ValueError as error:
             raise ValueError(
                 f"{str(error).rstrip('.')}. It was left as it is. "
-                "To start a new run, move it or choose another path."
+                "To start a new run, move it or choose another path. To go on from a finished one, "
+                "pass it to train in place of the model, with a new path."
             ) from None
 
     def write(self, training: Training) -> None:
@@ -100,6 +101,7 @@ def _filled(template: Any, saved: dict[str, Any], tensors: Tensors) -> Training:
         {step: trees.fill_weights(template, tensors, f"snapshots.{step}.") for step in steps},
         _under("optimizer.", tensors),
         saved["settings"],
+        {count(run, "A run"): count(step, "A step") for run, step in saved.get("diverged", ())},
     )
 
 

@@ -46,6 +46,8 @@ class Data(abc.ABC):
 
     identity: Any
     """What decides the batches, by which a checkpoint knows them."""
+    selection = ""
+    """The same for `where`, in words."""
 
     def __init__(self, length: int, batch_size: int, targets: str, at_once: int) -> None:
         """`at_once` examples are drawn for a block and for the records alike, by one program."""

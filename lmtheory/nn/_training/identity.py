@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from ..._arguments.tables import on_device
 from ..._numerics.arrays import size_of
 from ..._storage import trees
 from ..._storage.saving import format_of
@@ -37,7 +38,7 @@ class Identity:
         options: Plain settings, which must be equal.
         parts: The model, the data and the others of `_OTHER`, but for the optimiser.
         updates: What the optimiser does in a trial of at most so many steps.
-        first_record: Measures the untrained model, as the run does at step 0.
+        first_record: Measures each model, as the run does before its first step.
         is_kept: Whether the run has a checkpoint. If not, a long trial is not worth its time.
     """
 
@@ -46,7 +47,7 @@ class Identity:
         options: dict[str, Any],
         parts: dict[str, Any],
         updates: Callable[[int], Any],
-        first_record: Callable[[], dict[str, float]],
+        first_record: Callable[[], list[dict[str, float]]],
         is_kept: bool,
     ) -> None:
         self._updates = updates
@@ -69,30 +70,50 @@ class Identity:
                 return _OTHER[name]
         if not (self._has_code or is_undescribed(saved)):
             return None
-        for name, now in self._first_record().items():
-            then = float(history[name][0]) if name in history else math.nan
-            if not np.isclose(now, then, _RECORD_TOLERANCE, _RECORD_TOLERANCE):
-                return (
-                    f"another language, reference or model: its {name} at step 0 was {then:.5g}, "
-                    f"and this run's is {now:.5g}"
-                )
+        first = int(np.sum(history["stage"] < saved["stage"])) if "stage" in history else 0
+        for row, record in enumerate(self._first_record(), first):
+            for name, now in record.items():
+                then = float(history[name][row]) if name in history else math.nan
+                has_diverged = first > 0 and name in history and math.isnan(then)
+                if not (
+                    has_diverged or np.isclose(now, then, _RECORD_TOLERANCE, _RECORD_TOLERANCE)
+                ):
+                    return (
+                        f"another language, reference or model: its {name} at step "
+                        f"{history['step'][row]} was {then:.5g}, and this run's is {now:.5g}"
+                    )
         return None
+
+    def sign_optimizer(self, updates: Callable[[int, Any], Any], weights: Any) -> None:
+        """Note what a user's optimiser does to fixed weights, by which a later stage knows it."""
+        halves = jax.tree.map(lambda x: on_device(np.full(x.shape, 0.5, x.dtype)), weights)
+        self.settings["own_optimizer"] = _signature(list(_described(updates(_SHORT_TRIAL, halves))))
+
+    def has_optimizer_of(self, saved: dict[str, Any]) -> bool:
+        both = [x.get("own_optimizer") for x in (saved, self.settings)]
+        return None not in both and all(_matches(*both))
+
+    def has_data_of(self, saved: dict[str, Any]) -> bool:
+        same = all(saved.get(x) == self._options[x] for x in ("length", "batch_size", "where"))
+        return same and all(_matches(saved["data"], self.settings["data"]))
 
     def _agrees(self, name: str, saved: dict[str, Any]) -> bool:
         old, new = saved[name], self.settings[name]
         if name == "optimizer" and "short_trial" in saved:
             new = _signature(list(_described(self._updates(_SHORT_TRIAL))))
-        # The sums are compared loosely, so that a run can move to a device that rounds differently.
-        crc, size, mix = (
-            abs(x - y) <= slack
-            for x, y, slack in zip(old, new, (0, 1e-6 * new[1], 1e-6 * new[1]), strict=True)
-        )
+        crc, size, mix = _matches(old, new)
         if is_undescribed(saved):
             if name in ("model", "optimizer"):
                 return size
             if any(map(_is_module, jax.tree.leaves(self._parts[name], _is_module))):
                 return True  # Only the first record can tell.
         return crc and size and mix
+
+
+def _matches(old: Any, new: Any) -> list[bool]:
+    """The sums are compared loosely, so that a run can move to a device that rounds differently."""
+    slacks = 0, 1e-6 * new[1], 1e-6 * new[1]
+    return [abs(x - y) <= slack for x, y, slack in zip(old, new, slacks, strict=True)]
 
 
 def is_undescribed(settings: Mapping[str, Any]) -> bool:

@@ -56,14 +56,15 @@ class Recipe(eqx.Module):
 
     own: Any = eqx.field(static=True)
     """The user's optimiser, or None for the default."""
-    schedule: Float[np.ndarray, " 3"] | None
+    schedule: Float[np.ndarray, "*run 3"] | None
     """The default's peak rate, its steps of warm-up, and all its steps."""
     hidden: tuple[bool, ...] = eqx.field(static=True)
     looks_ahead: bool = eqx.field(static=True)
 
     @classmethod
-    def default(cls, steps: int, rate: float, hidden: tuple[bool, ...]) -> "Recipe":
-        return cls(None, np.array([rate, max(steps // 50, 1), steps], np.float32), hidden, False)
+    def default(cls, steps: int, rates: np.ndarray, hidden: tuple[bool, ...]) -> "Recipe":
+        numbers = np.broadcast_arrays(rates, max(steps // 50, 1), steps)
+        return cls(None, np.stack(numbers, axis=-1).astype(np.float32), hidden, False)
 
     @classmethod
     def of(cls, optimizer: Any, weights: Any) -> "Recipe":

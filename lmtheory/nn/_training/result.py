@@ -21,7 +21,8 @@ class Training:
     history: dict[str, np.ndarray] = field(repr=False)
     """A table, measured on fixed documents: `step`, `loss` and, given a reference, `kl`, both in
     nats for each token. For regression it has `loss` and `distance`, the mean squared error from y
-    and from the posterior mean, over the dimension. With several models, `run` says which."""
+    and from the posterior mean, over the dimension. With several models, `run` says which.
+    In a run that was continued, `stage` counts the calls of `train`, from 0."""
     losses: Float[np.ndarray, "*run step"] = field(repr=False)
     """The cross-entropy of each step's batch, before that step."""
     snapshots: dict[int, Any] = field(repr=False)
@@ -30,6 +31,9 @@ class Training:
     """optax's arrays, by their path."""
     settings: dict[str, Any] = field(repr=False)
     """What must be the same for the run to be resumed."""
+    diverged: dict[int, int] = field(default_factory=dict)
+    """For each of several models that diverged, its index and the last step that it kept. Its
+    records and losses are NaN from there on."""
 
 
 class TrainingDiverged(FloatingPointError):

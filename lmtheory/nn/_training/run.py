@@ -1,20 +1,22 @@
 """A run in progress: its state on the device, and what has been recorded of it."""
 
+import math
 from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from ..._arguments.tables import on_device
 from ..._execution.compiling import compiled
 from ..._execution.devices import place
+from ..._numerics.arrays import select
 from ..._numerics.optimize import State, initial_moments
 from ..._storage import trees
-from .data import Data, Examples, Measure, block_key
+from .data import Examples, block_key
+from .feed import Feed
 from .optimizer import Recipe
 from .result import Training
 from .step import advance, cannot_overflow, spot_check
@@ -26,15 +28,18 @@ class Run:
     def __init__(
         self,
         start: Training,
-        data: Data,
+        feed: Feed,
         recipe: Recipe,
         key: PRNGKeyArray,
         mesh: Mesh | None,
     ) -> None:
-        self._data, self._recipe, self._key, self._mesh = data, recipe, key, mesh
+        if stream := start.settings.get("stream"):
+            key = jax.vmap(block_key, (0, None))(key.reshape(-1), 2**31 + stream).reshape(key.shape)
+        self._feed, self._recipe, self._key, self._mesh = feed, recipe, key, mesh
+        first, self._diverged = start.settings.get("first") or 0, dict(start.diverged)
         self._settings, self._several = start.settings, type(start.model) is tuple
         self.step, self.snapshots = start.step, dict(start.snapshots)
-        self._losses = np.zeros((*key.shape, start.settings["steps"]), np.float32)
+        self._losses = np.zeros((*key.shape, first + start.settings["steps"]), np.float32)
         self._losses[..., : start.step] = start.losses
         self._history = {name: column.tolist() for name, column in start.history.items()}
         self._block: tuple[int, Examples] | None = None
@@ -45,7 +50,7 @@ class Run:
             each = eqx.filter(models, eqx.is_inexact_array)
             weights = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
         moments = _initial_moments(recipe, weights, self._several)
-        if start.step:
+        if start.step > first or start.optimizer_state:
             # Some of optax's constants follow jax_enable_x64, which may have changed since.
             types = {name: x.dtype for name, x in trees.named(moments).items()}
             saved = {k: x.astype(types.get(k, x.dtype)) for k, x in start.optimizer_state.items()}
@@ -74,14 +79,15 @@ class Run:
 
     @property
     def latest(self) -> str:
-        """The last record in words, averaged over the runs."""
-        runs = len(self._key) if self._several else 1
+        """The last record in words, averaged over the runs that go on."""
+        rows = [x - self._key.size for x in range(self._key.size) if x not in self._diverged]
         names = {"loss": "loss", "kl": "KL", "distance": "distance"}
-        return ", ".join(
-            f"{label} {np.mean(self._history[name][-runs:]):.4g}"
+        means = {
+            label: sum(self._history[name][row] for row in rows) / max(len(rows), 1)
             for name, label in names.items()
             if name in self._history
-        )
+        }
+        return ", ".join(f"{label} {x:.4g}" for label, x in means.items() if not math.isnan(x))
 
     def result(self) -> Training:
         history = {name: np.array(column) for name, column in self._history.items()}
@@ -89,66 +95,83 @@ class Run:
             self._losses[..., : self.step].copy(),
             trees.named(self._state.optimizer),
         )
-        return Training(
-            self.model, self.step, history, losses, dict(self.snapshots), moments, self._settings
-        )
+        rest = dict(self.snapshots), moments, self._settings, self._diverged
+        return Training(self.model, self.step, history, losses, *rest)
 
-    def record(self, evaluate: Measure) -> None:
-        """Measure this step, unless that is done. An interruption leaves no half of a record."""
-        if self._history.get("step", [None])[-1] == self.step:
-            return
-        rows = [
-            ({"run": run} if self._several else {}) | {"step": self.step} | evaluate(model)
-            for run, model in enumerate(self.models)
-        ]
+    def record(self) -> list[tuple[Any, dict[str, Any]]]:
+        """Measure this step, unless that is done, and give each model with its new row.
+
+        An interruption leaves no half of a record.
+        """
+        place = {"stage": self._settings["stage"]} if "stage" in self._settings else {}
+        place["step"] = self.step
+        if all(self._history.get(name, [None])[-1] == x for name, x in place.items()):
+            return []
+        models, rows, before = self.models, [], len(self._history.get("step", ()))
+        for run, model in enumerate(models):
+            found = self._feed.measure(run, model)
+            found = dict.fromkeys(found, math.nan) if run in self._diverged else found
+            rows.append(({"run": run} if self._several else {}) | place | found)
+        # A stage with no reference has no KL.
         self._history = {
-            name: self._history.get(name, []) + [row[name] for row in rows] for name in rows[0]
+            name: self._history.get(name, [math.nan] * before)
+            + [x.get(name, math.nan) for x in rows]
+            for name in [*rows[0], *self._history]
         }
+        return list(zip(models, rows, strict=True))
 
     def advance(self, stop: int) -> str | None:
-        """Go toward step `stop`, within one block. On a failure, stay put and say what it was."""
-        size = self._data.block_size
+        """Go toward step `stop`, within one block. If every model fails, stay put and say how."""
+        size = self._feed.block_size
         base = self.step - self.step % size
         if self._block is None or self._block[0] != base:
-            self._block = base, place(self._draw(base // size), self._mesh)
-        first, last = self.step - base, min(stop - base, size)
+            self._block = base, place(self._feed.block(self._key, base // size), self._mesh)
+        first, last, block = self.step - base, min(stop - base, size), self._block[1]
         bounds = on_device(np.array(first, np.int32)), on_device(np.array(last, np.int32))
         state, losses, largest = advance(
-            self._state,
-            self._rest,
-            self._recipe,
-            self._block[1],
-            *bounds,
-            self._mesh,
-            self._several,
+            self._state, self._rest, self._recipe, block, *bounds, self._mesh, self._several
         )
-        losses = np.asarray(losses)[..., first:last]
-        for index, *run in np.argwhere(~np.isfinite(losses.T))[:1]:
-            whose = f" of run {run[0]}" if run else ""
-            return f"The loss{whose} was {losses.T[index, *run]} at step {self.step + index + 1}."
-        if not np.isfinite(largest := np.asarray(largest).max()):
-            return f"A weight was no longer finite after step {base + last}."
-        if (
-            not cannot_overflow(self._rest, float(largest))
-            and not np.isfinite(
-                spot_check(state.weights, self._rest, self._block[1], self._several)
-            ).all()
-        ):
-            return f"The loss was no longer finite after step {base + last}."
+        losses = np.array(losses)[..., first:last]
+        failures = self._failures(state, block, np.atleast_2d(losses), np.atleast_1d(largest))
+        stopped = [*self._diverged, *failures]
+        if len(stopped) == self._key.size:
+            return " ".join(failures.values()) or "Every model had already diverged."
+        if stopped:
+            losses[stopped] = np.nan
+            state = _held(np.isin(np.arange(self._key.size), stopped), self._state, state)
         self._losses[..., self.step : base + last] = losses
-        self._state, self.step = state, base + last
+        diverged = self._diverged | dict.fromkeys(failures, self.step)
+        self._state, self.step, self._diverged = state, base + last, diverged
         return None
 
-    def _draw(self, number: int) -> Examples:
-        if not self._several:
-            return self._data.block(block_key(self._key, number))
-        blocks = [self._data.block(block_key(key, number)) for key in self._key]
-        return jax.tree.map(lambda *parts: jnp.stack(parts), *blocks)
+    def _failures(
+        self, state: State, block: Examples, losses: np.ndarray, largest: np.ndarray
+    ) -> dict[int, str]:
+        """What went wrong in each run that has diverged since the last step that was kept."""
+        found, end, checked = {}, self.step + losses.shape[1], None
+        for run in (x for x in range(len(losses)) if x not in self._diverged):
+            whose, bad = f" of run {run}" * self._several, ~np.isfinite(losses[run])
+            if bad.any():
+                value, step = losses[run, bad.argmax()], self.step + bad.argmax() + 1
+                found[run] = f"The loss{whose} was {value} at step {step}."
+            elif not np.isfinite(largest[run]):
+                found[run] = f"A weight{whose} was no longer finite after step {end}."
+            elif not cannot_overflow(self._rest, float(largest[run])):
+                if checked is None:
+                    checked = np.ravel(spot_check(state.weights, self._rest, block, self._several))
+                if not np.isfinite(checked[run]):
+                    found[run] = f"The loss{whose} was no longer finite after step {end}."
+        return found
+
+
+@compiled
+def _held(stopped: Bool[Array | np.ndarray, " run"], before: State, after: State) -> State:
+    return jax.vmap(select)(stopped, before, after)
 
 
 @compiled
 def _initial_moments(recipe: Recipe, weights: Any, several: bool) -> Any:
-    optimizer = recipe.made_for(weights)
-    if several:
-        return jax.vmap(lambda weights: initial_moments(optimizer, weights))(weights)
-    return initial_moments(optimizer, weights)
+    def of(recipe: Recipe, weights: Any) -> Any:
+        return initial_moments(recipe.made_for(weights), weights)
+
+    return (jax.vmap(of) if several else of)(recipe, weights)

@@ -12,8 +12,9 @@ from jaxtyping import Array, Float, Int
 from ..._execution.compiling import compiled
 from ..._execution.devices import place
 from ..._numerics.optimize import State, update
+from .._models.cells import GRU, LSTM, RecurrentBlock
 from .._models.layers import Block
-from .._models.transformer import Transformer
+from .._models.model import AbstractModel
 from .data import Examples
 from .optimizer import Recipe
 
@@ -84,11 +85,14 @@ def cannot_overflow(rest: Any, largest_weight: float) -> bool:
 
     Where every layer reads a normalised stream, no number exceeds a few weights times a few widths.
     """
-    return (
-        isinstance(rest, Transformer)
-        and all(isinstance(x, Block) and x.attention.scaled for x in rest.blocks)
-        and largest_weight < _MODERATE
-    )
+
+    def is_bounded(block: Any) -> bool:
+        if isinstance(block, RecurrentBlock):
+            return isinstance(block.cell, LSTM | GRU)
+        return isinstance(block, Block) and block.attention.scaled
+
+    is_ours = isinstance(rest, AbstractModel) and all(map(is_bounded, rest.blocks))
+    return is_ours and largest_weight < _MODERATE
 
 
 @compiled
@@ -115,13 +119,13 @@ def advance(
     """A step on batches `first` to `last - 1`, the loss before each, and the largest weight after.
 
     The bounds are traced, so a run is the same program wherever it pauses. `rest` is the part of
-    the model that is not trained. Several runs have a leading axis on `state` and `block`.
+    the model that is not trained. Several runs have a leading axis on all but `rest`.
     On a mesh, each device takes a share of every batch and keeps the whole state.
     """
 
-    optimizer = recipe.made_for(state.weights)
+    def run(state: State, block: Examples, recipe: Recipe) -> tuple[State, Array, Array]:
+        optimizer = recipe.made_for(state.weights)
 
-    def run(state: State, block: Examples) -> tuple[State, Array, Array]:
         def step(index: Array, carry: tuple[State, Array]) -> tuple[State, Array]:
             state, losses = carry
             batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
@@ -145,4 +149,4 @@ def advance(
             jnp.max(jnp.nan_to_num(jnp.concatenate(sizes), nan=jnp.inf, posinf=jnp.inf)),
         )
 
-    return place((jax.vmap(run) if several else run)(state, block), mesh)
+    return place((jax.vmap(run) if several else run)(state, block, recipe), mesh)

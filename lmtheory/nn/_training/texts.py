@@ -1,26 +1,28 @@
 """Training on text: a language's fresh documents, or a corpus."""
 
 import functools
+import zlib
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from ..._arguments.limits import WORKING_ELEMENTS, check_size, count, require
 from ..._arguments.tables import on_device
 from ..._execution.compiling import compiled
 from ..._language.core import next_log_probs
 from ..._language.language import Language
+from ..._language.masks import Where, counted, require_counted
 from ..._predictors.predictor import Predictor, predictions, relative_entropy
 from ..._reader.bayes import core_of
 from ..._text.labelled import require_same_tokens
 from ..._text.tokens import PAD, as_corpus, pad_to
 from .._models.forward import checked_ids, last_stream, read_out
 from .._models.layers import Matmul
-from .._models.transformer import Transformer
+from .._models.model import AbstractModel
 from .causality import require_causal
 from .data import Data, Measure, in_batches, in_halves, same_vocabulary
 from .optimizer import widened
@@ -34,9 +36,11 @@ class _Rows(NamedTuple):
     tokens: Int[Array, "*batch length"]
     targets: Int[Array, "*batch length+1"] | Float[Array, "*batch length+1 vocab"]
     """The next token or its whole law. A row that does not count is padding, or all zeros."""
+    weight: Float[Array, " *batch"] | None = None
+    """With a mask, the real rows for each that counts. A gradient then has its usual size."""
 
     def totals(self, model: Any, matmul: Matmul | None) -> tuple[Array, Array]:
-        if isinstance(model, Transformer):
+        if isinstance(model, AbstractModel):
             size = self.stream_size(model)
             last = in_halves(functools.partial(last_stream, model), self.tokens, size, matmul)
             log_probs = read_out(model, last)
@@ -47,10 +51,17 @@ class _Rows(NamedTuple):
             laws = self.targets.astype(log_probs.dtype)
         else:
             laws = jax.nn.one_hot(self.targets, log_probs.shape[-1], dtype=log_probs.dtype)
+        if self.weight is not None:
+            laws = laws * self.weight[:, None, None].astype(laws.dtype)
         return -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs)), laws.sum()
 
     def stream_size(self, model: Any) -> int:
-        return self.tokens.size * model.width if isinstance(model, Transformer) else 0
+        return self.tokens.size * model.width if isinstance(model, AbstractModel) else 0
+
+
+class _Mask(NamedTuple):
+    counts: Bool[Array, "document length+1"]
+    weight: Float[Array, ""]
 
 
 class Texts(Data):
@@ -62,6 +73,7 @@ class Texts(Data):
         length: int | None,
         batch_size: int,
         targets: str,
+        where: Where,
     ) -> None:
         if hasattr(model, "max_points"):
             raise TypeError(
@@ -81,57 +93,78 @@ class Texts(Data):
         fit = max(4 * WORKING_ELEMENTS // (rows * size), 1)
         super().__init__(rows - 1, batch_size, targets, min(fit, _DOCUMENTS))
         check_size((self.batch_size, rows, size), "A batch", "Lower the length or the batch size.")
+        self._where, self._mask = where, None
         if isinstance(source, Language):
             self._source = same_vocabulary(source, size)
         elif self.exact:
             raise ValueError("targets='exact' needs a Language: a corpus has no next-token law.")
         else:
-            self._source = on_device(pad_to(as_corpus(source, size)[:, :rows], rows))
+            corpus = pad_to(as_corpus(source, size)[:, :rows], rows)
+            self._source = on_device(corpus)
+            if reference is not None:
+                require(reference, Language, "reference")
+            self._mask = np.asarray(require_counted(where, corpus, reference))
+            self._on_device = self._weighed(corpus, self._mask)
         self.identity = self._source, self.length, self.batch_size, self.exact, self.at_once
 
     def block(self, key: PRNGKeyArray) -> _Rows:
         source, shape = self._source, (self.block_size, self.batch_size)
         if not isinstance(source, Language):
-            return _from_corpus(source, key, shape)
+            return _from_corpus(source, self._on_device, key, shape)
         documents = source.sample(key, max(self.at_once, self.batch_size), self.length + 1).tokens
-        return _batches(documents, _bayes(source, documents) if self.exact else None, shape)
+        mask = None
+        if self._where is not None:
+            ids = np.asarray(documents)
+            mask = self._weighed(ids, np.asarray(counted(self._where, ids, source)))
+        return _batches(documents, _bayes(source, documents) if self.exact else None, mask, shape)
 
     def evaluation(self, reference: Any, key: PRNGKeyArray) -> Measure:
-        own, size, bayes = self._fixed(self._source, key), self._vocab_size, None
+        (own, counts), size, bayes = self._fixed(self._source, key), self._vocab_size, None
+        name = repr(self._where) if isinstance(self._where, str) else "a function"
+        checksum = zlib.crc32(np.packbits(counts if self._mask is None else self._mask).data)
+        self.selection = f"{name} (checksum {checksum:08x})"
         if reference is None and isinstance(self._source, Language):
             reference = self._source
         if reference is not None:
             require(reference, Language, "reference")
-            fresh = self._fixed(same_vocabulary(reference, size), key)
-            bayes = fresh, np.asarray(_bayes(reference, fresh))[:, :-1][fresh != PAD]
+            fresh, chosen = self._fixed(same_vocabulary(reference, size), key)
+            bayes = fresh, chosen, np.asarray(_bayes(reference, fresh))[:, :-1][chosen]
 
         def rows(model: Any, documents: np.ndarray) -> np.ndarray:
-            return np.asarray(predictions(model, documents[:, :-1], size))[documents != PAD]
+            return np.asarray(predictions(model, documents[:, :-1], size))
 
         def measure(model: Any) -> dict[str, float]:
-            if not isinstance(model, Transformer):
+            if not isinstance(model, AbstractModel):
                 require_causal(model, own[:, :-1], size)
             log_q = rows(model, own)
-            record = {"loss": -float(log_q[np.arange(len(log_q)), own[own != PAD]].mean())}
+            record = {"loss": -float(log_q[*np.nonzero(counts), own[counts]].mean())}
             if bayes is not None:
-                fresh, log_p = bayes
+                fresh, chosen, log_p = bayes
                 log_q = log_q if np.array_equal(fresh, own) else rows(model, fresh)
-                record["kl"] = float(relative_entropy(log_p, log_q).mean())
+                record["kl"] = float(relative_entropy(log_p, log_q[chosen]).mean())
             return record
 
         return measure
 
-    def _fixed(self, source: Language | Array, key: PRNGKeyArray) -> Int[np.ndarray, "text row"]:
-        """The documents of the records. Those of a corpus are evenly spaced through it."""
+    def _fixed(self, source: Language | Array, key: PRNGKeyArray) -> tuple[np.ndarray, np.ndarray]:
+        """The documents of the records, and their mask. A corpus's are evenly spaced through it."""
         if isinstance(source, Language):
-            return np.asarray(source.sample(key, self.at_once, self.length + 1).tokens)
-        documents = np.asarray(source)
-        documents = documents[documents[:, 0] != PAD]
-        return documents[:: -(-len(documents) // self.at_once)]
+            documents = np.asarray(source.sample(key, self.at_once, self.length + 1).tokens)
+            return documents, np.asarray(require_counted(self._where, documents, source))
+        assert self._mask is not None
+        used = np.flatnonzero(self._mask.any(axis=1))
+        used = used[:: -(-len(used) // self.at_once)]
+        return np.asarray(source)[used], self._mask[used]
+
+    def _weighed(self, documents: np.ndarray, mask: np.ndarray) -> "_Mask | None":
+        if self._where is None:
+            return None
+        weight = np.array((documents != PAD).sum() / max(mask.sum(), 1), np.float32)
+        return _Mask(on_device(mask), on_device(weight))
 
 
 def _vocab_size(model: Any) -> int:
-    if isinstance(model, Transformer):
+    if isinstance(model, AbstractModel):
         checked_ids(model, ())  # It refuses a stack of models.
         return model.vocab_size
     return predictions(model, np.zeros((1, 0), np.int32), None).shape[-1]
@@ -157,17 +190,29 @@ def _bayes(language: Language, documents: Any) -> Float[Array, "document length+
 
 
 @compiled
-def _batches(documents: Array, log_laws: Array | None, shape: tuple[int, int]) -> _Rows:
-    targets = documents
+def _batches(
+    documents: Array, log_laws: Array | None, mask: _Mask | None, shape: tuple[int, int]
+) -> _Rows:
+    rows = _masked(documents, mask)
     if log_laws is not None:
-        targets = jnp.where(documents[..., None] == PAD, 0.0, jnp.exp(log_laws[:, :-1]))
-    return in_batches(_Rows(documents[:, :-1], targets), shape)
+        laws = jnp.where(rows.targets[..., None] == PAD, 0.0, jnp.exp(log_laws[:, :-1]))
+        rows = rows._replace(targets=laws)
+    return in_batches(rows, shape)
 
 
 @compiled
-def _from_corpus(corpus: Array, key: PRNGKeyArray, shape: tuple[int, int]) -> _Rows:
+def _from_corpus(
+    corpus: Array, mask: _Mask | None, key: PRNGKeyArray, shape: tuple[int, int]
+) -> _Rows:
     if len(corpus) <= shape[1]:
-        documents = jnp.broadcast_to(corpus, (shape[0], *corpus.shape))
+        chosen = jnp.broadcast_to(jnp.arange(len(corpus)), (shape[0], len(corpus)))
     else:
-        documents = corpus[random.randint(key, shape, 0, len(corpus), jnp.int32)]
-    return _Rows(documents[..., :-1], documents)
+        chosen = random.randint(key, shape, 0, len(corpus), jnp.int32)
+    return _masked(corpus[chosen], mask and mask._replace(counts=mask.counts[chosen]))
+
+
+def _masked(documents: Array, mask: _Mask | None) -> _Rows:
+    if mask is None:
+        return _Rows(documents[..., :-1], documents)
+    weight = jnp.broadcast_to(mask.weight, documents.shape[:-1])
+    return _Rows(documents[..., :-1], jnp.where(mask.counts, documents, PAD), weight)

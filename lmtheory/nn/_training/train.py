@@ -1,72 +1,61 @@
 """`train`."""
 
-import functools
 import os
-from collections.abc import Sequence
-from typing import Any, Literal, Protocol, runtime_checkable
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypeAlias
 
 import equinox as eqx
 import jax
 import numpy as np
 import optax
-from jax import random
 from jaxtyping import PRNGKeyArray
 
-from ..._arguments.limits import count, positive
+from ..._arguments.limits import count
 from ..._arguments.tables import is_traced, on_device
 from ..._execution.devices import Devices, as_mesh, wait_for_all
+from ..._execution.progress import Show, progress_display
 from ..._forking import require_threads
 from ..._language.language import Language
-from ..._numerics.draws import as_keys
+from ..._language.masks import Where
 from ..._predictors.predictor import Predictor
 from ..._reader.bayes import AbstractBayes
 from ..._storage import trees
+from . import arguments
 from .checkpoint import Checkpoint
-from .data import Data, block_key
+from .feed import Feed
 from .identity import Identity, is_undescribed
 from .optimizer import (
-    LEARNING_RATE,
     Recipe,
     declared_matrices,
     default_rate,
     matrices_by_name,
     trial_updates,
 )
-from .progress import progress_display
 from .result import Training, TrainingDiverged
 from .run import Run
-from .texts import Texts
+from .stages import opening
 
 MAX_STEPS = 2**28
 
-
-@functools.singledispatch
-def training_data(source: Any, *settings: Any) -> Data:
-    """The batches of a source. `lt.regression` registers those of its priors."""
-    return Texts(source, *settings)
-
-
-@runtime_checkable
-class _Optimizer(Protocol):
-    """Not all of optax's are a `GradientTransformation`: `MultiSteps` is not."""
-
-    init: Any
-    update: Any
+Callback: TypeAlias = Callable[[int, Any, dict[str, float]], object]
 
 
 def train(
-    model: Predictor | Sequence[Predictor] | Any,
-    language: Language | Any,
+    model: Predictor | Sequence[Predictor] | Training | Any,
+    language: Language | Sequence[Language] | Any,
     *,
     length: int | None = None,
     steps: int,
     key: PRNGKeyArray,
     targets: Literal["sampled", "exact"] = "sampled",
+    where: Where = None,
     batch_size: int = 64,
-    learning_rate: float | None = None,
+    learning_rate: float | Sequence[float] | None = None,
     optimizer: optax.GradientTransformation | None = None,
     reference: Language | Any = None,
     records: int = 10,
+    callback: Callback | None = None,
     snapshots: int | Sequence[int] = 0,
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_every: int = 200,
@@ -80,25 +69,31 @@ def train(
     posterior mean.
 
     Args:
-        model: A `Transformer`, or any Equinox module that is a `Predictor`. A list of models of
-            one shape is trained side by side under `vmap`. One that is not causal is refused.
+        model: A `Transformer`, a `Recurrent`, or any Equinox module that is a causal `Predictor`. A
+            list of models of one shape is trained side by side under `vmap`. A run that `train`
+            returned is continued for `steps` more, on any language, and its history goes on.
         language: A `Language`, from which every batch is drawn afresh on the device. Or a corpus:
             documents `[document, time]` padded on the right, or a ragged list of them. Or a prior
-            of `lt.regression`.
+            of `lt.regression`. With several models, it may be a list of languages or of priors.
         length: The most tokens that the model reads, so documents are cut after one more. By
             default, a corpus is read whole and a language up to the model's `max_length`.
         steps: The number of updates.
         key: A JAX random key for the batches. With several models, it may be one key for each.
         targets: "sampled" scores the next token. "exact" scores the Bayes reader's whole law of
             it, which has the same expectation and less noise.
+        where: Which tokens count, in the loss and in the records: "answers", "responses", or a
+            function from tokens `[document, length + 1]` to booleans of that shape.
         batch_size: Documents in each step. A corpus no larger than this is used whole.
         learning_rate: The peak rate of the default optimiser, 0.02 unless given. For a model
             that declares no matrices and is wider than 32, it is 0.02 * 32 / width unless given.
+            With several models, it may be a list with one for each.
         optimizer: Any optax optimiser. The default is Muon for the matrices that the model or its
             layers return from a method `hidden_matrices()`, and Adam for the rest.
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
-            By default, the one that is trained on.
+            By default, the one that is trained on. With several models, it may be a list.
         records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
+        callback: Called as `callback(step, model, record)` for each new row of the history, which
+            `record` holds as a dict. With several models it is called for each in turn.
         snapshots: The steps after which to keep the model, of which 0 may be one. A number asks for
             at most so many log-spaced steps, ending with the last.
         checkpoint: A file for the run's state. If it exists, the run resumes from it and ends as
@@ -111,7 +106,8 @@ def train(
         The run, with the trained `.model` and its `.history`.
 
     Raises:
-        TrainingDiverged: If the loss or a weight stops being finite.
+        TrainingDiverged: If the loss or a weight stops being finite. Of several models, one that
+            diverges stops alone, with a warning, and this is raised only if they all do.
 
     Example:
         ```python
@@ -122,150 +118,114 @@ def train(
         ```
     """
     require_threads()
+    earlier = model if isinstance(model, Training) else None
+    model, first = (model, 0) if earlier is None else (earlier.model, earlier.step)
     if is_traced((model, language, key)):
         raise TypeError(
             "Call train outside jit and vmap. For several seeds, pass a list of models."
         )
     steps, every = count(steps, "steps", 1), count(checkpoint_every, "checkpoint_every", 1)
-    if steps > MAX_STEPS:
-        raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS:,}.")
-    several = type(model) in (list, tuple)
-    models = _alike(model if several else (model,))
-    _require_one_source(language)
-    data: Data = training_data(language, models[0], reference, length, batch_size, targets)
-    stated = _learning_rate(optimizer, learning_rate)
-    key = _keys(key, len(models) if several else None)
-    kept = _snapshots(snapshots, steps)
-    measured = _spaced(np.linspace, steps, count(records, "records", 1)) | kept | {0}
+    if first + steps > MAX_STEPS:
+        raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS - first:,}.")
+    if callback is not None and not callable(callback):
+        raise TypeError(f"callback must be a function of (step, model, record): {callback!r}.")
+    runs = len(model) if type(model) in (list, tuple) else None
+    models = arguments.alike((model,) if runs is None else model)
+    sources = arguments.for_each(language, "language", runs)
+    references = arguments.for_each(reference, "reference", runs)
+    feed = Feed(sources, references, models, length, batch_size, targets, where)
+    stated = arguments.stated_rate(optimizer, learning_rate, runs)
+    key, kept = arguments.keys_for(key, runs), arguments.snapshot_steps(snapshots, first, steps)
+    spaced = arguments.spaced(np.linspace, steps, count(records, "records", 1))
+    measured = {first + step for step in (0, *spaced)} | kept
+
     weights = eqx.filter(models[0], eqx.is_inexact_array)
     hidden = declared_matrices(models[0])
     rate: Any = default_rate(weights, hidden) if learning_rate is None else stated
+    own = None if optimizer is None else Recipe.of(optimizer, weights)
     options = {
-        "runs": len(models) if several else None,
+        "runs": runs,
         "steps": steps,
-        "length": data.length,
-        "batch_size": data.batch_size,
+        "first": first or None,
+        "length": feed.length,
+        "batch_size": feed.batch_size,
         "targets": targets,
+        "where": feed.selection,
         "learning_rate": stated,
         "records": int(records),
         "snapshots": sorted(kept) if np.ndim(snapshots) else len(kept),
     }
-    parts = {"model": models, "data": data.identity, "reference": reference, "key": key}
-    own = None if optimizer is None else Recipe.of(optimizer, weights)
+    parts = {"model": models, "data": feed.identity, "reference": reference, "key": key}
 
-    def updates(most: int) -> Any:
+    def updates(most: int, weights: Any = weights) -> Any:
         """An optimiser is code, so a checkpoint knows it by what it does."""
-        trials = on_device(np.array(min(steps, most), np.int32))
+        trials = on_device(np.array(most, np.int32))
         return rate if own is None else trees.named(trial_updates(own, weights, trials))
 
-    # The records of every run read the same examples. No block has this number.
-    evaluate = data.evaluation(reference, block_key(random.key(0), 2**32 - 1))
     identity = Identity(
-        options, parts, updates, lambda: evaluate(models[0]), checkpoint is not None
+        options,
+        parts,
+        lambda most: updates(min(steps, most)),
+        lambda: [feed.measure(run, x) for run, x in enumerate(models)],
+        checkpoint is not None,
     )
-
-    own_mesh = language.mesh if isinstance(language, AbstractBayes) else None
-    devices: Any = own_mesh if mesh is None else as_mesh(mesh)
-    file, template = Checkpoint(checkpoint), models if several else model
-    start = file.read(identity, template)
-    if start is None:
-        no_losses = np.zeros((*key.shape, 0), np.float32)
-        start = Training(template, 0, {}, no_losses, {}, {}, identity.settings)
+    if own is not None:
+        identity.sign_optimizer(updates, weights)
+    file, template = Checkpoint(checkpoint), model if runs is None else models
+    start = opening(earlier, identity, template, key.shape)
+    start = file.read(identity, template) or start
     if is_undescribed(start.settings):  # It goes on with the default that it began with.
         rate, hidden = stated, matrices_by_name(models[0])
-    run = Run(start, data, own or Recipe.default(steps, rate, hidden), key, devices)
-    failure, written = None, start.step
+    recipe = own or Recipe.default(steps, np.broadcast_to(rate, key.shape), hidden)
+    own_mesh = sources[0].mesh if isinstance(sources[0], AbstractBayes) else None
+    devices: Any = own_mesh if mesh is None else as_mesh(mesh)
+    run = Run(start, feed, recipe, key, devices)
+    with progress_display(first + steps, "step", progress and not jax.process_index()) as show:
+        failure, result = _to_the_end(run, measured, kept, callback, show, file, every)
+    wait_for_all(devices)  # So that no process reads the file before it is written.
+    if failure:
+        place = f"{file.path} holds" if file.path else "The error's .training is"
+        left = f" {place} the run at step {run.step}." if run.step else ""
+        raise TrainingDiverged(f"{failure} Try a lower learning rate.{left}", result)
+    if result.diverged:
+        stops = ", ".join(f"run {k} after step {x}" for k, x in result.diverged.items())
+        warnings.warn(
+            f"Some models diverged, and stand as they last were: {stops}. Their later records are "
+            "NaN. Try a lower learning rate.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return result
+
+
+def _to_the_end(
+    run: Run,
+    measured: set[int],
+    kept: set[int],
+    callback: Callback | None,
+    show: Show,
+    file: Checkpoint,
+    every: int,
+) -> tuple[str | None, Training]:
+    """What stopped the run early, if anything did, and the run. The file has it however it ends."""
+    failure, written = None, run.step
     try:
-        with progress_display(steps, progress and not jax.process_index()) as show:
-            while not failure:
-                if run.step in kept:
-                    run.snapshots[run.step] = run.model
-                if run.step in measured:
-                    run.record(evaluate)
-                show(run.step, run.latest)
-                if run.step == steps:
-                    break
-                if run.step % every == 0 and run.step > written and file.path:
-                    file.write(run.result())
-                    written = run.step
-                due = min(step for step in measured if step > run.step)
-                failure = run.advance(min(due, run.step - run.step % every + every))
+        while not failure:
+            if run.step in kept:
+                run.snapshots[run.step] = run.model
+            for model, record in run.record() if run.step in measured else ():
+                if callback is not None:
+                    callback(run.step, model, record)
+            show(run.step, run.latest)
+            if run.step == max(measured):
+                break
+            if run.step % every == 0 and run.step > written and file.path:
+                file.write(run.result())
+                written = run.step
+            due = min(step for step in measured if step > run.step)
+            failure = run.advance(min(due, run.step - run.step % every + every))
     finally:
         result = run.result()
         if run.step > written:
             file.write(result)
-    wait_for_all(devices)  # So that no process reads the file before it is written.
-    if failure:
-        where = f"{file.path} holds" if file.path else "The error's .training is"
-        left = f" {where} the run at step {run.step}." if run.step else ""
-        raise TrainingDiverged(f"{failure} Try a lower learning rate.{left}", result)
-    return result
-
-
-def _alike(models: Any) -> tuple[Any, ...]:
-    if not models:
-        raise ValueError("The list of models is empty.")
-    for model in models:
-        _require_weights(model)
-
-    def form(model: Any) -> tuple[Any, Any]:
-        weights, rest = eqx.partition(model, eqx.is_inexact_array)
-        return jax.tree.map(lambda leaf: f"{leaf.dtype}{leaf.shape}", weights), rest
-
-    for index, model in enumerate(models[1:], 1):
-        if not eqx.tree_equal(form(model), form(models[0])):
-            raise ValueError(f"Models 0 and {index} differ in more than their weights.")
-    return tuple(models)
-
-
-def _require_weights(model: Any) -> None:
-    name = type(model).__name__
-    if isinstance(model, Language):
-        raise TypeError(f"A {name} has no weights to train. Pass the model first, and then it.")
-    if not any(map(eqx.is_inexact_array, jax.tree.leaves(model))):
-        raise TypeError(
-            f"A {name} has no weights to train: JAX finds no arrays in it. Pass an Equinox module. "
-            "Train a PyTorch model in a loop of your own, on batches from language.sample."
-        )
-
-
-def _require_one_source(source: Any) -> None:
-    if isinstance(source, list | tuple) and any(isinstance(x, eqx.Module) for x in source):
-        raise TypeError(
-            "train takes one language or prior, and this is a list of them. For a model of each, "
-            "call train for each. For one model of them all, join their tasks with lt.UnionTasks, "
-            "or the priors with lt.regression.Mixture."
-        )
-
-
-def _learning_rate(optimizer: Any, learning_rate: float | None) -> float | None:
-    if optimizer is None:
-        return positive(LEARNING_RATE if learning_rate is None else learning_rate, "learning_rate")
-    if not isinstance(optimizer, _Optimizer):
-        raise TypeError(f"optimizer must be an optax one, such as optax.adam(1e-3): {optimizer!r}.")
-    if learning_rate is not None:
-        raise ValueError("learning_rate is for the default optimiser. Give yours its own rate.")
-    return None
-
-
-def _keys(key: Any, runs: int | None) -> PRNGKeyArray:
-    key = as_keys(key)
-    if key.shape not in ((), (runs,)):
-        raise ValueError(f"key must be one key, or one for each model, but has shape {key.shape}.")
-    return key if runs is None or key.ndim else random.split(key, runs)
-
-
-def _snapshots(snapshots: Any, steps: int) -> set[int]:
-    if not np.ndim(snapshots):
-        return _spaced(np.geomspace, steps, count(snapshots, "snapshots"))
-    kept = {count(step, "Each of snapshots") for step in snapshots}
-    if max(kept, default=0) > steps:
-        raise ValueError(f"snapshots holds step {max(kept)}, but there are {steps} steps.")
-    return kept
-
-
-def _spaced(space: Any, steps: int, number: int) -> set[int]:
-    """Up to `number` steps, of which the last is `steps`."""
-    number = min(number, steps)
-    first = 1 if space is np.geomspace else steps / max(number, 1)
-    return set(np.rint(space(steps, first, number)).astype(int).tolist())
+    return failure, result
