@@ -1,10 +1,13 @@
 """Handing jobs to an executor, and taking each outcome as it comes."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Generator
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from .._forking import require_threads
 from .._storage.atomic import prepare_folder
@@ -38,7 +41,7 @@ class Sweep:
         found = (x for x in self.folder.parent.glob("*/*.json") if x.parent != self.folder)
         return len(names.intersection(path.name for path in found))
 
-    def run(self, executor: Any, workers: int | None) -> Outcomes:
+    def run(self, executor: Any, workers: int | None, in_order: bool = False) -> Outcomes:
         """The settings that were not kept. Closing the iterator stops those that are left."""
         jobs = {i: job for i, job in enumerate(self._jobs) if i not in self.kept}
         if not jobs:
@@ -53,7 +56,19 @@ class Sweep:
             if each[0].device is None:
                 self._parcel.packed  # noqa: B018  What cannot be sent is refused once, and now.
             with LocalWorkers(each) as local:
-                yield from _outcomes(jobs, local)
+                order = list(jobs) if in_order else _far_apart(list(jobs), len(each))
+                yield from _outcomes({i: jobs[i] for i in order}, local)
+
+
+def _far_apart(indices: list[int], workers: int) -> list[int]:
+    """An order in which the settings that run together come from different parts of the grid.
+
+    Neighbours tend to need the same programs. Run together they would each compile them, and in
+    turn the second finds them in the cache. Every other part goes backwards, since with the seed as
+    the first axis the parts are alike.
+    """
+    parts = [x.tolist()[:: (-1) ** i] for i, x in enumerate(np.array_split(indices, workers))]
+    return [x for turn in itertools.zip_longest(*parts) for x in turn if x is not None]
 
 
 def _outcomes(jobs: dict[int, Job], executor: Any) -> Outcomes:

@@ -46,7 +46,8 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     _say(f"Running {left} of {len(grid)} experiments.{kept}")
     try:
         page.update(_results(grid, done))
-        with contextlib.closing(sweep.run(None, jobs if min(jobs, left) > 1 else 0)) as outcomes:
+        workers = jobs if min(jobs, left) > 1 else 0
+        with contextlib.closing(sweep.run(None, workers, in_order=True)) as outcomes:
             for index, outcome in tracked(outcomes, left, "Experiments"):
                 name, was_empty = grid[index]["name"], not page.sections
                 if isinstance(outcome, Failed):
