@@ -57,6 +57,7 @@ nav:
       - how-to/real-model.md
       - how-to/order-and-switch.md
       - how-to/diversity-sweep.md
+      - how-to/grid-to-figure.md
       - how-to/phases.md
       - how-to/induction-circuit.md
       - how-to/belief-probing.md
@@ -70,6 +71,8 @@ nav:
       - few-shot.md
       - paths.md
       - transformers.md
+      - studies.md
+      - sweeps.md
       - interventions.md
       - regression.md
       - pretrained.md

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -10,11 +12,20 @@ from safetensors import safe_open
 
 import lmtheory as lt
 from lmtheory._storage import saving
+from lmtheory._sweeps.shipping import Parcel
 
 from .families import assert_close
 
 DATA = Path(__file__).parent / "data"
 P, Q = [[0.9, 0.1], [0.25, 0.75]], [[0.5, 0.5], [0.0, 1.0]]
+RECORDED = {
+    "lstm": [-1.099603, -0.959152, -1.259559],
+    "gru": [-0.999268, -1.270185, -1.046765],
+    "linear": [-0.735145, -1.815025, -1.027976],
+    "tied": [-0.949461, -1.27654, -1.096466],
+}
+DIGEST = "00a80dbfaf7a4afd"
+"""Of a small function, in float64. If it changed, every user's sweep would run again."""
 
 
 def world():
@@ -145,6 +156,19 @@ def test_a_reader_answers_as_what_it_was_saved_from():
 def reader():
     uneven = lt.regression.Sparse(2, 1, 0.25).with_prior(P[0])
     return lt.extend.Reader([uneven, lt.regression.Pool(Q, 1.0)], P[1])
+
+
+def test_recurrent_and_tied_models_give_the_numbers_that_they_gave():
+    for name, recorded in RECORDED.items():
+        model = lt.load(DATA / f"{name}-0.4.0.safetensors")
+        np.testing.assert_allclose(reads(0, 2, 1, 1)(model)[-1], recorded, atol=1e-5)
+
+
+def test_a_sweep_finds_the_result_that_it_kept(tmp_path):
+    exec("def trial(x): return {'y': x}", space := {})
+    name = DIGEST if sys.version_info[:2] == (3, 11) else Parcel(space["trial"]).digest
+    shutil.copytree(DATA / "sweep-0.4.0", tmp_path / name)  # Its y is 0.25, which no new run gives.
+    assert lt.sweep(space["trial"], {"x": [2]}, tmp_path)["y"].tolist() == [0.25]
 
 
 def test_every_kind_has_a_file():

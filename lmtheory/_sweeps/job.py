@@ -48,7 +48,7 @@ class Job:
 
     def run(self, wait: bool) -> Finished | Failed | Exception | None:
         """None if another sweep is at it, and an exception for a result that is no table."""
-        with _claimed(self.path.with_suffix(".lock"), wait) as is_mine:
+        with _claimed(self.path.with_name(f".{self.path.stem}.lock"), wait) as is_mine:
             if not is_mine or (kept := self.read()):
                 return self.read()
             start = time.perf_counter()

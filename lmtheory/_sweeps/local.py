@@ -25,7 +25,7 @@ class Share(NamedTuple):
     """A device that this process holds and no other can have. Its worker is a thread."""
 
 
-def shares(jobs: int, workers: int | None) -> list[Share]:
+def shares(jobs: int, workers: int | None, pinned: bool = True) -> list[Share]:
     import jax
 
     backend, devices = jax.default_backend(), jax.local_devices()
@@ -35,7 +35,7 @@ def shares(jobs: int, workers: int | None) -> list[Share]:
         return [Share([], {}, devices[i % len(devices)]) for i in range(number)]
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     # Under a quota the cores are shared with strangers, and a worker had better be free to move.
-    cores = cores if len(cores) <= loky.cpu_count() else []
+    cores = cores if pinned and len(cores) <= loky.cpu_count() else []
     threads = str(max(loky.cpu_count() // number, 1))
     # The threads of OpenBLAS spin while they wait, and JAX would give most of a GPU to one worker.
     wanted = {"OPENBLAS_NUM_THREADS": threads, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

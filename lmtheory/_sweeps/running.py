@@ -41,8 +41,12 @@ class Sweep:
         found = (x for x in self.folder.parent.glob("*/*.json") if x.parent != self.folder)
         return len(names.intersection(path.name for path in found))
 
-    def run(self, executor: Any, workers: int | None, in_order: bool = False) -> Outcomes:
-        """The settings that were not kept. Closing the iterator stops those that are left."""
+    def run(self, executor: Any, workers: int | None, *, plainly: bool = False) -> Outcomes:
+        """The settings that were not kept. Closing the iterator stops those that are left.
+
+        With `plainly`, local workers keep the given order and are not pinned. Their results then
+        round as this process's would.
+        """
         jobs = {i: job for i, job in enumerate(self._jobs) if i not in self.kept}
         if not jobs:
             return
@@ -52,11 +56,11 @@ class Sweep:
         elif executor is not None:
             yield from _outcomes(jobs, executor)
         else:
-            each = shares(len(jobs), workers)
+            each = shares(len(jobs), workers, pinned=not plainly)
             if each[0].device is None:
                 self._parcel.packed  # noqa: B018  What cannot be sent is refused once, and now.
             with LocalWorkers(each) as local:
-                order = list(jobs) if in_order else _far_apart(list(jobs), len(each))
+                order = list(jobs) if plainly else _far_apart(list(jobs), len(each))
                 yield from _outcomes({i: jobs[i] for i in order}, local)
 
 

@@ -75,6 +75,7 @@ def sweep(
         def first_token(pool):
             return {"log_prob": lt.zoo.markov_pool(pool, 3).log_prob([0])}
 
+
         table = lt.sweep(first_token, {"pool": [2, 8]}, "results")
         print(table["pool"], table["log_prob"].shape)
         # [2 8] (2,)

@@ -47,7 +47,7 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     try:
         page.update(_results(grid, done))
         workers = jobs if min(jobs, left) > 1 else 0
-        with contextlib.closing(sweep.run(None, workers, in_order=True)) as outcomes:
+        with contextlib.closing(sweep.run(None, workers, plainly=True)) as outcomes:
             for index, outcome in tracked(outcomes, left, "Experiments"):
                 name, was_empty = grid[index]["name"], not page.sections
                 if isinstance(outcome, Failed):
