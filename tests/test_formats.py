@@ -24,7 +24,7 @@ RECORDED = {
     "linear": [-0.735145, -1.815025, -1.027976],
     "tied": [-0.949461, -1.27654, -1.096466],
 }
-DIGEST = "00a80dbfaf7a4afd"
+DIGEST = "bf40e5fd09fc4ffd"
 """Of a small function, in float64. If it changed, every user's sweep would run again."""
 
 

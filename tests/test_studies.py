@@ -79,8 +79,19 @@ def test_fine_tuning_starts_a_new_schedule_and_resumes(optimizer, tmp_path):
     assert_same_run(train(first, POOLS[1], **options), whole)
     with pytest.raises(ValueError, match="another language"):
         train(first, POOLS[0], **options)
+    with pytest.raises(ValueError, match="Each stage needs a file of its own"):
+        train(first, optimizer=optimizer, checkpoint=tmp_path / "first")
     with pytest.raises(ValueError, match="pass it to train in place of the model"):
         train(optimizer=optimizer, steps=120, checkpoint=tmp_path / "first")
+
+
+@pytest.mark.slow
+def test_a_schedule_that_has_run_down_starts_again_on_the_same_data():
+    optimizer = optax.adam(optax.cosine_decay_schedule(0.02, 20))
+    first = train(optimizer=optimizer, steps=20)
+    more = train(first, optimizer=optimizer, steps=20)
+    assert more.history["kl"][-1] < 0.8 * first.history["kl"][-1]
+    assert (more.optimizer_state["0.count"], more.optimizer_state["1.count"]) == (40, 20)
 
 
 @pytest.mark.slow

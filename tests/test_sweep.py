@@ -77,6 +77,8 @@ def test_the_table_is_averaged_and_drawn(sweep):
     assert (mean["kl"].tolist(), mean["kl_low"].tolist()) == ([4, 7, 8, 15], [3, 6, 7, 14])
     lines = lt.plot.curves(mean, "kl", x="pool", by="shape").get_lines()
     assert [line.get_ydata().tolist() for line in lines] == [[4, 7], [8, 15]]
+    lines = lt.plot.curves(table, "kl", x="pool", by=["shape", "seed"]).get_lines()
+    assert (len(lines), lines[-1].get_ydata().tolist()) == (6, [9, 16])
 
 
 text = st.text(st.characters(exclude_characters="\0"), max_size=5)
@@ -163,6 +165,71 @@ def test_a_function_is_known_by_its_code_and_all_that_it_refers_to():
     for old, new in same + other:
         assert SOURCE.count(old) == 1, old
         assert (digest(SOURCE.replace(old, new)) == digest(SOURCE)) == ((old, new) in same), new
+
+
+HIDDEN = {
+    "a method under jit": """
+        class Layer(eqx.Module):
+            @eqx.filter_jit
+            def __call__(self): return VALUE
+        function = lambda: Layer()()""",
+    "a converter": """
+        class Layer(eqx.Module):
+            size: int = eqx.field(converter=lambda x: VALUE)
+        function = lambda: Layer(1)""",
+    "a named partial": "function = functools.update_wrapper(functools.partial(max, VALUE), max)",
+    "a backward rule": """
+        rule = jax.custom_vjp(lambda x: x)
+        rule.defvjp(lambda x: (x, None), lambda _, g: (VALUE * g,))
+        function = lambda: rule(1.0)""",
+    "an attribute": """
+        config = dataclasses.make_dataclass("Config", [], namespace={"__module__": "mine"})()
+        config.steps = VALUE
+        function = lambda: config.steps""",
+    "a function's attribute": "function = lambda: function.size; function.size = VALUE",
+    "one of several": """
+        first, second = (lambda: 0, lambda: 1), lambda: 2
+        chosen = [*first, second][VALUE]
+        function = lambda: (first, second, chosen)""",
+    "a proxy": "config = types.MappingProxyType({1: VALUE}); function = lambda: config",
+    "a mask": "table = np.ma.masked_equal([1, 2], VALUE); function = lambda: table",
+    "a name": """
+        def small(): return VALUE
+        function = lambda name: globals()[name]()""",
+    "a module passed on": """
+        config = types.ModuleType("config"); config.SIZE = VALUE
+        function = lambda name: getattr(config, name)""",
+    "a list that is also read": "log = [VALUE]; function = lambda: log.append(log[0])",
+}
+
+
+@pytest.mark.parametrize("source", HIDDEN.values(), ids=HIDDEN)
+def test_a_change_is_found_wherever_it_hides(source):
+    start = "import dataclasses, functools, types, equinox as eqx, jax, numpy as np\n"
+    found = [digest(start + textwrap.dedent(source).replace("VALUE", x)) for x in "112"]
+    assert found[0] == found[1] != found[2]
+
+
+def test_a_module_that_is_imported_late_is_followed_to_its_own_imports(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    script(tmp_path, "from deep import SIZE\ndef size(): return SIZE", "late.py")
+    for statement in "import late", "from late import size":
+        found = []
+        for size in 1, 1, 2:
+            script(tmp_path, f"SIZE = {size}", "deep.py")
+            found.append(digest(f"def function():\n {statement}\n import torch, no_such_module"))
+            del sys.modules["late"], sys.modules["deep"]
+        assert found[0] == found[1] != found[2]
+
+
+def test_the_state_of_a_global_generator_is_no_part_of_a_function():
+    source = (
+        "from scipy.stats import norm; from random import random; function = lambda: norm, random"
+    )
+    before = digest(source)
+    exec(f"{source}; norm.rvs(); random()", {})
+    assert digest(source) == before
 
 
 def test_a_changed_function_or_precision_runs_again_and_the_old_results_stay(sweep, capsys):
@@ -358,7 +425,7 @@ def test_a_script_with_its_own_model_needs_no_guard_and_is_known_in_the_next_pro
     command = script(
         tmp_path,
         """
-        import equinox as eqx, jax, lmtheory as lt, optax
+        import functools, equinox as eqx, jax, lmtheory as lt, optax
 
         class Base(eqx.Module):
             table: jax.Array
@@ -374,8 +441,11 @@ def test_a_script_with_its_own_model_needs_no_guard_and_is_known_in_the_next_pro
 
         language, start, names, adam = lt.zoo.mess3(), Bigram(), {"a", "b", "c"}, optax.adam(0.1)
 
+        @functools.cache
+        def size(): return len(names)
+
         def trial(seed):
-            print("running", len(names), type(start) is Bigram)
+            print("running", size(), type(start) is Bigram)
             options = {"length": 4, "steps": 5, "key": jax.random.key(seed), "optimizer": adam}
             return lt.nn.train(start, language, **options).history
 
@@ -400,6 +470,10 @@ def test_a_worker_runs_what_this_process_holds_or_says_that_it_cannot(tmp_path):
         import lmtheory as lt, study, tools
         study.SCALE = 5
         print(lt.sweep(study.trial, {"x": [1]}, "results")["y"])
+        try:
+            lt.sweep(study.trial, {"x": [None]}, "results")
+        except lt.SweepFailed as error:
+            print("study.py" in str(error))
         tools.SHIFT = 1
         try:
             lt.sweep(study.trial, {"x": [1]}, "results")
@@ -407,7 +481,7 @@ def test_a_worker_runs_what_this_process_holds_or_says_that_it_cannot(tmp_path):
             print("A worker imported tools, and found other code or values" in str(error))
         """,
     )
-    assert output(command, tmp_path) == "[5]\nTrue"
+    assert output(command, tmp_path) == "[5]\nTrue\nTrue"
 
 
 @pytest.mark.slow
@@ -420,7 +494,11 @@ def test_an_interrupted_sweep_leaves_no_worker_and_resumes(how, tmp_path):
         import os, time, lmtheory as lt
         def trial(x):
             print(x)
-            time.sleep(600 * (x > 0 and not os.path.exists("go")))
+            try:
+                time.sleep(600 * (x > 0 and not os.path.exists("go")))
+            except KeyboardInterrupt:  # Where `train` writes its checkpoint.
+                open("warned", "w").close()
+                raise
             return {"y": x}
         print(lt.sweep(trial, {"x": range(3)}, "results", workers=1)["y"])
         """,
@@ -433,6 +511,7 @@ def test_an_interrupted_sweep_leaves_no_worker_and_resumes(how, tmp_path):
         said = run.communicate(timeout=60)[1]  # This ends only when the workers have gone too.
     if how == "Ctrl-C":
         assert "Stopped with 1 of 3 kept. The same call resumes.\n  x=1: Not finished." in said
+        assert (tmp_path / "warned").exists()
     (tmp_path / "go").touch()
     assert output(command, tmp_path) == "1\n2\n[0 1 2]"
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -19,7 +19,7 @@ def curves(
     y: str | Sequence[str] = "accuracy",
     *,
     x: str = "demonstrations",
-    by: str | None = None,
+    by: str | Sequence[str] | None = None,
     log_y: bool = False,
     ax: "Axes | None" = None,
     log_x: bool = False,
@@ -30,7 +30,7 @@ def curves(
         table: A dict of columns. `<y>_low` and `<y>_high`, if present, are drawn as a band.
         y: The column to draw, or several.
         x: The column on the horizontal axis. Counts that double are spaced evenly.
-        by: A column whose values each get their own line.
+        by: A column whose values each get their own line, or a list of such columns.
         log_y: Whether the vertical axis is logarithmic.
         ax: Where to draw; a new figure by default.
         log_x: Whether the horizontal axis is logarithmic. A 0, such as step 0, is still drawn.
@@ -48,6 +48,15 @@ def curves(
     if not isinstance(y, Iterable):
         raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
     names = [y] if isinstance(y, str) else list(y)
+    if isinstance(by, list | tuple):
+        each = ([_label(name, x) for x in column_of(table, name).tolist()] for name in by)
+        table = (
+            {**table, "by, joined": [", ".join(row) for row in zip(*each, strict=True)]}
+            if by
+            else table
+        )
+        by = "by, joined" if by else None
+    by = cast(str | None, by)
     columns, groups = _columns(table, x, names, by)
     members = groups.tolist()  # They may be tuples, which NumPy would compare item by item.
     rows_of = {
@@ -72,9 +81,7 @@ def curves(
             ax.fill_between(at, low, high, color=colour, alpha=0.18, linewidth=0)
         if not plain:
             lines.append(line)
-            labels.append(
-                name if by is None else group if isinstance(group, str) else f"{by} = {group}"
-            )
+            labels.append(name if by is None else _label(by, group))
     if crossed:
         from matplotlib.lines import Line2D
 
@@ -86,6 +93,10 @@ def curves(
     if log_y:
         _log_scale(ax)
     return finish(ax, x, ", ".join(names), lines, labels)
+
+
+def _label(column: str, value: Any) -> str:
+    return value if isinstance(value, str) else f"{column} = {value}"
 
 
 def _columns(
@@ -112,7 +123,7 @@ def _line(columns: Columns, x: str, names: list[str], chosen: np.ndarray) -> np.
         if clashes.size:
             raise ValueError(
                 f"One line would have several values of {name!r} at {x} = {clashes[0]}. "
-                "Name the column that tells them apart with by=, or pass fewer rows."
+                "Name the columns that tell them apart with by=, or pass fewer rows."
             )
     return rows
 

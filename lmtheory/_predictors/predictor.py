@@ -211,6 +211,8 @@ def require_predictor(thing: Any) -> None:
     need = "A predictor needs a method next_log_probs(tokens)"
     if isinstance(owner := getattr(thing, "__self__", None), Predictor):
         raise TypeError(f"{need}. Pass the {type(owner).__name__} itself, not one of its methods.")
+    if isinstance(getattr(thing, "model", None), Predictor):
+        raise TypeError(f"{need}, and {type(thing).__name__} has none. Pass its .model.")
     way_round = (
         " Wrap a function from ids [batch, time] to log-probabilities [batch, time + 1, vocab] "
         "as types.SimpleNamespace(next_log_probs=function)."

@@ -74,6 +74,11 @@ def across_seeds(
 def _runs(tables: Any, run: str) -> list[Columns]:
     """The runs that have rows, without the column `run` and their own intervals."""
     if hasattr(tables, "keys"):
+        if run not in tables:
+            raise ValueError(
+                f"Unknown column {quote(run)}. Name the one that tells the runs apart, as in "
+                f'run="seed". The columns are {list(tables)}.'
+            )
         tables = [rows_where(tables, **{run: value}) for value in distinct(tables, run)]
     if not len(tables):
         raise ValueError("Give at least one table.")

@@ -4,19 +4,22 @@ A pickle would not serve: it holds file names, line numbers and addresses, so th
 would look new in every process.
 """
 
+import contextlib
 import copyreg
 import dataclasses
 import dis
 import functools
 import hashlib
 import importlib.util
+import inspect
 import itertools
+import random
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, MappingView
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import equinox as eqx
@@ -24,7 +27,11 @@ import jax
 import numpy as np
 
 _READS = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"
+_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD"
 _ONLY_ADDS = "append", "extend", "add"
+_SEEDED_BY_THE_CLOCK: Any = random.random.__self__, np.random.rand.__self__  # pyright: ignore
+CACHED = type(functools.cache(abs))
+_JITTED = type(jax.jit(abs))
 
 
 class Fingerprint:
@@ -34,6 +41,7 @@ class Fingerprint:
         self.imported: dict[tuple[str, str], Any] = {}
         """What it reached in the user's modules, by module and name."""
         self._hash, self._seen = hashlib.sha256(), dict(seen)
+        self._numbers = itertools.count(max((x for x, _ in seen.values()), default=0) + 1)
         self._add(thing)
         self.digest = self._hash.hexdigest()[:16]
 
@@ -44,7 +52,7 @@ class Fingerprint:
         if id(thing) in self._seen:
             self._hash.update(f"<{self._seen[id(thing)][0]}>".encode())
             return
-        self._seen[id(thing)] = len(self._seen), thing  # Held, so that its id is not used again.
+        self._seen[id(thing)] = next(self._numbers), thing  # Held, so that its id is not reused.
         self._hash.update(f"{type(thing).__qualname__}(".encode())
         for part in self._parts(thing):
             self._add(part)
@@ -58,28 +66,13 @@ class Fingerprint:
             return self._of_function(thing)
         if isinstance(thing, type):
             return self._of_class(thing)
-        if isinstance(thing, CodeType):
-            return _of_code(thing)
         if isinstance(thing, ModuleType):
-            return [thing.__name__]
-        if type(thing) in (list, tuple):
-            return thing
+            return self._of_module(thing)
         if isinstance(thing, set | frozenset):
-            return sorted(Fingerprint(item, self._seen).digest for item in thing)
-        if type(thing) is dict:
-            return thing.items()
-        if isinstance(thing, jax.Array | np.ndarray | np.generic) or _is_tensor(thing):
-            return _of_array(thing)
-        if isinstance(thing, property):
-            return thing.fget, thing.fset
-        if isinstance(thing, functools.cached_property):
-            return [thing.func]
-        if dataclasses.is_dataclass(thing):  # Its dict may also hold what it has cached.
-            return type(thing), [getattr(thing, x.name, None) for x in dataclasses.fields(thing)]
-        if callable(thing) or isinstance(thing, classmethod):
-            for inner in (x for x in [getattr(thing, "__wrapped__", None)] if callable(x)):
-                return [inner, getattr(thing, "__self__", None)]  # As from `jax.jit`.
-        return _of_object(thing)
+            each = [Fingerprint(item, self._seen) for item in thing]
+            self.imported |= {name: x for one in each for name, x in one.imported.items()}
+            return sorted(one.digest for one in each)
+        return _of_value(thing)
 
     def _of_function(self, function: FunctionType) -> Iterator[Any]:
         code, space = function.__code__, function.__globals__
@@ -89,45 +82,116 @@ class Fingerprint:
         if not is_own and "<locals>" not in code.co_qualname:
             return
         yield function.__defaults__, function.__kwdefaults__
-        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
-        values = {name: _contents(cell) for name, cell in cells.items()}
+        cells = zip(code.co_freevars, function.__closure__ or (), strict=True)
+        closure = {name: _contents(cell) for name, cell in cells}
         if not is_own:  # Such as an optimiser of optax, or a decorator round the user's function.
-            yield from values.values()
+            yield from closure.values()
             return
+        yield vars(function)
         steps = list(_instructions(code))
-        names = list(dict.fromkeys(x.argval for x in steps if isinstance(x.argval, str)))
-        values = {x.argval: space.get(x.argval) for x in steps if x.opname in _READS[:2]} | values
-        for name, value in values.items():
-            if not (type(value) in (list, set) and _is_only_added_to(name, steps)):
-                yield from self._reached(value, names, ())
-        for step in (x for x in steps if x.opname == "IMPORT_NAME"):
-            yield _source(step.argval, space.get("__package__"))
+        for place, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME":
+                yield from self._of_import(steps, place, space)
+            elif step.opname in _READS:
+                known = closure if step.opname == "LOAD_DEREF" else space
+                yield from self._of_read(known.get(step.argval), steps[place + 1 :])
+                if step.argval in ("globals", "eval"):  # Any function may be looked up by its name.
+                    yield [x for x in space.values() if _is_defined_in(x, space)]
 
-    def _reached(self, value: Any, names: list[str], above: tuple[Any, ...]) -> Iterator[Any]:
-        """The value, or of one of the user's modules whatever the code may take from it."""
-        if not (isinstance(value, ModuleType) and is_users(vars(value))) or value in above:
-            yield value
-            return
-        for name in (x for x in names if x in vars(value)):
-            self.imported[value.__name__, name] = vars(value)[name]
-            yield from self._reached(vars(value)[name], names, (*above, value))
+    def _of_read(self, value: Any, later: list[dis.Instruction]) -> Iterator[Any]:
+        """What the code takes from a variable, as the instructions that follow show."""
+        for step in itertools.takewhile(lambda x: x.opname in _ATTRIBUTES, later):
+            if type(value) in (list, set) and step.argval in _ONLY_ADDS:
+                return  # A list that the function logs to changes with every call.
+            if not (_is_users_module(value) and step.argval in vars(value)):
+                break
+            value = self._taken(value, step.argval)
+        yield value
+
+    def _of_import(self, steps: list[dis.Instruction], place: int, space: Any) -> Iterator[Any]:
+        """A module of the user's that is imported only when the function runs is imported now."""
+        level, names, name = (step.argval for step in steps[place - 2 : place + 1])
+        with contextlib.suppress(ImportError, ValueError):  # The function may expect it to fail.
+            spec = None if level else importlib.util.find_spec(name.partition(".")[0])
+            places = [spec.origin] if spec and spec.has_location else []
+            if level or any(
+                map(_is_users_file, places or (spec and spec.submodule_search_locations) or ())
+            ):
+                module = __import__(name, space, None, names or ["__name__"], level)
+                yield [self._taken(module, x) for x in names] if names else module
+
+    def _of_module(self, module: ModuleType) -> Iterator[Any]:
+        """One of the user's that is passed on, or read by `getattr`, counts whole."""
+        yield module.__name__
+        if _is_users_module(module):
+            for name in sorted(x for x in vars(module) if not x.startswith(("__", "@"))):
+                yield name, self._taken(module, name)
 
     def _of_class(self, cls: type) -> Iterator[Any]:
-        module = sys.modules.get(cls.__module__)
-        is_own = module is None or is_users(vars(module))
-        self._note(cls, is_own)
+        self._note(cls, is_own := _is_users_class(cls))
         yield cls.__qualname__ if is_own else (cls.__module__, cls.__qualname__)
         if is_own:
             yield cls.__bases__
+            yield (
+                [x.metadata for x in dataclasses.fields(cls)]
+                if dataclasses.is_dataclass(cls)
+                else []
+            )
             for name, member in vars(cls).items():
                 # Python and dataclasses keep their books under such names.
-                if isinstance(member, FunctionType) or not name.startswith(("__", "_abc_")):
+                is_code = callable(member) or isinstance(member, classmethod | property)
+                if is_code or not name.startswith(("__", "_abc_")):
                     yield name, member
+
+    def _taken(self, module: ModuleType, name: str) -> Any:
+        return self.imported.setdefault((module.__name__, name), getattr(module, name, None))
 
     def _note(self, thing: Any, is_own: bool) -> None:
         module = sys.modules.get(thing.__module__)
         if is_own and getattr(module, thing.__name__, None) is thing:
             self.imported[thing.__module__, thing.__name__] = thing
+
+
+def _of_value(thing: Any) -> Any:
+    if isinstance(thing, CodeType):
+        return _of_code(thing)
+    if type(thing) in (list, tuple) or isinstance(thing, MappingView):
+        return thing
+    if type(thing) in (dict, MappingProxyType):
+        return thing.items()
+    if isinstance(thing, jax.Array | np.ndarray | np.generic) or _is_tensor(thing):
+        return _of_array(thing)
+    if isinstance(thing, property):
+        return thing.fget, thing.fset
+    if isinstance(thing, functools.cached_property):
+        return [thing.func]
+    if isinstance(thing, CACHED | _JITTED | classmethod | staticmethod):
+        return [inspect.unwrap(thing, stop=lambda x: x is not thing)]
+    if any(thing is x for x in _SEEDED_BY_THE_CLOCK):  # As `scipy.stats.norm` holds one.
+        return []
+    if dataclasses.is_dataclass(thing):
+        cls = type(thing)
+        names = [x.name for x in dataclasses.fields(thing)]
+        if _is_users_class(cls):  # It may have other attributes, and some are only cached.
+            more = (x for x in getattr(thing, "__dict__", ()) if x not in names)
+            names += [
+                x for x in more if not isinstance(getattr(cls, x, 0), functools.cached_property)
+            ]
+        return cls, [getattr(thing, name, None) for name in names]
+    return _of_object(thing)
+
+
+def _is_users_module(thing: Any) -> bool:
+    return isinstance(thing, ModuleType) and is_users(vars(thing))
+
+
+def _is_users_class(cls: type) -> bool:
+    return cls.__module__ not in sys.modules or _is_users_module(sys.modules[cls.__module__])
+
+
+def _is_defined_in(thing: Any, space: Mapping[str, Any]) -> bool:
+    is_code = isinstance(thing, FunctionType | type | CACHED | _JITTED)
+    return is_code and thing.__module__ == space.get("__name__")
 
 
 def is_users(space: Mapping[str, Any]) -> bool:
@@ -163,24 +227,6 @@ def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
         yield from _instructions(inner) if isinstance(inner, CodeType) else ()
 
 
-def _is_only_added_to(name: str, steps: list[dis.Instruction]) -> bool:
-    """A list that the function logs to changes with every call, and decides no result."""
-    uses = [y for x, y in itertools.pairwise(steps) if x.opname in _READS and x.argval == name]
-    return all(x.opname in ("LOAD_ATTR", "LOAD_METHOD") and x.argval in _ONLY_ADDS for x in uses)
-
-
-def _source(name: str, package: str | None) -> list[bytes]:
-    """The files of a user's module or package that is imported only when the function runs."""
-    tops = dict.fromkeys(x.partition(".")[0] for x in (name, package) if x and x != "__main__")
-    for spec in filter(None, map(importlib.util.find_spec, tops)):
-        folders = [x for x in spec.submodule_search_locations or () if _is_users_file(x)]
-        files = [file for folder in folders for file in sorted(Path(folder).rglob("*.py"))]
-        if not files and spec.has_location and spec.origin and _is_users_file(spec.origin):
-            files = [Path(spec.origin)]
-        return [file.read_bytes() for file in files]
-    return []
-
-
 def _contents(cell: Any) -> Any:
     try:
         return cell.cell_contents
@@ -197,9 +243,9 @@ def _of_array(array: Any) -> list[Any]:
     kind = str(array.dtype)
     if _is_tensor(array):
         array = array.detach().cpu().double()
-    elif jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key):
+    elif jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
-    array = np.asarray(array)
+    array = np.asarray(array.tolist() if np.ma.is_masked(array) else array)
     if array.dtype.kind in "OT":
         return [kind, array.tolist()]
     return [kind, array.shape, hashlib.sha256(array.tobytes()).digest()]

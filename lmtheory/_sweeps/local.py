@@ -3,17 +3,22 @@
 This module imports little, so that a new worker is on its cores before it loads JAX.
 """
 
+import contextlib
 import os
 import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import loky
 from loky.backend.context import LokyContext
+
+_GRACE = 10
+"""The seconds that an interrupted worker has to stop in."""
 
 
 class Share(NamedTuple):
@@ -57,7 +62,8 @@ class LocalWorkers(Executor):
 
     def __init__(self, shares: list[Share]) -> None:
         self._shares, self._threads = shares, ThreadPoolExecutor(len(shares))
-        self._pools, self._busy = dict[int, Any](), set[int]()
+        self._pools: dict[int, Any] = {}
+        self._ids, self._busy = dict[int, Future[int]](), dict[int, Future[Any]]()
         self._idle, self._lock, self._is_open = queue.SimpleQueue[int](), threading.Lock(), True
         for index in range(len(shares)):
             self._idle.put(index)
@@ -66,12 +72,18 @@ class LocalWorkers(Executor):
         return self._threads.submit(self._on_a_worker, fn, args, kwargs)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """End the busy workers now. The idle ones may first close their files."""
+        """Interrupt the busy workers, so that a run writes its checkpoint, and then end them."""
         self._threads.shutdown(wait=False, cancel_futures=True)
         with self._lock:
-            self._is_open = False
-            for index, pool in self._pools.items():
-                pool.shutdown(wait=index in self._busy, kill_workers=index in self._busy)
+            self._is_open, busy = False, dict(self._busy)
+            try:
+                for process in (self._ids[index] for index in busy):
+                    with contextlib.suppress(OSError, TimeoutError, loky.BrokenProcessPool):
+                        os.kill(process.result(timeout=0), signal.SIGTERM)
+                futures.wait([x for i, x in busy.items() if self._ids[i].done()], _GRACE)
+            finally:  # A second Ctrl-C does not wait.
+                for index, pool in self._pools.items():
+                    pool.shutdown(wait=index in busy, kill_workers=index in busy)
 
     def _on_a_worker(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         import jax
@@ -84,8 +96,9 @@ class LocalWorkers(Executor):
             with self._lock:
                 if index not in self._pools and self._is_open:
                     self._pools[index] = _pool(share)
-                future = self._pools[index].submit(function, *args, **kwargs)
-                self._busy.add(index)
+                    self._ids[index] = self._pools[index].submit(os.getpid)
+                future = self._pools[index].submit(_interruptible, function, args, kwargs)
+                self._busy[index] = future
             return future.result()
         except loky.BrokenProcessPool:
             with self._lock:
@@ -94,7 +107,7 @@ class LocalWorkers(Executor):
                 "Its worker was killed, perhaps for lack of memory. If so, use fewer workers."
             ) from None
         finally:
-            self._busy.discard(index)
+            self._busy.pop(index, None)
             self._idle.put(index)
 
 
@@ -112,6 +125,16 @@ def _pool(share: Share) -> Any:
         initargs=(share.cores, os.getpid()),
         env=share.variables | variables,
     )
+
+
+def _interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        return function(*args, **kwargs)
+    except KeyboardInterrupt:  # In the parent it would pass for Ctrl-C, and stop the others.
+        raise InterruptedError("Its worker was told to stop.") from None
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _set_up(cores: list[int], parent: int) -> None:

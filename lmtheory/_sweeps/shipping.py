@@ -5,18 +5,19 @@ import functools
 import importlib
 import inspect
 import io
+import marshal
 import pickle
 import sys
 import threading
 from collections.abc import Callable
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
 import equinox as eqx
 import jax
 
-from .fingerprint import Fingerprint, is_users
+from .fingerprint import CACHED, Fingerprint, is_users
 
 _JAX_OPTIONS = (
     "jax_enable_x64",
@@ -109,6 +110,10 @@ def _pickled(thing: Any, home: ModuleType | None) -> bytes:
 
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:  # pyright: ignore[reportIncompatibleMethodOverride]
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which a traceback needs.
+            return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, CACHED) and is_users(getattr(obj.__wrapped__, "__globals__", vars(sys))):
+            return _cached, (obj.__wrapped__, obj.cache_parameters())  # It would go by its name.
         if isinstance(obj, type):
             module = None if obj.__module__ == "__main__" else sys.modules.get(obj.__module__)
             if getattr(module, obj.__qualname__, None) is obj:
@@ -116,6 +121,10 @@ class _Pickler(cloudpickle.Pickler):
             if issubclass(obj, eqx.Module):
                 return _module_class, _definition(obj)
         return super().reducer_override(obj)
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def _definition(cls: Any) -> tuple[Any, ...]:

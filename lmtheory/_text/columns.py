@@ -42,7 +42,8 @@ def numbers_of(table: Mapping[str, Any], name: str) -> np.ndarray:
     if column.dtype.kind not in "biuf":
         raise TypeError(
             f"The column {quote(name)} must hold numbers, but its dtype is {column.dtype}. "
-            "Read a CSV file with a reader that converts them, such as pandas.read_csv."
+            "A column of names can tell lines apart, as by=. If these are numbers from a CSV file, "
+            "read it with a reader that converts them, such as pandas.read_csv."
         )
     return column
 

@@ -1,6 +1,7 @@
 """Recurrences that take the place of attention in a block."""
 
 import abc
+import functools
 from collections.abc import Callable
 from typing import ClassVar, NamedTuple, TypeAlias, final
 
@@ -236,7 +237,7 @@ def _through(
     shown = {name: hook(name, x) for name, x in rows.items()}
     if all(shown[name] is rows[name] for name in rows):
         return last, rows["state"]
-    last, rows = _edited(lambda *x: cell.step(*x, matmul), carry, by_time, rows, hook)
+    last, rows = _edited(functools.partial(cell.step, matmul=matmul), carry, by_time, rows, hook)
     return last, {name: hook(name, rows[name]) for name in cell.carried}["state"]
 
 

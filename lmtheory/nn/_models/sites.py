@@ -60,6 +60,7 @@ def require_site(site: Any, known: Sequence[str]) -> None:
         cause = f" This model {kind}." if lacking else ""
         # TransformerLens spells its sites as in "blocks.0.attn.hook_z".
         near = site.replace("hook_", "").replace("attn.", "").replace("mlp.", "mlp_")
+        near = near.replace("memory", "state") if "blocks.0.memory" not in known else near
         raise ValueError(f"Unknown site {quote(site)}.{cause} {suggest(near, known)}")
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, Bool, PRNGKeyArray
@@ -55,9 +56,16 @@ class Run:
             types = {name: x.dtype for name, x in trees.named(moments).items()}
             saved = {k: x.astype(types.get(k, x.dtype)) for k, x in start.optimizer_state.items()}
             try:
-                moments = trees.fill(moments, saved)
+                fresh, moments = moments, trees.fill(moments, saved)
             except ValueError as error:
                 raise ValueError(f"The checkpoint is from another optimizer. {error}") from None
+            if start.step == first:  # A schedule that had run down would train nothing.
+                moments = jax.tree.map(
+                    lambda new, old: new if _is_schedule(new) else old,
+                    fresh,
+                    moments,
+                    is_leaf=_is_schedule,
+                )
         # Through the host, so that a resumed run has the very types of a new one.
         state = State(weights, moments)
         self._state: State = place(trees.fill(state, trees.named(state)), mesh)
@@ -164,9 +172,14 @@ class Run:
         return found
 
 
+def _is_schedule(state: Any) -> bool:
+    """optax has several states that count a schedule's steps, and only their names are alike."""
+    return "Schedule" in type(state).__name__
+
+
 @compiled
 def _held(stopped: Bool[Array | np.ndarray, " run"], before: State, after: State) -> State:
-    return jax.vmap(select)(stopped, before, after)
+    return jax.vmap(select)(jnp.asarray(stopped), before, after)
 
 
 @compiled

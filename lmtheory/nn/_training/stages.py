@@ -20,7 +20,7 @@ def opening(
     settings["stage"] = before.get("stage", 0) + 1
     # Blocks are numbered by step. With another batch size, one key would bring old ones back.
     settings["stream"] = before.get("stream", 0) if same_data else settings["stage"]
-    # Another optimiser, or the same one on new data, would find its schedule already run down.
+    # The moments of other data, or of another optimiser, would mislead this one.
     goes_on = same_data and identity.has_optimizer_of(before)
     history = {"stage": np.zeros_like(earlier.history["step"])} | earlier.history
     moments = earlier.optimizer_state if goes_on else {}

@@ -104,7 +104,7 @@ class Texts(Data):
             if reference is not None:
                 require(reference, Language, "reference")
             self._mask = np.asarray(require_counted(where, corpus, reference))
-            self._on_device = self._weighed(corpus, self._mask)
+            self._on_device = self._weighed(np.asarray(corpus), self._mask)
         self.identity = self._source, self.length, self.batch_size, self.exact, self.at_once
 
     def block(self, key: PRNGKeyArray) -> _Rows:

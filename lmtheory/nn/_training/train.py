@@ -129,7 +129,7 @@ def train(
         raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS - first:,}.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of (step, model, record): {callback!r}.")
-    runs = len(model) if type(model) in (list, tuple) else None
+    runs = len(model) if type(model) is list or type(model) is tuple else None
     models = arguments.alike((model,) if runs is None else model)
     sources = arguments.for_each(language, "language", runs)
     references = arguments.for_each(reference, "reference", runs)
