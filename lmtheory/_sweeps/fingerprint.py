@@ -11,7 +11,6 @@ import dis
 import functools
 import hashlib
 import importlib.util
-import inspect
 import itertools
 import random
 import site
@@ -20,7 +19,7 @@ import sysconfig
 from collections.abc import Iterator, Mapping, MappingView
 from pathlib import Path
 from types import CodeType, FunctionType, MappingProxyType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -166,7 +165,7 @@ def _of_value(thing: Any) -> Any:
     if isinstance(thing, functools.cached_property):
         return [thing.func]
     if isinstance(thing, CACHED | _JITTED | classmethod | staticmethod):
-        return [inspect.unwrap(thing, stop=lambda x: x is not thing)]
+        return [cast(Any, thing).__wrapped__]
     if any(thing is x for x in _SEEDED_BY_THE_CLOCK):  # As `scipy.stats.norm` holds one.
         return []
     if dataclasses.is_dataclass(thing):
