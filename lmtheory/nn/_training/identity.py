@@ -62,7 +62,7 @@ class Identity:
 
     def difference(self, saved: dict[str, Any], history: Mapping[str, Any]) -> str | None:
         """In words, how the run with these settings and records differs, if it does."""
-        if saved.get("first") != self._options["first"]:
+        if saved.get("first") != self._options.get("first"):
             then, now = (x.get("first") or 0 for x in (saved, self._options))
             return f"its start at step {then}, not {now}. Each stage needs a file of its own"
         for name, value in self._options.items():
