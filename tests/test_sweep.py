@@ -493,9 +493,10 @@ def test_an_interrupted_sweep_leaves_no_worker_and_resumes(how, tmp_path):
         """
         import os, time, lmtheory as lt
         def trial(x):
-            print(x)
             try:
-                time.sleep(600 * (x > 0 and not os.path.exists("go")))
+                print(x)
+                while x > 0 and not os.path.exists("go"):
+                    time.sleep(0.05)
             except KeyboardInterrupt:  # Where `train` writes its checkpoint.
                 open("warned", "w").close()
                 raise

@@ -204,6 +204,7 @@ def settings_of(model: Transformer) -> dict[str, Any]:
 
 def shell(settings: dict[str, Any], num_tensors: int | None = None) -> Transformer:
     """A model with shapes in place of weights, which a file must have the tensors to fill."""
+    require(settings, dict, "settings")
     check_saved(settings, 1 if settings.get("tied") else settings["depth"], num_tensors)
     return eqx.filter_eval_shape(Transformer, **settings, key=jax.random.key(0))
 
