@@ -48,27 +48,17 @@ def curves(
     if not isinstance(y, Iterable):
         raise TypeError(f"y must name columns, not be a {type(y).__name__}. Pass axes as ax=.")
     names = [y] if isinstance(y, str) else list(y)
-    if isinstance(by, list | tuple):
-        each = ([_label(name, x) for x in column_of(table, name).tolist()] for name in by)
-        table = (
-            {**table, "by, joined": [", ".join(row) for row in zip(*each, strict=True)]}
-            if by
-            else table
-        )
-        by = "by, joined" if by else None
-    by = cast(str | None, by)
+    by = list(by) if isinstance(by, list | tuple) else [] if by is None else [cast(str, by)]
     columns, groups = _columns(table, x, names, by)
-    members = groups.tolist()  # They may be tuples, which NumPy would compare item by item.
     rows_of = {
-        group: _line(columns, x, names, np.array([each == group for each in members]))
-        for group in dict.fromkeys(members)
+        group: _line(columns, x, names, groups == group) for group in dict.fromkeys(groups.tolist())
     }
     ax = axes(ax)
     lines, labels = [], []
-    crossed = by is not None and len(names) > 1  # A colour for each group, a dash for each column.
+    crossed = bool(by) and len(names) > 1  # A colour for each group, a dash for each column.
     series = itertools.product(enumerate(rows_of), enumerate(names))
     for (first, group), (second, name) in series:
-        index = first if by is not None else second
+        index = first if by else second
         colour, marker = STYLES[index % len(STYLES)]
         dashes = DASHES[(second if crossed else index) % len(DASHES)]
         rows, plain = rows_of[group], crossed and second > 0
@@ -81,7 +71,7 @@ def curves(
             ax.fill_between(at, low, high, color=colour, alpha=0.18, linewidth=0)
         if not plain:
             lines.append(line)
-            labels.append(name if by is None else _label(by, group))
+            labels.append(group if by else name)
     if crossed:
         from matplotlib.lines import Line2D
 
@@ -100,17 +90,19 @@ def _label(column: str, value: Any) -> str:
 
 
 def _columns(
-    table: Mapping[str, Any], x: str, names: list[str], by: str | None
+    table: Mapping[str, Any], x: str, names: list[str], by: list[str]
 ) -> tuple[Columns, np.ndarray]:
-    """The columns that are drawn, and the group of each row."""
+    """The columns that are drawn, and the label of each row's line."""
     columns = {name: numbers_of(table, name) for name in [x, *names]}
     ends = [f"{name}_{end}" for name in names for end in ("low", "high")]
     columns |= {name: numbers_of(table, name) for name in ends if name in table}
-    groups = np.zeros(columns[x].shape) if by is None else column_of(table, by)
-    shapes = {name: each.shape for name, each in (columns | ({by: groups} if by else {})).items()}
-    if len(set(shapes.values())) > 1 or groups.ndim != 1 or not groups.size:
+    keys = {name: column_of(table, name) for name in by}
+    shapes = {name: each.shape for name, each in (columns | keys).items()}
+    if len(set(shapes.values())) > 1 or columns[x].ndim != 1 or not columns[x].size:
         raise ValueError(f"Columns must be flat, equally long and not empty, but are {shapes}.")
-    return columns, groups
+    rows = range(len(columns[x]))
+    labels = [", ".join(_label(name, key.item(row)) for name, key in keys.items()) for row in rows]
+    return columns, np.array(labels, object)
 
 
 def _line(columns: Columns, x: str, names: list[str], chosen: np.ndarray) -> np.ndarray:

@@ -6,9 +6,6 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator
 
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress, TextColumn
-
 Show = Callable[[int, str], None]
 
 is_nested = contextvars.ContextVar("is_nested", default=False)
@@ -18,22 +15,27 @@ is_nested = contextvars.ContextVar("is_nested", default=False)
 @contextlib.contextmanager
 def progress_display(total: int, unit: str, enabled: bool) -> Iterator[Show]:
     """A function of the count and some news: a bar in a terminal or a notebook, or else lines."""
+    if not enabled or is_nested.get():
+        yield lambda done, news: None
+        return
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress, TextColumn
+
     console, shown, bar = Console(stderr=True), "", None
-    enabled = enabled and not is_nested.get()
-    if enabled and sys.stderr.isatty():
+    if sys.stderr.isatty():
         text = TextColumn("{task.description}", markup=False)
         columns = text, *Progress.get_default_columns()[1:], MofNCompleteColumn()
         with Progress(*columns, console=console) as display:
             task = display.add_task("", total=total)
             yield lambda done, news: display.update(task, completed=done, description=news)
         return
-    if enabled and console.is_jupyter:  # IPython's bar needs no widgets, as that of rich would.
+    if console.is_jupyter:  # IPython's bar needs no widgets, as that of rich would.
         bar = importlib.import_module("IPython.display").ProgressBar(total)
         bar.display()
 
     def print_line(done: int, news: str) -> None:
         nonlocal shown
-        if enabled and news != shown:
+        if news != shown:
             print(
                 f"{unit} {done:>{len(str(total))}} of {total}: {news}", file=sys.stderr, flush=True
             )

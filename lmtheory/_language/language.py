@@ -553,9 +553,7 @@ def require_possible(
 
     def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
         rows = cursor.possible_rows(core_of(language), Batch(tokens[sequence]).tokens)
-        position = int(np.argmin(np.asarray(rows)[0])) - 1
-        ended = position > 0 and int(tokens[sequence][position - 1]) == language.eos
-        return position, int(tokens[sequence][position]), ended
+        return _first_impossible(np.asarray(rows)[0], tokens[sequence], language.eos)
 
     raise_if_impossible(possible, culprit, language.vocabulary, subject)
 
@@ -572,12 +570,18 @@ def require_own_tasks(
     """Raise `ImpossibleEvidence` for the first text that its own task cannot have written."""
 
     def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
-        position = int(np.argmax(ruled_out[sequence])) - 1
-        ended = position > 0 and int(tokens[sequence][position - 1]) == language.eos
-        return position, int(tokens[sequence][position]), ended
+        return _first_impossible(~ruled_out[sequence], tokens[sequence], language.eos)
 
     subject = "The text's own task cannot" if np.ndim(task) else f"Task {task!r} cannot"
     raise_if_impossible(~ruled_out[..., -1], culprit, language.vocabulary, subject)
+
+
+def _first_impossible(
+    possible: Bool[Table, " row"], text: Tokens, eos: int | None
+) -> tuple[int, int, bool]:
+    """The position and the token that rule a text out, and whether `eos` came just before."""
+    position = int(np.argmin(possible)) - 1
+    return position, int(text[position]), position > 0 and int(text[position - 1]) == eos
 
 
 def _trajectory(core: TextCore, tokens: Array) -> tuple[Posterior, Array]:

@@ -111,11 +111,7 @@ class Fingerprint:
         """A module of the user's that is imported only when the function runs is imported now."""
         level, names, name = (step.argval for step in steps[place - 2 : place + 1])
         with contextlib.suppress(ImportError, ValueError):  # The function may expect it to fail.
-            spec = None if level else importlib.util.find_spec(name.partition(".")[0])
-            places = [spec.origin] if spec and spec.has_location else []
-            if level or any(
-                map(_is_users_file, places or (spec and spec.submodule_search_locations) or ())
-            ):
+            if level or _is_users_package(name.partition(".")[0]):
                 module = __import__(name, space, None, names or ["__name__"], level)
                 yield [self._taken(module, x) for x in names] if names else module
 
@@ -182,6 +178,14 @@ def _of_value(thing: Any) -> Any:
 
 def _is_users_module(thing: Any) -> bool:
     return isinstance(thing, ModuleType) and is_users(vars(thing))
+
+
+def _is_users_package(name: str) -> bool:
+    """Found without importing it, which for a library could take seconds."""
+    if (spec := importlib.util.find_spec(name)) is None:
+        return False
+    places = [spec.origin] if spec.has_location else spec.submodule_search_locations
+    return any(map(_is_users_file, places or ()))
 
 
 def _is_users_class(cls: type) -> bool:

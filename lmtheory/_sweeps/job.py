@@ -49,8 +49,8 @@ class Job:
     def run(self, wait: bool) -> Finished | Failed | Exception | None:
         """None if another sweep is at it, and an exception for a result that is no table."""
         with _claimed(self.path.with_name(f".{self.path.stem}.lock"), wait) as is_mine:
-            if not is_mine or (kept := self.read()):
-                return self.read()
+            if (kept := self.read()) or not is_mine:
+                return kept
             start = time.perf_counter()
             try:
                 result = self._call()

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from ..._arguments.limits import check_size
 from ..._arguments.tables import TableLike, namespace, on_device
 from ..._text.tokens import PAD, Tokens
-from .._models.forward import checked_ids, read_out
+from .._models.forward import applied, checked_ids, read_out
 from .._models.layers import inverse_size, spread
 from .._models.model import AbstractModel, streams
 from .._models.transformer import Transformer
@@ -117,10 +117,7 @@ def _contributions(
 ) -> Array:
     mixed, last = [cache[f"blocks.{i}.z"] for i in range(model.depth)], cache[model.sites[-1]]
     outputs = jnp.stack(
-        [
-            x.attention.output.reshape(model.heads, -1, model.width)
-            for x in model.blocks * model.loops
-        ]
+        [x.attention.output.reshape(model.heads, -1, model.width) for x in applied(model)]
     )
     scale, reading = jnp.ones_like(last[..., :1]), model.unembedding
     if model.output_gain is not None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..._arguments.limits import require
 from ..._text.vocabulary import Vocabulary
+from .forward import applied
 from .layers import NORM_EPSILON, ROTARY_BASE
 from .transformer import Transformer, settings_of
 
@@ -98,7 +99,7 @@ def _weights(model: Transformer) -> dict[str, Any]:
         "lm_head.weight": np.pad(np.asarray(model.unembedding).T, ((0, 1), (0, 0))),
     }
     nothing = np.zeros(model.width)
-    for i, block in enumerate(model.blocks * model.loops):
+    for i, block in enumerate(applied(model)):
         attention, layer = block.attention, block.feed_forward
         matrices = attention.query, attention.key, attention.value, attention.output
         own = {f"self_attn.{x}_proj.weight": y.T for x, y in zip("qkvo", matrices, strict=True)}

@@ -13,7 +13,7 @@ from ..._arguments.limits import WORKING_ELEMENTS
 from ..._arguments.module import Module
 from ..._arguments.tables import TableLike, is_traced
 from ..._text.tokens import PAD, Tokens, as_batch, as_tokens, lengths
-from .cells import RecurrentBlock, recur
+from .cells import recur
 from .layers import (
     Block,
     Hook,
@@ -59,7 +59,7 @@ class AbstractDecoder(Module):
         return 0 if layer is None else layer.first_bias.shape[-1]
 
 
-def applied(model: AbstractDecoder) -> tuple[Block | RecurrentBlock, ...]:
+def applied(model: AbstractDecoder) -> tuple[Any, ...]:
     """The blocks in the order of the pass, in which a tied one comes again and again."""
     return model.blocks * model.loops
 

@@ -15,7 +15,7 @@ from ..._arguments.ours import built_in
 from ..._storage.saving import ModelFormat, register
 from .cells import GRU, LSTM, AbstractCell, Linear, RecurrentBlock
 from .model import AbstractModel
-from .weights import Draws, check_saved
+from .weights import Draws, check_saved, saved_settings
 
 _TAPS = 4
 _HEADS = 4
@@ -112,21 +112,9 @@ def _cell(kind: str, draw: Draws, width: int, key_size: int, writing: float) -> 
 
 
 def _settings(model: Recurrent) -> dict[str, Any]:
-    if model.embedding.ndim != 2:
-        raise ValueError("These are several stacked models. Save them one at a time.")
     cell = model.blocks[0].cell
-    settings = {
-        "vocab_size": model.vocab_size,
-        "max_length": model.max_length,
-        "width": model.width,
-        "depth": model.depth,
-        "cell": model.cell,
-        "hidden": model.hidden,
-        "dtype": model.embedding.dtype.name,
-    } | ({"key_size": cell.key_size} if isinstance(cell, Linear) else {})
-    if jax.tree.structure(_shell(settings)) != jax.tree.structure(model):
-        raise TypeError("This model's layers were replaced by others, and files hold no code.")
-    return settings
+    own = {"cell": model.cell} | ({"key_size": cell.key_size} if isinstance(cell, Linear) else {})
+    return saved_settings(model, own, _shell)
 
 
 def _shell(settings: dict[str, Any], num_tensors: int | None = None) -> Recurrent:

@@ -23,7 +23,7 @@ from .forward import checked_ids, last_stream
 from .layers import Attention, Block
 from .model import AbstractModel, rows_of
 from .sites import Recorder
-from .weights import Draws, check_saved
+from .weights import Draws, check_saved, saved_settings
 
 _MOST_LOOPS = 256
 """Each is compiled, and a file need hold no tensor for it."""
@@ -181,25 +181,15 @@ class Transformer(AbstractModel):
 
 def settings_of(model: Transformer) -> dict[str, Any]:
     """The arguments that would build a model of this shape."""
-    if model.embedding.ndim != 2:
-        raise ValueError("These are several stacked models. Save them one at a time.")
     attention = model.blocks[0].attention
-    settings = {
-        "vocab_size": model.vocab_size,
-        "max_length": model.max_length,
-        "width": model.width,
-        "depth": model.depth,
+    own = {
         "heads": model.heads,
         "variant": "standard" if attention.scaled else "paper",
         "positions": model.positions,
         "head_size": attention.key.shape[1] // model.heads,
-        "hidden": model.hidden,
         "token_radius": model.token_radius,
-        "dtype": model.embedding.dtype.name,
-    } | ({"tied": True} if model.loops > 1 else {})
-    if jax.tree.structure(shell(settings)) != jax.tree.structure(model):
-        raise TypeError("This model's layers were replaced by others, and files hold no code.")
-    return settings
+    }
+    return saved_settings(model, own | ({"tied": True} if model.loops > 1 else {}), shell)
 
 
 def shell(settings: dict[str, Any], num_tensors: int | None = None) -> Transformer:

@@ -1,6 +1,7 @@
-"""A new model's first weights, and the checks on a saved one's sizes."""
+"""A new model's first weights, and the settings by which a file knows its shape."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +14,7 @@ from ..._arguments.limits import MAX_ELEMENTS, check_size, choice, count, requir
 from ..._arguments.tables import on_device
 from ..._numerics.arrays import namespace
 from ..._numerics.draws import as_key
+from .forward import AbstractDecoder
 from .layers import FeedForward
 
 _TENSORS_IN_A_BLOCK = 4
@@ -45,6 +47,25 @@ class Draws:
             self(hidden, self._width, writing / math.sqrt(hidden)),
             self.constant(np.zeros(self._width)),
         )
+
+
+def saved_settings(
+    model: AbstractDecoder, own: dict[str, Any], shell: Callable[[dict[str, Any]], Any]
+) -> dict[str, Any]:
+    """Every model's sizes and this one's `own`, from which `shell` must rebuild its shape."""
+    if model.embedding.ndim != 2:
+        raise ValueError("These are several stacked models. Save them one at a time.")
+    settings = {
+        "vocab_size": model.vocab_size,
+        "max_length": model.max_length,
+        "width": model.width,
+        "depth": model.depth,
+        "hidden": model.hidden,
+        "dtype": model.embedding.dtype.name,
+    } | own
+    if jax.tree.structure(shell(settings)) != jax.tree.structure(model):
+        raise TypeError("This model's layers were replaced by others, and files hold no code.")
+    return settings
 
 
 def check_saved(settings: dict[str, Any], blocks: Any, num_tensors: int | None) -> None:

@@ -65,11 +65,9 @@ class Checkpoint:
         try:
             return _resumed(self.path, identity, template)
         except ValueError as error:
-            more = " To go on from a run, pass it to train in place of the model."
-            more *= "a run with steps =" in str(error)
             raise ValueError(
                 f"{str(error).rstrip('.')}. It was left as it is. "
-                f"To start a new run, move it or choose another path.{more}"
+                "To start a new run, move it or choose another path."
             ) from None
 
     def write(self, training: Training) -> None:

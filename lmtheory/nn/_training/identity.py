@@ -23,6 +23,7 @@ _OTHER = {
     "key": "another key",
     "optimizer": "another optimizer",
 }
+_ADVICE = {"steps": ". To go on from that run, pass it to train in place of the model"}
 _CODE = object()
 """Stands for a function or a user's class, of which no description says all."""
 _SHORT_TRIAL, _LONG_TRIAL = 100, 10_000
@@ -67,7 +68,7 @@ class Identity:
             return f"its start at step {then}, not {now}. Each stage needs a file of its own"
         for name, value in self._options.items():
             if saved.get(name) != value:
-                return f"{name} = {saved.get(name)!r}, not {value!r}"
+                return f"{name} = {saved.get(name)!r}, not {value!r}{_ADVICE.get(name, '')}"
         for name in self._parts:
             if not self._agrees(name, saved):
                 return _OTHER[name]

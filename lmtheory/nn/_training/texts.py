@@ -93,6 +93,8 @@ class Texts(Data):
         fit = max(4 * WORKING_ELEMENTS // (rows * size), 1)
         super().__init__(rows - 1, batch_size, targets, min(fit, _DOCUMENTS))
         check_size((self.batch_size, rows, size), "A batch", "Lower the length or the batch size.")
+        if reference is not None:
+            require(reference, Language, "reference")
         self._where, self._mask = where, None
         if isinstance(source, Language):
             self._source = same_vocabulary(source, size)
@@ -101,8 +103,6 @@ class Texts(Data):
         else:
             corpus = pad_to(as_corpus(source, size)[:, :rows], rows)
             self._source = on_device(corpus)
-            if reference is not None:
-                require(reference, Language, "reference")
             self._mask = np.asarray(require_counted(where, corpus, reference))
             self._on_device = self._weighed(np.asarray(corpus), self._mask)
         self.identity = self._source, self.length, self.batch_size, self.exact, self.at_once
@@ -126,7 +126,6 @@ class Texts(Data):
         if reference is None and isinstance(self._source, Language):
             reference = self._source
         if reference is not None:
-            require(reference, Language, "reference")
             fresh, chosen = self._fixed(same_vocabulary(reference, size), key)
             bayes = fresh, chosen, np.asarray(_bayes(reference, fresh))[:, :-1][chosen]
 

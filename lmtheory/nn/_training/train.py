@@ -133,11 +133,12 @@ def train(
     models = arguments.alike((model,) if runs is None else model)
     sources = arguments.for_each(language, "language", runs)
     references = arguments.for_each(reference, "reference", runs)
-    feed = Feed(sources, references, models, length, batch_size, targets, where)
     stated = arguments.stated_rate(optimizer, learning_rate, runs)
     key, kept = arguments.keys_for(key, runs), arguments.snapshot_steps(snapshots, first, steps)
     spaced = arguments.spaced(np.linspace, steps, count(records, "records", 1))
     measured = {first + step for step in (0, *spaced)} | kept
+    # This draws the records' texts, which compiles, so the plain arguments are checked first.
+    feed = Feed(sources, references, models, length, batch_size, targets, where)
 
     weights = eqx.filter(models[0], eqx.is_inexact_array)
     hidden = declared_matrices(models[0])
