@@ -10,7 +10,9 @@ from . import testing as testing
 from . import theory as theory
 from . import zoo as zoo
 from ._arguments.tables import Logs as Logs
+from ._evaluation.coverage import coverage as coverage
 from ._evaluation.curves import few_shot_curves as few_shot_curves
+from ._evaluation.curves import first_errors as first_errors
 from ._evaluation.fewshot import PromptSet as PromptSet
 from ._evaluation.fewshot import sample_prompts as sample_prompts
 from ._evaluation.strategies import StrategyWeights as StrategyWeights
@@ -30,6 +32,7 @@ from ._language.sampling import StateSample as StateSample
 from ._language.stream import Stream as Stream
 from ._predictors.counts import CountPredictor as CountPredictor
 from ._predictors.dirichlet import DirichletPredictor as DirichletPredictor
+from ._predictors.generate import generate as generate
 from ._predictors.predictor import Divergence as Divergence
 from ._predictors.predictor import Predictor as Predictor
 from ._predictors.predictor import kl as kl

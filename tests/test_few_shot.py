@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 import lmtheory as lt
-from lmtheory._evaluation import curves
+from lmtheory._evaluation import answering
 from lmtheory._statistics.intervals import quantile_with_intervals, with_intervals
 
 from . import oracles
@@ -89,7 +89,7 @@ def test_prompts_are_laid_out_and_labelled(few_shot):
 
 
 def test_curves_equal_the_average_over_prompts(few_shot, monkeypatch):
-    monkeypatch.setattr(curves, "_TOKENS_PER_CALL", 460)  # Seven parts, the last one short.
+    monkeypatch.setattr(answering, "_TOKENS_PER_CALL", 460)  # Seven parts, the last one short.
     language, law, prior, prompts = few_shot
     baseline = lt.DirichletPredictor(4, 1, 1.0)
     table = lt.few_shot_curves(language, prompts, baseline)
@@ -190,7 +190,7 @@ def test_a_predictor_in_half_precision_is_accepted():
 @pytest.mark.parametrize("delimiters", [{"every": 4}, {"rate": 0.3}], ids=["every", "rate"])
 @pytest.mark.parametrize("query_length", [0, 1, 2])
 def test_steps_between_a_query_and_its_answer_are_summed_out(delimiters, query_length, monkeypatch):
-    monkeypatch.setattr(curves, "_TOKENS_PER_CALL", 1000)
+    monkeypatch.setattr(answering, "_TOKENS_PER_CALL", 1000)
     rng = np.random.default_rng(0)
     chains, prior = rng.dirichlet(np.ones(2), (3, 2)), np.array([0.2, 0.3, 0.5])
     chains[0, 0] = [0, 1]
@@ -228,7 +228,7 @@ def test_a_query_of_the_wrong_length_is_refused(few_shot):
     with pytest.raises(ValueError, match="only 1 tokens precede an answer"):
         lt.sample_prompts(few_shot[0], KEY, 300, 3, query_length=2)
     long = lt.Language(lt.Delimited(coins().tasks, every=12))
-    with pytest.raises(ValueError, match=r"3\^10 ways to write the steps"):
-        lt.sample_prompts(long, KEY, 1, 1, query_length=1)
+    with pytest.raises(ValueError, match=r"3\^10 ways to write the steps.*pass a key"):
+        lt.few_shot_curves(long, lt.sample_prompts(long, KEY, 1, 1, query_length=1))
     with pytest.raises(TypeError, match="demonstrations must be a list"):
         lt.few_shot_curves(few_shot[0], few_shot[-1], demonstrations=3)

@@ -197,7 +197,7 @@ def test_mistakes_are_explained():
         (lambda: model.next_log_probs([0] * 7), "7 tokens.*max_length is 6"),
         (lambda: jax.jit(model.activations)(np.zeros(7, int)), "max_length is 6"),
         (lambda: model.next_log_probs([0, 3]), "id 3 at position 1"),
-        (lambda: model.sample(KEY, 1, 6, prompt=[0, 0]), "would pass"),
+        (lambda: model.sample(KEY, 1, 6, prompt=[0, 0]), "must read 7, and its max_length is 6"),
         (lambda: model.sample(KEY, 3, 1, prompt=[[0], [1]]), r"\[3, time\]"),
         (lambda: model.sample(KEY, 1, 1, temperature=-1), "temperature"),
         (lambda: build(heads=3), "do not divide"),

@@ -10,7 +10,7 @@ import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from .._arguments.limits import check_power, check_size, count, require
+from .._arguments.limits import check_size, count, require
 from .._arguments.module import replaced
 from .._arguments.parameters import lawful
 from .._arguments.tables import Table, is_traced, namespace, on_device
@@ -24,15 +24,15 @@ from .._numerics.ties import first_maximum, tied_for_best
 from .._storage import trees
 from .._text.prompt import Prompt
 from .._text.tokens import Tokens
-from .examples import answer_laws_alone, joined_examples, separate_examples
-
-_MOST_STEP_VALUES = 2**12
+from .examples import joined_examples, separate_examples
+from .task_laws import answer_laws_alone
 
 
 class _Document(NamedTuple):
     """What else is known of prompts that were each written as one document."""
 
-    answers: Int[Array, " num"]
+    responses: Int[Array, "num response"]
+    """The steps and the answer that follow each query."""
     earlier_log_probs: Float[Array, "num demonstration vocab"]
     """The law of each demonstration's answer, had it been the query."""
 
@@ -49,7 +49,8 @@ class PromptSet(eqx.Module):
     queries: Int[Array, "num query_length"]
     tasks: Int[Array, " num"]
     answer_log_probs: Float[Array, "num vocab"]
-    """log q(answer | the prompt, its task). Examples that start afresh leave only the query."""
+    """log q(answer | the prompt, its task). Examples that start afresh leave only the query. It is
+    NaN in a prompt that is one document, if its steps are too many to list."""
     delimiter: int = eqx.field(static=True)
     _document: _Document | None = None
     _source: Any = eqx.field(static=True, default=None)
@@ -62,7 +63,9 @@ class PromptSet(eqx.Module):
         Where the examples start afresh it is the task's most likely answer, and tied answers take
         turns. In a prompt that is one document, it is the answer that the document goes on to give.
         """
-        return best_answers(self.answer_log_probs) if self._document is None else self._document[0]
+        if self._document is None:
+            return best_answers(self.answer_log_probs)
+        return on_device(namespace(self._document).asarray(self._document.responses)[:, -1])
 
     def first(self, demonstrations: int) -> "PromptSet":
         """The same prompts with fewer demonstrations.
@@ -85,7 +88,7 @@ class PromptSet(eqx.Module):
         if document is not None and shown < available:
             earlier = xp.asarray(document.earlier_log_probs)
             queries, laws = examples[:, shown, : queries.shape[1]], earlier[:, shown]
-            document = _Document(examples[:, shown, -1], earlier[:, :shown])
+            document = _Document(examples[:, shown, queries.shape[1] :], earlier[:, :shown])
         rest = self.delimiter, document, self._source
         fewer = PromptSet(examples[:, :shown], queries, self.tasks, laws, *rest)
         return jax.tree.map(on_device, fewer)
@@ -157,8 +160,7 @@ def sample_prompts(
         demonstrations: The number of demonstrations in each.
         length: The tokens in one example, its answer included. `Delimited(every=k)` gives k.
         query_length: The tokens in a query, by default all but the answer. With fewer, the rest are
-            steps that a predictor writes, and every law of the answer sums them out. They may have
-            4,096 values together.
+            steps that a predictor writes, and every law of the answer sums them out.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
         afresh: Whether each example is drawn from its task's start, whatever the delimiter does.
             The theorems of Jiao et al. (2026) are about such prompts.
@@ -184,8 +186,6 @@ def sample_prompts(
         raise ValueError(
             f"query_length is {shown}, but only {length - 1} tokens precede an answer."
         )
-    remedy = "Raise query_length."
-    check_power(language.vocab_size, steps, "ways to write the steps", remedy, _MOST_STEP_VALUES)
     afresh = structure.resets if afresh is None else afresh
     require(afresh, bool, "afresh")
 
@@ -216,6 +216,12 @@ def has_tasks_of(language: Language, prompts: PromptSet) -> bool:
     return in_range and (source is None or source == _source_of(language))
 
 
+def written_responses(prompts: PromptSet) -> Int[np.ndarray, "num response"] | None:
+    """The steps and the answer that follow each query, if each prompt is one document."""
+    document = prompts._document  # noqa: SLF001  It is this file's.
+    return None if document is None else np.asarray(document.responses)
+
+
 def _source_of(language: Language) -> Any:
     """The tasks' names, or without them a checksum of their tables."""
     if (names := language._task_names) or is_traced(language):  # noqa: SLF001  As in `_start`.
@@ -232,7 +238,8 @@ def _from_documents(
     query_length: int,
     delimiter: int,
 ) -> PromptSet:
-    queries, document = tokens[:, -1, :query_length], _Document(tokens[:, -1, -1], laws[:, :-1])
+    queries, responses = jnp.split(tokens[:, -1], [query_length], axis=1)
+    document = _Document(responses, laws[:, :-1])
     return PromptSet(tokens[:, :-1], queries, tasks, laws[:, -1], delimiter, document)
 
 

@@ -1,6 +1,7 @@
 """Anything that predicts the next token, and the distance between two such things."""
 
 import math
+import sys
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
@@ -21,6 +22,7 @@ from .._language.language import (
 from .._language.masks import Where, counted_rows
 from .._numerics.logspace import float_dtype, log_normalize
 from .._text.labelled import require_same_tokens
+from .._text.prompt import Prompt
 from .._text.tokens import Tokens, as_batch, as_tokens
 from .._text.vocabulary import Text
 from . import foreign
@@ -137,7 +139,7 @@ def kl(
     require_predictor(predictor)
     languages = [model for model in (reference, predictor) if isinstance(model, Language)]
     require_same_tokens(reference, predictor, "the reference", "the predictor")
-    ids = languages[0].encode(tokens) if languages else as_tokens(as_batch(tokens), _ANY_ID)
+    ids = ids_for(languages[0] if languages else reference, tokens)
     run = languages[0].execution if languages else Execution()
     *batch, time = ids.shape
     texts = ids.reshape(math.prod(batch), time)
@@ -218,6 +220,51 @@ def require_predictor(thing: Any) -> None:
         "as types.SimpleNamespace(next_log_probs=function)."
     )
     raise TypeError(f"{need}, and {type(thing).__name__} has none.{way_round * callable(thing)}")
+
+
+def check_comparable(language: Language, predictor: Predictor, texts: Tokens) -> None:
+    """Refuse what is no predictor of this language's tokens, which these texts are made of."""
+    require_predictor(predictor)
+    require_same_tokens(language, predictor, "the language", "the predictor")
+    if (size := vocab_size_of(predictor, texts)) != language.vocab_size:
+        raise ValueError(
+            f"The language has {language.vocab_size} tokens, counting any delimiter, and "
+            f"{type(predictor).__name__}.next_log_probs gives a law over {size}."
+        )
+
+
+def vocab_size_of(predictor: Any, texts: Tokens) -> int:
+    """A user's predictor need not state it, so that is shown the first of some texts."""
+    if is_foreign(predictor):
+        return predictions(predictor, texts[:1], None).shape[-1]
+    return predictor.vocab_size
+
+
+def ids_for(predictor: Any, texts: Text) -> Tokens:
+    """Checked ids. Only a `Language` reads names, and others need not state their vocabulary."""
+    if isinstance(predictor, Language):
+        return predictor.encode(texts)
+    if isinstance(texts, str | Prompt) or (
+        isinstance(texts, list | tuple) and any(isinstance(x, str | Prompt) for x in texts)
+    ):
+        name = type(predictor).__name__
+        raise TypeError(f"A {name} reads ids. Turn text into ids with language.encode.")
+    return as_tokens(as_batch(texts), _ANY_ID if is_foreign(predictor) else predictor.vocab_size)
+
+
+def room_of(predictor: Predictor) -> int:
+    """The most tokens that it reads. A predictor need not have a `max_length`."""
+    return getattr(predictor, "max_length", sys.maxsize)
+
+
+def require_room(predictor: Predictor, prompt: int, response: int) -> None:
+    """Refuse a response past the predictor's context. Its last token need not be read."""
+    if (needed := prompt + response - 1) > (most := room_of(predictor)):
+        raise ValueError(
+            f"To follow a prompt of {prompt:,} tokens with {response:,} more, the predictor must "
+            f"read {needed:,}, and its max_length is {most:,}. Shorten the prompt or the response, "
+            "or use a model with a larger max_length."
+        )
 
 
 def _as_laws(rows: Table, name: str) -> Table:

@@ -1,6 +1,7 @@
 """What is raised when no task can produce the evidence."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,17 @@ class ImpossibleEvidence(ValueError):
     ) -> None:
         super().__init__(message)
         self.sequence, self.position, self.token = sequence, position, token
+
+
+@contextlib.contextmanager
+def no_marking(advice: str = "") -> Iterator[None]:
+    """For a call that has no `throw=False` to offer for impossible evidence, but this advice."""
+    try:
+        yield
+    except ImpossibleEvidence as error:
+        cause = str(error).partition(" With throw=False")[0]
+        where = error.sequence, error.position, error.token
+        raise ImpossibleEvidence(f"{cause} {advice}".rstrip(), *where) from None
 
 
 def require_no_nan(log_evidence: Any) -> None:

@@ -1,14 +1,14 @@
 """Every history that a predictor can produce, and exact errors over all of them."""
 
-import sys
 from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
-from .._arguments.limits import WORKING_ELEMENTS, check_size, count
+from .._arguments.limits import check_size, count
 from .._language.language import Language
-from .._predictors.predictor import Predictor, mass_outside, predictions, relative_entropy
+from .._predictors.predictor import Predictor, mass_outside, predictions, relative_entropy, room_of
+from .._predictors.responses import last_rows
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
 from .._text.tokens import PAD, lengths, pad_to
@@ -16,7 +16,6 @@ from .._text.tokens import PAD, lengths, pad_to
 MAX_HISTORIES = 2**22
 MAX_LENGTH = 256
 MAX_ENTRIES = 2**27
-_AT_ONCE = 1024
 
 
 class Histories(NamedTuple):
@@ -127,24 +126,6 @@ def possible_histories(predictor: Predictor, length: int, limit: int = MAX_HISTO
     return Histories(*map(np.concatenate, zip(*levels, strict=True)))
 
 
-def last_rows(
-    predictor: Predictor, tokens: np.ndarray, vocab_size: int | None = None, most: int = _AT_ONCE
-) -> Float[np.ndarray, "num vocab"]:
-    """The law after each sequence. Every call has the same batch size, and compiles once.
-
-    A caller that never has more than `most` sequences says so, and no batch is filled beyond that.
-    """
-    num, time = tokens.shape
-    row_size = (time + 1) * max(vocab_size or getattr(predictor, "vocab_size", 1), 64)
-    size = min(max(WORKING_ELEMENTS // row_size, 1), most, _AT_ONCE)
-    parts = []
-    for start in range(0, num, size):
-        part = tokens[np.minimum(np.arange(start, start + size), num - 1)]
-        rows = np.asarray(predictions(predictor, part, vocab_size))
-        parts.append(rows[np.arange(size), lengths(part)])
-    return np.concatenate(parts)[:num].astype(np.float64)
-
-
 def _has_law(log_probs: np.ndarray, tokens: np.ndarray, name: str) -> np.ndarray:
     """Which rows are laws. The others must be all `-inf`: the document has ended."""
     ended = np.isneginf(log_probs).all(axis=1) & (tokens.shape[1] > 0)
@@ -156,11 +137,6 @@ def _has_law(log_probs: np.ndarray, tokens: np.ndarray, name: str) -> np.ndarray
             f"{sums[row]:.6g}, not 1. next_log_probs must return normalised logs."
         )
     return ~ended
-
-
-def room_of(predictor: Predictor) -> int:
-    """The most tokens that it reads. A predictor need not have a `max_length`."""
-    return getattr(predictor, "max_length", sys.maxsize)
 
 
 def check_length(predictor: Predictor, length: int) -> None:

@@ -8,7 +8,8 @@ from jaxtyping import Float, Int
 
 from .._arguments.limits import check_power
 from .._predictors.predictor import Predictor
-from .._searches.histories import check_length, last_rows
+from .._predictors.responses import last_rows
+from .._searches.histories import check_length
 from .._text.characters import UNKNOWN
 from ._shift import MAX_ENTRIES
 

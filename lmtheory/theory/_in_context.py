@@ -15,6 +15,7 @@ from .._language import naming
 from .._language.language import Language
 from .._numerics.ties import tied_for_best
 from .._predictors.predictor import Predictor
+from .._reader.errors import no_marking
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
@@ -49,7 +50,7 @@ def check_zero_shot(
     require(language, Language, "language")
     length = _responses.response_length(language, response_length)
     tokens = _responses.one_text(language, prompt)
-    with _responses.no_marking():
+    with no_marking():
         posterior = language.posterior(tokens)
     task, log_bound = int(posterior.dominant), float(posterior.log_ambiguity)
     own, ambiguity = _against_task(language, tokens, length, task)
@@ -213,9 +214,9 @@ class Parts(NamedTuple):
 
     def intended(self, language: Language, task: str | int | None) -> tuple[int, dict[str, str]]:
         """The task to measure against, and notes on how it was chosen."""
-        with _responses.no_marking():
+        with no_marking():
             whole = language.posterior(self.joined()).log_probs
-        with _responses.no_marking("That is in the query alone, which the target is given."):
+        with no_marking("That is in the query alone, which the target is given."):
             alone = language.posterior(self.query).log_probs
         given, notes = task is not None, {}
         if task is None:

@@ -12,13 +12,13 @@ from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require_flo
 from .._arguments.parameters import as_laws
 from .._language import naming
 from .._language.language import Language
+from .._reader.errors import no_marking
 from .._searches.teaching import MAX_SUBSETS, Lesson, log_mass_off, log_of_target, teach
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from . import _bounds
 from ._history import Measured, leaks, resets
 from ._in_context import Parts, delimiters
-from ._responses import no_marking
 
 
 class Plan(NamedTuple):

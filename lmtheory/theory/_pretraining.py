@@ -10,14 +10,14 @@ from .._arguments.limits import positive, require, require_float64, spell
 from .._arguments.tables import TableLike, as_known_table, check_shape
 from .._language.language import Language
 from .._predictors.counts import CountPredictor
-from .._predictors.predictor import Predictor
+from .._predictors.predictor import Predictor, room_of
+from .._predictors.responses import last_rows
+from .._reader.errors import no_marking
 from .._searches.histories import (
     MAX_ENTRIES,
     MAX_HISTORIES,
     check_length,
-    last_rows,
     possible_histories,
-    room_of,
 )
 from .._text.batch import bucket
 from .._text.labelled import require_same_tokens
@@ -122,7 +122,7 @@ def check_pretraining(
                 f"The prompt and the response take {len(tokens) + r} tokens, but the documents "
                 f"have at most {length}."
             )
-        with _responses.no_marking():
+        with no_marking():
             truth = _responses.law(language, tokens, r)
         estimate = _responses.predicted(counts, language, tokens, r)
         laws = (

@@ -1,8 +1,5 @@
 """The law of the response under any predictor, and its distance from a reader's."""
 
-import contextlib
-from collections.abc import Iterator
-
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -10,11 +7,10 @@ from .._arguments.limits import check_size, count
 from .._language.language import Language
 from .._language.responses import check_responses
 from .._predictors.predictor import Predictor
-from .._reader.errors import ImpossibleEvidence
-from .._searches.histories import last_rows, room_of
-from .._text.batch import bucket
+from .._predictors.responses import response_laws
+from .._reader.errors import no_marking
 from .._text.labelled import require_same_tokens
-from .._text.tokens import PAD, pad_to
+from .._text.tokens import PAD
 from .._text.vocabulary import Text
 from ._check import Term
 
@@ -30,17 +26,6 @@ def one_text(language: Language, prompt: Text) -> Int[np.ndarray, " time"]:
     if tokens.ndim != 1:
         raise ValueError(f"A check takes one prompt, but got a batch of shape {tokens.shape[:-1]}.")
     return tokens[tokens != PAD]
-
-
-@contextlib.contextmanager
-def no_marking(advice: str = "") -> Iterator[None]:
-    """A check has no `throw=False` to offer for impossible evidence, so it gives this advice."""
-    try:
-        yield
-    except ImpossibleEvidence as error:
-        cause = str(error).partition(" With throw=False")[0]
-        where = error.sequence, error.position, error.token
-        raise ImpossibleEvidence(f"{cause} {advice}".rstrip(), *where) from None
 
 
 def require_possible(language: Language, documents: Int[np.ndarray, "document time"]) -> None:
@@ -66,38 +51,20 @@ def require_whole(laws: Float[np.ndarray, "*batch response"], length: int) -> No
 
 
 def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, length: int) -> Law:
-    """One pass for each prefix of a response. A response that ends early is filled with `eos`."""
+    """Any predictor's, in the same order."""
     require_same_tokens(language, predictor, "the language", "the predictor")
-    size, longest = language.vocab_size, len(tokens) + length - 1
-    if longest > (most := room_of(predictor)):
-        raise ValueError(
-            f"The prompt and all but the last token of a response take {longest} tokens, and the "
-            f"predictor's max_length is {most}."
-        )
-    shape = size ** (length - 1), longest
+    shape = language.vocab_size ** (length - 1), len(tokens) + length - 1
     check_size(shape, "The predictor's input", "Use a shorter response.", MAX_TOKENS)
-    log_probs = np.zeros(1)
-    for shown in range(length):
-        (live,) = np.nonzero(log_probs > -np.inf)
-        prefixes = (live[:, None] // size ** np.arange(shown)[::-1] % size).astype(np.int32)
-        texts = np.column_stack([np.tile(tokens, (len(live), 1)), prefixes])
-        padded = np.asarray(pad_to(texts, min(bucket(longest), most)))
-        found = last_rows(predictor, padded, size, shape[0])
-        if isinstance(predictor, Language) and not shown and np.isnan(found).any():
-            with no_marking("That is in the predictor, which so has no law of the response."):
-                predictor.posterior(tokens)
-        if language.eos is not None:
-            ended = (texts == language.eos).any(axis=1)
-            found[ended] = np.where(np.arange(size) == language.eos, 0.0, -np.inf)
-        for row in np.flatnonzero(~(found > -np.inf).any(axis=1))[:1]:
-            raise ValueError(
-                f"After the prompt and the tokens {prefixes[row].tolist()}, the probabilities of "
-                f"{type(predictor).__name__} sum to {np.exp(found[row]).sum():.6g}, not 1."
-            )
-        rows = np.full((len(log_probs), size), -np.inf)
-        rows[live] = found
-        log_probs = (log_probs[:, None] + rows).ravel()
-    return np.exp(log_probs)
+    if isinstance(predictor, Language):
+        with no_marking("That is in the predictor, which so has no law of the response."):
+            predictor.posterior(tokens)
+    probs = np.exp(response_laws(predictor, language, tokens[None], length)[0])
+    if not abs(probs.sum() - 1) < 1e-3:
+        raise ValueError(
+            f"Over the responses to this prompt, the probabilities of {type(predictor).__name__} "
+            f"sum to {probs.sum():.6g}, not 1."
+        )
+    return probs
 
 
 def distance(

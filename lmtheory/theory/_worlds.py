@@ -15,6 +15,7 @@ from .._arguments.module import replaced
 from .._arguments.parameters import as_laws
 from .._language import naming
 from .._language.language import Language
+from .._reader.errors import no_marking
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
@@ -60,7 +61,7 @@ class Comparison:
         self.roles = scorer_of(self.pretraining).roles, self.scorer.roles
         self.lengths = step_lengths(lengths, steps)
         self.length = _responses.response_length(language, sum(self.lengths))
-        with _responses.no_marking():
+        with no_marking():
             self.dominant = np.asarray(world.posterior(prompt).dominant)
         self.parts = Parts.of(language, prompt)
         self.tokens = self.parts.joined()
@@ -76,7 +77,7 @@ class Comparison:
     @functools.cached_property
     def before(self) -> "View":
         advice = "That is in the pretraining world. Pass a pretraining= that allows the prompt."
-        with _responses.no_marking(advice):
+        with no_marking(advice):
             self.pretraining.posterior(self.prompt)  # Raises if it is impossible there.
         return View(self.pretraining, self)
 

@@ -1,16 +1,20 @@
 """Built-in languages. Each depends only on its arguments."""
 
 from ._arithmetic import arithmetic, arithmetic_world
+from ._bayes_net import bayes_net
 from ._einstein import einstein
 from ._ginc import ginc, ginc_prompts
 from ._markov_pool import markov_pool
 from ._markov_readers import markov_readers
 from ._mess3 import mess3
+from ._parity import parity
+from ._permutations import permutation_world, permutations
 from ._processes import even, golden_mean, rrxor, zero_one_random
 
 __all__ = [
     "arithmetic",
     "arithmetic_world",
+    "bayes_net",
     "einstein",
     "even",
     "ginc",
@@ -19,6 +23,9 @@ __all__ = [
     "markov_pool",
     "markov_readers",
     "mess3",
+    "parity",
+    "permutation_world",
+    "permutations",
     "rrxor",
     "zero_one_random",
 ]

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, Int
 
 from .._arguments.limits import check_size, count
 from .._arguments.tables import probability
@@ -57,18 +57,29 @@ def arithmetic_world(
     Returns:
         The world.
     """
-    steps, modulus = count(steps, "steps", 1), count(modulus, "modulus", 2)
+    modulus = count(modulus, "modulus", 2)
     pairs = np.asarray(maps)
     if pairs.ndim != 2 or pairs.shape[1] != 2 or pairs.dtype.kind not in "iu":
         raise ValueError(f"maps must be a list of integer pairs (a, b), but is {maps}.")
     check_size((len(pairs), modulus, modulus), "The tasks' tables", "Use a smaller modulus.")
-    exact = np.eye(modulus)[(pairs[:, :1] * np.arange(modulus) + pairs[:, 1:]) % modulus]
+    images = (pairs[:, :1] * np.arange(modulus) + pairs[:, 1:]) % modulus
+    names = [f"{'' if a == 1 else a}x{f'{b:+}' if b else ''}" for a, b in pairs.tolist()]
+    return world_of_maps(images, names, steps, leak, noise)
+
+
+def world_of_maps(
+    images: Int[np.ndarray, "task token"],
+    names: Sequence[str],
+    steps: int,
+    leak: ArrayLike,
+    noise: ArrayLike,
+) -> World:
+    """Each atomic task sends the token before it to its image, or with noise to a uniform one."""
+    (tasks, size), steps = images.shape, count(steps, "steps", 1)
     share = probability(noise, "noise")
-    language = Language(
-        Delimited(NGramTasks((1 - share) * exact + share / modulus), every=steps + 1),
-        vocabulary=[str(residue) for residue in range(modulus)],
-        task_names=[f"{'' if a == 1 else a}x{f'{b:+}' if b else ''}" for a, b in pairs.tolist()],
-    )
-    uniform = np.full(len(pairs), 1 / len(pairs))
+    family = NGramTasks((1 - share) * np.eye(size)[images] + share / size)
+    tokens = [str(token) for token in range(size)]
+    language = Language(Delimited(family, every=steps + 1), vocabulary=tokens, task_names=names)
+    uniform = np.full(tasks, 1 / tasks)
     prior = Mixture(Stationary(uniform, steps), Product(np.tile(uniform, (steps, 1))), leak)
     return World(language, prior)

@@ -14,8 +14,8 @@ from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, Lawful, lawful
 from .._arguments.tables import Logs, check_shape, log_table
-from .._evaluation.examples import answer_laws_alone
 from .._evaluation.fewshot import PromptSet, draw_examples
+from .._evaluation.task_laws import answer_laws_alone
 from .._execution.compiling import compiled
 from .._execution.options import Execution
 from .._language.language import Language

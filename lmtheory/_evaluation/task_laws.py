@@ -1,0 +1,120 @@
+"""The law that a prompt's own task gives to its response, and to the answer alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._arguments.parameters import lawful
+from .._execution.compiling import compiled
+from .._execution.options import Execution
+from .._interface.steps import State
+from .._interface.tasks import AbstractTasks
+from .._numerics.arrays import in_dtypes_of, in_pieces, size_of
+from .._numerics.logspace import float_dtype, log_normalize, logsumexp
+from .merging import WIDTH, merged_law
+
+MOST_CHAINS = 2**12
+
+
+def can_list(tokens: Any, steps: int) -> bool:
+    """Whether the ways to write so many steps are few, for a family or a language."""
+    return tokens.vocab_size ** min(steps, MOST_CHAINS.bit_length()) <= MOST_CHAINS
+
+
+@compiled
+def answer_laws_alone(
+    family: AbstractTasks,
+    queries: Int[Array, "num time"],
+    tasks: Int[Array, " num"],
+    steps: int,
+    run: Execution,
+) -> Float[Array, "num vocab"]:
+    """log q(answer | query, task), each query under its own task."""
+    return _after_queries(answer_law, family, queries, tasks, steps, run)
+
+
+@compiled
+def response_laws_alone(
+    family: AbstractTasks,
+    queries: Int[Array, "num time"],
+    tasks: Int[Array, " num"],
+    steps: int,
+    run: Execution,
+) -> Float[Array, "num chain vocab"]:
+    """The same for the steps and the answer together."""
+    return _after_queries(_response_law, family, queries, tasks, steps, run)
+
+
+def answer_law(
+    family: AbstractTasks, state: State, task: Int[Array, ""], steps: int
+) -> Float[Array, " vocab"]:
+    """The law of the token after so many steps, given that no delimiter falls by chance."""
+    if can_list(family, steps):
+        log_probs = logsumexp(_response_law(family, state, task, steps), axis=0)
+    else:
+        law = lambda state: within_example(family, state, task)  # noqa: E731
+        log_probs = merged_law(law, family.advance, state, steps)
+    return log_normalize(log_probs) if family.text_structure().by_chance else log_probs
+
+
+def within_example(family: AbstractTasks, state: State, task: Any) -> Float[Array, " vocab"]:
+    log_probs, structure = family.next_log_probs(state)[task], family.text_structure()
+    cuts = structure.is_delimiter(jnp.arange(family.vocab_size)) & structure.by_chance
+    return jnp.where(cuts, -jnp.inf, log_probs.astype(float_dtype()))
+
+
+def narrowed(family: AbstractTasks, task: Int[Array, ""]) -> tuple[AbstractTasks, Int[Array, ""]]:
+    """A family that has this task, and as few others as may be, and the task's index in it."""
+    alone = family.subfamily(task[None])
+    return (family, task) if alone is None else (alone.with_tables(), jnp.zeros_like(task))
+
+
+def prompts_at_once(family: AbstractTasks, steps: int, run: Execution, width: int = WIDTH) -> int:
+    """The prompts that fit the budget. Each may hold its own tables, and several states."""
+    size = family.vocab_size
+    state = size_of(jax.eval_shape(family.initial_state)) + family.num_tasks * size
+    if can_list(family, steps):
+        held = (steps + 3) * state + size ** (steps + 1)
+    else:
+        held = width * (3 * state + width)
+    return max(run.room // (4 * (size_of(family) + held)), 1)
+
+
+def _response_law(
+    family: AbstractTasks, state: State, task: Int[Array, ""], steps: int
+) -> Float[Array, "chain vocab"]:
+    log_probs, size = within_example(family, state, task), family.vocab_size
+    if not steps:
+        return log_probs[None]
+    later = lax.map(
+        lambda token: _response_law(family, family.advance(state, token), task, steps - 1),
+        np.arange(size, dtype=np.int32),
+    )
+    return (log_probs[:, None, None] + later).reshape(-1, size)
+
+
+def _after_queries(
+    law: Callable[[AbstractTasks, State, Array, int], Array],
+    family: AbstractTasks,
+    queries: Int[Array, "num time"],
+    tasks: Int[Array, " num"],
+    steps: int,
+    run: Execution,
+) -> Array:
+    family = lawful(family.sized_for(queries.shape[1] + steps + 1))
+
+    def one(query: Array, task: Array) -> Array:
+        own, task = narrowed(family, task)
+
+        def read(state: State, token: Array) -> tuple[State, None]:
+            return in_dtypes_of(state, own.advance(state, token)), None
+
+        return law(own, lax.scan(read, own.initial_state(), query)[0], task, steps)
+
+    width = prompts_at_once(narrowed(family, tasks[0])[0], steps, run)
+    return in_pieces(lambda rows: jax.vmap(one)(queries[rows], tasks[rows]), len(queries), width)
