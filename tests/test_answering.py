@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 import lmtheory as lt
 from lmtheory._evaluation import answering, task_laws
 from lmtheory._evaluation.votes import majority
+from lmtheory._predictors import responses
 
 KEY = jax.random.key(1)
 WAYS = [("sum", 1), ("greedy", 1), ("sample", 1), ("vote", 4), ("any", 3)]
@@ -185,6 +186,21 @@ def test_a_task_with_too_many_states_gets_an_estimate_of_its_answer():
     prompts = lt.sample_prompts(language, KEY, 2, 0, query_length=0)
     wanted = start @ np.linalg.matrix_power(moves[0], 19) @ emissions[0]
     np.testing.assert_allclose(np.exp(prompts.answer_log_probs)[:1, :3], wanted, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "cell", [None, *(pytest.param(x, marks=pytest.mark.slow) for x in ("lstm", "linear"))]
+)
+def test_a_model_lists_the_same_chains_with_its_cache(cell, monkeypatch):
+    options = {"width": 8, "depth": 2, "key": KEY, "dtype": np.float64}
+    make, more = (lt.nn.Recurrent, {"cell": cell}) if cell else (lt.nn.Transformer, {"heads": 2})
+    model, prompts = make(4, 5, **options, **more), np.array([[0, 1, 3], [2, 2, 0]], np.int32)
+    texts = np.array([[*x, *y] for x in prompts for y in np.ndindex(4, 4, 4)])
+    rows = np.asarray(model.next_log_probs(texts[:, :-1]))[:, 3:]
+    wanted = np.take_along_axis(rows, texts[:, 3:, None], 2).sum(axis=(1, 2)).reshape(2, -1)
+    monkeypatch.setattr(responses, "_WORTH_A_CACHE", 0)
+    monkeypatch.setattr(responses, "last_rows", None)
+    np.testing.assert_allclose(responses.response_laws(model, chains(), prompts, 3), wanted)
 
 
 def test_bad_requests_say_what_to_do():

@@ -136,7 +136,9 @@ def report(
         list[str] | None,
         typer.Option(metavar="NAMES", help=f"Run only these sections: {_SECTIONS}."),
     ] = None,
-    full: Annotated[bool, typer.Option("--full", help="Run at publication sizes.")] = False,
+    full: Annotated[
+        bool, typer.Option("--full", help="Run every section, at publication sizes.")
+    ] = False,
     jobs: Annotated[
         int | None,
         typer.Option(min=1, help="Experiments at once: one for each core up to 4, or 1 on a GPU."),

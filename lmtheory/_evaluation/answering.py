@@ -69,8 +69,9 @@ class Answering:
             right = self._best_chains(points[0], rows) if self._listed else None
             return [self._at(point, rows, longest, right) for point in points]
 
-        language, chains_each = self.language, self.language.vocab_size**self._steps
-        work = max(longest + self._steps, 1) * (chains_each if self._listed else 1)
+        language = self.language
+        listed = language.vocab_size ** (self._steps + 1) if self._listed else 0
+        work = longest + self.samples * self._steps // 8 + listed // 8 + 1
         held = size_of(jax.eval_shape(core_of(language).parts.initial_state)) + language.num_tasks
         most = min(_TOKENS_PER_CALL // work, language.execution.room // (4 * held))
         return in_parts(part, len(self.prompts), most)

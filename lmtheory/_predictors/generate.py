@@ -182,9 +182,9 @@ def _(language: Language, prompts: Tokens, length: int, eos: int | None) -> Writ
         start = cursor.condition(core, pad_to(prompts, width))
         return write_on(core, start, chooser, on_device(numbers), length)
 
-    # A step holds the old and the new state and sums, and tiles all else itself.
+    # A step copies the state and the sums a few times, and tiles all else itself.
     held = size_of(jax.eval_shape(core.parts.initial_state)) + 2 * language.num_tasks
-    return Writer(write, language.execution.cache // (2 * (held + language.vocab_size) + total))
+    return Writer(write, language.execution.cache // (8 * (held + language.vocab_size) + total))
 
 
 @compiled

@@ -1,5 +1,8 @@
 """How likely any predictor finds whole responses: all of one length, or given ones."""
 
+import functools
+from typing import Any
+
 import numpy as np
 from jaxtyping import Float, Int
 
@@ -12,6 +15,8 @@ from .parts import in_parts
 from .predictor import Predictor, predictions, require_room, room_of
 
 _AT_ONCE = 1024
+_WORTH_A_CACHE = 2**19
+"""The tokens that a small model reads while one program is compiled."""
 
 
 def last_rows(
@@ -46,13 +51,35 @@ def response_laws(
     """
     size, time = language.vocab_size, longest(prompts)
     require_room(predictor, time, length)
-    width = min(bucket(time + length - 1), room_of(predictor))
+    prompts, ways = prompts[:, :time], size ** (length - 1)
+    # A cache saves reading the prompt for each way, but is compiled for each length of prompt.
+    cached = ways > 1 and len(prompts) * ways * (time + length) > _WORTH_A_CACHE
+    cached = cached and language.eos is None and (prompts != PAD).all()
+    if cached and (found := cached_laws(predictor, prompts, length)) is not None:
+        return found
+
+    def part(rows: np.ndarray) -> np.ndarray:
+        return _level_by_level(predictor, language, prompts[rows], length)
+
+    return in_parts(part, len(prompts), 4 * WORKING_ELEMENTS // (ways * (time + length)))
+
+
+@functools.singledispatch
+def cached_laws(predictor: Any, prompts: np.ndarray, length: int) -> np.ndarray | None:
+    """`response_laws` for prompts of one length, from a predictor that can go on from a prefix."""
+    return None
+
+
+def _level_by_level(
+    predictor: Predictor, language: Language, prompts: np.ndarray, length: int
+) -> Float[np.ndarray, "num response"]:
+    size, log_probs = language.vocab_size, np.zeros((len(prompts), 1))
+    width = min(bucket(prompts.shape[1] + length - 1), room_of(predictor))
     most = len(prompts) * size ** (length - 1)
-    log_probs = np.zeros((len(prompts), 1))
     for shown in range(length):
         owners, live = np.nonzero(log_probs > -np.inf)
         prefixes = (live[:, None] // size ** np.arange(shown)[::-1] % size).astype(np.int32)
-        texts = np.asarray(pad_to(_joined(prompts[owners, :time], prefixes), width))
+        texts = np.asarray(pad_to(_joined(prompts[owners], prefixes), width))
         rows = np.zeros((*log_probs.shape, size))
         if len(texts):
             laws = last_rows(predictor, texts, size, most, language.execution)

@@ -162,13 +162,20 @@ class BayesNetTasks(AbstractBuiltInTasks):
     def _law(self, state: _Report, region: Array, log_values: Array) -> Float[Array, " vocab"]:
         ids, written = jnp.arange(len(region), dtype=jnp.int32), state.values != PAD
         taken = written | (ids == state.target)
-        first, second = np.array(self.held_out, np.int32).reshape(-1, 2).T
-        left = region & ~taken.at[first].max(taken[second]).at[second].max(taken[first])
+        pairs = np.array(self.held_out, np.int32).reshape(-1, 2)
+        partners = (pairs[:, ::-1].reshape(-1, 1) == ids[None]) & taken[pairs.reshape(-1, 1)]
+        left = region & ~taken & ~partners.any(axis=0)
         stop = jnp.asarray(self._stops(), float_dtype())[written.sum(), left.sum()]
-        each = (1 - stop) / jnp.maximum(left.sum(), 1).astype(stop.dtype)
-        names = jnp.where(ids == state.target, stop, jnp.where(left, each, 0.0))
-        targets = jnp.where(region, 1 / region.sum().astype(stop.dtype), 0.0)
-        log_names = safe_log(jnp.where(state.due == _TARGET, targets, names))
+        log_each, log_target = (
+            safe_log(share / jnp.maximum(among.sum(), 1).astype(stop.dtype))
+            for share, among in ((1 - stop, left), (1.0, region))
+        )
+        log_names = jnp.where(
+            ids == state.target, safe_log(stop), jnp.where(left, log_each, -jnp.inf)
+        )
+        log_names = jnp.where(
+            state.due == _TARGET, jnp.where(region, log_target, -jnp.inf), log_names
+        )
         return jnp.concatenate(
             [
                 jnp.where(state.due == _VALUE, log_values, -jnp.inf),

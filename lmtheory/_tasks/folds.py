@@ -150,7 +150,7 @@ class FoldTasks(AbstractBuiltInTasks):
 
     def _product(self, operands: Int[Array, "*batch size"]) -> Int[Array, " *batch"]:
         turns = jnp.moveaxis(operands, -1, 0)
-        return lax.scan(lambda x, y: (self.products[x, y], None), turns[0], turns[1:], unroll=16)[0]
+        return lax.scan(lambda x, y: (self.products[x, y], None), turns[0], turns[1:])[0]
 
     def _log_chances(self) -> tuple[Array, Array]:
         """Of the right token, and of each wrong one. Hidden steps add up their noise."""

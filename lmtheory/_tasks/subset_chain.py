@@ -6,9 +6,11 @@ then a sum over a chain. Only the first step, which XORs two bits, needs a table
 """
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
@@ -18,7 +20,7 @@ from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful
 from .._arguments.tables import SavedLogs, log_coin, log_table, probability
 from .._interface.structure import TextStructure
-from .._numerics.arrays import select
+from .._numerics.arrays import in_blocks, select
 from .._numerics.draws import categorical
 from .._numerics.logspace import (
     finite_max,
@@ -28,7 +30,8 @@ from .._numerics.logspace import (
     logsumexp,
     unless_unsafe,
 )
-from ..extend import saved_as
+from .._text.tokens import PAD
+from ..extend import Execution, Request, Solution, Solver, Steps, saved_as
 from .built_in import AbstractBuiltInTasks
 
 DELIMITER = 2
@@ -97,7 +100,7 @@ class SubsetChainTasks(AbstractBuiltInTasks):
 
     def initial_state(self) -> _Chain:
         pairs, later = (jnp.zeros((x, self.bits), jnp.int32) for x in (self.bits, self.size - 2))
-        past = self._past(pairs, later, jnp.int32(0))
+        past = self._past(pairs, later, jnp.int32(0))[0]
         log_reach = jnp.zeros((2, self.bits), float_dtype())
         return _Chain(past, jnp.zeros(self.every, jnp.int32), jnp.int32(0), log_reach)
 
@@ -122,6 +125,25 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         )
         past = _only_if(ends, state.past, self._counted, state.past, example)
         return _Chain(past, example, jnp.where(ends, 0, place + 1), log_reach)
+
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _ByExample(self, execution)
+
+    def after_examples(
+        self, examples: Int[Array, "example length"], num: Array
+    ) -> tuple[_Chain, Array]:
+        """The state after the first `num` of some examples, and the log-probability of those."""
+        counted = jnp.arange(len(examples), dtype=jnp.int32) < num
+        signs = jnp.where(counted[:, None], 1 - 2 * examples, 0)
+        queries, steps = signs[:, : self.bits], signs[:, self.bits :]
+        # A product of signs is 1 where the XOR is 0.
+        pair_misses = (num - (queries * steps[:, :1]).T @ queries) // 2
+        misses = (num - (steps[:, 1:] * steps[:, :-1]).T @ queries) // 2
+        past, log_scale = self._past(pair_misses, misses, num)
+        log_total = logsumexp((self._log_pairs(past) + past.log_ahead[:1]).ravel()) + log_scale
+        log_queries = -math.log(2) * self.bits * num.astype(float_dtype())
+        log_prob = log_total - math.log(math.comb(self.bits, self.size)) + log_queries
+        return self.initial_state()._replace(past=past), log_prob
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         subset = jnp.sort(
@@ -152,26 +174,31 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         )
         return log_kept + log_flipped
 
-    def _past(self, pair_misses: Array, misses: Array, examples: Array) -> _Past:
-        def back(log_later: Array, log_weights: Array) -> tuple[Array, Array]:
+    def _past(self, pair_misses: Array, misses: Array, examples: Array) -> tuple[_Past, Array]:
+        """With the log of what the first step's weights ahead were divided by."""
+
+        def back(log_later: Array, log_weights: Array) -> tuple[Array, tuple[Array, Array]]:
             log_ahead = _before((log_weights + log_later)[::-1])[::-1]
-            return log_ahead - finite_max(log_ahead), log_later
+            return log_ahead - finite_max(log_ahead), (log_later, finite_max(log_ahead))
 
         last, log_weights = jnp.zeros(self.bits, float_dtype()), self._log_weights(misses, examples)
-        first, later = lax.scan(back, last, log_weights, reverse=True)
-        return _Past(pair_misses, misses, jnp.concatenate([first[None], later]), examples)
+        first, (later, scales) = lax.scan(back, last, log_weights, reverse=True)
+        return _Past(
+            pair_misses, misses, jnp.concatenate([first[None], later]), examples
+        ), scales.sum()
 
     def _counted(self, past: _Past, example: Int[Array, " length"]) -> _Past:
         query, steps = example[: self.bits], example[self.bits :]
         pair_misses = past.pair_misses + (query[:, None] ^ query[None] ^ steps[0])
         misses = past.misses + (query[None] ^ (steps[1:] ^ steps[:-1])[:, None])
-        return self._past(pair_misses, misses, past.examples + 1)
+        return self._past(pair_misses, misses, past.examples + 1)[0]
 
     def _first(self, state: _Chain, query: Int[Array, " bits"]) -> Float[Array, "2 position"]:
-        ids = jnp.arange(self.bits)
-        log_pairs = self._log_weights(state.past.pair_misses, state.past.examples)
-        log_pairs = jnp.where(ids[:, None] < ids[None], log_pairs, -jnp.inf)
-        return logsumexp(_by_xor(query[:, None] ^ query[None], log_pairs), axis=1)
+        return logsumexp(_by_xor(query[:, None] ^ query[None], self._log_pairs(state.past)), axis=1)
+
+    def _log_pairs(self, past: _Past) -> Float[Array, "first second"]:
+        ids, log_pairs = jnp.arange(self.bits), self._log_weights(past.pair_misses, past.examples)
+        return jnp.where(ids[:, None] < ids[None], log_pairs, -jnp.inf)
 
     def _next(self, state: _Chain, bit: Int[Array, ""]) -> Float[Array, "2 position"]:
         if self.size == 2:
@@ -182,6 +209,32 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         log_reach = _before(log_read - finite_max(log_read))
         log_reach += self._log_weights(misses, state.past.examples)
         return _by_xor(state.example[: self.bits] ^ bit, log_reach)
+
+
+@dataclass(frozen=True)
+class _ByExample(Solver):
+    """Counts the finished examples all at once, and reads only the last a token at a time."""
+
+    def solve(self, request: Request) -> Solution:
+        if request.want not in ("scores", "states") or request.start is not None:
+            return super().solve(request)
+        tasks, tokens = self.process, request.steps.y
+        tokens = jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
+        examples = in_blocks(tokens.T, tasks.every + 1, PAD).transpose(2, 0, 1)
+        bits, ends = examples[..., :-1], examples[..., -1]
+        stray = (bits == DELIMITER).any(axis=(1, 2)) | ((ends != DELIMITER) & (ends != PAD)).any(1)
+        num = (ends != PAD).sum(axis=1, dtype=jnp.int32)
+        start, log_probs = jax.vmap(tasks.after_examples)(jnp.clip(bits, 0, 1), num)
+        last = Steps.of_tokens(bits[jnp.arange(len(bits)), num])
+        found = super().solve(Request("states", last, start=start))
+        log_probs = jnp.where(stray, -jnp.inf, log_probs)
+        return found._replace(log_likelihoods=found.log_likelihoods.add(log_probs[:, None]))
+
+    def memory(self, want: Any, length: int) -> int:
+        return super().memory(want, length) + 4 * length
+
+    def operations(self, want: Any) -> int:
+        return self.process.bits * self.process.size
 
 
 def _by_xor(xors: Int[Array, "*shape"], log_weights: Float[Array, "*shape"]) -> Array:

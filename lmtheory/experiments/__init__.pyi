@@ -1,5 +1,8 @@
 # The report has a section for each of these files, under its name and in this order.
 # ruff: noqa: I001
+from ._headline import three_prompts as three_prompts
+from ._parity import parity_learning as parity_learning
+from ._locality import locality_of_steps as locality_of_steps
 from ._einstein import einstein_demonstrations as einstein_demonstrations
 from ._ginc import ginc_accuracy as ginc_accuracy
 from ._steps import arithmetic_accuracy as arithmetic_accuracy

@@ -103,6 +103,7 @@ def draw(
     return lines(rows, "value", label, x=("tokens", "tokens read"), by="curve", ax=ax)
 
 
+BY_DEFAULT = False
 EXPERIMENTS = [
     Experiment(
         order_and_switch,

@@ -97,6 +97,7 @@ def draw_loss(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
     return lines(table, names, "excess loss so far (nats)", x=("tokens", "tokens N"), ax=ax)
 
 
+BY_DEFAULT = False
 EXPERIMENTS = [
     Experiment(
         steps_and_answers,

@@ -105,6 +105,7 @@ def draw(table: Columns, *, leak: float | None = None, ax: "Axes | None" = None)
     return accuracy_at(table, leak, "prompt", ax)
 
 
+BY_DEFAULT = False
 EXPERIMENTS = [
     Experiment(
         arithmetic_accuracy, draw, full={"demonstrations": (0, 1, 2, 4, 8, 16), "num": 40_000}

@@ -3,20 +3,18 @@
 from collections.abc import Sequence
 from typing import Literal
 
-import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Int
 
 from .. import zoo
 from .._arguments.limits import choice, counts
 from .._drawing.style import Axes
 from .._evaluation.curves import few_shot_curves
-from .._evaluation.fewshot import most_likely, sample_prompts
-from .._predictors.predictor import Predictor
+from .._evaluation.fewshot import sample_prompts
+from .._predictors.generate import generate
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, cell, combine, rows_where
-from .._text.tokens import pad_to
+from .._text.tokens import stack
 from ._report import ERROR, Experiment, Result, Section, accuracy_at, averaged, figure, lines
 from ._steps import composed_paths
 from ._training import trained
@@ -77,42 +75,22 @@ def trained_chain_of_thought(
         A table, which `lt.plot.trained_chain_of_thought` draws.
     """
     model_key, path_key, text_key = random.split(random.key(seed), 3)
-    listed, truth = composed_paths(path_key, num)
-    width, shown = listed.shape[1] + 2, counts(demonstrations, "demonstrations")
-    text = np.asarray(zoo.arithmetic().sample(text_key, num, width * max(shown) + 1, truth)[0])
-    length = text.shape[1] + width - 3
-
-    def right_answers(queries: np.ndarray) -> np.ndarray:
-        atomic = zoo.arithmetic_world().language
-        pairs = np.moveaxis(np.indices((atomic.vocab_size - 1,) * 2), 0, -1)
-        images = np.asarray(atomic.task_log_likelihoods(pairs)).argmax(axis=1)
-        for tasks in listed[truth].T:
-            queries = images[queries, tasks]
-        return queries
-
-    answers, queries = right_answers(text[:, -1]), text[:, -1:]
-    prompts = [np.hstack([text[:, : m * width], queries]) for m in shown]
-    tables = {}
+    shown, truth = counts(demonstrations, "demonstrations"), composed_paths(path_key, num)[1]
+    prompts = sample_prompts(
+        zoo.arithmetic(), text_key, num, max(shown), query_length=1, tasks=truth
+    )
+    length, tables = prompts.tokens().shape[1] + 2, {}
     for leak in leaks:
         language = zoo.arithmetic(leak=leak)
         model = trained(language, length, steps, model_key, width=48)
         curves = {}
         for name, predictor in ("Bayes reader", language), ("transformer", model):
-            hits = [_last_step(predictor, x, width - 2, length) == answers for x in prompts]
+            texts = stack([np.asarray(prompts.tokens(m)) for m in shown])
+            last = np.asarray(generate(predictor, text_key, texts, 3, temperature=0))[..., -1]
             curves[name] = {"demonstrations": np.array(shown)}
-            curves[name] |= with_intervals("accuracy", np.array(hits))
+            curves[name] |= with_intervals("accuracy", last == np.asarray(prompts.answers))
         tables[leak] = combine("predictor", curves)
     return combine("leak", tables)
-
-
-def _last_step(
-    predictor: Predictor, prompts: np.ndarray, steps: int, length: int
-) -> Int[np.ndarray, " num"]:
-    """The last of `steps` greedy tokens. Padding to one length lets every call share a program."""
-    for _ in range(steps):
-        rows = np.asarray(predictor.next_log_probs(jnp.asarray(pad_to(prompts, length))))
-        prompts = np.column_stack([prompts, most_likely(rows[:, -1])])
-    return prompts[:, -1]
 
 
 @figure(trained_few_shot)
@@ -153,6 +131,7 @@ def draw_chain(table: Columns, *, leak: float | None = None, ax: "Axes | None" =
 
 _BOTH = "Bayes reader", "transformer"
 _FULL = {"num": 10_000, "steps": 4000}
+BY_DEFAULT = False
 EXPERIMENTS = [
     Experiment(
         trained_few_shot,

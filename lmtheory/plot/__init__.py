@@ -15,10 +15,13 @@ from ..experiments._counterexample import draw as printed_bound_failures
 from ..experiments._diversity import draw as task_diversity
 from ..experiments._einstein import draw as einstein_demonstrations
 from ..experiments._ginc import draw as ginc_accuracy
+from ..experiments._headline import draw as three_prompts
 from ..experiments._information import draw_ambiguity as steps_and_answers
 from ..experiments._information import draw_loss as loss_split
+from ..experiments._locality import draw as locality_of_steps
 from ..experiments._markov import draw_copying as copying_deviations
 from ..experiments._markov import draw_english as english_deviations
+from ..experiments._parity import draw as parity_learning
 from ..experiments._phases import draw as strategy_phases
 from ..experiments._pretraining import draw as pretraining_error
 from ..experiments._regression import draw as regression_diversity
@@ -41,8 +44,10 @@ __all__ = [
     "ginc_accuracy",
     "hamming_shells",
     "induction_circuit",
+    "locality_of_steps",
     "loss_split",
     "order_and_switch",
+    "parity_learning",
     "patching",
     "phases",
     "pretraining_error",
@@ -53,6 +58,7 @@ __all__ = [
     "steps_and_answers",
     "strategy_phases",
     "task_diversity",
+    "three_prompts",
     "trained_chain_of_thought",
     "trained_few_shot",
     "trajectory",

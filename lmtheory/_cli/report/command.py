@@ -27,7 +27,8 @@ _MOST_WORKERS = 4
 def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None) -> None:
     for name in names:
         find(name, list(plan.SECTIONS), "section")
-    chosen = {name: x for name, x in plan.SECTIONS.items() if name in names or not names}
+    wanted = names or (plan.SECTIONS if full else plan.BY_DEFAULT)
+    chosen = {name: x for name, x in plan.SECTIONS.items() if name in wanted}
     needed = _in_order([name for each in chosen.values() for name in each])
     grid = [{"name": x, "arguments": y} for x in needed for y in plan.settings(x, seed, full)]
     # Find out that the folder cannot be written before the work, not after it.
@@ -75,8 +76,9 @@ def _experiment(machine: dict[str, Any], name: str, arguments: dict[str, Any]) -
 
 
 def _in_order(needed: list[str]) -> list[str]:
-    """The longest first, so that workers finish together. The page's first comes before them."""
-    return [needed[0], *sorted(needed[1:], key=lambda name: -plan.EXPERIMENTS[name].cost)]
+    """The longest first, so that workers finish together. One short one opens the page sooner."""
+    first = min(needed, key=lambda name: plan.EXPERIMENTS[name].cost)
+    return sorted(needed, key=lambda name: (name != first, -plan.EXPERIMENTS[name].cost))
 
 
 def _results(grid: list[dict[str, Any]], done: dict[int, Finished]) -> dict[str, Result]:

@@ -13,6 +13,7 @@ SECTIONS = {name: [x.run.__name__ for x in file.EXPERIMENTS] for name, file in _
 EXPERIMENTS: dict[str, Experiment] = {
     x.run.__name__: x for file in _FILES.values() for x in file.EXPERIMENTS
 }
+BY_DEFAULT = [name for name, file in _FILES.items() if getattr(file, "BY_DEFAULT", True)]
 QUICK = {name: x.quick for name, x in EXPERIMENTS.items()}
 FULL = {name: x.full for name, x in EXPERIMENTS.items()}
 FULL_SEEDS = 3

@@ -1,4 +1,4 @@
-"""Drawing from a model, which keeps its keys and values or its state from token to token."""
+"""Writing and listing responses with a model, which keeps its keys and values or its state."""
 
 from typing import Any
 
@@ -15,8 +15,11 @@ from ..._execution.options import Execution
 from ..._language.writing import Chooser, repeated
 from ..._numerics.arrays import size_of
 from ..._predictors.generate import Writer, generate, writer_of
+from ..._predictors.parts import in_parts
+from ..._predictors.responses import cached_laws
 from ..._text.tokens import PAD, Tokens, lengths, screen
 from .forward import AbstractDecoder, checked_ids, empty_caches, forward, mixing_size, read_out
+from .layers import Block
 
 
 def sample(
@@ -50,10 +53,68 @@ def _(model: AbstractDecoder, prompts: Tokens, length: int, eos: int | None) -> 
     def write(prompts: Tokens, chooser: Chooser, numbers: np.ndarray) -> Array:
         return _write(model, chooser, on_device(prompts), on_device(numbers), shortest, length)
 
+    return Writer(write, _at_once(model, shortest, total))
+
+
+@cached_laws.register
+def _(model: AbstractDecoder, prompts: np.ndarray, length: int) -> np.ndarray:
+    size, time = model.vocab_size, prompts.shape[1]
+    # Sorted, each prefix comes straight before those that extend it.
+    prefixes = sorted(x for n in range(1, length) for x in np.ndindex((size,) * n))
+    depths, tokens = np.array([(len(x), x[-1]) for x in prefixes], np.int32).T
+
+    def part(rows: np.ndarray) -> np.ndarray:
+        first, later = map(np.asarray, _walk(model, prompts[rows], depths, tokens, length))
+        log_probs = first.astype(np.float64)
+        for depth in range(1, length):
+            log_probs = log_probs[..., None] + later[depths == depth].swapaxes(0, 1)
+            log_probs = log_probs.reshape(len(rows), -1)
+        return log_probs
+
+    return in_parts(part, len(prompts), _at_once(model, time, time + length))
+
+
+def _at_once(model: AbstractDecoder, prompt: int, total: int) -> int:
     kept = size_of(jax.eval_shape(lambda: empty_caches(model, 1, total)))
     check_size((kept,), "The cache of one text", "Write fewer tokens.")
-    first_pass = (shortest + 1) * (model.hidden + 6 * model.width + 2 * mixing_size(model, total))
-    return Writer(write, Execution().cache // (kept + first_pass // 4 + model.vocab_size + total))
+    first_pass = (prompt + 1) * (model.hidden + 6 * model.width + 2 * mixing_size(model, total))
+    return Execution().cache // (kept + first_pass // 4 + model.vocab_size + total)
+
+
+def _read(
+    model: AbstractDecoder, ids: Int[Array, "num time"], caches: list[Any], start: Array | int
+) -> tuple[Float[Array, "num vocab"], list[Any]]:
+    with jax.default_matmul_precision("highest"):
+        x, caches = forward(model, model.embedding[ids], caches=caches, start=start)
+        return read_out(model, x[:, -1]), caches
+
+
+@compiled
+def _walk(
+    model: AbstractDecoder,
+    prompts: Int[Array | np.ndarray, "num time"],
+    depths: Int[Array | np.ndarray, " prefix"],
+    tokens: Int[Array | np.ndarray, " prefix"],
+    length: int,
+) -> tuple[Float[Array, "num vocab"], Float[Array, "prefix num vocab"]]:
+    """The law after the prompts, and after every prefix of a response, depth first.
+
+    Keys and values are then simply written over. A recurrent state is kept for each depth.
+    """
+    (num, time), attends = prompts.shape, isinstance(model.blocks[0], Block)
+    text = jnp.pad(prompts, ((0, 0), (1, 0)), constant_values=PAD)
+    first, caches = _read(model, text, empty_caches(model, num, time + length), 0)
+
+    def visit(kept: Any, prefix: tuple[Array, Array]) -> tuple[Any, Array]:
+        depth, ids = prefix[0], jnp.full((num, 1), prefix[1])
+        before = kept if attends else jax.tree.map(lambda x: x[depth - 1], kept)
+        log_probs, after = _read(model, ids, before, time + depth)
+        if attends:
+            return after, log_probs
+        return jax.tree.map(lambda x, y: x.at[depth].set(y), kept, after), log_probs
+
+    kept = caches if attends else jax.tree.map(lambda x: jnp.stack([x] * length), caches)
+    return first, lax.scan(visit, kept, (depths, tokens))[1]
 
 
 @compiled
@@ -70,21 +131,18 @@ def _write(
     prompts, spoilt = screen(prompts, model.vocab_size)
     text = jnp.pad(prompts, ((0, 0), (1, length)), constant_values=PAD)  # With the start token.
 
-    def read(ids: Array, caches: list[Any], start: Array | int) -> tuple[Array, list[Any]]:
-        with jax.default_matmul_precision("highest"):
-            x, caches = forward(model, model.embedding[ids], caches=caches, start=start)
-            return read_out(model, x[:, -1]), caches
-
     def following(log_probs: Float[Array, "text vocab"], place: Int[Array, ""]) -> Array:
         drawn = choose(log_probs, numbers.ravel(), jnp.full(numbers.size, place))
         return jnp.where(text[:, place + 1] == PAD, drawn, text[:, place + 1])
 
     def step(carry: tuple[Array, list[Any]], place: Array) -> tuple[tuple, Array]:
-        log_probs, caches = read(carry[0][:, None], carry[1], place)
+        log_probs, caches = _read(model, carry[0][:, None], carry[1], place)
         token = following(log_probs, place)
         return (token, caches), token
 
-    opening = read(text[:, : shortest + 1], empty_caches(model, len(text), longest + length), 0)
+    opening = _read(
+        model, text[:, : shortest + 1], empty_caches(model, len(text), longest + length), 0
+    )
     (log_probs, caches), text, spoilt, sizes = repeated(
         (opening, text, spoilt[:, -1:], lengths(prompts)), numbers.shape[1]
     )
