@@ -63,6 +63,7 @@ nav:
       - how-to/belief-probing.md
       - how-to/regression-threshold.md
       - how-to/steps-or-answers.md
+      - how-to/own-reasoning-task.md
       - how-to/new-family.md
       - how-to/bandit.md
   - Manual:
@@ -70,6 +71,7 @@ nav:
       - inference.md
       - few-shot.md
       - paths.md
+      - reasoning.md
       - transformers.md
       - studies.md
       - sweeps.md

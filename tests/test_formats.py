@@ -164,6 +164,21 @@ def test_recurrent_and_tied_models_give_the_numbers_that_they_gave():
         np.testing.assert_allclose(reads(0, 2, 1, 1)(model)[-1], recorded, atol=1e-5)
 
 
+REASONING = {
+    "folds": lambda: lt.zoo.permutations(3, 3, show="answer", noise=0.25),
+    "subset-chain": lambda: lt.zoo.parity(16, 8, noise=0.25),
+    "bayes-net": lambda: lt.zoo.bayes_net(5, held_out=1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", REASONING)
+def test_a_reasoning_task_opens_as_it_was_built(name):
+    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), REASONING[name]()
+    texts = made.sample(jax.random.key(0), 4, 30).tokens
+    assert_close(found.log_prob(texts), made.log_prob(texts))
+
+
 def test_a_sweep_finds_the_result_that_it_kept(tmp_path):
     exec("def trial(x): return {'y': x}", space := {})
     name = DIGEST if sys.version_info[:2] == (3, 11) else Parcel(space["trial"]).digest

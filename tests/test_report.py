@@ -143,9 +143,20 @@ def test_a_kept_result_serves_only_the_same_versions_and_a_failure_loses_no_othe
     assert list(tables(tmp_path)) == ["ginc_accuracy.csv"]
 
 
+@pytest.mark.parametrize("full", [False, True])
+def test_only_a_full_report_runs_every_section(full, tmp_path, monkeypatch):
+    def stop(function, grid, folder):
+        raise ValueError(" ".join(x["name"] for x in grid))
+
+    monkeypatch.setattr(command, "Sweep", stop)
+    names = invoke("report", "--out", tmp_path, *["--full"] * full).stderr.split()[1:]
+    assert "three_prompts" in names
+    assert ("parity_learning" in names) == (set(names) == set(plan.EXPERIMENTS)) == full
+
+
 def test_every_model_has_several_seeds_at_full_sizes():
     trains = [x for x, y in plan.FULL.items() if {"steps", "snapshots"} & set(y)]
-    assert len(trains) == 10
+    assert len(trains) == 13
     for name in trains:
         one, other = (plan.settings(name, seed, True) for seed in (0, 1))
         assert len(one) * one[0].get("runs", one[0].get("repeats", 1)) >= 3, name
@@ -155,7 +166,12 @@ def test_every_model_has_several_seeds_at_full_sizes():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "sections", ["diversity,beliefs", exhaustive("trained,composed,regression,information")]
+    "sections",
+    [
+        "diversity,beliefs",
+        exhaustive("trained,composed,regression,information"),
+        exhaustive("headline,parity,locality"),
+    ],
 )
 def test_a_full_report_has_the_range_of_its_seeds(sections, tmp_path, monkeypatch):
     monkeypatch.setattr(plan, "FULL", SMALL)
@@ -195,6 +211,15 @@ def test_the_seed_and_full_reach_the_experiment(tmp_path, monkeypatch):
 
 
 SMALL = {
+    "three_prompts": {
+        "leaks": [0.0, 1.0],
+        "demonstrations": [1],
+        "num": 32,
+        "checked": 2,
+        "steps": 2,
+    },
+    "parity_learning": {"bits": 4, "size": 3, "demonstrations": [1, 8], "num": 32, "steps": 2},
+    "locality_of_steps": {"nodes": 6, "steps": 2},
     "einstein_demonstrations": {"num": 4000},
     "ginc_accuracy": {"lengths": [3, 5], "demonstrations": [0, 1, 4], "num": 32},
     "arithmetic_accuracy": {"demonstrations": [0, 4], "num": 64},
@@ -223,15 +248,17 @@ SMALL = {
 @pytest.mark.parametrize("sizes", ["small", exhaustive("default")])
 def test_the_whole_report(sizes, tmp_path, monkeypatch):
     whole = tmp_path / "new" / "report"
+    sections = list(plan.SECTIONS) if sizes == "small" else plan.BY_DEFAULT
+    assert sections[0] == "headline"
     if sizes == "small":
         monkeypatch.setattr(plan, "QUICK", SMALL)
         jax.config.update("jax_enable_x64", True)
-        result = invoke("report", "--out", whole, "--jobs", 1)
+        result = invoke("report", "--out", whole, "--jobs", 1, "--only", ",".join(plan.SECTIONS))
         assert result.exit_code == 0, result.stderr
     else:
         subprocess.run([*REPORT, "--out", whole], check=True, capture_output=True)
     page = (whole / "index.html").read_text("utf-8")
-    assert re.findall(r'<section id="(.*?)"', page) == list(plan.SECTIONS)
+    assert re.findall(r'<section id="(.*?)"', page) == sections
     images = re.findall(r'src="data:image/svg\+xml;base64,(.*?)"', page)
     assert page.count("src=") == len(images) == page.count("<figure>")
     assert all(b"<svg" in base64.b64decode(image) for image in images)
@@ -252,7 +279,7 @@ def test_the_whole_report(sizes, tmp_path, monkeypatch):
     assert {row["corrected"] for row in verdicts} == {"", "holds"}
     record = json.loads((whole / "run.json").read_text())
     assert record["versions"]["jax"] == metadata.version("jax")
-    assert set(record["experiments"]) == set(plan.FULL)
+    assert set(record["experiments"]) == {x for name in sections for x in plan.SECTIONS[name]}
 
 
 @pytest.mark.slow

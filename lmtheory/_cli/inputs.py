@@ -13,6 +13,7 @@ from .._text.names import quote, suggest
 
 _BUILT_IN = {
     "arithmetic": zoo.arithmetic,
+    "bayes_net": zoo.bayes_net,
     "einstein": zoo.einstein,
     "even": zoo.even,
     "ginc": zoo.ginc,

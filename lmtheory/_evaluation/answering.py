@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 import numpy as np
@@ -20,7 +20,7 @@ from .._predictors.predictor import Predictor, mass_outside, relative_entropy, r
 from .._predictors.responses import response_laws
 from .._reader.bayes import core_of
 from .._reader.errors import ImpossibleEvidence
-from .._text.tokens import pad_to
+from .._text.tokens import Tokens, pad_to
 from . import chains
 from .chains import AnswerBy, ChainScores
 from .fewshot import PromptSet, has_tasks_of, written_responses
@@ -137,7 +137,7 @@ class Answering:
         stream: Stream,
         theirs: Stream | None,
         right: np.ndarray | None,
-    ) -> tuple[ChainScores, tuple[np.ndarray, ...]]:
+    ) -> tuple[ChainScores, tuple[Any, ...]]:
         length = self._steps + 1
 
         def listed(stream: Stream) -> np.ndarray:
@@ -225,7 +225,7 @@ def steps_of(prompts: PromptSet) -> int:
     return prompts.demonstrations.shape[2] - 1 - prompts.queries.shape[1]
 
 
-def _read(language: Language, tokens: np.ndarray, rows: np.ndarray) -> Stream:
+def _read(language: Language, tokens: Tokens, rows: np.ndarray) -> Stream:
     try:
         return language.condition(tokens)
     except ImpossibleEvidence as error:

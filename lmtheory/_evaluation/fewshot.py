@@ -145,7 +145,7 @@ def sample_prompts(
     *,
     length: int | None = None,
     query_length: int | None = None,
-    tasks: Int[Array, " #num"] | str | int | None = None,
+    tasks: Int[Table, " #num"] | str | int | None = None,
     afresh: bool | None = None,
 ) -> PromptSet:
     """Draw a task for each prompt, and then the examples that it writes.

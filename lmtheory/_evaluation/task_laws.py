@@ -14,7 +14,7 @@ from .._execution.compiling import compiled
 from .._execution.options import Execution
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
-from .._numerics.arrays import in_dtypes_of, in_pieces, size_of
+from .._numerics.arrays import Table, in_dtypes_of, in_pieces, size_of
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
 from .merging import WIDTH, merged_law
 
@@ -29,8 +29,8 @@ def can_list(tokens: Any, steps: int) -> bool:
 @compiled
 def answer_laws_alone(
     family: AbstractTasks,
-    queries: Int[Array, "num time"],
-    tasks: Int[Array, " num"],
+    queries: Int[Table, "num time"],
+    tasks: Int[Table, " num"],
     steps: int,
     run: Execution,
 ) -> Float[Array, "num vocab"]:
@@ -41,8 +41,8 @@ def answer_laws_alone(
 @compiled
 def response_laws_alone(
     family: AbstractTasks,
-    queries: Int[Array, "num time"],
-    tasks: Int[Array, " num"],
+    queries: Int[Table, "num time"],
+    tasks: Int[Table, " num"],
     steps: int,
     run: Execution,
 ) -> Float[Array, "num chain vocab"]:
@@ -101,12 +101,13 @@ def _response_law(
 def _after_queries(
     law: Callable[[AbstractTasks, State, Array, int], Array],
     family: AbstractTasks,
-    queries: Int[Array, "num time"],
-    tasks: Int[Array, " num"],
+    queries: Int[Table, "num time"],
+    tasks: Int[Table, " num"],
     steps: int,
     run: Execution,
 ) -> Array:
     family = lawful(family.sized_for(queries.shape[1] + steps + 1))
+    queries, tasks = jnp.asarray(queries), jnp.asarray(tasks)
 
     def one(query: Array, task: Array) -> Array:
         own, task = narrowed(family, task)

@@ -188,8 +188,8 @@ def _(language: Language, prompts: Tokens, length: int, eos: int | None) -> Writ
 
 
 @compiled
-def _choose(chooser: Chooser, log_probs: Array, numbers: Array, places: Array) -> Array:
-    return chooser(jnp.asarray(log_probs), numbers, places)
+def _choose(chooser: Chooser, log_probs: Any, numbers: Any, places: Any) -> Array:
+    return chooser(log_probs, numbers, places)
 
 
 def _id_of(eos: int | str, predictor: Predictor, prompts: Tokens) -> int:

@@ -189,7 +189,9 @@ class BayesNetTasks(AbstractBuiltInTasks):
         from scipy import stats
 
         written, left = np.indices((len(self.parents) + 1,) * 2)
-        kept = stats.binom(written + left, 1 - self.dropout)
+        kept = written + left, 1 - self.dropout
         with np.errstate(invalid="ignore"):
-            stops = np.exp(kept.logpmf(written) - kept.logsf(written - 1))
+            stops = np.exp(
+                stats.binom.logpmf(written, *kept) - stats.binom.logsf(written - 1, *kept)
+            )
         return np.where(left == 0, 1.0, np.nan_to_num(stops, nan=1.0).clip(0, 1))

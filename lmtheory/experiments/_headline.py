@@ -67,7 +67,7 @@ def three_prompts(
     answers = replaced(chains, demonstrations=np.asarray(chains.demonstrations)[..., [0, -1]])
     rows = [(_KINDS[0], 0), *((kind, m) for kind in _KINDS[1:] for m in shown)]
     prompts = [(chains if kind == _KINDS[2] else answers).first(m) for kind, m in rows]
-    texts = stack([np.asarray(x.tokens()) for x in prompts])
+    texts = np.asarray(stack([x.tokens() for x in prompts]))
 
     right, tables = np.asarray(chains.answers), {}
     for leak in leaks:
@@ -181,7 +181,7 @@ EXPERIMENTS = [
     Experiment(
         three_prompts,
         draw,
-        full={"leaks": (0.0, 0.01, 0.1, 1.0), "num": 4000, "checked": 64, "steps": 6000},
+        full={"leaks": (0.0, 0.01, 0.1, 1.0), "num": 4000, "checked": 64, "steps": 4000},
         cost=4,
         over_seeds=averaged("leak", "prompt", "demonstrations"),
     )

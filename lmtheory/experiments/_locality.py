@@ -3,14 +3,17 @@
 import itertools
 from typing import cast
 
+import equinox as eqx
+import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import random
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from .. import nn, zoo
 from .._arguments.limits import count
 from .._drawing.style import Axes
-from .._predictors.predictor import Predictor
+from .._predictors.predictor import Predictor, predictions
 from .._tasks.bayes_net import FIRST_NAME, BayesNetTasks
 from .._text.columns import Columns, cell, combine, rows_where
 from .._text.tokens import as_batch
@@ -20,8 +23,24 @@ from ._training import DEFAULTS
 _WAYS = "direct", "through steps"
 
 
+class _Tagged(eqx.Module):
+    """A transformer to which each value comes as a token that also says whose value it is.
+
+    A small model would spend most of its training on learning to join a value with its name.
+    """
+
+    inner: nn.Transformer
+    vocab_size: int = eqx.field(static=True)
+
+    def next_log_probs(self, tokens: Array) -> Array:
+        names = jnp.roll(tokens, 1, axis=-1)
+        tagged = jnp.where(tokens < FIRST_NAME, (1 + tokens) * self.vocab_size + names, tokens)
+        rows = self.inner.next_log_probs(tagged.at[..., :1].set(tokens[..., :1]))
+        return jax.nn.log_softmax(rows[..., : self.vocab_size])
+
+
 def locality_of_steps(
-    *, nodes: int = 20, radius: int = 2, steps: int = 2000, seed: int = 0
+    *, nodes: int = 20, radius: int = 2, steps: int = 1200, seed: int = 0
 ) -> Columns:
     """How well a transformer infers one node from another that it never saw in the same text.
 
@@ -59,12 +78,13 @@ def locality_of_steps(
     for name, language in ("local texts", local), ("whole texts", whole):
         widest = int(np.sum(cast(BayesNetTasks, language.tasks).regions, axis=1).max())
         length = 2 * max(widest, *map(len, routes))
-        model = nn.Transformer(
-            language.vocab_size, length, width=48, depth=2, heads=4, key=model_key
-        )
+        size = language.vocab_size
+        inner = nn.Transformer(3 * size, length, width=32, depth=2, heads=4, key=model_key)
         # The names are given in every question, so only the values are learned.
         options = DEFAULTS | {"where": lambda tokens: tokens < FIRST_NAME, "snapshots": kept}
-        run = nn.train(model, language, steps=steps, key=data_key, **options)
+        run = nn.train(
+            _Tagged(inner, size), language, length=length, steps=steps, key=data_key, **options
+        )
         tables[name] = combine("step", {k: errors(x) for k, x in run.snapshots.items()})
     return combine("predictor", tables)
 
@@ -98,7 +118,9 @@ def _estimates(predictor: Predictor, routes: list) -> Float[np.ndarray, "route g
             pairs = zip(names[:-1], (given, *between), strict=False)
             texts.append([names[-1], *itertools.chain(*pairs), names[-1]])
             owners.append((index, given))
-    rows = np.asarray(predictor.next_log_probs(as_batch(texts)), np.float64)[:, 2::2, :FIRST_NAME]
+    rows = np.asarray(predictions(predictor, as_batch(texts), None), np.float64)[
+        :, 2::2, :FIRST_NAME
+    ]
     found = np.zeros((len(routes), 2))
     for text, owner, logs in zip(texts, owners, rows, strict=True):
         values = [*text[2::2], 1]
@@ -134,7 +156,7 @@ EXPERIMENTS = [
     Experiment(
         locality_of_steps,
         draw,
-        full={"steps": 4000},
+        full={"steps": 2000},
         cost=4,
         over_seeds=averaged("predictor", "step"),
     )
@@ -160,9 +182,10 @@ def section(result: Result) -> Section:
         f"{helps} With local texts the squared error is {direct:.3f} direct and {stepped:.3f} "
         f"through steps. With whole texts it is {whole[0]:.3f} and {whole[1]:.3f}.",
         f"The net has {settings['nodes']} nodes, where the paper's has 100. Transformers of two "
-        "blocks learn the nodes' values from the reader's laws. A question is about two nodes "
-        "that no text had together, and the steps are the nodes between them. They count as help "
-        f"if they cut the error by a quarter. Each seed has its own net. {result.seeds_note}",
+        "blocks learn the nodes' values from the reader's laws. A question is about two nodes that "
+        "no text had together. The model is given the names of the nodes between them, and its "
+        "steps are their values. Steps count as help if they cut the error by a quarter. Each seed "
+        f"has its own net. {result.seeds_note}",
         [result.chart("The error in the probability of one node, given the other.")],
         [
             ["Squared error", *_WAYS],

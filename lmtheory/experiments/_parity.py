@@ -43,7 +43,7 @@ def parity_learning(
         A table, which `lt.plot.parity_learning` draws.
     """
     model_key, data_key, prompt_key = random.split(random.key(seed), 3)
-    subset = np.random.default_rng(seed).choice(bits, size, replace=False)
+    subset = np.random.default_rng(seed).choice(bits, size, replace=False).tolist()
     shown, steps, tables = counts(demonstrations, "demonstrations"), count(steps, "steps", 1), {}
     for show in "steps", "answer":
         language, reader = (zoo.parity(bits, size, show=show, subsets=x) for x in ([subset], None))
@@ -87,7 +87,7 @@ EXPERIMENTS = [
     Experiment(
         parity_learning,
         draw,
-        full={"steps": 8000, "num": 1000},
+        full={"steps": 6000},
         cost=4,
         over_seeds=averaged("shown", "predictor", "examples"),
     )

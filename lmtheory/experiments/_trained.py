@@ -75,20 +75,30 @@ def trained_chain_of_thought(
         A table, which `lt.plot.trained_chain_of_thought` draws.
     """
     model_key, path_key, text_key = random.split(random.key(seed), 3)
-    shown, truth = counts(demonstrations, "demonstrations"), composed_paths(path_key, num)[1]
-    prompts = sample_prompts(
-        zoo.arithmetic(), text_key, num, max(shown), query_length=1, tasks=truth
-    )
-    length, tables = prompts.tokens().shape[1] + 2, {}
+    listed, truth = composed_paths(path_key, num)
+    width, shown = listed.shape[1] + 2, counts(demonstrations, "demonstrations")
+    text = np.asarray(zoo.arithmetic().sample(text_key, num, width * max(shown) + 1, truth)[0])
+    length = text.shape[1] + width - 3
+
+    def right_answers(queries: np.ndarray) -> np.ndarray:
+        atomic = zoo.arithmetic_world().language
+        pairs = np.moveaxis(np.indices((atomic.vocab_size - 1,) * 2), 0, -1)
+        images = np.asarray(atomic.task_log_likelihoods(pairs)).argmax(axis=1)
+        for tasks in listed[truth].T:
+            queries = images[queries, tasks]
+        return queries
+
+    answers, queries = right_answers(text[:, -1]), text[:, -1:]
+    prompts = stack([np.hstack([text[:, : m * width], queries]) for m in shown])
+    tables = {}
     for leak in leaks:
         language = zoo.arithmetic(leak=leak)
         model = trained(language, length, steps, model_key, width=48)
         curves = {}
         for name, predictor in ("Bayes reader", language), ("transformer", model):
-            texts = stack([np.asarray(prompts.tokens(m)) for m in shown])
-            last = np.asarray(generate(predictor, text_key, texts, 3, temperature=0))[..., -1]
+            written = np.asarray(generate(predictor, text_key, prompts, width - 2, temperature=0))
             curves[name] = {"demonstrations": np.array(shown)}
-            curves[name] |= with_intervals("accuracy", last == np.asarray(prompts.answers))
+            curves[name] |= with_intervals("accuracy", written[..., -1] == answers)
         tables[leak] = combine("predictor", curves)
     return combine("leak", tables)
 

@@ -114,7 +114,7 @@ def _walk(
         return jax.tree.map(lambda x, y: x.at[depth].set(y), kept, after), log_probs
 
     kept = caches if attends else jax.tree.map(lambda x: jnp.stack([x] * length), caches)
-    return first, lax.scan(visit, kept, (depths, tokens))[1]
+    return first, lax.scan(visit, kept, (jnp.asarray(depths), jnp.asarray(tokens)))[1]
 
 
 @compiled
