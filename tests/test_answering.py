@@ -136,12 +136,21 @@ def test_sampled_chains_agree_with_listed_ones(predictor, options, monkeypatch):
         for name in "accuracy", "right_steps", "right_chain":
             assert found[f"{name}_low"] <= wanted[name] <= found[f"{name}_high"], name
     np.testing.assert_allclose(sampled[1]["accuracy"], exact[1]["accuracy"], atol=1e-12)
-    # A sum is a vote here, and so lacks only what the close ones lose.
-    np.testing.assert_allclose(sampled[0]["accuracy"], exact[0]["accuracy"], atol=0.06)
     assert len({round(x["accuracy"][0], 3) for x in exact}) == len(WAYS)
     monkeypatch.setattr(answering, "_TOKENS_PER_CALL", 13 * 1000)
     for whole, in_parts in zip(sampled, curves(), strict=True):
         np.testing.assert_allclose(whole["accuracy"], in_parts["accuracy"], atol=1e-12)
+
+
+@pytest.mark.slow
+def test_a_sampled_sum_nears_the_exact_one_as_the_chains_add_up(monkeypatch):
+    prompts = lt.sample_prompts(chains(), KEY, 300, 0, query_length=1)
+    exact = lt.few_shot_curves(chains(), prompts, MINE)
+    monkeypatch.setattr(task_laws, "MOST_CHAINS", 2)
+    few, many = (lt.few_shot_curves(chains(), prompts, MINE, key=KEY, samples=k) for k in (1, 1024))
+    widths = [x["accuracy_high"] - x["accuracy_low"] for x in (exact, many, few)]
+    assert widths == sorted(widths)
+    np.testing.assert_allclose(many["accuracy"], exact["accuracy"], atol=0.02)
 
 
 @pytest.mark.parametrize("every", [4, pytest.param(12, marks=pytest.mark.slow)])
@@ -203,12 +212,50 @@ def test_a_model_lists_the_same_chains_with_its_cache(cell, monkeypatch):
     np.testing.assert_allclose(responses.response_laws(model, chains(), prompts, 3), wanted)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: lt.zoo.permutations(4, 30, noise=0.15),
+        lambda: lt.zoo.permutations(5, 12, noise=0.4),
+        lambda: lt.zoo.parity(128, 101, noise=0.1, subsets=[range(101)]),
+    ],
+    ids=["estimated", "faint", "below rounding"],
+)
+def test_the_answer_after_many_noisy_steps_is_that_without_noise(make, float32):
+    language = make()
+    table = lt.few_shot_curves(
+        language, lt.sample_prompts(language, KEY, 40, 0), answer_by="greedy"
+    )
+    assert table["accuracy"] == table["right_chain"] == 1
+
+
+@pytest.mark.slow
+def test_the_greedy_chain_does_not_outvote_a_clearly_likelier_answer():
+    language = chains(30, [[[0.5, 0.25, 0.25], [0.02, 0.98, 0], [0.02, 0.98, 0]]])
+    prompts = lt.sample_prompts(language, KEY, 20, 0, query_length=1)
+    assert 0 in prompts.queries[:, 0]  # From there, the greedy chain stays at 0.
+    assert (prompts.answers == 1).all()
+
+
+@pytest.mark.parametrize("every", [4, pytest.param(12, marks=pytest.mark.slow)])
+def test_a_predictor_may_be_empty_and_have_no_max_length(every):
+    class Odd(dict):
+        max_length, next_log_probs = None, staticmethod(UNIFORM.next_log_probs)
+
+    language = chains(every, query_length=1)
+    prompts = lt.sample_prompts(language, KEY, 20, 1)
+    assert prompts.queries.shape == (20, 1)
+    found, wanted = (lt.few_shot_curves(language, prompts, x, key=KEY) for x in (Odd(), UNIFORM))
+    np.testing.assert_equal(found, wanted)
+
+
 def test_bad_requests_say_what_to_do():
     language = chains()
     prompts = lt.sample_prompts(language, KEY, 20, 1, query_length=1)
     short = lt.nn.Transformer(4, 7, width=8, depth=1, heads=2, key=KEY)
     for options, message in [
-        ({"answer_by": "majority"}, "answer_by must be"),
+        ({"answer_by": "majority"}, "pass@k is .any., must be"),
         ({"answer_by": "vote", "samples": 0}, "at least 1"),
         ({"answer_by": "vote", "samples": 10**6}, "limit is 1,024"),
         ({"answer_by": "greedy", "samples": 5}, 'use answer_by="vote"'),
@@ -236,10 +283,10 @@ def test_coverage_is_the_mass_of_the_listed_responses_that_are_too_rare():
         theirs = math.prod(TABLE[tuple(whole[i : i + 3])] for i in range(3))
         ours = math.exp(language.response_log_prob(prompt, response))
         wanted += ours * (ours >= np.array(ratios) * theirs) / 3
-    found = lt.coverage(language, MINE, prompts, 3, ratios=ratios)
+    found = lt.coverage(language, prompts, MINE, 3, ratios=ratios)
     assert wanted[0] > wanted[1] > wanted[2] > 0
     np.testing.assert_allclose(found["uncovered"], wanted, atol=1e-12)
-    own = lt.coverage(language, language, prompts, 3, ratios=ratios)
+    own = lt.coverage(language, prompts, language, 3, ratios=ratios)
     np.testing.assert_allclose(own["uncovered"], [1, 0, 0], atol=1e-12)
 
 
@@ -251,7 +298,7 @@ def test_the_coverage_of_long_responses_is_a_binomial_tail(prompts, dtype):
     ratios, heads = np.array([2, 100, 1e4]), np.arange(101)
     gaps = heads * np.log(0.5 / 0.3) + (100 - heads) * np.log(0.5 / 0.7)
     wanted = (gaps >= np.log(ratios)[:, None]) @ stats.binom.pmf(heads, 100, 0.5)
-    table = lt.coverage(coins(0.5), coins(0.3), prompts, 100, ratios=ratios, key=KEY)
+    table = lt.coverage(coins(0.5), prompts, coins(0.3), 100, ratios=ratios, key=KEY)
     np.testing.assert_allclose(table["uncovered"], wanted, atol=0.03)
     assert ((table["uncovered_low"] < wanted) & (wanted < table["uncovered_high"])).all()
 
@@ -261,20 +308,20 @@ def test_the_coverage_of_long_responses_is_a_binomial_tail(prompts, dtype):
 def test_coverage_stops_at_eos_and_counts_what_is_ruled_out(length):
     # A response of n zeros and the end has 2^-(n + 1), and the ratio 2.5^n * 0.625.
     plain = SimpleNamespace(next_log_probs=coins(0.8).next_log_probs)
-    table = lt.coverage(coins(0.5, eos=1), plain, [], length, ratios=[1.5, 3], key=KEY)
+    table = lt.coverage(coins(0.5, eos=1), [], plain, length, ratios=[1.5, 3], key=KEY)
     np.testing.assert_allclose(table["uncovered"], [0.5, 0.25], atol=1e-12 if length < 9 else 0.03)
-    table = lt.coverage(coins(0.5, eos=1), coins(1.0), [], length, ratios=[1e30], key=KEY)
+    table = lt.coverage(coins(0.5, eos=1), [], coins(1.0), length, ratios=[1e30], key=KEY)
     np.testing.assert_allclose(table["uncovered"], [0.5], atol=1e-12 if length < 9 else 0.03)
 
 
 def test_coverage_refuses_bad_input():
     fair = coins(0.5)
     for call, kind, message in [
-        (lambda: lt.coverage(fair, fair, [0], 50), ValueError, "pass a key"),
-        (lambda: lt.coverage(fair, fair, [0]), TypeError, "Pass length"),
-        (lambda: lt.coverage(fair, fair, [0], 2, ratios=[0.5]), ValueError, "at least 1"),
-        (lambda: lt.coverage(fair, fair, [0], 2, ratios=4), TypeError, "a list of numbers"),
-        (lambda: lt.coverage(coins(1.0), fair, [0], 2), lt.ImpossibleEvidence, "leave that prompt"),
+        (lambda: lt.coverage(fair, [0], fair, 50), ValueError, "pass a key"),
+        (lambda: lt.coverage(fair, [0], fair), TypeError, "Pass length"),
+        (lambda: lt.coverage(fair, [0], fair, 2, ratios=[0.5]), ValueError, "at least 1"),
+        (lambda: lt.coverage(fair, [0], fair, 2, ratios=4), TypeError, "a list of numbers"),
+        (lambda: lt.coverage(coins(1.0), [0], fair, 2), lt.ImpossibleEvidence, "leave that prompt"),
     ]:
         with pytest.raises(kind, match=message):
             call()

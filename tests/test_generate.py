@@ -150,6 +150,8 @@ def test_bad_input_is_refused_with_the_remedy():
     ) as error:
         lt.generate(certain, KEY, ["a", "a b"], 2)
     assert "throw" not in str(error.value)
+    with pytest.raises(lt.ImpossibleEvidence):
+        lt.generate(certain, KEY, "a b", 2, eos="b")
     network = model(heads=2, room=4)
     for call, kind, message in [
         (lambda: lt.generate(network, KEY, [0, 1], 4), ValueError, "read 5.*is 4. Shorten"),
@@ -158,7 +160,7 @@ def test_bad_input_is_refused_with_the_remedy():
         (lambda: lt.generate(network, KEY, [0], 1, eos=3), ValueError, "eos is 3"),
         (lambda: lt.generate(network, KEY, [0], 1, eos="."), TypeError, "eos as an id"),
         (lambda: lt.generate(certain, KEY, "a", 1, temperature=-1), ValueError, "temperature"),
-        (lambda: lt.generate(certain, 0, "a", 1), TypeError, "random key"),
+        (lambda: lt.generate(certain, [0], KEY, 1), TypeError, "random key"),
         (lambda: lt.generate(certain, KEY, "a", 10**10), ValueError, "write fewer tokens"),
         (lambda: lt.generate(certain.next_log_probs, KEY, [0], 1), TypeError, "itself"),
     ]:

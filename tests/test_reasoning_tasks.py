@@ -112,6 +112,18 @@ def test_the_steps_of_64_bits_teach_a_subset_of_16():
 
 
 @pytest.mark.slow
+def test_noisy_parity_scores_alike_whether_or_not_its_subsets_are_listed():
+    listed, summed = lt.zoo.parity(7, 4, noise=0.1), lt.Language(SubsetChainTasks(7, 4, 0.1))
+    first, second = (
+        lt.few_shot_curves(x, lt.sample_prompts(x, KEY, 2000, 8), answer_by="greedy")
+        for x in (listed, summed)
+    )
+    for name in "accuracy", "right_chain", "error":
+        np.testing.assert_allclose(first[name], second[name], atol=0.05)
+    assert second["accuracy"][-1] > 0.8  # Against the noisy token, no reader would pass 0.756.
+
+
+@pytest.mark.slow
 def test_noise_has_a_finite_gradient_that_both_forms_share():
     text = lt.zoo.parity(5, 3, noise=0.2).sample(KEY, 1, 24).tokens[0]
     forms = (

@@ -63,7 +63,7 @@ class Answering:
     def values(self, demonstrations: Sequence[int]) -> list[Values]:
         points = [_Point.of(self.prompts.first(shown)) for shown in demonstrations]
         longest = max(point.tokens.shape[1] for point in points)
-        require_room(self.predictor or self.language, longest, self._steps + 1)
+        require_room(self._writer, longest, self._steps + 1)
 
         def part(rows: np.ndarray) -> list[Values]:
             right = self._best_chains(points[0], rows) if self._listed else None
@@ -75,6 +75,10 @@ class Answering:
         held = size_of(jax.eval_shape(core_of(language).parts.initial_state)) + language.num_tasks
         most = min(_TOKENS_PER_CALL // work, language.execution.room // (4 * held))
         return in_parts(part, len(self.prompts), most)
+
+    @property
+    def _writer(self) -> Predictor:
+        return self.language if self.predictor is None else self.predictor
 
     @property
     def _steps(self) -> int:
@@ -197,7 +201,7 @@ class Answering:
         key = jax.random.key(0) if self.key is None else self.key  # It then only breaks ties.
         copies = max(self.samples, chains.FEWEST_FOR_A_SUM * (self.answer_by == "sum"))
         written = continued(
-            self.predictor or self.language,
+            self._writer,
             chooser_of(key, float(not greedy), True, banned),
             point.tokens[rows],
             self._steps + 1,

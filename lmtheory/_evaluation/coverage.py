@@ -27,8 +27,8 @@ _AT_ONCE = 2**20
 
 def coverage(
     language: Language,
-    predictor: Predictor,
     prompts: PromptSet | Text,
+    predictor: Predictor,
     length: int | None = None,
     *,
     ratios: Sequence[float] = (2, 4, 8, 16, 64, 256, 1024),
@@ -46,8 +46,8 @@ def coverage(
 
     Args:
         language: The language whose Bayes reader is the reference.
-        predictor: What to measure.
         prompts: From `sample_prompts`, or texts in any form that `Language.encode` takes.
+        predictor: What to measure.
         length: The tokens in a response. For a `PromptSet` it is by default the steps and the
             answer. A response also ends at the language's `eos`.
         ratios: The values of N, each at least 1.
@@ -62,7 +62,7 @@ def coverage(
     Example:
         ```python
         fair, bent = (lt.Language(lt.NGramTasks([p])) for p in ([0.5, 0.5], [0.9, 0.1]))
-        print(lt.coverage(fair, bent, [], 2, ratios=[2, 10, 100])["uncovered"].round(2))
+        print(lt.coverage(fair, [], bent, 2, ratios=[2, 10, 100])["uncovered"].round(2))
         # [0.75 0.25 0.  ]
         ```
     """

@@ -1,6 +1,7 @@
 """How a predictor does as the demonstrations add up."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 from jaxtyping import PRNGKeyArray
@@ -107,7 +108,7 @@ def first_errors(
     *,
     demonstrations: Sequence[int] | None = None,
     confidence: float = 0.95,
-    answer_by: AnswerBy = "greedy",
+    answer_by: Literal["greedy", "sample"] = "greedy",
     key: PRNGKeyArray | None = None,
 ) -> dict[str, np.ndarray]:
     """Where a predictor's chains first go wrong, for each number of demonstrations.
@@ -189,7 +190,7 @@ def _answered(
             "demonstration can teach nothing. To keep the state, use Delimited(..., carry=1). To "
             "score answers alone, draw prompts with 0 demonstrations, or use lt.kl_curves."
         )
-    choice(answer_by, "answer_by", "sum", "greedy", "sample", "vote", "any")
+    choice(answer_by, 'answer_by, where pass@k is "any",', "sum", "greedy", "sample", "vote", "any")
     if (samples := count(samples, "samples", 1)) > MOST_VOTES:
         raise ValueError(f"samples is {samples:,}, and the limit is {MOST_VOTES:,}.")
     if samples > 1 and answer_by == "greedy":

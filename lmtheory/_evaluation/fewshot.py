@@ -1,7 +1,8 @@
 """Sets of few-shot prompts with their answers."""
 
+import functools
 import zlib
-from typing import Any, NamedTuple, NoReturn, final
+from typing import Any, NamedTuple, NoReturn, cast, final
 
 import equinox as eqx
 import jax
@@ -17,15 +18,18 @@ from .._arguments.tables import Table, is_traced, namespace, on_device
 from .._execution.compiling import compiled
 from .._interface.process import require_length
 from .._interface.structure import TextStructure
+from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import bare
 from .._language import naming
 from .._language.language import Language
 from .._numerics.draws import as_key, categorical
 from .._numerics.ties import first_maximum, tied_for_best
 from .._storage import trees
+from .._tasks.delimited import Delimited
 from .._text.prompt import Prompt
 from .._text.tokens import Tokens
 from .examples import joined_examples, separate_examples
-from .task_laws import answer_laws_alone
+from .task_laws import answer_laws_alone, can_list, long_answers
 
 
 class _Document(NamedTuple):
@@ -35,6 +39,16 @@ class _Document(NamedTuple):
     """The steps and the answer that follow each query."""
     earlier_log_probs: Float[Array, "num demonstration vocab"]
     """The law of each demonstration's answer, had it been the query."""
+
+
+class _Right(NamedTuple):
+    """What is right, where the answers' laws and the language cannot say."""
+
+    answers: Int[Array, " num"]
+    responses: Int[Array, "num response"] | None
+
+
+_UNLISTED = "tasks that no language lists"
 
 
 @final
@@ -55,6 +69,7 @@ class PromptSet(eqx.Module):
     _document: _Document | None = None
     _source: Any = eqx.field(static=True, default=None)
     """What tells the tasks that wrote these prompts from those of another language."""
+    _right: _Right | None = None
 
     @property
     def answers(self) -> Int[Array, " num"]:
@@ -63,6 +78,8 @@ class PromptSet(eqx.Module):
         Where the examples start afresh it is the task's most likely answer, and tied answers take
         turns. In a prompt that is one document, it is the answer that the document goes on to give.
         """
+        if self._right is not None:
+            return self._right.answers
         if self._document is None:
             return best_answers(self.answer_log_probs)
         return on_device(namespace(self._document).asarray(self._document.responses)[:, -1])
@@ -89,7 +106,7 @@ class PromptSet(eqx.Module):
             earlier = xp.asarray(document.earlier_log_probs)
             queries, laws = examples[:, shown, : queries.shape[1]], earlier[:, shown]
             document = _Document(examples[:, shown, queries.shape[1] :], earlier[:, :shown])
-        rest = self.delimiter, document, self._source
+        rest = self.delimiter, document, self._source, self._right
         fewer = PromptSet(examples[:, :shown], queries, self.tasks, laws, *rest)
         return jax.tree.map(on_device, fewer)
 
@@ -159,8 +176,9 @@ def sample_prompts(
         num: The number of prompts.
         demonstrations: The number of demonstrations in each.
         length: The tokens in one example, its answer included. `Delimited(every=k)` gives k.
-        query_length: The tokens in a query, by default all but the answer. With fewer, the rest are
-            steps that a predictor writes, and every law of the answer sums them out.
+        query_length: The tokens in a query. The rest, up to the answer, are steps that a predictor
+            must write. By default it is the `query_length` of `Delimited`, as in the zoo's parity
+            and permutations, and without one it is all but the answer.
         tasks: The task of all prompts or of each, by name or id. By default they follow the prior.
         afresh: Whether each example is drawn from its task's start, whatever the delimiter does.
             The theorems of Jiao et al. (2026) are about such prompts.
@@ -178,24 +196,25 @@ def sample_prompts(
     require(language, Language, "language")
     if language.delimiter is None or language.eos is not None:
         raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
-    family = lawful(language.tasks)
+    family, key = lawful(language.tasks), as_key(key)
     structure, run = family.text_structure(), language.execution
     length = _example_length(structure, length)
-    shown = length - 1 if query_length is None else count(query_length, "query_length")
+    shown = _query_length(tasks_behind(family, key, 1) or family, length, query_length)
     if (steps := length - 1 - shown) < 0:
         raise ValueError(
             f"query_length is {shown}, but only {length - 1} tokens precede an answer."
         )
-    afresh = structure.resets if afresh is None else afresh
-    require(afresh, bool, "afresh")
-
-    if afresh:
-        examples, queries, ids = draw_examples(language, key, num, demonstrations, length, tasks)
-        queries = queries[:, :shown]
-        laws = answer_laws_alone(family, queries, ids, steps, run)
-        return PromptSet(
-            examples, queries, ids, laws, language.delimiter, None, _source_of(language)
-        )
+    if afresh is not None:
+        require(afresh, bool, "afresh")
+    if afresh is not False and tasks_behind(family, key, 1) is not None:
+        key, ids, _ = _start(language, key, num, demonstrations, length, tasks)
+        task_key, text_key = random.split(key)
+        writers = Language(cast(AbstractTasks, tasks_behind(family, task_key, len(ids))))
+        own = np.arange(len(ids), dtype=np.int32)
+        prompts = _afresh(writers, text_key, num, demonstrations, (length, shown), own, True)
+        return replaced(prompts, tasks=ids, _source=_UNLISTED)
+    if structure.resets if afresh is None else afresh:
+        return _afresh(language, key, num, demonstrations, (length, shown), tasks, False)
 
     key, ids, examples = _start(language, key, num, demonstrations, length, tasks)
     check_size((num, examples, language.vocab_size), "The answers' laws", "Draw them in parts.")
@@ -209,6 +228,42 @@ def sample_prompts(
     return replaced(prompts, _source=_source_of(language))
 
 
+@functools.singledispatch
+def tasks_behind(family: Any, key: PRNGKeyArray, num: int) -> AbstractTasks | None:
+    """If the family's one task sums over too many to list, `num` draws of those as a family."""
+    return None
+
+
+def _afresh(
+    language: Language,
+    key: PRNGKeyArray,
+    num: int,
+    demonstrations: int,
+    lengths: tuple[int, int],
+    tasks: Any,
+    with_chains: bool,
+) -> PromptSet:
+    """`lengths` are those of an example and of a query."""
+    family, steps, run = lawful(language.tasks), lengths[0] - 1 - lengths[1], language.execution
+    examples, queries, ids = draw_examples(language, key, num, demonstrations, lengths[0], tasks)
+    queries, right = queries[:, : lengths[1]], None
+    if can_list(family, steps) and not with_chains:
+        laws = answer_laws_alone(family, queries, ids, steps, run)
+    else:
+        laws, chains, decides = long_answers(family, key, queries, ids, steps, run)
+        answers = jnp.where(decides, chains[:, -1], best_answers(laws))
+        right = _Right(answers, chains if with_chains else None)
+    delimiter = cast(int, language.delimiter)
+    return PromptSet(examples, queries, ids, laws, delimiter, None, _source_of(language), right)
+
+
+def _query_length(family: AbstractTasks, length: int, given: int | None) -> int:
+    # A world's language has a layout too, and its released default is all but the answer.
+    if given is None and isinstance(family := bare(family), Delimited):
+        given = family.query_length
+    return length - 1 if given is None else count(given, "query_length")
+
+
 def has_tasks_of(language: Language, prompts: PromptSet) -> bool:
     """Whether the prompts' `tasks` are this language's, as far as can be known."""
     source, tasks = prompts._source, np.asarray(prompts.tasks)  # noqa: SLF001  It is this file's.
@@ -217,9 +272,9 @@ def has_tasks_of(language: Language, prompts: PromptSet) -> bool:
 
 
 def written_responses(prompts: PromptSet) -> Int[np.ndarray, "num response"] | None:
-    """The steps and the answer that follow each query, if each prompt is one document."""
-    document = prompts._document  # noqa: SLF001  It is this file's.
-    return None if document is None else np.asarray(document.responses)
+    """The steps and the answer that follow each query, if the prompts hold them."""
+    known = prompts._document or prompts._right  # noqa: SLF001  They are this file's.
+    return None if known is None or known.responses is None else np.asarray(known.responses)
 
 
 def _source_of(language: Language) -> Any:

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from .._interface.steps import State
 from .._numerics.arrays import in_dtypes_of
@@ -26,34 +26,35 @@ def merged_law(
     advance: Callable[[State, Int[Array, ""]], State],
     start: State,
     steps: int,
-) -> Float[Array, " vocab"]:
-    """Exact while at most `WIDTH` pairs are possible, and else an estimate from so many."""
+) -> tuple[Float[Array, " vocab"], Bool[Array, ""]]:
+    """The law, and whether it is exact. Past `WIDTH` possible pairs, it is an estimate."""
 
     def pairs(states: State, weights: Array) -> Float[Array, "state vocab"]:
         log_probs = jax.vmap(law, axis_size=WIDTH)(states)
         return jnp.where(weights[:, None] > 0, safe_log(weights)[:, None] + log_probs, -jnp.inf)
 
-    def step(carry: tuple[State, Array], offset: Array) -> tuple[tuple[State, Array], None]:
+    def step(carry: tuple[State, Array], offset: Array) -> tuple[tuple[State, Array], Array]:
         # The pairs are ordered by their latest tokens, so a sample is even in what matters most.
-        chosen, weights = _thinned(jnp.exp(log_normalize(pairs(*carry).T.ravel())), offset)
+        chosen, weights, fits = _thinned(jnp.exp(log_normalize(pairs(*carry).T.ravel())), offset)
         tokens, owners = jnp.divmod(chosen, WIDTH)
         before = jax.tree.map(lambda x: x[owners], carry[0])
         states = in_dtypes_of(before, jax.vmap(advance)(before, tokens))
         first, second = jax.vmap(_digest, axis_size=WIDTH)(states).T
         same = (first[:, None] == first[None]) & (second[:, None] == second[None])
         leaders = jnp.min(jnp.where(same, jnp.arange(WIDTH, dtype=jnp.int32)[None], WIDTH), axis=1)
-        return (states, jnp.zeros_like(weights).at[leaders].add(weights)), None
+        return (states, jnp.zeros_like(weights).at[leaders].add(weights)), fits
 
     states = jax.tree.map(lambda x: jnp.broadcast_to(x, (WIDTH, *jnp.shape(x))), start)
     weights = jnp.zeros(WIDTH, jax.eval_shape(law, start).dtype).at[0].set(1)
     # Offsets that are spread evenly serve as well as random ones, and need no key.
     offsets = jnp.asarray((np.arange(1, steps + 1) * _GOLDEN) % 1, weights.dtype)
-    return logsumexp(pairs(*lax.scan(step, (states, weights), offsets)[0]), axis=0)
+    last, fitted = lax.scan(step, (states, weights), offsets)
+    return logsumexp(pairs(*last), axis=0), fitted.all()
 
 
 def _thinned(
     weights: Float[Array, " pair"], offset: Float[Array, ""]
-) -> tuple[Int[Array, " width"], Float[Array, " width"]]:
+) -> tuple[Int[Array, " width"], Float[Array, " width"], Bool[Array, ""]]:
     """All the possible pairs with their weights, or if they are too many, a systematic sample."""
     slots, possible = jnp.arange(WIDTH, dtype=weights.dtype), (weights > 0).astype(weights.dtype)
     fits = possible.sum() <= WIDTH
@@ -61,7 +62,7 @@ def _thinned(
     places = slots + jnp.where(fits, 0.5, offset)
     chosen = jnp.minimum(jnp.searchsorted(edges, places, side="right"), len(weights) - 1)
     kept = jnp.where(fits, weights[chosen], possible[chosen] / WIDTH)
-    return chosen.astype(jnp.int32), jnp.where(places < edges[-1], kept, 0.0)
+    return chosen.astype(jnp.int32), jnp.where(places < edges[-1], kept, 0.0), fits
 
 
 def _digest(state: State) -> UInt32[Array, " 2"]:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PRNGKeyArray
@@ -79,7 +78,7 @@ def generate(
         ```
     """
     require_predictor(predictor)
-    ids, chooser = ids_for(predictor, prompts), chooser_of(key, temperature)
+    chooser, ids = chooser_of(key, temperature), ids_for(predictor, prompts)
     stop = None if eos is None else _id_of(eos, predictor, ids)
     return on_device(continued(predictor, chooser, ids, length, eos=stop)[..., 0, :])
 
@@ -135,10 +134,11 @@ def continued(
 
         return in_parts(copied, copies, writer.at_once).swapaxes(0, 1)
 
-    tokens = _ended(in_parts(part, num, writer.at_once // copies), flat, eos)
+    tokens = _ended(in_parts(part, num, writer.at_once // copies), eos)
     if not is_traced(tokens):
         _require_laws(predictor, (tokens == UNDEFINED).any(axis=(1, 2)).reshape(batch), prompts)
-    return namespace(tokens).maximum(tokens, PAD).reshape(*batch, copies, length)
+    over = (tokens < 0) | _closed(flat, eos)[:, None, None]
+    return namespace(over).where(over, PAD, tokens).reshape(*batch, copies, length)
 
 
 @functools.singledispatch
@@ -207,11 +207,11 @@ def _closed(prompts: Tokens, eos: int | None) -> Any:
     return (last & (prompts == (UNDEFINED if eos is None else eos))).any(axis=1)
 
 
-def _ended(tokens: Any, prompts: Tokens, eos: int | None) -> Any:
+def _ended(tokens: Any, eos: int | None) -> Any:
     """With padding after each text's end, which a compiled loop has written past."""
-    xp, ends = namespace(tokens, prompts), (tokens < 0) | (tokens == (PAD if eos is None else eos))
+    xp, ends = namespace(tokens), (tokens < 0) | (tokens == (PAD if eos is None else eos))
     over = xp.cumsum(ends, axis=-1, dtype=np.int32) > ends.astype(np.int32)
-    return xp.where(over | _closed(prompts, eos)[:, None, None], PAD, tokens)
+    return xp.where(over, PAD, tokens)
 
 
 def _require_laws(predictor: Any, undefined: np.ndarray, prompts: Tokens) -> None:

@@ -254,7 +254,8 @@ def ids_for(predictor: Any, texts: Text) -> Tokens:
 
 def room_of(predictor: Predictor) -> int:
     """The most tokens that it reads. A predictor need not have a `max_length`."""
-    return getattr(predictor, "max_length", sys.maxsize)
+    most = getattr(predictor, "max_length", None)
+    return sys.maxsize if most is None else most
 
 
 def require_room(predictor: Predictor, prompt: int, response: int) -> None:

@@ -61,7 +61,8 @@ class Delimited(AbstractBuiltInTasks):
         kinds: For several delimiter tokens, such as ";" and "|", the chance of each wherever one
             falls. They take the next free ids, and all reset alike.
         query_length: With `every`, the tokens of an example that come before its steps and its
-            answer. It tells `where="responses"` where they start, and does not change the law.
+            answer. It tells `where="responses"` and `sample_prompts` where they start, and does not
+            change the law.
     """
 
     tasks: AbstractTasks

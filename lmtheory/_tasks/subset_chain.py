@@ -145,11 +145,14 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         log_prob = log_total - math.log(math.comb(self.bits, self.size)) + log_queries
         return self.initial_state()._replace(past=past), log_prob
 
-    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
-        subset = jnp.sort(
+    def subset(self, key: PRNGKeyArray) -> Int[Array, " size"]:
+        """The rising positions of a uniform subset."""
+        return jnp.sort(
             random.permutation(key, jnp.arange(self.bits, dtype=jnp.int32))[: self.size]
         )
-        return subset, jnp.zeros(self.every, jnp.int32), jnp.int32(0)
+
+    def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
+        return self.subset(key), jnp.zeros(self.every, jnp.int32), jnp.int32(0)
 
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any

@@ -40,9 +40,10 @@ def three_prompts(
 ) -> Columns:
     """Zero-shot, few-shot and chain-of-thought prompts, for one transformer at each leak.
 
-    The transformer is pretrained on `zoo.arithmetic`. Half of the documents show every step, and
-    the others show answers alone. It is then asked about paths that compose different maps. It
-    writes greedily up to the delimiter, and its last token is its answer. This needs float64.
+    The transformer is pretrained on `zoo.arithmetic`, with the reader's laws as its targets. Half
+    of the documents show every step, and the others show answers alone. It is then asked about
+    paths that compose different maps. It writes greedily up to the delimiter, and its last token is
+    its answer. The bounds need float64.
 
     Args:
         leaks: The shares of pretraining in which tasks are composed. Jiao et al. (2026) have 0.
@@ -190,7 +191,7 @@ EXPERIMENTS = [
 
 def section(result: Result) -> Section:
     table, leaks = result.table, result.settings["leaks"]
-    most, some = max(table["demonstrations"]), leaks[-2] or leaks[-1]
+    most, some = max(table["demonstrations"]), leaks[-2:][0] or leaks[-1]
 
     def at(column: str, leak: float, kind: str) -> float:
         shown = 0 if kind == _KINDS[0] else most
@@ -210,7 +211,8 @@ def section(result: Result) -> Section:
         "A document applies three maps modulo 7 to each of its inputs, and half of the documents "
         "show the steps. In the paper's pretraining the three maps are the same. The leak is the "
         "share of documents that draw all three freely. For each leak, one transformer of two "
-        f"blocks is trained for {result.settings['steps']:,} updates. It then answers "
+        f"blocks is trained for {result.settings['steps']:,} updates, on the reader's laws. "
+        "It then answers "
         f"{result.settings['num']:,} prompts of each kind that mix different maps, by writing "
         f"greedily. {result.seeds_note}",
         [

@@ -5,16 +5,21 @@ import math
 from collections.abc import Sequence
 from typing import Literal
 
+import jax
 import numpy as np
-from jaxtyping import ArrayLike
+from jaxtyping import ArrayLike, PRNGKeyArray
 
 from .._arguments.limits import check_size, choice, count, spell
+from .._arguments.module import replaced
+from .._evaluation.fewshot import tasks_behind
+from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._tasks.delimited import Delimited
 from .._tasks.folds import FoldTasks
 from .._tasks.subset_chain import SubsetChainTasks
 from .._text.tokens import as_ids
 
+_XOR = np.array([[0, 1], [1, 0]])
 _MOST_BITS = 2048
 _LISTED_WITH_STEPS = 2**12
 _LISTED_WITH_ANSWERS = 2**20
@@ -47,7 +52,7 @@ def parity(
             in its weights.
 
     Returns:
-        The language. Give `sample_prompts` `query_length=bits` to leave the steps to write.
+        The language. The queries of its prompts are the bits alone.
 
     Example:
         ```python
@@ -63,8 +68,17 @@ def parity(
     if subsets is None and steps and math.comb(bits, size) > _LISTED_WITH_STEPS:
         return Language(SubsetChainTasks(bits, size, noise), vocabulary=names)
     positions = _all_subsets(bits, size) if subsets is None else _checked(subsets, bits, size)
-    tasks = FoldTasks(np.array([[0, 1], [1, 0]]), positions, bits, steps, noise)
+    tasks = FoldTasks(_XOR, positions, bits, steps, noise)
     return Language(Delimited(tasks, every=tasks.length, query_length=bits), vocabulary=names)
+
+
+@tasks_behind.register
+def _(family: SubsetChainTasks, key: PRNGKeyArray, num: int) -> AbstractTasks:
+    """A subset for each prompt, so that its right answer is the same as among listed subsets."""
+    first = FoldTasks(_XOR, np.arange(family.size)[None], family.bits, True, 0.0)
+    subsets = jax.vmap(family.subset)(jax.random.split(key, num))
+    tasks = replaced(first, positions=subsets, log_noise=family.log_noise)
+    return Delimited(tasks, every=tasks.length, query_length=family.bits)
 
 
 def _all_subsets(bits: int, size: int) -> np.ndarray:

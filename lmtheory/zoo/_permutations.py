@@ -33,7 +33,7 @@ def permutations(
             is built on that one.
 
     Returns:
-        The language. Give `sample_prompts` `query_length=length`.
+        The language. The queries of its prompts are the listed permutations alone.
 
     Example:
         ```python
