@@ -198,16 +198,16 @@ def section(result: Result) -> Section:
         return cell(table, column, leak=leak, prompt=kind, demonstrations=shown)
 
     def scores(name: str, leak: float) -> str:
-        return ", ".join(f"{at(name, leak, kind):.0%}" for kind in _KINDS)
+        zero, few, chain = (f"{at(name, leak, kind):.0%}" for kind in _KINDS)
+        return f"{zero} zero-shot, {few} few-shot and {chain} with a chain of thought"
 
     return Section(
         "Zero-shot, few-shot and chain of thought",
         "A pretrained model should do best when the demonstrations show every step, even on a "
         "composition of tasks that pretraining never had.",
-        f"With the paper's pretraining, the three prompts give the transformer "
-        f"{scores(_BOTH[0], leaks[0])}, where chance is {1 / _END:.0%}. If {some:.0%} of the "
-        f"documents compose tasks, they give it {scores(_BOTH[0], some)}, and the reader "
-        f"{scores(_BOTH[1], some)}.",
+        f"With the paper's pretraining, the transformer scores {scores(_BOTH[0], leaks[0])}. "
+        f"Chance is {1 / _END:.0%}. If {some:.0%} of the documents compose tasks, it scores "
+        f"{scores(_BOTH[0], some)}.",
         "A document applies three maps modulo 7 to each of its inputs, and half of the documents "
         "show the steps. In the paper's pretraining the three maps are the same. The leak is the "
         "share of documents that draw all three freely. For each leak, one transformer of two "

@@ -97,8 +97,11 @@ EXPERIMENTS = [
 def section(result: Result) -> Section:
     def reached(predictor: str, shown: str) -> str:
         rows = rows_where(result.table, predictor=predictor, shown=shown)
-        last = min(np.flatnonzero(rows["accuracy"] >= 0.95), default=-1)
-        return f"{rows['accuracy'][last]:.0%} after {rows['examples'][last]:,} examples"
+        first = min(np.flatnonzero(rows["accuracy"] >= 0.95), default=-1)
+        return f"{rows['accuracy'][first]:.0%} after {rows['examples'][first]:,} examples"
+
+    def last(shown: str) -> float:
+        return rows_where(result.table, predictor="transformer", shown=shown)["accuracy"][-1]
 
     def both(predictor: str) -> str:
         steps, answers = (reached(predictor, shown) for shown in _SHOWN.values())
@@ -114,4 +117,8 @@ def section(result: Result) -> Section:
         "trained on the responses of one subset. The reader is not told the subset, so its curve "
         f"shows how few examples are enough. {result.seeds_note}",
         [result.chart("How often the greedy answer is right.")],
+        figures={
+            f"The transformer's last accuracy, {shown}": f"{last(shown):.0%}"
+            for shown in _SHOWN.values()
+        },
     )
