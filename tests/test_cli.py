@@ -108,8 +108,8 @@ def test_bad_arguments_get_one_line(tmp_path):
     lt.save(lt.zoo.mess3().tasks, tmp_path / "tasks")
     for args, message in [
         (["posterior", "einstien", "-"], "nearest known name is 'einstein'"),
-        (["posterior", "mine.toml", "-"], "neither a file .* names are 'arithmetic', 'einstein'"),
-        (["report", "--out", tmp_path, "--only", "zzz"], "names are 'einstein', 'ginc'"),
+        (["posterior", "mine.toml", "-"], "neither a file .* names are 'arithmetic', 'bayes_net'"),
+        (["report", "--out", tmp_path, "--only", "zzz"], "names are 'headline', 'parity'"),
         (["posterior", "mess3", tmp_path / "absent"], "absent: No such file"),
         (["posterior", tmp_path / "tasks", "-"], "holds a HMMTasks, not a Language"),
         (["report", "--out", tmp_path / "tasks"], "tasks: File exists"),
