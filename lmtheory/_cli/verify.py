@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from ..experiments._theorems import MEANING, verdict_rows, verdict_table
-from ..theory import Verdict
+from ..theory import Trial, Verdict
 from ..theory._verify import chosen, verdicts
 from .output import finite, print_table
 from .progress import tracked
@@ -17,15 +17,25 @@ def run(only: list[str], seed: int, as_json: bool) -> bool:
     if as_json:
         print(json.dumps([_record(verdict) for verdict in found], indent=2, allow_nan=False))
     else:
-        print_table(verdict_rows(verdict_table(found)), right=(2, 3))
+        print_table(verdict_rows(verdict_table(found)), right=(2, 3, 5))
         for verdict in found:
             print_table([], title=verdict.note and f"{verdict.id}: {verdict.note}")
-        print_table([], title=f"{MEANING} --json gives the witnesses.")
+        print_table([], title=f"{MEANING} --json gives the witnesses and the mutants.")
     return not any(verdict.corrected and verdict.corrected.violated for verdict in found)
 
 
 def _record(verdict: Verdict) -> Any:
-    corrected = verdict.corrected and verdict.corrected._asdict()
-    if corrected:
-        del corrected["vacuous"]
-    return finite(verdict._asdict() | {"corrected": corrected, "note": verdict.note})
+    return finite(
+        verdict._asdict()
+        | {
+            "corrected": verdict.corrected and _trial(verdict.corrected),
+            "readings": {name: _trial(trial) for name, trial in verdict.readings.items()},
+            "note": verdict.note,
+        }
+    )
+
+
+def _trial(trial: Trial) -> dict[str, Any]:
+    record = trial._asdict() | {"mutants": [mutant._asdict() for mutant in trial.mutants]}
+    del record["vacuous"]
+    return record | {"outcome": trial.outcome}

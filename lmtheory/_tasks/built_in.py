@@ -1,6 +1,6 @@
 """What the built-in families share."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 
@@ -10,6 +10,9 @@ from .._interface.tasks import AbstractTasks
 
 class AbstractBuiltInTasks(AbstractTasks, Lawful):
     """A family whose tables an optimiser may move, and which the project's own tests check."""
+
+    sums_out: ClassVar[str] = ""
+    """What each text draws besides its task, where that task is only a setting of the draw."""
 
     def check_contract(self) -> None:
         """Nothing, since the check would cost every new language a trace and a compilation."""

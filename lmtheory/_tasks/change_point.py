@@ -62,6 +62,8 @@ class ChangePointTasks(AbstractBuiltInTasks):
         ```
     """
 
+    sums_out = "inner tasks"
+
     tasks: AbstractTasks
     log_hazards: Float[Array, "task held 2"] = eqx.field(metadata=LAWS)
     """log(1 - hazard) and log(hazard)."""

@@ -103,6 +103,8 @@ class ContextTreeTasks(AbstractBuiltInTasks):
         ```
     """
 
+    sums_out = "tree"
+
     log_alpha: Float[Array, " task"] = eqx.field(metadata=read_with(_in_range))
     log_split: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
     """log(1 - split) and log(split)."""

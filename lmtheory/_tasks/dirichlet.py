@@ -75,6 +75,8 @@ class DirichletTasks(AbstractBuiltInTasks):
         ```
     """
 
+    sums_out = "table"
+
     _order: Int[Array, " task"]
     log_alpha: Float[Array, " task"]
     vocab_size: int = eqx.field(static=True)
@@ -167,6 +169,20 @@ class DirichletTasks(AbstractBuiltInTasks):
         return _Table(
             table, context, length if self.max_length else jnp.minimum(length, self._order)
         )
+
+    def concentration(self, state: _Table | _History) -> Float[Array, " task"]:
+        """How sure the reader is of the next token's row: its counts and pseudo-counts in all.
+
+        Args:
+            state: The state of every task.
+
+        Returns:
+            One number for each task. It is `inf` for the first tokens, whose law is known.
+        """
+        total = (
+            self._counts(state).sum(axis=1).astype(self.alpha.dtype) + self.vocab_size * self.alpha
+        )
+        return jnp.where(state.length < self._order, jnp.inf, total)
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "DirichletTasks":
         return jax.tree.map(lambda table: table[indices], self)

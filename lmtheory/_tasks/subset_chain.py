@@ -68,6 +68,8 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         noise: The probability that a running XOR is flipped.
     """
 
+    sums_out = "subset"
+
     log_noise: Float[Array, " 2"] = eqx.field(metadata=LAWS)
     bits: int = eqx.field(static=True)
     size: int = eqx.field(static=True)

@@ -83,6 +83,8 @@ class SwitchingTasks(AbstractBuiltInTasks):
         ```
     """
 
+    sums_out = "inner tasks"
+
     tasks: AbstractTasks
     log_rate: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
     """log(1 - rate) and log(rate)."""

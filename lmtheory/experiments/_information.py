@@ -20,7 +20,7 @@ def steps_and_answers(
     """The mean ambiguity over the paths of `zoo.arithmetic`, `measured` and between its two bounds.
 
     Every path is equally likely. Each `prompt` shows every step or the answers only, and has the
-    `exponent` of `theory.ambiguity_bounds`.
+    `exponent` of `theory.ambiguity_bounds`, in which paths with equal laws count as one.
 
     Args:
         demonstrations: The numbers of demonstrations to try.
@@ -42,7 +42,9 @@ def steps_and_answers(
             **with_intervals("measured", ambiguity[:, np.array(shown) * width].T, within=(0, 1)),
             "upper bound": bounds.upper,
             "lower bound": bounds.lower,
-            "exponent": np.full(len(shown), bounds.exponent),
+            "exponent": np.full(
+                len(shown), theory.ambiguity_bounds(language, 1, merge=True).exponent
+            ),
         }
     return combine("prompt", tables)
 

@@ -65,7 +65,8 @@ def verdicts(*, seed: int = 0) -> Columns:
     """`theory.verify` as a table, with a row for each statement.
 
     It has the `verdict`, `cases` and `ratio` of the statement as printed. `corrected` is "holds",
-    "violated" or, with a `corrected_ratio` of NaN, empty where the statement needs no correction.
+    "violated" or "untested". It is empty, with a `corrected_ratio` of NaN, where none is needed.
+    `mutants` counts the wrong forms that were tried, and `caught` those that failed.
     `note` says which reading a witness breaks, and what a trial leaves out.
 
     Args:
@@ -79,7 +80,7 @@ def verdicts(*, seed: int = 0) -> Columns:
 
 def verdict_table(found: Sequence[Verdict]) -> Columns:
     trials = [x.corrected for x in found]
-    words = ["" if x is None else "violated" if x.violated else "holds" for x in trials]
+    words = ["" if x is None else x.outcome for x in trials]
     return {
         "id": np.array([x.id for x in found]),
         "title": np.array([x.title for x in found]),
@@ -89,6 +90,8 @@ def verdict_table(found: Sequence[Verdict]) -> Columns:
         "note": np.array([x.note for x in found]),
         "corrected": np.array(words),
         "corrected_ratio": np.array([np.nan if x is None else x.ratio for x in trials]),
+        "mutants": np.array([len(x.mutants) for x in found]),
+        "caught": np.array([sum(mutant.caught for mutant in x.mutants) for x in found]),
     }
 
 
@@ -109,7 +112,8 @@ def draw(table: Columns, *, ax: "Axes | None" = None) -> "Axes":
 
 MEANING = (
     "“Holds” means that no violation was found, not that the statement is proved. "
-    "The ratio is the largest error / bound."
+    "The ratio is the largest error / bound. A mutant is a wrong form of a statement, such as its "
+    "bound with a factor dropped, and the same cases must catch it."
 )
 EXPERIMENTS = [
     Experiment(bounds_by_prompt, draw, full={"demonstrations": tuple(range(8))}),
@@ -130,7 +134,7 @@ def section(bounds: Result, verdicts: Result) -> Section:
         "Theorems 12, 17 and 26 bound the Bayes reader's error by the query's ambiguity, and then "
         "by terms that fall geometrically with the demonstrations.",
         f"Of {printed.total()} statements of the two papers, {printed['holds']} hold as printed. "
-        f"Of {corrected['holds'] + corrected['violated']} corrected or new forms, "
+        f"Of {corrected.total() - corrected['']} corrected or new forms, "
         f"{corrected['holds']} hold.",
         f"In the figure, two tasks emit their own token {bounds.settings['reliability']:.0%} of "
         "the time, and pretraining has every path, which leaves Theorem 26 with the bound of "
@@ -150,6 +154,7 @@ def section(bounds: Result, verdicts: Result) -> Section:
                 f"Printed statements that are {x}": str(printed[x])
                 for x in ("false", "vacuous", "ambiguous")
             },
+            "Mutants caught": f"{found['caught'].sum()} of {found['mutants'].sum()}",
             "Error with no demonstration": at("error", "zero-shot"),
             f"Error with {most}, in context": at("error", "in context"),
             **{
@@ -161,8 +166,13 @@ def section(bounds: Result, verdicts: Result) -> Section:
 
 
 def verdict_rows(table: Columns) -> list[list[str]]:
-    names, body = ("id", "verdict", "cases", "ratio", "corrected", "corrected_ratio"), []
-    for name, verdict, cases, ratio, word, after in zip(*(table[x] for x in names), strict=True):
-        corrected = word and f"{word.replace('violated', 'VIOLATED')}, ratio {after:.3g}"
-        body.append([name, verdict, f"{cases:,}", f"{ratio:.3g}", corrected])
-    return [["Statement", "As printed", "Cases", "Ratio", "Corrected"], *body]
+    rows = [["Statement", "As printed", "Cases", "Ratio", "Corrected", "Mutants"]]
+    for values in zip(*table.values(), strict=True):
+        row = dict(zip(table, values, strict=True))
+        word = row["corrected"].replace("violated", "VIOLATED")
+        figures = f"{row['cases']:,}", f"{row['ratio']:.2g}"
+        corrected = word and f"{word}, {row['corrected_ratio']:.2g}"
+        rows.append(
+            [row["id"], row["verdict"], *figures, corrected, f"{row['caught']} of {row['mutants']}"]
+        )
+    return rows

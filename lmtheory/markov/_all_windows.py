@@ -16,7 +16,8 @@ from ._shift import NotConverged
 from ._source import Source
 
 MAX_CONTEXTS = 2**12
-_MOST_WORK = 2**31
+_MOST_WORK, _MOST_CELLS = 2**31, 2**25
+_REMEDY = 'Use method="corrected".'
 _SLOWEST = 1e10
 """The largest solution for which float64 leaves five digits."""
 
@@ -41,27 +42,18 @@ class Martingale(NamedTuple):
 
 def martingale(source: Source, n: int) -> Martingale:
     """The constants of a source with one recurrent class, for windows of n + 1 tokens."""
-    size, order, remedy = source.vocab_size, max(source.order, n), 'Use method="corrected".'
-    contexts = check_power(size, order, "contexts to solve for", remedy, MAX_CONTEXTS)
-    cells = size ** (n + 1)
-    check_size((contexts, size, size, cells), "The windows' differences", remedy, _MOST_WORK)
-    check_size((contexts, cells), "The windows' table", remedy, 2**25)
-    laws = np.tile(source.transitions.reshape(-1, size), (contexts // size**source.order, 1))
-    rows = np.arange(contexts)[:, None]
-    longer = rows * size + np.arange(size)
-    after, window = longer % contexts, longer % cells
-    expected, system = np.zeros((contexts, cells)), np.zeros((contexts, contexts))
-    expected[rows, window] = laws
-    np.subtract.at(system, (rows, after), np.where(after == rows, 0.0, laws))
-    system[rows, rows] = -system.sum(axis=1, keepdims=True)  # 1 - Q[s, s] would cancel.
-    # I - Q is singular. Adding pi to each row picks the solution whose stationary mean is 0.
-    stationary = source.window_law(order).ravel()
-    try:
-        solution = np.linalg.solve(system + stationary, expected - stationary @ expected)
-    except np.linalg.LinAlgError:
-        solution = np.full_like(expected, math.inf)
-    if not np.abs(solution).max() < _SLOWEST:
-        raise NotConverged("The source takes over 10^10 tokens to mix, which float64 cannot solve.")
+    size, order = source.vocab_size, max(source.order, n)
+    table = size ** (2 * n + 1)
+    if n > source.order and (table > _MOST_CELLS or table * size**2 > _MOST_WORK):
+        return coarse_martingale(source, n)
+    laws, after = _chain(source, order)
+    contexts, cells = len(laws), size ** (n + 1)
+    check_size((contexts, size, size, cells), "The windows' differences", _REMEDY, _MOST_WORK)
+    check_size((contexts, cells), "The windows' table", _REMEDY, _MOST_CELLS)
+    window = np.arange(laws.size).reshape(laws.shape) % cells
+    expected = np.zeros((contexts, cells))
+    np.put_along_axis(expected, window, laws, axis=1)
+    solution = _poisson(source, order, expected)
 
     step = variance = 0.0
     for law, successors, own in zip(laws, after, window, strict=True):
@@ -71,10 +63,50 @@ def martingale(source: Source, n: int) -> Martingale:
         gaps, law = _distances(values, values), law[possible]
         step = max(step, gaps.max())
         variance = max(variance, min(law @ gaps**2 @ law / 2, gaps.max() ** 2 / 4))
-    # Where every pair of contexts is too many, the triangle inequality bounds their distance.
-    if contexts**2 * cells <= _MOST_WORK:
-        return Martingale(step, variance, _distances(solution, solution).max())
-    return Martingale(step, variance, 2 * _distances(solution, np.zeros((1, cells))).max())
+    return Martingale(step, variance, _diameter(solution))
+
+
+def coarse_martingale(source: Source, n: int) -> Martingale:
+    """Bounds on those constants for any n, from the source's own contexts alone.
+
+    A context overlaps the next n windows. Later ones depend only on the source's last m tokens.
+    """
+    ends = n + _diameter(
+        _poisson(source, source.order, np.eye(len(_chain(source, source.order)[0])))
+    )
+    return Martingale(1 + ends, (1 + ends) ** 2 / 4, ends)
+
+
+def _chain(source: Source, order: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each context of this length, the law of the next token, and the context after each."""
+    size = source.vocab_size
+    contexts = check_power(size, order, "contexts to solve for", _REMEDY, MAX_CONTEXTS)
+    laws = np.tile(source.transitions.reshape(-1, size), (contexts // size**source.order, 1))
+    return laws, np.arange(laws.size).reshape(laws.shape) % contexts
+
+
+def _poisson(source: Source, order: int, means: Float[np.ndarray, "context cell"]) -> np.ndarray:
+    """G with (I - Q) G = f - pi f, where f is `means`."""
+    laws, after = _chain(source, order)
+    rows, system = np.arange(len(laws))[:, None], np.zeros((len(laws), len(laws)))
+    np.subtract.at(system, (rows, after), np.where(after == rows, 0.0, laws))
+    system[rows, rows] = -system.sum(axis=1, keepdims=True)  # 1 - Q[s, s] would cancel.
+    # I - Q is singular. Adding pi to each row picks the solution whose stationary mean is 0.
+    stationary = source.window_law(order).ravel()
+    try:
+        solution = np.linalg.solve(system + stationary, means - stationary @ means)
+    except np.linalg.LinAlgError:
+        solution = np.full_like(means, math.inf)
+    if not np.abs(solution).max() < _SLOWEST:
+        raise NotConverged("The source takes over 10^10 tokens to mix, which float64 cannot solve.")
+    return solution
+
+
+def _diameter(rows: np.ndarray) -> float:
+    """Where every pair of rows is too many, the triangle inequality bounds their distance."""
+    if len(rows) * rows.size <= _MOST_WORK:
+        return _distances(rows, rows).max()
+    return 2 * _distances(rows, np.zeros_like(rows[:1])).max()
 
 
 def _distances(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, "first second"]:

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
-from .._arguments.limits import choice, count, positive, require
+from .._arguments.limits import check_size, choice, count, positive, require
 from ._all_windows import martingale
+from ._hypotheses import covers
 from ._mixing import LEAST_XI
 from ._shift import NotConverged
 from ._source import Source
@@ -58,21 +59,22 @@ def tokens_for(
 
     The corrected bound is `2 * (xi + sqrt(c / (2 M)))` for M blocks of tau(xi) + n + 1 tokens, with
     xi chosen to make the text short. For a finite class c = ln(2 |G| / delta), and for any class
-    c = V^(n+1) ln 2 + ln(1 / delta).
+    c = V^(n+1) ln 2 + ln(1 / delta). For a class of pseudo-dimension d, c is about d n ln V, and
+    the bound gains a small term for rounding the losses. The best that applies is used.
 
     Args:
         source: The target.
         n: The hypotheses' context length.
         accuracy: The largest deviation allowed, below 2.
         delta: The probability of failure.
-        class_size: |G|, if the class is finite. The smaller of the two c is used.
+        class_size: |G|, if the class is finite.
         method: "corrected", or "all windows", which drops no window, covers periodic sources and
-            usually needs fewer tokens, for up to 4,096 contexts. "printed" is Theorem 4 of Snoeck
+            for a small n needs fewer tokens. Its source may have 4,096 contexts. "printed" is Theorem 4 of Snoeck
             (2025) with `Source.printed_mixing_time`, which fails if m > n + 1, and "printed with
             tau" puts tau in place of its T. Those two are for two tokens, and their constants, from
             Kearns and Schapire, have not been checked.
-        dimension: The pseudo-dimension d of the losses, for the printed methods. By default it is
-            log2(`class_size`), which bounds it.
+        dimension: The pseudo-dimension d of the losses, or any number above it. For logistic models
+            of n bits it is n + 1. The printed methods take log2(`class_size`) by default.
 
     Returns:
         The length, with the gap and the blocks that give it.
@@ -93,8 +95,8 @@ def tokens_for(
     best = Guarantee(math.inf, accuracy, math.inf, room, method)
     for gap, xi in problem.curve(least, most):
         if xi < room:
-            blocks = math.ceil(problem.complexity / (2 * (room - xi) ** 2))
-            best = min(best, Guarantee(blocks * (gap + n + 1), accuracy, gap, xi, method))
+            tokens = problem.covers.blocks(room, xi) * (gap + n + 1)
+            best = min(best, Guarantee(tokens, accuracy, gap, xi, method), key=lambda x: x.tokens)
     return best
 
 
@@ -136,7 +138,7 @@ def accuracy_for(
             middle = math.sqrt(low * high)
             low, high = (middle, high) if problem.printed(middle).tokens > tokens else (low, middle)
         return problem.printed(high)._replace(tokens=tokens)
-    negligible = min(max(math.sqrt(problem.complexity / (2 * tokens)) / 1000, LEAST_XI), 1.0)
+    negligible = min(max(problem.spaced(tokens, 0.0) / RANGE / 1000, LEAST_XI), 1.0)
     try:
         most = source.mixing_time(n, negligible)
     except NotConverged:  # The gaps that fit in the text may still be within reach.
@@ -144,7 +146,7 @@ def accuracy_for(
     for gap, xi in problem.curve(0, most if most == math.inf else min(most, tokens - n - 1)):
         if gap + n + 1 > tokens:
             break
-        accuracy = RANGE * (xi + math.sqrt(problem.complexity / (2 * (tokens // (gap + n + 1)))))
+        accuracy = problem.spaced(tokens // (gap + n + 1), xi)
         if accuracy < min(best.accuracy, RANGE):
             best = Guarantee(tokens, accuracy, gap, xi, method)
     return best
@@ -158,6 +160,7 @@ def tokens_to_learn(
     *,
     class_size: int | None = None,
     method: Literal["all windows", "corrected"] = "all windows",
+    dimension: int | None = None,
 ) -> Guarantee:
     """The length of text from which minimising the empirical risk learns the source.
 
@@ -171,6 +174,7 @@ def tokens_to_learn(
         delta: The share of texts for which the guarantee may fail.
         class_size: As in `tokens_for`.
         method: As in `tokens_for`.
+        dimension: As in `tokens_for`.
 
     Returns:
         The guarantee for an accuracy of `excess / 2`, which implies that. Its `tokens` is M_0.
@@ -178,7 +182,15 @@ def tokens_to_learn(
     choice(method, "method", "all windows", "corrected")
     if not 2e-9 <= positive(excess, "excess") <= RANGE:
         raise ValueError(f"excess must lie between 2e-9 and {RANGE:g}, but is {excess}.")
-    return tokens_for(source, n, excess / 2, delta, class_size=class_size, method=method)
+    return tokens_for(
+        source, n, excess / 2, delta, class_size=class_size, method=method, dimension=dimension
+    )
+
+
+def printed_blocks(dimension: int, accuracy: float, delta: float) -> float:
+    """The second factor of Theorem 4's length."""
+    logs = 2 * dimension * math.log(32 * math.e / accuracy) + math.log(18 / delta)
+    return 256 / accuracy**2 * logs + 1
 
 
 class _Problem:
@@ -198,20 +210,11 @@ class _Problem:
         self.method = choice(method, "method", *get_args(Method))
         if self.delta >= 1:
             raise ValueError(f"delta must lie between 0 and 1, but is {delta}.")
-        # The exponent is capped where a float would overflow. No text is long enough by then.
-        log_events = math.pow(
-            source.vocab_size, min(self.n + 1, 600 / math.log1p(source.vocab_size))
-        )
-        log_events *= math.log(2)
-        if class_size is not None:
-            class_size = count(class_size, "class_size", 1)
-            log_events = min(log_events, math.log(2 * class_size))
-        self.complexity = log_events - math.log(self.delta)
+        class_size = None if class_size is None else count(class_size, "class_size", 1)
+        dimension = None if dimension is None else count(dimension, "dimension")
+        check_size((self.n,), "A context", "Lower n.", 2**20)
+        self.covers = covers(source.vocab_size, self.n, self.delta, class_size, dimension)
         if method in ("corrected", "all windows"):
-            if dimension is not None:
-                raise ValueError(
-                    "dimension is for the printed methods. Pass class_size, or neither."
-                )
             return
         if source.vocab_size != 2:
             raise ValueError(f"Theorem 4 is for 2 tokens, and this source has {source.vocab_size}.")
@@ -219,7 +222,11 @@ class _Problem:
             dimension = class_size.bit_length() - 1
         if dimension is None:
             raise ValueError("Theorem 4 needs dimension, or class_size to bound it.")
-        self.dimension = count(dimension, "dimension")
+        self.dimension = dimension
+
+    def spaced(self, blocks: int, xi: float) -> float:
+        """The accuracy of so many windows, each within xi of stationary."""
+        return RANGE * self.covers.deviation(lambda c: xi + np.sqrt(c / (2 * blocks)))
 
     def all_windows(self) -> Callable[[int], float]:
         """The accuracy for each length of text."""
@@ -228,7 +235,8 @@ class _Problem:
         constants = martingale(self.source, self.n)
 
         def accuracy(tokens: int) -> float:
-            found = RANGE * float(constants.deviation(max(tokens - self.n, 1), self.complexity))
+            windows = max(tokens - self.n, 1)
+            found = RANGE * self.covers.deviation(lambda c: constants.deviation(float(windows), c))
             return found if tokens > self.n and found < RANGE else math.inf
 
         return accuracy
@@ -241,8 +249,8 @@ class _Problem:
             )
         mixing = source.printed_mixing_time if self.method == "printed" else source.mixing_time
         gap = mixing(self.n, xi)
-        logs = 2 * self.dimension * math.log(32 * math.e / accuracy) + math.log(18 / self.delta)
-        tokens = max(source.order, self.n + 1 + gap) * (256 / accuracy**2 * logs + 1)
+        blocks = printed_blocks(self.dimension, accuracy, self.delta)
+        tokens = max(source.order, self.n + 1 + gap) * blocks
         return Guarantee(
             tokens if gap == math.inf else math.ceil(tokens), accuracy, gap, xi, self.method
         )

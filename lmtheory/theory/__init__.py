@@ -18,15 +18,16 @@ from ._complexity import (
     transformer_capacity,
     vc_bound,
 )
-from ._draw import Draw
+from ._conjectures.draw import Draw
+from ._conjectures.search import Finding, Witness, search
 from ._history import Measured, history_leak
 from ._in_context import check_icl, check_zero_shot
-from ._information import RiskSplit, split_loss, split_risk
+from ._information import split_loss
 from ._planning import Plan, choose_demonstrations, demonstrations_needed
 from ._pretraining import check_pretraining
 from ._rademacher import Estimate, memorizing_rademacher, rademacher
-from ._search import Finding, search
-from ._trial import Trial
+from ._risk_split import RiskSplit, split_risk
+from ._trial import Mutant, Trial
 from ._verify import Verdict, verify
 
 __all__ = [
@@ -40,10 +41,12 @@ __all__ = [
     "Finding",
     "Lesson",
     "Measured",
+    "Mutant",
     "Plan",
     "RiskSplit",
     "Trial",
     "Verdict",
+    "Witness",
     "ambiguity_bounds",
     "check_compositional_shift",
     "check_cot",

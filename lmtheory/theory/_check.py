@@ -96,8 +96,8 @@ class Check:
     notes: Mapping[str, str] = field(default_factory=dict)
     """Why an assumption failed, and what the error is measured against."""
     certificate: float = math.inf
-    """A bound on `total_variation` that needs no assumption. It uses the exact posterior, so it
-    certifies this prompt and predicts no rate. `check_pretraining` has none, and gives `inf`."""
+    """A bound on `total_variation` that needs no assumption. It is a diagnostic: it takes more
+    work than the exact error, and predicts no rate. `check_pretraining` has `inf`."""
     unmet: tuple[str, ...] = ()
     """The failed assumptions that the corrected bound needs."""
     by_construction: tuple[str, ...] = ()
@@ -167,7 +167,12 @@ class Check:
         ]
         if self.certificate < math.inf:
             size = _number(self.certificate)
-            lines.append(f"The exact posterior certifies that this error is at most {size}.")
+            lines.append(f"As a diagnostic, the exact posterior bounds this error by {size}.")
+        if distance := self.terms.get("pretraining") if self.certificate < math.inf else None:
+            lines.append(
+                f"Both bounds add the predictor's measured distance from the reader, "
+                f"{_number(distance)}. So they hold however bad it is, and are a diagnostic too."
+            )
         return lines
 
     def _outcome(self, log_bound: float, failed: Sequence[str]) -> str:

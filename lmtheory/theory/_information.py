@@ -1,43 +1,35 @@
 """Where a predictor's loss comes from: the text's noise, the unknown task, and its own error."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.scipy.special import digamma
 from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require, require_float64
 from .._arguments.parameters import as_laws
 from .._arguments.tables import Table
 from .._execution.compiling import compiled
+from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
+from .._interface.wrapped import bare
 from .._language.language import Language
 from .._numerics.logspace import log_normalize, logsumexp
-from .._predictors.predictor import Predictor, kl, predictions, relative_entropy
-from .._searches.histories import exact_error, possible_histories
+from .._predictors.predictor import Predictor, kl, relative_entropy
+from .._searches.histories import possible_histories
 from .._statistics.intervals import with_intervals
+from .._tasks.built_in import AbstractBuiltInTasks
+from .._tasks.dirichlet import DirichletTasks
+from .._tasks.union import UnionTasks
 from .._text.columns import Columns
-from .._text.tokens import PAD, as_corpus, lengths
+from .._text.tokens import PAD, lengths
 from ..extend import RunningSum, Solver, Steps
 from . import _responses
 
 _MOST_LISTED = 2**18
-
-
-class RiskSplit(NamedTuple):
-    """Equation 8 of Jiao et al. (2026), in nats a token. The last three add up to the first."""
-
-    risk: float
-    """R(p^): the mean KL from the language to the predictor, exactly."""
-    generalisation: float
-    """R - R^ for the predictor, less the same for the reference. Equation 8 bounds this by twice
-    the largest |R - R^| in the class."""
-    optimisation: float
-    """R^(p^) - R^(reference). Equation 8 drops it, as it is at most 0 for a true minimiser."""
-    approximation: float
-    """R(reference), which is at least the class's least risk."""
 
 
 def split_loss(
@@ -51,7 +43,9 @@ def split_loss(
     """Split the log-loss on a text into what no reader can avoid and what is a model's own.
 
     Args:
-        language: The law of the texts. It need not have a delimiter.
+        language: The law of the texts. It need not have a delimiter. Under `DirichletTasks`, alone
+            or in a union, a text's task includes its table. Other families that sum out what a
+            text draws, such as a context tree, are refused.
         length: The most tokens in a text.
         predictor: The model, by default the Bayes reader.
         num: How many texts to sample. By default all are listed, up to 2^18, which is exact.
@@ -72,23 +66,24 @@ def split_loss(
     require_float64("lt.theory")
     require(language, Language, "language")
     length = count(length, "length", 1)
+    _require_known_tasks(bare(language.tasks))
     if num is None:
         texts, weights = _all_texts(language, length)
     else:
         check_size((count(num, "num", 1), length, 8), "The table", "Lower num or the length.")
         key = jax.random.key(count(seed, "seed"))
         texts, weights = np.asarray(language.sample(key, num, length).tokens), None
-    noise, information, entropy = np.asarray(
-        _along(language.tasks, as_laws(language.log_prior), texts)
+    noise, information, entropy, of_tables, tables_drop = np.asarray(
+        _along(bare(language.tasks), as_laws(language.log_prior), texts)
     )
     own = np.zeros(texts.shape)
     if predictor is not None:
-        parts = np.array_split(texts[:, :-1], _parts(texts, language))
+        parts = np.array_split(texts[:, :-1], parts_of(texts, language))
         own = np.concatenate([kl(language, predictor, part).nats for part in parts])
     rows = {
-        "noise": noise[:, :-1],
-        "information": information[:, :-1],
-        "entropy_drop": -np.diff(entropy),
+        "noise": (noise - of_tables)[:, :-1],
+        "information": (information + of_tables)[:, :-1],
+        "entropy_drop": tables_drop[:, :-1] - np.diff(entropy),
         "own": own,
     }
     table = {"tokens": np.arange(1, length + 1)}
@@ -96,49 +91,6 @@ def split_loss(
         sums = np.cumsum(np.where(texts == PAD, 0.0, values), axis=1).T
         table |= with_intervals(name, sums) if weights is None else {name: sums @ weights}
     return table
-
-
-def split_risk(
-    language: Language, corpus: Any, predictor: Predictor, *, reference: Predictor | None = None
-) -> RiskSplit:
-    """Say whether a trained model's error is due to its corpus, its training or its size.
-
-    R(p) is the mean of log(q / p) over the language's tokens, and R^(p) that over the corpus's.
-    The limit is 2^22 histories.
-
-    Args:
-        language: The law q of the documents.
-        corpus: What the model was trained on, as a `Sample`, padded ids or a ragged list of ids.
-        predictor: The trained model p^.
-        reference: The best known member of its class, such as the same architecture trained on
-            exact targets. By default it is q, which a wide enough class holds (Theorem 42).
-
-    Returns:
-        The risk, and three terms that add up to it.
-    """
-    require_float64("lt.theory")
-    require(language, Language, "language")
-    documents = as_corpus(corpus, language.vocab_size)
-    _responses.require_possible(language, documents)
-
-    def log_likelihood(model: Predictor) -> float:
-        total = 0.0
-        for part in np.array_split(documents, _parts(documents, language)):
-            rows = np.asarray(predictions(model, part[:, :-1], language.vocab_size))
-            total += np.take_along_axis(rows, part[..., None], 2)[part != PAD].sum()
-        return float(total / lengths(documents).sum())
-
-    truth = log_likelihood(language)
-
-    def risks(model: Predictor, name: str) -> tuple[float, float]:
-        risk = exact_error(language, model, documents.shape[1] - 1).kl
-        if risk == np.inf:
-            raise ValueError(f"The {name} rules out a token that the language allows, so R is inf.")
-        return risk, truth - log_likelihood(model)
-
-    risk, empirical = risks(predictor, "predictor")
-    least, on_corpus = (0.0, 0.0) if reference is None else risks(reference, "reference")
-    return RiskSplit(risk, (risk - empirical) - (least - on_corpus), empirical - on_corpus, least)
 
 
 def at_one_history(
@@ -152,6 +104,53 @@ def at_one_history(
     return jnp.stack([weights @ _entropy(log_laws), weights @ excess, _entropy(log_posterior)])
 
 
+def _of_tables(
+    log_posterior: Float[Array, " task"],
+    log_laws: Float[Array, "task vocab"],
+    totals: Float[Array, " task"],
+) -> tuple[Float[Array, ""], Float[Array, " vocab"]]:
+    """What the next token says of a row with a Dirichlet law, and the fall in that law's entropy.
+
+    The row's parameters are a = totals * law. A token y tells it ln(1 / law_y) + psi(a_y + 1) -
+    psi(total + 1) in the mean, and takes ln(1 / law_y) + psi(a_y) - psi(total) + (V - 1) / total
+    off its differential entropy. A task with an infinite total has no table to learn.
+    """
+    log_joint = log_posterior[:, None] + log_laws
+    learns = jnp.isfinite(totals)[:, None] & (log_joint > -jnp.inf)
+    total, log_laws = jnp.where(learns, totals[:, None], 1.0), jnp.where(learns, log_laws, 0.0)
+    own = total * jnp.exp(log_laws)
+    told = digamma(own + 1) - digamma(total + 1) - log_laws
+    drop = digamma(own) - digamma(total) + (log_laws.shape[1] - 1) / total - log_laws
+    before, after = (
+        jnp.where(learns, jnp.exp(x), 0.0)
+        for x in (log_joint, log_joint - logsumexp(log_joint, axis=0)[None])
+    )
+    return jnp.sum(before * told), jnp.sum(after * drop, axis=0)
+
+
+def _concentrations(tasks: AbstractTasks, state: State) -> Float[Array, " task"]:
+    if isinstance(tasks, UnionTasks):
+        return jnp.concatenate(list(map(_concentrations, tasks.families, state.states)))
+    if isinstance(tasks, DirichletTasks):
+        return tasks.concentration(state).astype(float)
+    return jnp.full(tasks.num_tasks, jnp.inf)
+
+
+def _require_known_tasks(tasks: AbstractTasks, top: bool = True) -> None:
+    """Else what the reader learns from the text would be booked as noise."""
+    if top and isinstance(tasks, DirichletTasks):
+        return
+    if isinstance(tasks, AbstractBuiltInTasks) and tasks.sums_out:
+        raise ValueError(
+            f"{type(tasks).__name__} sums out each text's {tasks.sums_out}, so here the loss of a "
+            "reader who is told the task is not known. List the tasks in a pool, or use "
+            "DirichletTasks with no wrapper. lt.kl gives a model's own loss for any language."
+        )
+    parts = jax.tree.leaves(tasks, lambda x: x is not tasks and isinstance(x, AbstractTasks))
+    for part in (x for x in parts if isinstance(x, AbstractTasks)):
+        _require_known_tasks(part, top and isinstance(tasks, UnionTasks))
+
+
 def _entropy(log_probs: Array) -> Table:
     return -relative_entropy(log_probs, jnp.zeros_like(log_probs))
 
@@ -159,17 +158,28 @@ def _entropy(log_probs: Array) -> Table:
 @compiled
 def _along(
     tasks: AbstractTasks, log_prior: Array, texts: Int[Table, "text time"]
-) -> Float[Array, "3 text time+1"]:
-    solver = Solver(tasks.sized_for(texts.shape[1] + 1))
+) -> Float[Array, "5 text time+1"]:
+    sized = tasks.sized_for(texts.shape[1] + 1)
+    solver = Solver(sized)
 
-    def observe(log_joint: RunningSum, _: Any, law: Any) -> Array:
-        log_laws = law.log_probs.astype(float)
-        return jax.vmap(at_one_history)(log_normalize(log_joint.split()[0]), log_laws)
+    def at_one(log_joint: Array, state: State, log_laws: Array) -> tuple[Array, Array]:
+        log_posterior = log_normalize(log_joint)
+        told, drops = _of_tables(log_posterior, log_laws, _concentrations(sized, state))
+        return jnp.append(at_one_history(log_posterior, log_laws), told), drops
+
+    def observe(log_joint: RunningSum, state: State, law: Any) -> tuple[Array, Array]:
+        return jax.vmap(at_one)(log_joint.split()[0], state, law.log_probs.astype(float))
 
     def read(text: Array) -> Array:
-        return solver.along(Steps.of_tokens(jnp.append(text, PAD)[None]), observe, log_prior)[2][0]
+        text = jnp.append(text, PAD)
+        rows, drops = solver.along(Steps.of_tokens(text[None]), observe, log_prior)[2]
+        return jnp.column_stack([rows[0], drops[0, jnp.arange(len(text)), text]])
 
-    size = max(1, WORKING_ELEMENTS // (tasks.num_tasks * solver.memory("predictions", 1)))
+    size = max(
+        1,
+        WORKING_ELEMENTS
+        // (tasks.num_tasks * solver.memory("predictions", 1) + texts.shape[1] * tasks.vocab_size),
+    )
     rows = lax.map(read, texts, batch_size=size)
     return rows.transpose(2, 0, 1)
 
@@ -191,5 +201,5 @@ def _all_texts(language: Language, length: int) -> tuple[np.ndarray, np.ndarray]
     return texts[whole], weights
 
 
-def _parts(texts: np.ndarray, language: Language) -> int:
+def parts_of(texts: np.ndarray, language: Language) -> int:
     return min(len(texts), -(-texts.size * max(language.vocab_size, 64) // WORKING_ELEMENTS))

@@ -10,7 +10,16 @@ from jaxtyping import ArrayLike
 ROUNDING = 1e-9
 """The relative excess that float64 arithmetic is allowed before it counts as a violation."""
 
-Word: TypeAlias = Literal["holds", "false", "vacuous", "ambiguous"]
+Word: TypeAlias = Literal["holds", "false", "vacuous", "ambiguous", "untested"]
+
+
+class Mutant(NamedTuple):
+    """A wrong form of a statement, which shows whether a trial's cases could have broken it."""
+
+    change: str
+    """How it differs from the statement."""
+    caught: bool
+    """Whether the trial's own cases violate it."""
 
 
 class Trial(NamedTuple):
@@ -24,31 +33,60 @@ class Trial(NamedTuple):
     """The numbers of a case that violates it, or that shows it to be vacuous."""
     vacuous: bool = False
     """Whether it bounds a probability, and by 1 or more in every case."""
+    mutants: tuple[Mutant, ...] = ()
+
+    @property
+    def outcome(self) -> Literal["holds", "violated", "untested"]:
+        """It is "untested" if it has no cases, or no mutant, or a mutant that it did not catch."""
+        if self.violated:
+            return "violated"
+        has_power = self.mutants and all(mutant.caught for mutant in self.mutants)
+        return "holds" if self.cases and has_power else "untested"
 
     @classmethod
-    def of(cls, errors: ArrayLike, bounds: ArrayLike, **numbers: Any) -> "Trial":
-        """From one entry for each case. `numbers` describe the cases, along their first axis."""
+    def of(
+        cls,
+        errors: ArrayLike,
+        bounds: ArrayLike,
+        mutants: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
+        **numbers: Any,
+    ) -> "Trial":
+        """From one entry for each case.
+
+        Args:
+            errors: The left side in each case.
+            bounds: The right side.
+            mutants: The two sides of each wrong form, by its change.
+            numbers: What describes the cases, along its first axis.
+
+        Returns:
+            The trial.
+        """
         error, bound = np.broadcast_arrays(*np.atleast_1d(errors, bounds))
-        if not error.size or np.isnan(error).any() or np.isnan(bound).any():
-            raise FloatingPointError("A trial needs at least one case, and none may be NaN.")
+        if np.isnan(error).any() or np.isnan(bound).any():
+            raise FloatingPointError("A case of a trial gave NaN.")
+        wrong = tuple(Mutant(name, cls.of(*x).violated) for name, x in (mutants or {}).items())
         ratios = [ratio(*pair) for pair in zip(error.tolist(), bound.tolist(), strict=True)]
+        if max(ratios, default=0.0) <= 1 + ROUNDING:
+            return cls(len(ratios), max(ratios, default=0.0), False, mutants=wrong)
         worst = int(np.argmax(ratios))
-        if ratios[worst] <= 1 + ROUNDING:
-            return cls(len(ratios), ratios[worst], False)
         columns = numbers | {"error": error, "bound": bound}
         witness = {name: np.asarray(column[worst]).tolist() for name, column in columns.items()}
-        return cls(len(ratios), ratios[worst], True, witness)
+        return cls(len(ratios), ratios[worst], True, witness, mutants=wrong)
 
     @classmethod
     def merge(cls, *trials: "Trial") -> "Trial":
         """All their cases together. The witness is the first violation, or else the first."""
-        ordered = sorted(trials, key=lambda trial: not trial.violated)
+        ordered, caught = sorted(trials, key=lambda trial: not trial.violated), {}
+        for mutant in (mutant for trial in trials for mutant in trial.mutants):
+            caught[mutant.change] = caught.get(mutant.change, False) or mutant.caught
         return cls(
             sum(trial.cases for trial in trials),
-            max(trial.ratio for trial in trials),
-            ordered[0].violated,
+            max((trial.ratio for trial in trials), default=0.0),
+            any(trial.violated for trial in trials),
             next((trial.witness for trial in ordered if trial.witness), None),
-            all(trial.vacuous for trial in trials),
+            bool(trials) and all(trial.vacuous for trial in trials),
+            tuple(Mutant(*pair) for pair in caught.items()),
         )
 
 
@@ -68,7 +106,7 @@ class Evidence(NamedTuple):
 
     @property
     def witness(self) -> dict[str, Any] | None:
-        """The first witness, with the `reading` that it breaks and those that none broke."""
+        """The first witness, with the `reading` that it breaks and those that survived a trial."""
         found = Trial.merge(*self.printed)
         if found.witness is None:
             return None
@@ -76,14 +114,16 @@ class Evidence(NamedTuple):
             return dict(found.witness)
         pairs = list(zip(self.readings, self.printed, strict=True))
         broken = next(reading for reading, trial in pairs if trial.violated)
-        unbroken = [reading for reading, trial in pairs if not trial.violated]
+        unbroken = [reading for reading, trial in pairs if trial.outcome == "holds"]
         return {**found.witness, "reading": broken, "unbroken": unbroken}
 
     @property
     def verdict(self) -> Word:
-        violated = [trial.violated for trial in self.printed]
-        if any(violated):
-            return "false" if all(violated) else "ambiguous"
+        outcomes = {trial.outcome for trial in self.printed}
+        if "untested" in outcomes:  # Such a reading neither saves a statement nor condemns it.
+            return "untested"
+        if "violated" in outcomes:
+            return "ambiguous" if "holds" in outcomes else "false"
         return "vacuous" if all(trial.vacuous for trial in self.printed) else "holds"
 
 

@@ -16,13 +16,14 @@ from ._statements import (
     quoted,
     reasoning,
 )
-from ._trial import Evidence, Trial, Word
+from ._trial import Evidence, Mutant, Trial, Word
 
 # Statements that share their cases share a function, which returns the evidence for each.
 _STATEMENTS: dict[str, tuple[str, Callable[[int], Evidence | dict[str, Evidence]]]] = {
     "jiao/proposition-6": ("More tasks, less ambiguity", ambiguity.run),
     "jiao/proposition-7": ("More text, less ambiguity", ambiguity.run),
     "jiao/proposition-8": ("Entropy bounds ambiguity", ambiguity.run),
+    "jiao/equation-8": ("The split of the risk", pretraining.equation_8),
     "jiao/theorem-10": ("Pretraining error", pretraining.theorem_10),
     "jiao/corollary-11": ("From tokens to responses", pretraining.corollary_11),
     "jiao/theorem-12": ("Zero-shot prompts", prompts.run),
@@ -47,17 +48,21 @@ _STATEMENTS: dict[str, tuple[str, Callable[[int], Evidence | dict[str, Evidence]
     "snoeck/lemma-5": ("Coupling", long_texts.lemma_5),
     "snoeck/theorem-4": ("Uniform convergence", long_texts.theorem_4),
     "lmtheory/certificate": ("A certificate for any prompt", prompts.run),
+    "lmtheory/carry": ("The certificate under a carry", beyond.carry),
     "lmtheory/path-certificate": ("The same for chains of thought", reasoning.run),
     "lmtheory/ambiguity-bounds": ("How many demonstrations", beyond.ambiguity),
+    "lmtheory/exponent": ("The exponent of the ambiguity", beyond.exponent),
     "lmtheory/steps-and-answers": ("Steps against answers", beyond.ambiguity),
     "lmtheory/information": ("Excess loss is information", beyond.information),
     "lmtheory/all-windows": ("One text, with all its windows", beyond.all_windows),
+    "lmtheory/pseudo-dimension": ("One text, for an infinite class", long_texts.pseudo_dimension),
 }
 
 _SCOPES = {
     "jiao/corollary-11": "Only the step from a token's error to a response's is tried. The rate is "
     "Theorem 10's.",
-    "jiao/lemma-32": "Read literally, its condition c1 eps < 1 is never met, so it does not apply.",
+    "jiao/theorem-26": "Its witnesses are in exact fractions. For a composed path it is vacuous.",
+    "jiao/lemma-32": "Its witnesses are in exact fractions, and meet c1 eps < 1.",
     "jiao/lemma-33": "It fails only for vectors of unequal lengths, which Lemma 40 does not need.",
     "jiao/lemma-40": "It is tried with the corrected constants of Section F.2.1, and in mpmath.",
     "jiao/lemma-50": "Its classes reach a small part of the bound, so this is weak evidence.",
@@ -72,26 +77,50 @@ class Verdict(NamedTuple):
     verdict: Word
     """"holds" if no violation was found, which is not a proof. "false" if every way to read the
     statement was violated, and "ambiguous" if some were. "vacuous" if none was, but it bounds a
-    probability by 1 or more in the cases that it is meant for."""
+    probability by 1 or more in the cases that it is meant for. "untested" if a reading had no
+    cases, or its cases let a mutant pass."""
     cases: int
     ratio: float
     """The largest error / bound, for the statement as printed."""
     witness: dict[str, Any] | None
     corrected: Trial | None
     """The same for the corrected statement, if there is one."""
+    readings: dict[str, Trial]
+    """The trial of each way to read the statement as printed."""
+
+    @property
+    def mutants(self) -> tuple[Mutant, ...]:
+        """The wrong forms that were tried beside each reading or correction that survived.
+
+        A violated form needs none, since its trial has shown that it can fail.
+        """
+        trials = [*self.readings.values(), *([self.corrected] if self.corrected else [])]
+        return tuple(dict.fromkeys(x for each in trials if not each.violated for x in each.mutants))
 
     @property
     def note(self) -> str:
-        """Which reading the witness breaks, and what the trial leaves out. It may be empty."""
-        witness, parts = self.witness or {}, []
-        if "reading" in witness:
-            unbroken = "".join(f", but not “{x}”" for x in witness["unbroken"])
-            parts.append(f"The witness breaks the reading “{witness['reading']}”{unbroken}.")
+        """Which readings were broken, which trials had no power, and what they leave out."""
+        parts, broken = [], [f"“{name}”" for name, x in self.readings.items() if x.violated]
+        if broken:
+            subject = (
+                "The witness breaks the reading" if len(broken) == 1 else "Witnesses break each of"
+            )
+            rest = (
+                f", but not “{name}”, whose ratio is {x.ratio:.2g}"
+                for name, x in self.readings.items()
+                if x.outcome == "holds"
+            )
+            parts.append(f"{subject} {', '.join(broken)}{''.join(rest)}.")
+        for name, trial in (self.readings | {"corrected": self.corrected}).items():
+            if trial and trial.outcome == "untested":
+                missed = ", ".join(f"“{x.change}”" for x in trial.mutants if not x.caught)
+                cause = f"no power: it passes {missed}" if missed else "no mutant"
+                parts.append(f"The trial “{name}” has {cause if trial.cases else 'no cases'}.")
         return " ".join([*parts, _SCOPES.get(self.id, "")]).strip()
 
 
 def verify(ids: Sequence[str] | str | None = None, *, seed: int = 0) -> list[Verdict]:
-    """Try the papers' statements, and this library's own, on cases. All take a minute or two.
+    """Try the papers' statements, and this library's own, on cases. All take about a minute.
 
     Args:
         ids: The statements to try; by default all.
@@ -122,5 +151,6 @@ def verdicts(ids: Sequence[str], seed: int) -> Iterator[Verdict]:
             found |= result if isinstance(result, dict) else {name: result}
         evidence = found[name]
         printed = Trial.merge(*evidence.printed)
-        figures = printed.cases, printed.ratio
-        yield Verdict(name, title, evidence.verdict, *figures, evidence.witness, evidence.corrected)
+        figures = printed.cases, printed.ratio, evidence.witness, evidence.corrected
+        readings = dict(zip(evidence.readings, evidence.printed, strict=True))
+        yield Verdict(name, title, evidence.verdict, *figures, readings)

@@ -1,7 +1,7 @@
 """Any predictor as a transformer of one block, with no training: Theorem 42."""
 
 import math
-from typing import NamedTuple
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -11,24 +11,24 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ..._arguments.limits import WORKING_ELEMENTS, count, positive, require_float64
+from ..._arguments.tables import TableLike
 from ..._predictors.predictor import Predictor
 from ..._searches.histories import possible_histories
+from ..._text.labelled import by_name, labels_of, token_names
 from ..._text.tokens import PAD, lengths
-from .._models.boltzmann import attended, boltzmann_head
 from .._models.forward import placed, read_out
 from .._models.layers import Block, attend, feed
 from .._models.transformer import Transformer
+from .heads import Head, free_head, head_for
 from .interpolate import along_line
-from .separation import greatest_norm, unit
+from .separation import as_points
 
 MAX_HISTORIES = 2**19
 """Checking the result costs the square of this: minutes."""
 
-_TRIES = 64
-
 
 class MemorizationError(ValueError):
-    """float64 cannot hold these histories far enough apart.
+    """float64 cannot hold these histories far enough apart, or the embeddings are too narrow.
 
     Attributes:
         error: The largest error in probability that was reached.
@@ -39,15 +39,13 @@ class MemorizationError(ValueError):
         self.error = error
 
 
-class _Line(NamedTuple):
-    """Where the head sees each token: x = places[token] + spacing * position."""
-
-    places: Float[np.ndarray, " vocab+1"]
-    spacing: float
-    temperature: float
-
-
-def memorize(predictor: Predictor, length: int, tolerance: float = 1e-6) -> Transformer:
+def memorize(
+    predictor: Predictor,
+    length: int,
+    tolerance: float = 1e-6,
+    *,
+    embeddings: TableLike | None = None,
+) -> Transformer:
     """A transformer that matches `predictor` on every possible history of 0 to `length` tokens.
 
     It is the architecture of Definitions 1 to 3 of Jiao et al. (2026), with one block. One
@@ -62,6 +60,10 @@ def memorize(predictor: Predictor, length: int, tolerance: float = 1e-6) -> Tran
         predictor: What to copy, such as a language.
         length: The most tokens in a history.
         tolerance: The largest error in a probability that is accepted.
+        embeddings: Your own distinct vectors `[token, width]`, which the model keeps. One more row
+            at the end is the start token's. The width must be at least the rank of the centred
+            log-probabilities, for which `vocab - 1` is always enough. By default the embeddings
+            are chosen with the head, and float64 then reaches longer histories.
 
     Returns:
         The model, which needed no training.
@@ -79,14 +81,21 @@ def memorize(predictor: Predictor, length: int, tolerance: float = 1e-6) -> Tran
     started = np.pad(histories.tokens, ((0, 0), (1, 0)), constant_values=PAD)
     levels = [started[sizes == k, : k + 1] for k in range(sizes.max() + 1)]
 
-    model, readout = _reader(_search(levels, vocab_size), levels, length)
-    ids = np.asarray(_context_ids(model, started, sizes))
     floor = math.log(min(tolerance, 1e-9) / (100 * vocab_size))
-    logits = np.zeros((size, model.width))
-    logits[:, :vocab_size] = np.maximum(histories.log_probs, floor)
+    logits = np.maximum(histories.log_probs, floor)
+    if embeddings is None:
+        head = free_head(levels, vocab_size)
+        output = np.eye(head.embedding.shape[1], vocab_size)
+    else:
+        table = _with_start(embeddings, predictor, vocab_size)
+        logits = logits - logits.mean(axis=1, keepdims=True)
+        output = _output_map(logits, table.shape[1], tolerance)
+        head = head_for(table, levels)
+    model = _model(head, output, length)
+    ids = np.asarray(_context_ids(model, started, sizes))
     remedy = "Lower the length, or raise the tolerance."
     try:
-        layer = along_line(ids, logits, readout).cancel_residual()
+        layer = along_line(ids, logits @ output.T, head.readout).cancel_residual()
     except ValueError:
         raise MemorizationError(
             f"Two of the {size:,} histories get the same id in float64, so the error has no bound "
@@ -103,89 +112,67 @@ def memorize(predictor: Predictor, length: int, tolerance: float = 1e-6) -> Tran
     return model
 
 
-def _line(settings: np.ndarray, vocab_size: int, length: int) -> _Line:
-    """A head whose output spells the history as a number, with one digit for each token.
-
-    Attention falls by a fixed ratio with each position, and within a position it is in proportion
-    to `lowest_digit + token`. An offset keeps the query nearly the same in every history.
-    """
-    spacing, lowest_digit, start_gap, offset = np.exp(settings)
-    digits = lowest_digit + np.arange(vocab_size)
-    places = np.append(start_gap + np.log(digits[-1] / digits), 0.0)
-    span = start_gap + spacing * (length + 1)
-    scale = (1 + offset) * span
-    return _Line((places + offset * span) / scale, spacing / scale, -scale)
-
-
-def _means(line: _Line, levels: list[np.ndarray]) -> Float[np.ndarray, " history"]:
-    places = (line.places[x] + line.spacing * np.arange(1, x.shape[1] + 1) for x in levels)
-    return np.concatenate([attended(x, line.temperature) for x in places])
-
-
-def _search(levels: list[np.ndarray], vocab_size: int) -> _Line:
-    """The line with the least estimated rounding error: random tries, then steps from the best."""
-    groups = np.concatenate([(vocab_size + 1) * x.shape[1] + x[:, -1] for x in levels])
-
-    def error(settings: np.ndarray) -> float:
-        means = _means(_line(settings, vocab_size, len(levels) - 1), levels)
-        unit_range = 2 * np.ptp(means) or 1.0
-        ids = np.sort(groups + means / unit_range)
-        with np.errstate(divide="ignore", invalid="ignore", over="ignore"):
-            slopes = 1 / np.diff(ids)
-            in_ids = (1 / unit_range + len(levels) * vocab_size) * slopes.max(initial=0)
-            return np.nan_to_num(in_ids + np.linalg.norm((ids[-1] - ids[:-1]) * slopes), nan=np.inf)
-
-    # Where few of the histories are possible, a digit needs less room than the vocabulary.
-    rng = np.random.default_rng(0)
-    growth = max(math.log(len(groups)) / len(levels), 0.01)
-    centre = np.array([math.log(1.7 * growth), 0.0, 0.7, 0.8])
-    spread = np.array([0.3, 0.8, 0.6, 0.8])
-    tried = [centre + spread * rng.normal(size=4) for _ in range(_TRIES)]
-    least, best = min(((error(settings), settings) for settings in tried), key=lambda x: x[0])
-    for _ in range(_TRIES):
-        settings = best + spread / 4 * rng.normal(size=4)
-        if (found := error(settings)) < least:
-            least, best = found, settings
-    return _line(best, vocab_size, len(levels) - 1)
+def _with_start(embeddings: TableLike, predictor: Predictor, vocab_size: int) -> np.ndarray:
+    """A start token that is not given goes beyond the token that is furthest from their centre."""
+    if any(isinstance(label, str) for label in (labels_of(embeddings) or [()])[0]):
+        columns = cast(Any, embeddings).T  # Names are matched on the last axis.
+        embeddings = by_name(columns, token_names(predictor), vocab_size, "token", "embeddings", 1).T
+    table = as_points(embeddings, "embeddings")
+    if len(table) not in (vocab_size, vocab_size + 1):
+        raise ValueError(
+            f"embeddings has {len(table)} rows. It needs one for each of the {vocab_size} tokens, "
+            "and may have one more for the start token."
+        )
+    if len(table) > vocab_size:
+        return table
+    offsets = table - table.mean(axis=0)
+    furthest = np.linalg.norm(offsets, axis=1).argmax()
+    return np.vstack([table, table[furthest] + offsets[furthest]])
 
 
-def _reader(
-    line: _Line, levels: list[np.ndarray], length: int
-) -> tuple[Transformer, Float[np.ndarray, " width"]]:
-    """The model but for its ReLU layer, and the direction along which its ids differ.
+def _output_map(
+    logits: Float[np.ndarray, "history vocab"], width: int, tolerance: float
+) -> Float[np.ndarray, "width vocab"]:
+    """Orthonormal rows that span the logits, as the corrected Theorem 42 needs."""
+    from scipy.special import softmax
 
-    Three orthogonal axes carry the position, the token as the head sees it, and the id. Along the
-    readout, ids are ordered by length, then by last token, then by the head's output.
-    """
-    vocab_size = len(line.places) - 1
-    width = max(vocab_size, 3)
-    seen, written = (unit(np.pad(axis, (0, width - 3))) for axis in ([1, -1, 0], [1, 1, -2]))
-    last_token = np.roll(np.arange(vocab_size + 1), -1) / (vocab_size + 1)
-    embedding = np.outer(line.places, seen) + np.outer(last_token, written)
-    radius = greatest_norm(embedding)
-    position = np.ones(width) / (2 * radius * width)  # Reads k from Equation 4.
-    gain = 1 / (2 * (vocab_size + 1) * (np.ptp(_means(line, levels)) or 1.0))
-    head = boltzmann_head(seen + line.spacing * position, line.temperature, gain * written)
+    rows = np.linalg.svd(logits, full_matrices=False).Vh
+
+    def error(rank: int) -> float:
+        kept = softmax(logits @ rows[:rank].T @ rows[:rank], axis=1)
+        return np.abs(kept - softmax(logits, axis=1)).max()
+
+    if error(width) > tolerance / 4:
+        rank = next((x for x in range(width, len(rows)) if error(x) <= tolerance / 4), len(rows))
+        raise MemorizationError(
+            f"The centred log-probabilities have rank {rank}, so no output map gives them from "
+            f"embeddings of width {width}. Pad the embeddings with zeros to a width of {rank}.",
+            error(width),
+        )
+    return np.pad(rows[:width], ((0, max(width - len(rows), 0)), (0, 0)))
+
+
+def _model(head: Head, output: Float[np.ndarray, "width vocab"], length: int) -> Transformer:
+    """The model but for its ReLU layer."""
     shell = eqx.filter_eval_shape(
         Transformer,
-        vocab_size,
+        output.shape[1],
         length,
-        width=width,
+        width=len(output),
         depth=1,
         heads=1,
         key=jax.random.key(0),
         variant="paper",
         hidden=1,
-        token_radius=radius,
+        token_radius=head.radius,
         dtype=jnp.float64,
     )
     unfitted = jax.tree.map(jnp.zeros_like, shell.blocks[0].feed_forward)
-    model = eqx.tree_at(
+    return eqx.tree_at(
         lambda model: (model.embedding, model.blocks, model.unembedding),
         shell,
-        (jnp.asarray(embedding), (Block(head, unfitted),), jnp.eye(width, vocab_size)),
+        (jnp.asarray(head.embedding), (Block(head.attention, unfitted),), jnp.asarray(output)),
     )
-    return model, written + position
 
 
 @jax.jit

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Float
 from ..._numerics.logspace import logsumexp
 from ..._numerics.sums import RunningSum
 from ..._reader.posterior import Posterior, summarize
-from .._draw import Draw
-from .._search import Sides, search_trials
+from .._conjectures.draw import Draw
+from .._conjectures.traced import Sides, search_trials
 from .._trial import Evidence, Trial
 
 _TASKS, _TEXTS = 4, 3
@@ -44,17 +44,22 @@ def restricted(log_posterior: Array, kept: Array) -> tuple[Array, Array, Array]:
 def inequalities(case: Case) -> dict[str, Sides]:
     now = _posterior(case.log_posterior)
     then = _posterior(case.log_posterior[None] + case.log_likelihoods.T)
-    expected = jnp.exp(then.log_evidence) @ then.ambiguity
+    possible = then.log_evidence > -jnp.inf
+    later = jnp.where(possible, then.ambiguity, 0.0)
+    expected = jnp.exp(then.log_evidence) @ later
     favoured = jnp.argmax(case.log_likelihoods, axis=0).astype(jnp.int32) == now.dominant
     whole, unscaled, renormalised = restricted(case.log_posterior, case.kept)
     return {
         "6": (whole, unscaled),
-        "6 renormalised": (whole, renormalised),
+        "6: with the two sets exchanged": (unscaled, whole),
+        "6 renormalised": (whole, jnp.where(jnp.isnan(renormalised), jnp.inf, renormalised)),
         "7": (
-            jnp.append(then.ambiguity, expected),
+            jnp.append(later, expected),
             jnp.where(jnp.append(favoured, True), now.ambiguity, jnp.inf),
         ),
+        "7: for every text, whichever task it favours": (later, now.ambiguity),
         "8": (now.ambiguity, entropy_bound(now)),
+        "8: with nine tenths of the entropy": (now.ambiguity, -jnp.expm1(-0.9 * now.entropy)),
     }
 
 

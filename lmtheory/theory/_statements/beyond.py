@@ -12,11 +12,11 @@ from jaxtyping import Array, Float
 
 from ..._numerics.logspace import log_normalize, logsumexp
 from ...markov import Source
-from ...markov._all_windows import Martingale, martingale
+from ...markov._all_windows import Martingale, coarse_martingale, martingale
 from ...paths._arrays import all_paths
-from .. import _chernoff, _information
-from .._draw import Draw
-from .._search import Sides, as_trial, search, search_trials
+from .. import _certificates, _chernoff, _information
+from .._conjectures.draw import Draw
+from .._conjectures.traced import Sides, search_trials
 from .._trial import Evidence, Trial
 
 _TASKS, _SHOWN, _WINDOWS = 3, 3, 12
@@ -37,8 +37,10 @@ class Chains(NamedTuple):
 
 
 def generate(draw: Draw) -> Chains:
-    shapes = _TASKS, (_TASKS, 2), (_TASKS, 2, 2)
-    return Chains(*map(draw.log_law, shapes), draw.uniform(shape=2))  # pyright: ignore[reportCallIssue]
+    log_prior = draw.log_law(_TASKS, positive=True)
+    return Chains(
+        log_prior, draw.log_law((_TASKS, 2)), draw.log_law((_TASKS, 2, 2)), draw.uniform(shape=2)
+    )
 
 
 def mean_ambiguities(log_prior: Array, log_examples: Float[Array, "task example"]) -> Array:
@@ -66,8 +68,11 @@ def demonstrations(case: Chains) -> dict[str, Sides]:
     with_answers = mean_ambiguities(case.log_prior, log_answers)
     return {
         "lower": (lower, truth),
+        "lower: with the lower bound of one example fewer": (lower[:-1], truth[1:]),
         "upper": (truth, upper),
+        "upper: with the upper bound of one example more": (truth[:-1], upper[1:]),
         "steps": steps_against_answers(truth[1:], with_answers[1:]),
+        "steps: the other way round": (with_answers[1:], truth[1:]),
         "steps, Z": (jnp.exp(by_steps.log_total), jnp.exp(by_answers.log_total)),
     }
 
@@ -87,18 +92,78 @@ def ambiguity(seed: int) -> dict[str, Evidence]:
 def information(seed: int) -> Evidence:
     """The reader's summed excess loss is the fall in the posterior's entropy, from both sides."""
 
-    def inequality(case: Chains) -> Sides:
+    def inequalities(case: Chains) -> dict[str, Sides]:
         at = _information.at_one_history
         log_joint = case.log_prior[:, None] + case.log_steps
         log_whole = (log_joint[..., None] + case.log_answers).reshape(_TASKS, -1).T
         first = at(case.log_prior, case.log_steps)
         second = jax.vmap(at)(log_normalize(log_joint.T), case.log_answers.swapaxes(0, 1))
         last = jax.vmap(at, (0, None))(log_normalize(log_whole), case.log_steps)
-        excess = first[1] + jnp.exp(logsumexp(log_joint, axis=0)) @ second[:, 1]
-        drop = first[2] - jnp.exp(logsumexp(log_whole)) @ last[:, 2]
-        return jnp.stack([excess, drop, excess]), jnp.stack([drop, excess, first[2]])
+        excess = first[1] + _mean(logsumexp(log_joint, axis=0), second[:, 1])
+        drop = first[2] - _mean(logsumexp(log_whole), last[:, 2])
+        return {
+            "sum": (jnp.stack([excess, drop, excess]), jnp.stack([drop, excess, first[2]])),
+            "sum: without the last token's excess": (drop, first[1]),
+        }
 
-    return Evidence.ours(as_trial(search(generate, inequality, cases=1024, steps=0, seed=seed)))
+    return Evidence.ours(search_trials(generate, inequalities, 1024, 0, seed)["sum"])
+
+
+def _mean(log_weights: Array, values: Array) -> Array:
+    return jnp.exp(log_weights) @ jnp.where(jnp.isneginf(log_weights), 0.0, values)
+
+
+def exponent(seed: int) -> Evidence:
+    """From m to 2 m examples, the log of the exact mean ambiguity falls by m times the exponent.
+
+    An example is one bit. A thousand nats are lost on the way, so terms of order 1 are under 1%.
+    """
+    from scipy.special import logsumexp as total
+    from scipy.stats import binom
+
+    rng = np.random.default_rng(seed)
+    heads = np.sort(rng.uniform(size=(256, 2)) ** 3, axis=1) * 0.3 + [[1e-3, 0.65]]
+    log_laws, nodes = np.log([1 - heads, heads]).transpose(1, 0, 2), np.zeros((1, 1, 2), np.int32)
+
+    def exponents(table: Array) -> Array:
+        own = table[None, None], jnp.asarray(nodes)
+        return -_chernoff.tilted(*own, jnp.append(_chernoff.best_tilt(*own), 0.5)).log_total
+
+    best, halfway = np.asarray(jax.jit(jax.vmap(exponents))(log_laws)).T
+    slopes = []
+    for chances, shown in zip(heads, np.ceil(1000 / best).astype(int), strict=True):
+        early, late = (
+            total(binom.logpmf(np.arange(m + 1)[:, None], m, chances).min(axis=1))
+            for m in (shown, 2 * shown)
+        )
+        slopes.append((early - late) / shown)
+    mutants = {"with the tilt 1/2": (np.abs(slopes - halfway), 0.01 * halfway)}
+    return Evidence.ours(Trial.of(np.abs(slopes - best), 0.01 * best, mutants, heads=heads))
+
+
+def carry(seed: int) -> Evidence:
+    """The certificate under `Delimited(carry=g)`, for a response of two tokens.
+
+    The unreset state may give any law, and another after the prompt than after the query alone.
+    As when the query holds a delimiter, a token may also be a delimiter, which is certain.
+    """
+    rng, num = np.random.default_rng(seed), 4096
+    share, weights = rng.uniform(size=(num, 1, 1, 1)) ** 2, rng.dirichlet([0.3, 0.3], num)
+    # [fresh, after the prompt or after the query; case; task; first token or start; token]
+    tables = rng.dirichlet([0.2, 0.2], (3, num, 2, 3))
+    tables[:, rng.random(num) < 0.5, :, 2] = [1, 0]
+    fresh, whole, alone = (
+        (x[..., 2, :, None] * x[..., :2, :]).reshape(num, 2, 4)
+        for x in (1 - share) * tables[0] + share * tables
+    )
+
+    def mixture(laws: np.ndarray, targets: np.ndarray) -> np.ndarray:
+        return (weights * _certificates.total_variation(laws - targets[:, :1])).sum(axis=1)
+
+    kept, certificate = (1 - share.ravel()) ** 2, mixture(whole, alone)
+    right, wrong = (1 - kept + kept * mixture(x, x) for x in (fresh, alone))
+    mutants = {"with D_t from laws that have the carry": (certificate, wrong)}
+    return Evidence.ours(Trial.of(certificate, right, mutants, carry=share.ravel()))
 
 
 def two_states(up: Array, down: Array) -> Martingale:
@@ -113,7 +178,7 @@ def all_windows(seed: int) -> Evidence:
     The tails are exact: by search for two states, and for drawn sources, some of them periodic.
     """
 
-    def inequality(flips: Array) -> Sides:
+    def inequalities(flips: Array) -> dict[str, Sides]:
         up, down = flips
         moves, share = jnp.array([[1 - up, up], [down, 1 - down]]), up / (up + down)
 
@@ -124,13 +189,20 @@ def all_windows(seed: int) -> Evidence:
         start = jnp.pad(jnp.eye(2)[:, None], ((0, 0), (0, _WINDOWS), (0, 0)))
         counts = lax.scan(step, start, length=_WINDOWS)[0].sum(axis=2)
         tails = lax.cumsum(counts, axis=1, reverse=True).max(axis=0)[1:]
-        allowed = two_states(up, down).deviation(_WINDOWS, jnp.maximum(-jnp.log(tails), 0.0))
-        return jnp.arange(1.0, _WINDOWS + 1) / _WINDOWS - share, allowed
+        excess, constants = jnp.arange(1.0, _WINDOWS + 1) / _WINDOWS - share, two_states(up, down)
+        return {
+            name: (excess, each.deviation(_WINDOWS, jnp.maximum(-jnp.log(tails), 0.0)))
+            for name, each in {
+                "two": constants,
+                "two: without beta": constants._replace(ends=0.0),
+                "two: with kappa = 1, as for independent windows": constants._replace(step=1.0),
+            }.items()
+        }
 
-    found = search(lambda draw: draw.uniform(shape=2), inequality, cases=1024, steps=60, seed=seed)
+    found = search_trials(lambda draw: draw.uniform(shape=2), inequalities, 1024, 60, seed)["two"]
     rng = np.random.default_rng(seed)
     shapes = rng.integers([2, 0, 0], [4, 3, 3], (60, 3)).tolist()
-    return Evidence.ours(as_trial(found), *(_exact_tails(rng, *shape) for shape in shapes))
+    return Evidence.ours(found, *(_exact_tails(rng, *shape) for shape in shapes))
 
 
 def _exact_tails(
@@ -151,7 +223,8 @@ def _exact_tails(
         laws = (chances[:, None] * later).reshape(len(laws), size, -1).sum(axis=1)
     tails = np.cumsum(laws[:, ::-1], axis=1)[:, ::-1].max(axis=0)
     (reached,) = np.nonzero(tails > math.exp(-600))
-    allowed = martingale(source, n).deviation(total, np.maximum(-np.log(tails[reached]), 0))
+    constants = (coarse_martingale if n > order and rng.random() < 0.5 else martingale)(source, n)
+    allowed = constants.deviation(total, np.maximum(-np.log(tails[reached]), 0))
     excess = reached / total - source.window_law(n + 1)[counted].sum()
     trial = Trial.of(excess - 1e-12, allowed, transitions=[source.transitions] * len(reached))
     return trial._replace(cases=1)

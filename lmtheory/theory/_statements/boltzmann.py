@@ -50,7 +50,8 @@ def lemma_33(seed: int) -> Evidence:
         gaps = np.abs(_differences(numbers["a"], numbers["b"]))
         for trials, promise in ((printed, printed_gap), (corrected, corrected_gap)):
             promised = np.array([promise(pair.d, pair.rho) for pair in group])
-            trials.append(Trial.of(promised, gaps, **numbers))
+            mutants = {"with a gap that is a ninth wider": (promised * 10 / 9, gaps)}
+            trials.append(Trial.of(promised, gaps, mutants, **numbers))
     return Evidence([Trial.merge(*printed, _boundedness(pairs))], Trial.merge(*corrected))
 
 
@@ -59,7 +60,10 @@ def lemma_34(seed: int) -> Evidence:
     rng = np.random.default_rng(seed)
     a, b, varrho = zip(*(_random_lowering(rng) for _ in range(_CASES)), strict=True)
     promised = np.array([last_entry_gap(*case) for case in zip(a, b, varrho, strict=True)])
-    return Evidence([Trial.of(promised, _differences(b, a), a=a, b=b, varrho=varrho)])
+    wider = [last_entry_gap(x, y, z + 1) for x, y, z in zip(a, b, varrho, strict=True)]
+    gaps = _differences(b, a)
+    mutants = {"without the term -1": (np.array(wider), gaps)}
+    return Evidence([Trial.of(promised, gaps, mutants, a=a, b=b, varrho=varrho)])
 
 
 def _random_pair(rng: np.random.Generator) -> _Pair:

@@ -12,6 +12,7 @@ from jaxtyping import Float, Int
 from ...markov import (
     Guarantee,
     Source,
+    Windows,
     accuracy_for,
     couple,
     largest_deviation,
@@ -19,7 +20,11 @@ from ...markov import (
     tokens_for,
     windows,
 )
+from ...markov._bounds import printed_blocks
+from ...markov._hypotheses import log_patterns
+from ...paths._arrays import all_paths
 from .._trial import Evidence, Trial
+from . import quoted
 
 _SIGNIFICANCE = 1e-12
 """The chance that one sampled case accuses a true statement. A run has under 1,000 such cases."""
@@ -72,6 +77,12 @@ def observation_2(seed: int) -> Evidence:
             Trial.of(
                 np.abs(gaps - risk_offset(source)),
                 _RISK_ROUNDING,
+                {
+                    "with (E F)^2 for E F^2": (
+                        np.abs(gaps - source.window_law(1)[1] ** 2),
+                        _RISK_ROUNDING,
+                    )
+                },
                 transitions=[source.transitions] * len(tables),
                 hypothesis=tables,
             )
@@ -98,7 +109,9 @@ def lemma_5(seed: int) -> Evidence:
             (in_l1, lambda xi: printed_mismatch(2 * xi)),
             (corrected, corrected_mismatch),
         ):
-            trials.append(Trial.of(least, np.array([bound(xi) for xi in numbers["xi"]]), **numbers))
+            bounds = np.array([bound(xi) for xi in numbers["xi"]])
+            mutants = {"with nine tenths of the bound": (least, 0.9 * bounds)}
+            trials.append(Trial.of(least, bounds, mutants, **numbers))
     for source in [sticky, *(_random_source(rng, 2, 1) for _ in range(19))]:
         corrected.append(_sampled_coupling(source, _key(rng)))
     readings = ["d_TV is half the L1 distance", "d_TV is the L1 distance"]
@@ -116,16 +129,35 @@ def theorem_4(seed: int) -> Evidence:
     # No m lies between n + 1 and 2 (n + 1): T is then huge, and found only by trying every t.
     shapes = [(1, 0), (2, 0), (3, 0), (4, 0), (1, 1), (2, 1), (4, 1), (3, 2)] * 10
     copying = [_case(rng, _copying(m, 10 ** rng.uniform(-9, -1)), n) for m, n in shapes]
-    shapes = rng.integers([1, 0], [5, 3], (300, 2)).tolist()
+    shapes = rng.integers([1, 0], [5, 3], (120, 2)).tolist()
     drawn = [_case(rng, _random_source(rng, 2, m), min(n, m)) for m, n in shapes]
-    printed = [
-        Trial.merge(*(_constant_texts(cases, worst) for cases in (witness, copying)))
-        for worst in (False, True)
-    ]
-    exact = [_exact_failures(cases) for cases in (witness, copying + drawn)]
-    sampled = _sampled_deviations(rng, [case for case in drawn if case[0].order == 3][:30])
+    stationary, worst = (
+        Trial.merge(*(_constant_texts(cases, start) for cases in (witness, copying)))
+        for start in (False, True)
+    )
+    coins = [(_random_source(rng, 2, 1), 0, rng.uniform(0.25, 0.5), 0.05) for _ in range(8)]
+    printed = [stationary, Trial.merge(worst, _printed_deviations(coins))]
+    exact = [_corrected_deviations(cases) for cases in (witness, copying + drawn)]
+    sampled = _sampled_deviations(rng, [case for case in drawn if case[0].order == 3][:20])
     readings = ["Definition 3 starts from the stationary law", "it takes the worst start"]
     return Evidence(printed, Trial.merge(*exact, sampled), readings)
+
+
+def pseudo_dimension(seed: int) -> Evidence:
+    """Theorem 4 for a class of pseudo-dimension d: its count of patterns, and the whole bound.
+
+    The functions that are 0 at all but d points attain the count.
+    """
+    rng, trials = np.random.default_rng(seed), []
+    for points, cells, most in rng.integers([1, 2, 1], [4, 5, 3], (60, 3)).tolist():
+        patterns = all_paths(cells, points)
+        sparse = np.count_nonzero(patterns, axis=1) <= most
+        kept = patterns[sparse if rng.random() < 0.5 else rng.random(len(patterns)) < 0.4]
+        if dimension := quoted.pseudo_dimension(kept):
+            bound, less = (math.exp(log_patterns(points, dimension - x, cells)) for x in (0, 1))
+            mutants = {"with d - 1 in the count": (len(kept), less)}
+            trials.append(Trial.of(len(kept), bound, mutants, patterns=[kept]))
+    return Evidence.ours(*trials, *(_sampled_dimension(rng) for _ in range(2)))
 
 
 def _key(rng: np.random.Generator) -> jax.Array:
@@ -190,38 +222,60 @@ def _sampled_coupling(source: Source, key: jax.Array, num: int = 2**14, blocks: 
 def _constant_texts(cases: Sequence[_Case], worst: bool) -> Trial:
     """The chance of a constant text with no good subsample, from a stationary or worst start."""
     lengths, chances = [printed_length(*case, worst) for case in cases], []
-    for (source, n, accuracy, _), length in zip(cases, lengths, strict=True):
+    for (source, n, accuracy, delta), length in zip(cases, lengths, strict=True):
         constants = np.broadcast_to(np.eye(2).reshape(2, *[1] * n, 2), (2,) * (n + 2))
         only = windows(np.repeat([[0], [1]], n + 2, axis=1), n)
         fails = largest_deviation(source, only, constants, loss="shifted") > accuracy
         opening, stay = source.stationary().ravel()[[0, -1]], source.transitions.ravel()[[0, -1]]
-        each = fails * stay ** (length - source.order)
-        chances.append(each.max() if worst else each @ opening)
-    numbers = _described(cases)
-    return Trial.of(np.array(chances), numbers["delta"], **numbers, tokens=lengths)
+        unspaced = max(source.order, n + 1) * printed_blocks(1, accuracy, delta)
+        each = fails * stay ** (np.array([[length], [unspaced]]) - source.order)
+        chances.append(each.max(axis=1) if worst else each @ opening)
+    numbers, (chance, without) = _described(cases), np.transpose(chances)
+    mutants = {"without the mixing time": (without, numbers["delta"])}
+    return Trial.of(chance, numbers["delta"], mutants, **numbers, tokens=lengths)
 
 
-def _exact_failures(cases: Sequence[_Case]) -> Trial:
-    """The chance that a constant hypothesis is off by more than promised, from the worst start.
+def _deviation(source: Source, block: int, blocks: int, delta: float) -> float:
+    """The least deviation of the constants 0 and 1 that has probability 1 - delta, from any start.
 
     The constant 0 has no loss, and the constant 1 has 1 - 2 v. So only the number of blocks that
-    end in 1 matters, and the chance is carried back from the last block for each context and count.
+    end in 1 matters. Its generating function is a power of a matrix, and an FFT gives its law.
     """
-    lengths, chances = [], []
+    jump = np.linalg.matrix_power(source.chain.matrix(), block)
+    jump /= jump.sum(axis=1, keepdims=True)  # A long power compounds the rounding of the sums.
+    roots = np.exp(-2j * np.pi * np.fft.rfftfreq(blocks + 1))[:, None, None]
+    marked = jump * np.where(np.arange(len(jump)) % 2, roots, 1)
+    laws = np.fft.irfft(np.linalg.matrix_power(marked, blocks).sum(axis=2), blocks + 1, axis=0)
+    deviations = 2 * np.abs(np.arange(blocks + 1) / blocks - source.window_law(1)[1])
+    order = np.argsort(-deviations)
+    return float(deviations[order[np.argmax(np.cumsum(laws[order], axis=0).max(axis=1) > delta)]])
+
+
+def _printed_deviations(cases: Sequence[_Case]) -> Trial:
+    """How near the proof's own subsample comes to epsilon, with the worst start in Definition 3."""
+    found = []
+    for source, n, accuracy, delta in cases:
+        block = max(source.order, n + 1 + int(source.mixing_time(n, accuracy * delta / 6)))
+        blocks = printed_length(source, n, accuracy, delta, True) // block - 1
+        fewer = math.ceil(blocks * accuracy**2 / 256)
+        found.append([_deviation(source, block, x, delta) for x in (blocks, fewer)])
+    numbers, (reached, without) = _described(cases), np.transpose(found)
+    mutants = {"without the factor 256 / eps^2": (without, numbers["epsilon"])}
+    return Trial.of(reached, numbers["epsilon"], mutants, **numbers)
+
+
+def _corrected_deviations(cases: Sequence[_Case]) -> Trial:
+    lengths, found = [], []
     for source, n, accuracy, delta in cases:
         guarantee = tokens_for(source, n, accuracy, delta, class_size=2)
         block = int(guarantee.gap or 0) + n + 1
-        blocks, step = int(guarantee.tokens) // block, source.chain.matrix()
-        jump = np.linalg.matrix_power(step, block)
-        jump /= jump.sum(axis=1, keepdims=True)  # A long power compounds the rounding of the sums.
-        deviations = 2 * np.abs(np.arange(blocks + 1) / blocks - source.window_law(1)[1])
-        chance = np.tile(deviations > corrected_accuracy(guarantee), (len(step), 1))
-        for _ in range(blocks):
-            chance = jump[:, ::2] @ chance[::2, :-1] + jump[:, 1::2] @ chance[1::2, 1:]
+        blocks = int(guarantee.tokens) // block
         lengths.append(guarantee.tokens)
-        chances.append(chance.max())
-    numbers = _described(cases)
-    return Trial.of(np.array(chances), numbers["delta"], **numbers, tokens=lengths)
+        reached = (_deviation(source, x, blocks, delta) for x in (block, n + 1))
+        found.append([*reached, corrected_accuracy(guarantee)])
+    reached, unspaced, promised = np.transpose(found)
+    mutants = {"with no gap": (unspaced, promised), "without R = 2": (reached, promised / 2)}
+    return Trial.of(reached, promised, mutants, **_described(cases), tokens=lengths)
 
 
 def _sampled_deviations(
@@ -241,3 +295,19 @@ def _sampled_deviations(
         promised.append(corrected_accuracy(guarantee))
         kept.append((source, n, promised[-1], delta))
     return Trial.of(np.array(reached), np.array(promised), **_described(kept))
+
+
+def _sampled_dimension(rng: np.random.Generator, num: int = 64, length: int = 2**15) -> Trial:
+    """The tables that read only the last 7 of 16 bits, whose losses have pseudo-dimension 2^7."""
+    source, n, read, delta = _random_source(rng, 2, 1), 16, 7, 0.1
+    texts = np.asarray(source.sample(_key(rng), num, length, [0]))
+    rank, trials = np.argmax(_surely_above(np.arange(1, num + 1), num) > delta), []
+    for method in "corrected", "all windows":
+        promised, single = (
+            accuracy_for(source, n, length, delta, method=method, dimension=d) for d in (2**read, 0)
+        )
+        whole = np.asarray(windows(texts, n, gap=promised.gap))  # pyright: ignore[reportArgumentType]
+        reached = np.sort(largest_deviation(source, Windows(whole[..., n - read :])))[::-1][rank]
+        mutants = {"with d = 0": (reached, single.accuracy)}
+        trials.append(Trial.of(reached, promised.accuracy, mutants, method=[method]))
+    return Trial.merge(*trials)

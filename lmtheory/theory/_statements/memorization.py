@@ -84,8 +84,10 @@ def lemma_37(seed: int) -> Evidence:
             (cancelled, FeedForward.cancel_residual, plain - x),
         ):
             outputs, sizes = map(np.asarray, _widened(widen, weights, x))
-            trials.append(Trial.of(np.abs(outputs - target).max(axis=1), 0.0, input=x))
-            trials.append(Trial.of(sizes.max(), widened_units(hidden, width), width=[width]))
+            mutants = {"with no residual": (np.abs(outputs - plain).max(axis=1), 0.0)}
+            trials.append(Trial.of(np.abs(outputs - target).max(axis=1), 0.0, mutants, input=x))
+            most, mutants = sizes.max(), {"with d more units": (sizes.max(), hidden + width)}
+            trials.append(Trial.of(most, widened_units(hidden, width), mutants, width=[width]))
     return Evidence([Trial.merge(*absorbed)], Trial.merge(*cancelled))
 
 
@@ -122,12 +124,15 @@ def lemma_40(seed: int) -> Evidence:
         columns.append(_log10_column_gap(paper.mapping))
         prefixes.append(paper.log10_least_gap)
     tokens, lengths = zip((np.eye(2), 3), *drawn, strict=True)
+    root = {"with the eighth root of gamma": (np.array(gammas) / 8, prefixes)}
     bounded, apart, contextual = (
-        Trial.of(*np.array(sides), tokens=tokens, length=lengths, claim=[claim] * len(tokens))
-        for claim, *sides in (
-            ("norm <= r", norms, radii),
-            ("log10 gamma <= log10 gap between columns", gammas, columns),
-            ("log10 gamma <= log10 gap between prefixes", gammas, prefixes),
+        Trial.of(
+            *np.array(sides), wrong, tokens=tokens, length=lengths, claim=[claim] * len(tokens)
+        )
+        for claim, *sides, wrong in (
+            ("norm <= r", norms, radii, {"with nine tenths of r": (norms, 0.9 * np.array(radii))}),
+            ("log10 gamma <= log10 gap between columns", gammas, columns, None),
+            ("log10 gamma <= log10 gap between prefixes", gammas, prefixes, root),
         )
     )
     return Evidence([Trial.merge(bounded, apart, contextual)], contextual)
@@ -177,11 +182,18 @@ def _tokenwise(
     claimed, measured = np.transpose([[claim(x), x.measured] for x in found], (1, 2, 0))
     return Trial.merge(
         *(
-            Trial.of(errors, bounds, tokens=tokens, length=lengths, claim=[name] * len(cases))
-            for name, errors, bounds in (
-                ("norm <= r_max", measured[1], claimed[1]),
-                ("eta <= gap", claimed[2], measured[2]),
-                ("r_min <= norm", claimed[0], measured[0]),
+            Trial.of(
+                errors,
+                bounds,
+                {f"with {constant} tighter by 1%": (1.01 * errors, bounds)},
+                tokens=tokens,
+                length=lengths,
+                claim=[name] * len(cases),
+            )
+            for constant, name, errors, bounds in (
+                ("r_max", "norm <= r_max", measured[1], claimed[1]),
+                ("eta", "eta <= gap", claimed[2], measured[2]),
+                ("r_min", "r_min <= norm", claimed[0], measured[0]),
             )
         )
     )
@@ -218,7 +230,10 @@ def _rank_fits(cases: Sequence[tuple[np.ndarray, int]]) -> Trial:
     logits, widths = [np.log(weights) for weights, _ in cases], [width for _, width in cases]
     ranks = [np.linalg.matrix_rank(_centred(table), tol=1e-9) for table in logits]
     reached = np.array([largest_rank(width) for width in widths])
-    return Trial.of(np.array(ranks), reached, targets=list(map(_laws, logits)), width=widths)
+    mutants = {"with d - 1 for d": (np.array(ranks), reached - 1)}
+    return Trial.of(
+        np.array(ranks), reached, mutants, targets=list(map(_laws, logits)), width=widths
+    )
 
 
 def _memorized(rng: np.random.Generator, size: int, rank: int, length: int) -> Trial:
@@ -230,10 +245,12 @@ def _memorized(rng: np.random.Generator, size: int, rank: int, length: int) -> T
     errors = []
     for logits in tables:
         output = np.linalg.svd(logits, full_matrices=False).Vh[:width]
-        stream = _fed(interpolate(ids, logits @ output.T), ids)
-        errors.append(np.abs(_laws(np.asarray(stream) @ output) - _laws(logits)).max())
-    targets = list(map(_laws, tables))
-    return Trial.of(np.array(errors), _TOLERANCE, targets=targets, width=[width] * len(tables))
+        stream = np.asarray(_fed(interpolate(ids, logits @ output.T), ids))
+        laws = (_laws(stream[:, :used] @ output[:used]) for used in (width, width - 1))
+        errors.append([np.abs(law - _laws(logits)).max() for law in laws])
+    (whole, narrower), targets = np.transpose(errors), list(map(_laws, tables))
+    mutants = {"with d below the rank": (narrower, _TOLERANCE)}
+    return Trial.of(whole, _TOLERANCE, mutants, targets=targets, width=[width] * len(tables))
 
 
 @jax.jit

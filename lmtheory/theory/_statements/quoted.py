@@ -13,11 +13,12 @@ from jaxtyping import Array, Int
 from ..._predictors.predictor import relative_entropy
 from ...nn import interpolate, separating_direction
 from .._complexity import covering_bound, dudley_bound, vc_bound
-from .._draw import Draw
-from .._search import Sides, as_trial, search
+from .._conjectures.draw import Draw
+from .._conjectures.traced import Sides, search_trials
 from .._trial import Evidence, Trial
 
 _CASES = 100
+_REPEATS = 256
 _FIT = 1e-7
 """What float64 may leave of an exact fit to values of size 1."""
 
@@ -42,11 +43,15 @@ def lemma_30(seed: int) -> Evidence:
     def generate(draw: Draw) -> tuple[Array, Array]:
         return draw.log_law(4), draw.log_law(4)
 
-    def inequality(logs: tuple[Array, Array]) -> Sides:
+    def inequalities(logs: tuple[Array, Array]) -> dict[str, Sides]:
         distance = jnp.abs(jnp.exp(logs[0]) - jnp.exp(logs[1])).sum() / 2
-        return distance, pinsker(jnp.asarray(relative_entropy(*logs)))
+        divergence = jnp.asarray(relative_entropy(*logs))
+        return {
+            "30": (distance, pinsker(divergence)),
+            "30: with nine tenths of the KL": (distance, pinsker(0.9 * divergence)),
+        }
 
-    return Evidence([as_trial(search(generate, inequality, steps=50, seed=seed))])
+    return Evidence([search_trials(generate, inequalities, 4096, 50, seed)["30"]])
 
 
 def lemma_35(seed: int) -> Evidence:
@@ -61,7 +66,10 @@ def lemma_35(seed: int) -> Evidence:
         share = math.sqrt(8 / (math.pi * width)) / (size + 1) ** 2
         promised = np.array([1.0, share])
         found = key_scale(size, width, gap, norms.min()) * least, np.abs(along / norms).min()
-        trials.append(Trial.of(promised, np.array(found), tokens=[points] * 2))
+        mutants = {
+            "without the powers of |V| + 1": (promised * [(size + 1) ** 4, (size + 1) ** 2], found)
+        }
+        trials.append(Trial.of(promised, np.array(found), mutants, tokens=[points] * 2))
     return Evidence([Trial.merge(*trials)])
 
 
@@ -77,20 +85,34 @@ def lemma_41(seed: int) -> Evidence:
         error = np.abs(units @ second[:-1] + float(np.asarray(layer.second_bias)[0]) - values).max()
         weights = np.unique(first, axis=1).size + 2 * units.shape[1] + 1
         sides = np.array([[error, weights], [_FIT, enough_weights(size, width)]])
-        trials.append(Trial.of(*sides, points=[points] * 2))
+        mutants = {"with M + d weights": (weights, size + width)}
+        trials.append(Trial.of(sides[0], sides[1], mutants, points=[points] * 2))
     return Evidence([Trial.merge(*trials)])
 
 
 def lemma_48(seed: int) -> Evidence:
-    """The Rademacher complexity of small classes, over all signs, against their exact covers."""
-    rng, trials = np.random.default_rng(seed), []
-    for size, samples in rng.integers([2, 4], [6, 13], (_CASES, 2)).tolist():
-        functions = rng.integers(-4, 5, (size, samples))
-        signs = np.array(list(itertools.product([-1, 1], repeat=samples)))
-        complexity = (signs @ functions.T).max(axis=1).mean() / samples
+    """The Rademacher complexity of small classes, over all signs, against their exact covers.
+
+    Each of two points is sampled many times, so its sum of signs is binomial. With fewer samples
+    the bound is above half the range of the values, which always holds. Such cases do not count.
+    """
+    from scipy.stats import binom
+
+    rng, trials, samples = np.random.default_rng(seed), [], 2 * _REPEATS
+    heads = np.arange(_REPEATS + 1)
+    sums, chances = 2 * heads - _REPEATS, binom.pmf(heads, _REPEATS, 0.5)
+    for size in rng.integers(2, 6, _CASES).tolist():
+        functions = rng.integers(-4, 5, (size, 2))
+        first, second = functions.T[..., None] * sums
+        complexity = chances @ (first[:, :, None] + second[:, None]).max(axis=0) @ chances / samples
         logs = [math.log(cover(functions, spread)) for spread in range(5)]
-        found = dudley_bound(lambda scale, logs=logs: logs[int(2 * scale)], samples, magnitude=4)
-        trials.append(Trial.of(complexity, found.bound, functions=[functions]))
+        bound, without = (
+            dudley_bound(lambda x, logs=logs, by=by: logs[int(2 * x)] / by**2, samples, magnitude=4)
+            for by in (1, 12)
+        )
+        if bound.bound < np.ptp(functions, axis=0).mean() / 2:
+            mutants = {"without the factor 12": (complexity, without.bound)}
+            trials.append(Trial.of(complexity, bound.bound, mutants, functions=[functions]))
     return Evidence([Trial.merge(*trials)])
 
 
@@ -101,7 +123,9 @@ def lemma_49(seed: int) -> Evidence:
     def trial(functions: Functions, scale: int, corrected: bool) -> Trial:
         size = functions.shape[1], max(pseudo_dimension(functions), 1)
         bound = math.exp(covering_bound(scale, *size, magnitude=5, signed=corrected).log_sum)
-        return Trial.of(cover(functions, 2 * scale), bound, functions=[functions], scale=[scale])
+        fewest = cover(functions, 2 * scale)
+        mutants = {"with B / (2 lambda), and no sum": (fewest, 5 * (1 + corrected) / (2 * scale))}
+        return Trial.of(fewest, bound, mutants, functions=[functions], scale=[scale])
 
     shapes = rng.integers([2, 1, 1], [8, 4, 6], (_CASES, 3)).tolist()
     signed = [(np.array([[-5], [0], [5]]), 2)]
@@ -131,7 +155,9 @@ def lemma_50(seed: int) -> Evidence:
             labels, operations = np.moveaxis(np.array(runs), 2, 0)
             shattered = len(inputs) * (len(np.unique(labels, axis=0)) == 2 ** len(inputs))
             bound = vc_bound(parameters, int(operations.max()))
-            trials.append(Trial.of(shattered, bound, parameters=[parameters], digits=[digits]))
+            mutants = {"without the factor t + 2": (shattered, 4 * parameters)}
+            numbers = {"parameters": [parameters], "digits": [digits]}
+            trials.append(Trial.of(shattered, bound, mutants, **numbers))
     return Evidence([Trial.merge(*trials)])
 
 

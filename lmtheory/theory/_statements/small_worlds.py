@@ -2,8 +2,10 @@
 
 There are two tokens, two steps or more, and a few tasks. A token's law depends on the task and on
 the token before it in its example. After the first delimiter other laws take over, which gives phi.
+Laws may have zeros, so a prompt may be impossible.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,7 +16,8 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._numerics.logspace import log_normalize, logsumexp, safe_log
 from ...paths._arrays import all_paths
 from .._bounds import ChainTables, Shift, Sizes
-from .._draw import Draw
+from .._conjectures.draw import Draw
+from .._conjectures.traced import Sides
 
 TASKS, STEPS, ROWS, TOKENS = 3, 3, 3, 2
 
@@ -53,7 +56,7 @@ def generate(draw: Draw) -> Small:
         return log_normalize(log_laws + size * draw.normal((1, *log_laws.shape[1:])))
 
     def log_prior(size: int) -> Array:
-        return jnp.where(coin(), draw.log_law(size), -jnp.log(size))
+        return jnp.where(coin(), draw.log_law(size, positive=True), -jnp.log(size))
 
     first = draw.log_law((1, TASKS, TOKENS + 1, TOKENS))
     log_laws, used = jnp.concatenate([first, nudged(first)]), draw.integers(2, TASKS + 1)
@@ -89,7 +92,8 @@ def sizes(case: Small, *laws: Laws) -> Sizes:
     shown, asked = jnp.sum(case.shown, dtype=float), case.asked.astype(float)
     written = shown * (asked + STEPS) + asked
     later = jnp.where(shown > 0, written - asked - STEPS, 0.0)
-    phi = jnp.max(jnp.stack([jnp.abs(each[1] - each[0]) for each in laws]))
+    finite = (jnp.where(jnp.isneginf(each), 0.0, each) for each in laws)  # Both have its zeros.
+    phi = jnp.max(jnp.stack([jnp.abs(each[1] - each[0]) for each in finite]))
     return Sizes(shown, written + shown + STEPS, jnp.float64(STEPS), later, written, phi)
 
 
@@ -163,6 +167,14 @@ def shift(case: Small, log_laws: Laws) -> tuple[Shift, Float[Array, "2 path"]]:
     weighted = safe_log(gaps @ jnp.exp(log_likelihoods[0]))
     found = Shift(logsumexp(log_joints), safe_log(gaps.sum()), weighted, token_shift)
     return found, jnp.exp(log_normalize(log_joints))
+
+
+def only_if(possible: Array, inequalities: Mapping[str, Sides]) -> dict[str, Sides]:
+    """Elsewhere they are not tried."""
+    return {
+        name: (jnp.where(possible, left, 0.0), jnp.where(possible, right, jnp.inf))
+        for name, (left, right) in inequalities.items()
+    }
 
 
 def _along(table: Float[Array, "steps task"]) -> Float[Array, " path"]:

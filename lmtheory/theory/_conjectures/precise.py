@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from ._precise_rules import ANY_TYPE, RULES, each, is_real
+from .precise_rules import ANY_TYPE, RULES, each, is_real
 
 _SAME_NAME = (
     "acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "cos", "cosh",

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 Machine: TypeAlias = Any
-"""The interpreter in `_precise`, which passes itself to each rule."""
+"""The interpreter in `precise`, which passes itself to each rule."""
 
 RULES: dict[str, Callable[..., Any]] = {}
 ANY_TYPE: set[str] = set()

@@ -1,0 +1,1 @@
+"""The search for a counterexample: drawing cases, judging them, and shrinking a witness."""
