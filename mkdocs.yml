@@ -85,6 +85,7 @@ nav:
       - files.md
   - Theory:
       - theory.md
+      - conjectures.md
       - bounds.md
       - errata.md
   - Reference:

@@ -5,7 +5,9 @@ import functools
 from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
 from harness import print_row
 
 import lmtheory as lt
@@ -112,8 +114,56 @@ def windows(num):
         print_row(name, f"{need:,}", f"{gapped:,}", f"{0.1 / truth:.1f}")
 
 
+@jax.jit
+def logistic_deviation(gaps, key, starts=8, steps=60):
+    """The largest gap in Brier risk that gradient ascent finds among logistic models of the bits.
+
+    `gaps` is the windows' frequencies less their law, `[context, token]`. Half of the starts climb
+    the gap and half its negative. The true supremum can only be larger.
+    """
+    n = len(gaps).bit_length() - 1
+    bits = (jnp.arange(len(gaps))[:, None] >> jnp.arange(n + 1)[None] & 1) * 2 - 1
+    inputs, signs = bits.astype(gaps.dtype), jnp.resize(jnp.array([1, -1], gaps.dtype), starts)
+    optimizer = optax.adam(0.3, eps=1e-20)
+
+    def heights(weights):
+        guess = jax.nn.sigmoid(inputs @ weights)
+        each = 2 * signs * (gaps[:, 0] @ guess**2 + gaps[:, 1] @ (1 - guess) ** 2)
+        return -each.sum(), each.max()
+
+    def step(carry, _):
+        weights, state = carry
+        slope, height = jax.grad(heights, has_aux=True)(weights)
+        move, state = optimizer.update(slope, state)
+        return (weights + move, state), height
+
+    first = 0.3 * jax.random.normal(key, (n + 1, starts), gaps.dtype)
+    return jax.lax.scan(step, (first, optimizer.init(first)), length=steps)[1].max()
+
+
+def dimension(num):
+    """Logistic models of the last n bits, for an accuracy of 0.1 and delta = 0.05."""
+    source = lt.markov.Source([[[0.7, 0.3], [0.4, 0.6]], [[0.5, 0.5], [0.2, 0.8]]])
+    print_row("n", "Printed", "Any class", "Spaced", "All windows", "Largest deviation")
+    for n in 4, 8, 12, 20:
+        need = functools.partial(lt.markov.tokens_for, source, n, 0.1, 0.05)
+        spaced, law, found = need(dimension=n + 1), source.window_law(n + 1).ravel(), []
+        for key in jax.random.split(KEY, num):
+            kept = np.asarray(
+                lt.markov.windows(source.sample(key, 1, spaced.tokens), n, gap=spaced.gap)
+            )[0]
+            counts = np.bincount(kept @ 2 ** np.arange(n, -1, -1), minlength=len(law))
+            gaps = (counts / len(kept) - law).reshape(-1, 2).astype(np.float32)
+            found.append(float(logistic_deviation(gaps, key)))
+        printed, whole = (
+            need(dimension=n + 1, method=x) for x in ("printed with tau", "all windows")
+        )
+        lengths = (f"{x.tokens:.2g}" for x in (printed, need(), spaced, whole))
+        print_row(n, *lengths, f"{max(found):.4f}")
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (prompts, ambiguity, windows)}
+    parts = {part.__name__: part for part in (prompts, ambiguity, windows, dimension)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), metavar="|".join(parts))
     parser.add_argument("--num", type=int, default=25, help="prompts for each m")

@@ -179,6 +179,45 @@ def test_an_unreachable_tolerance_raises_with_the_error_reached():
     assert 1e-15 < caught.value.error < 1e-9
 
 
+@pytest.mark.parametrize(
+    "embeddings",
+    [
+        np.eye(3),
+        pytest.param(np.random.default_rng(0).normal(size=(4, 2)), marks=pytest.mark.slow),
+        pytest.param(1e3 * np.random.default_rng(0).normal(size=(3, 24)), marks=pytest.mark.slow),
+        pytest.param(np.outer([1, 2, 3], [1, 1]), marks=pytest.mark.slow),
+        pytest.param([[1.0], [-1.0]], marks=pytest.mark.slow),
+    ],
+    ids=["one-hot", "narrow with a start", "wide", "along the positions", "one dimension"],
+)
+def test_the_memoriser_keeps_given_embeddings(embeddings):
+    size = min(len(embeddings), 3)
+    tables = random_tables(size, 3)
+    model = lt.nn.memorize(lt.Language(lt.TableTasks(tables)), 3, embeddings=embeddings)
+    np.testing.assert_array_equal(model.embedding[: len(embeddings)], embeddings)
+    assert (model.width, model.depth, model.heads) == (len(embeddings[0]), 1, 1)
+    for text in itertools.product(range(size), repeat=3):
+        for k, law in enumerate(equations(model, text)[0]):
+            assert np.abs(law - tables[k][0][text[:k]]).max() < 1e-7
+
+
+@pytest.mark.slow
+def test_embeddings_need_the_rank_of_the_logits_and_are_read_by_name():
+    import pandas as pd
+
+    points = np.random.default_rng(0).normal(size=(4, 2))
+    with pytest.raises(lt.nn.MemorizationError, match=r"rank 3.*width 2") as caught:
+        lt.nn.memorize(lt.Language(lt.NGramTasks([0.1 + 0.6 * np.eye(4)])), 1, embeddings=points)
+    assert caught.value.error > 0.1
+    low_rank = lt.Language(lt.NGramTasks([[0.1, 0.2, 0.3, 0.4]], order=0), vocabulary=list("abcd"))
+    model = lt.nn.memorize(low_rank, 2, embeddings=pd.DataFrame(points, list("abcd"))[::-1])
+    np.testing.assert_array_equal(model.embedding[:4], points)
+    assert lt.exact_error(low_rank, model, 2).sup < 1e-9
+    for wrong, message in [(points[:3], "3 rows"), (points[[0, 1, 2, 0]], "Rows 0 and 3")]:
+        with pytest.raises(ValueError, match=message):
+            lt.nn.memorize(low_rank, 2, embeddings=wrong)
+
+
 def test_mistakes_are_explained():
     coin = lt.DirichletPredictor(1000, 0, 1.0)
     for call, message in [

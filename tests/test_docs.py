@@ -44,7 +44,7 @@ def printed(tmp_path, monkeypatch, capsys, default_settings):
 
 
 def shown(code):
-    return re.findall(r"^# (.*)", code, re.MULTILINE)
+    return re.findall(r"^#(?: |$)(.*)", code, re.MULTILINE)
 
 
 @pytest.mark.slow

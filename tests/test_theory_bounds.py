@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from scipy import optimize, stats
 
 import lmtheory as lt
-from lmtheory.markov._all_windows import martingale
+from lmtheory.markov._all_windows import coarse_martingale, martingale
+from lmtheory.markov._hypotheses import log_patterns
 from lmtheory.theory import _certificates
 from lmtheory.theory._statements import beyond
 
@@ -185,6 +186,131 @@ def test_the_split_of_a_loss(eos):
 
 
 @slow
+def test_the_split_of_a_loss_counts_a_dirichlet_table_as_the_task():
+    """The oracle is a pool of chains on a Gauss grid, for each row's Beta(2, 2) law."""
+    nodes, weights = np.polynomial.legendre.leggauss(24)
+    ones, weights = (nodes + 1) / 2, weights * (1 - nodes**2)
+    rows, known = np.stack([1 - ones, ones], axis=1), [[0.9, 0.1], [0.2, 0.8]]
+    tables = [known, *itertools.product(rows, rows)]
+    prior = np.append(0.25, 0.75 * np.kron(weights, weights) / weights.sum() ** 2)
+    pool = lt.theory.split_loss(lt.Language(lt.NGramTasks(np.array(tables)), prior), 5)
+    tasks = lt.UnionTasks(lt.NGramTasks([known]), lt.DirichletTasks(2, 1, 2.0))
+    found = lt.theory.split_loss(lt.Language(tasks, [0.25, 0.75]), 5)
+    for name in "noise", "information", "entropy_drop":
+        np.testing.assert_allclose(found[name], pool[name], atol=2e-5)
+    # Under a uniform coin, the noise is 1/2 a token, and the number of heads is uniform.
+    coin = lt.theory.split_loss(lt.Language(lt.DirichletTasks(2, 0, 1.0)), 2)
+    assert_close(coin["noise"], [0.5, 1.0])
+    assert_close(coin["information"], [math.log(2) - 0.5, math.log(3) + math.log(2) / 3 - 1])
+
+
+def test_a_loss_is_not_split_where_the_task_is_summed_out():
+    table = lt.DirichletTasks(2, 0, 1.0)
+    for tasks, message in [
+        (lt.Delimited(table, every=2), "DirichletTasks sums out each text's table"),
+        (lt.UnionTasks(table, lt.ContextTreeTasks(2, 1, max_length=8)), "each text's tree"),
+        (lt.SwitchingTasks(lt.NGramTasks([[0.5, 0.5]], order=0), 0.1), "inner tasks"),
+        (lt.ChangePointTasks(table, [0.1] * 4), "inner tasks"),
+        (lt.zoo.parity(64, 16).tasks, "subset"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            lt.theory.split_loss(lt.Language(tasks), 3)
+
+
+@slow
+@pytest.mark.heavy
+def test_a_narrow_model_has_an_approximation_error_and_an_untrained_one_has_not():
+    language = lt.zoo.markov_pool(1, 6)
+    corpus = language.sample(KEY, 2000, 3).tokens
+    narrow, wide = (lt.nn.Transformer(6, 2, width=x, depth=1, heads=1, key=KEY) for x in (2, 16))
+    narrow = lt.nn.train(narrow, corpus, steps=500, key=KEY, progress=False).model
+    limited, untrained = (lt.theory.split_risk(language, corpus, x) for x in (narrow, wide))
+    assert limited.risk >= limited.approximation > 0.5 * limited.risk > 0.02
+    assert untrained.optimisation > 0.9 * untrained.risk > 50 * untrained.approximation > 0
+    assert_close([sum(limited[1:]), sum(untrained[1:])], [limited.risk, untrained.risk])
+
+
+@slow
+def test_the_certificate_under_a_carry_needs_the_laws_without_it():
+    """The query is one example, so the response's second token follows a delimiter."""
+    found = []
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        tables = rng.dirichlet([0.2, 0.2], (2, 2, 2)) * 0.98 + 0.01
+        chains = lt.NGramTasks(tables, rng.dirichlet([0.2] * 4, 2).reshape(2, 2, 2) * 0.96 + 0.01)
+        carried, reset = (lt.Language(lt.Delimited(chains, every=1, carry=g)) for g in (0.1, 0))
+        prompt, query = [0, 2, 1], [1]
+        weights = np.exp(carried.posterior(prompt).log_probs)
+
+        def laws(language, text):
+            each = (language.all_response_log_probs(text, 2, task=task) for task in (0, 1))
+            return np.exp(np.stack(list(each))).reshape(2, -1)
+
+        whole, alone, fresh = laws(carried, prompt), laws(carried, query), laws(reset, query)
+        right, wrong = (
+            0.19 + 0.81 * _certificates.mixture(weights, x, x[0]) for x in (fresh, alone)
+        )
+        found.append([_certificates.mixture(weights, whole, alone[0]), right, wrong])
+    certificate, right, wrong = np.transpose(found)
+    assert (certificate <= right).all()
+    assert (certificate > wrong).any()
+
+
+def test_a_bound_with_a_predictor_is_called_a_diagnostic():
+    language, prompt = coins(0.9, 0.1, every=2), lt.Prompt([((), (1, 1))] * 2)
+    assert "however bad" not in repr(lt.theory.check_icl(language, prompt, 1))
+    check = lt.theory.check_icl(language, prompt, 1, coins(0.9, 0.9, every=2))
+    assert check.holds
+    assert "distance from the reader, 0.7999. So they hold however bad it is" in repr(check)
+
+
+@given(st.integers(1, 40), st.integers(0, 40), st.integers(2, 1000))
+def test_the_count_of_patterns_against_integers(points, dimension, cells):
+    dimension = min(points, dimension)
+    total = sum(math.comb(points, i) * (cells - 1) ** i for i in range(dimension + 1))
+    assert_close(log_patterns(points, dimension, cells), math.log(total))
+
+
+@pytest.mark.parametrize("method", ["corrected", "all windows"])
+def test_a_pseudo_dimension_replaces_the_number_of_windows(method):
+    source = lt.markov.Source([[0.9, 0.1], [0.3, 0.7]])
+
+    def need(n, **options):
+        return lt.markov.tokens_for(source, n, 0.1, 0.05, method=method, **options)
+
+    small, any_class = need(14, dimension=15), need(14)
+    assert need(14, dimension=1).tokens < small.tokens < any_class.tokens / 50
+    assert need(14, dimension=2**15) == need(14, dimension=2**14) == any_class
+    assert need(1, dimension=2) == need(1)
+    assert need(14, dimension=15, class_size=4) == need(14, class_size=4)
+    assert lt.markov.tokens_to_learn(source, 14, 0.2, 0.05, method=method, dimension=15) == small
+    enough, too_few = (
+        lt.markov.accuracy_for(source, 14, tokens, 0.05, method=method, dimension=15).accuracy
+        for tokens in (small.tokens, small.tokens - 1)
+    )
+    assert enough <= 0.1 + 1e-12 < too_few + 1e-12
+    if method == "corrected":  # The theorem's formula, at its best number of cells.
+        blocks = small.tokens // (small.gap + 15)
+
+        def bound(k):
+            count = sum(math.comb(2**15, i) * (k - 1) ** i for i in range(16))
+            finite = small.xi + math.sqrt((math.log(count) + math.log(2 / 0.05)) / (2 * blocks))
+            return 2 * (1 / k + (1 - 1 / k) * finite)
+
+        assert 0.0999 < min(map(bound, range(100, 2000))) <= 0.1
+
+
+@pytest.mark.parametrize(
+    "table", [[[0.9, 0.1], [0.3, 0.7]], [[0, 0.5, 0.5], [1, 0, 0], [1, 0, 0]], [0.2, 0.8]]
+)
+@pytest.mark.parametrize("n", [1, 2, 4])
+def test_the_coarse_constants_cover_the_exact_ones(table, n):
+    exact, coarse = (x(lt.markov.Source(table), n) for x in (martingale, coarse_martingale))
+    assert (np.array(exact) <= np.array(coarse) + 1e-12).all()
+    assert coarse.step <= exact.step + n + 1
+
+
+@slow
 def test_equation_8():
     language, fair, near = (
         lt.Language(lt.NGramTasks([[p, 1 - p]], order=0)) for p in (0.8, 0.5, 0.7)
@@ -199,7 +325,13 @@ def test_equation_8():
     assert_close(found.optimisation, risk(0.6, 0.5) - risk(0.6, 0.7))
     assert_close(sum(found[1:]), found.risk)
     found = lt.theory.split_risk(language, corpus, fair)
+    assert_close(found.generalisation, risk(0.8, 0.5) - risk(0.6, 0.5))
+    assert np.isnan(found[2:]).all()  # Nothing is known of this predictor's class.
+    found = lt.theory.split_risk(language, corpus, fair, reference=language)
     assert_close(found[1:], [risk(0.8, 0.5) - risk(0.6, 0.5), risk(0.6, 0.5), 0])
+    assert (
+        lt.theory.split_risk(language, corpus, lt.CountPredictor(corpus, 2, 1)).approximation == 0
+    )
     with pytest.raises(ValueError, match="rules out a token"):
         lt.theory.split_risk(language, corpus, lt.CountPredictor(corpus, 2))
 
@@ -236,7 +368,7 @@ def test_sources_that_all_windows_cannot_cover():
 
     assert accuracy(np.eye(2)) == accuracy([[0.5, 0.5]] * 2, 3, 3) == math.inf
     with pytest.raises(ValueError, match="corrected"):
-        accuracy([[0.5, 0.5]] * 2, 13)
+        accuracy(np.full((2,) * 14, 0.5), 14)
     with pytest.raises(lt.markov.NotConverged, match="to mix"):
         accuracy([[1, 1e-30], [1e-30, 1]])
 

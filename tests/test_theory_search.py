@@ -14,8 +14,8 @@ from jax import lax
 
 import lmtheory as lt
 from lmtheory.theory import _bounds, _certificates
-from lmtheory.theory._draw import Draw, sampler
-from lmtheory.theory._precise import Machine
+from lmtheory.theory._conjectures.precise import Machine
+from lmtheory.theory._conjectures.traced import Tape, counted, search_trials
 from lmtheory.theory._statements import ambiguity, pretraining, prompts, reasoning, small_worlds
 
 from .families import assert_close, everyday
@@ -114,16 +114,17 @@ def test_true_violations_of_any_size_and_hypotheses():
     for error, message, inequality in [
         (TypeError, "not a comparison", lambda p: p[0] < p[1]),
         (ValueError, "nothing was tried", lambda p: (p[0], jnp.inf)),
-        (ValueError, "no rule for eigh", lambda p: (jnp.linalg.eigvalsh(jnp.diag(p))[0], 1.0)),
     ]:
         with pytest.raises(error, match=message):
             search(inequality)
+    no_rule = search(lambda p: (jnp.linalg.eigvalsh(jnp.diag(p))[0], 0.3))
+    assert (no_rule.violated, no_rule.traced) == (True, False)
 
 
 @slow
 @pytest.mark.parametrize(
     ("name", "violated"),
-    [("32", True), ("52", True), ("32 corrected", False), ("52 corrected", False)],
+    [("52", True), ("32 corrected", False), ("52 corrected", False)],
 )
 def test_the_search_is_unaided(name, violated):
     found = lt.theory.search(
@@ -152,11 +153,10 @@ class Tabled(lt.AbstractTasks):
 
 @slow
 def test_small_worlds_agree_with_the_checks():
-    reals, integers = sampler(small_worlds.generate)[1](0, 60)
-    cases = jax.vmap(lambda *noise: small_worlds.generate(Draw(noise)))(reals, integers)
+    reals, integers = counted(small_worlds.generate).sample(0, 60)
+    cases = jax.vmap(lambda *noise: small_worlds.generate(Tape(noise).draw()))(reals, integers)
     sides = jax.device_get(jax.jit(jax.vmap(reasoning.inequalities))(cases))
-    assert (sides["32 literal"][1] == 1).all()  # Its condition is never met.
-    compared = set()
+    compared, with_zeros = set(), 0
     for i in range(len(reals)):
         case = jax.tree.map(lambda leaf, i=i: np.asarray(leaf[i]), cases)
         prior = lt.paths.Codebook(small_worlds.PATHS, np.exp(case.log_path_prior))
@@ -172,6 +172,11 @@ def test_small_worlds_agree_with_the_checks():
         prompt = lt.Prompt(shown[: case.shown.sum()], last[0])
         if not prompt.demonstrations:  # The checks' phi is then over shorter texts.
             continue
+        if sides["31"][1][i] == math.inf:
+            with pytest.raises(lt.ImpossibleEvidence):
+                lt.theory.check_compositional_shift(world, prompt)
+            continue
+        with_zeros += np.isneginf(case.log_laws).any()
         stationary = lt.paths.Stationary(np.exp(case.log_task_prior), 3)
         before = lt.paths.World(world.language, stationary, query_step=0 if case.tied else None)
         for name, check in {
@@ -180,11 +185,14 @@ def test_small_worlds_agree_with_the_checks():
             "32": lt.theory.check_path_inference(world, prompt),
             "52": lt.theory.check_evidence_shift(moved, prompt, pretraining=before),
         }.items():
-            ours = [check.error, check.printed_bound, check.total_variation, check.bound]
-            theirs = [x[i] for x in (*sides[name], *sides[f"{name} corrected"])]
+            # The printed forms of 26 and 32 are held to exact fractions, in test_witnesses.py.
+            ours = [check.error, check.printed_bound] * (name in sides)
+            ours += [check.total_variation, check.bound]
+            theirs = [x[i] for x in (*sides.get(name, ()), *sides[f"{name} corrected"])]
             np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-11, err_msg=f"{name}, {i}")
-            compared |= {name} if check.printed_bound < math.inf else set()
+            compared |= {name} if check.bound < 1 else set()
     assert compared == {"26", "31", "32", "52"}
+    assert with_zeros > 5
 
 
 def weakened(function, field):
@@ -240,19 +248,58 @@ def check_verdicts(records):
     for record in records:
         verdicts.setdefault(record["verdict"], []).append(record["id"].removeprefix("jiao/"))
         assert int(record["cases"]) > (20 if record["id"] == "jiao/lemma-50" else 50)
-        assert ("breaks" in record["note"]) == (record["verdict"] in ("ambiguous", "false"))
-    assert len(verdicts.pop("holds")) == 21
+        assert ("break" in record["note"]) == (record["verdict"] in ("ambiguous", "false"))
+    assert len(verdicts.pop("holds")) == 25
     assert verdicts == {
         "ambiguous": [
             "proposition-6",
-            "lemma-32",
             "lemma-49",
             "snoeck/lemma-5",
             "snoeck/theorem-4",
         ],
-        "vacuous": ["theorem-10", "theorem-26"],
-        "false": ["lemma-33", "section-f21", "theorem-42", "lemma-52"],
+        "vacuous": ["theorem-10"],
+        "false": ["theorem-26", "lemma-32", "lemma-33", "section-f21", "theorem-42", "lemma-52"],
     }
+
+
+def test_a_trial_with_no_cases_or_no_power_says_so(monkeypatch):
+    Trial, Evidence = lt.theory.Trial, lt.theory._trial.Evidence
+    broken, strong = Trial.of([2.0], 1.0), Trial.of([0.6], 1.0, {"halved": ([0.6], 0.5)})
+    weak, empty = Trial.of([0.4], 1.0, {"halved": ([0.4], 0.5)}), Trial.of([], 1.0)
+    outcomes = [x.outcome for x in (broken, strong, weak, empty, Trial.of([0.9], 1.0))]
+    assert outcomes == ["violated", "holds", "untested", "untested", "untested"]
+    assert Trial.merge(weak, strong).outcome == "holds"
+
+    def shown(*trials):
+        found = Evidence(trials, weak, "ab"[: len(trials)])
+        monkeypatch.setitem(lt.theory._verify._STATEMENTS, "jiao/lemma-30", ("", lambda _: found))
+        (record,) = json.loads(invoke("verify", "--json", "--only", "lemma-30").stdout)
+        return record
+
+    assert [shown(broken, x)["verdict"] for x in (broken, strong)] == ["false", "ambiguous"]
+    record = shown(broken, empty)
+    assert (record["verdict"], record["witness"]["unbroken"]) == ("untested", [])
+    assert "“b” has no cases" in record["note"]
+    assert "“corrected” has no power: it passes “halved”" in record["note"]
+    assert record["corrected"]["mutants"] == [{"change": "halved", "caught": False}]
+    assert shown(weak)["verdict"] == "untested"
+    assert "untested, 0.4" in invoke("verify", "--only", "lemma-30").stdout
+
+
+@slow
+def test_a_mutant_meets_only_the_cases_of_its_statement():
+    def inequalities(x):
+        return {
+            "x": (x, 1.0),
+            "x: lower": (x, 0.99),
+            "x: equal": (x, x),
+            "x: higher": (x, 1.1),
+            "y": (x, jnp.inf),
+        }
+
+    found = search_trials(lambda draw: draw.uniform(), inequalities, 8, 100, 0)
+    assert dict(found["x"].mutants) == {"lower": True, "equal": False, "higher": False}
+    assert (found["y"].cases, found["y"].outcome) == (0, "untested")
 
 
 def test_an_unknown_statement_gets_one_line():
@@ -276,7 +323,9 @@ def test_sides_with_no_sign_in_common_are_climbed():
 @slow
 def test_rounding_neither_jumps_nor_hides_another_entry():
     def search(inequality):
-        return lt.theory.search(lambda draw: draw.law((64, 3)), inequality, cases=64, steps=0)
+        return lt.theory.search(
+            lambda draw: draw.law((64, 3), positive=True), inequality, cases=64, steps=0
+        )
 
     def jumps(p):
         one = p.sum(axis=1)

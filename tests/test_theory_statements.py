@@ -9,7 +9,14 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
-from lmtheory.theory._statements import beyond, boltzmann, long_texts, memorization, quoted
+from lmtheory.theory._statements import (
+    beyond,
+    boltzmann,
+    long_texts,
+    memorization,
+    pretraining,
+    quoted,
+)
 
 slow = pytest.mark.slow
 again = slow, pytest.mark.exhaustive
@@ -34,6 +41,10 @@ STATEMENTS = [
         (quoted.lemma_49, "ambiguous", True, ()),
         (quoted.lemma_50, "holds", False, ()),
         (beyond.information, "holds", True, again),
+        (beyond.carry, "holds", True, ()),
+        (beyond.exponent, "holds", True, again),
+        (long_texts.pseudo_dimension, "holds", True, again),
+        (pretraining.equation_8, "holds", False, ()),
         (beyond.all_windows, "holds", True, again),
     ]
 ]
@@ -59,7 +70,7 @@ def test_verdicts(statement, verdict, has_correction, seed):
     found = evidence(statement, seed)
     assert found.verdict == verdict
     assert (found.corrected is not None) == has_correction
-    assert not (found.corrected and found.corrected.violated)
+    assert found.corrected is None or found.corrected.outcome == "holds"
     if verdict == "holds":
         assert found.witness is None
     else:
@@ -137,17 +148,26 @@ def test_theorem_4s_witness():
     assert found["error"] == pytest.approx((1 - 1e-7) ** 63_532 / 8)
 
 
-def test_the_exact_failure_rate_of_a_coin_is_a_binomial_tail(monkeypatch):
-    coin = lt.markov.Source([[0.7, 0.3], [0.7, 0.3]])
-    monkeypatch.setattr(long_texts, "corrected_accuracy", lambda guarantee: 0.11)
-    trial = long_texts._exact_failures([(coin, 0, 0.5, 0.1)])
-    size = trial.witness["tokens"]
-    tail = sum(
-        math.comb(size, k) * 0.3**k * 0.7 ** (size - k)
-        for k in range(size + 1)
-        if 2 * abs(k / size - 0.3) > 0.11
-    )
-    assert trial.witness["error"] == pytest.approx(tail)
+@pytest.mark.parametrize("delta", [0.01, 0.1, 0.4])
+def test_the_exact_deviation_of_a_chain_against_every_text(delta):
+    table, blocks = np.array([[0.7, 0.3], [0.45, 0.55]]), 6
+    found = long_texts._deviation(lt.markov.Source(table), 2, blocks, delta)
+    texts = np.indices((2,) * (2 * blocks + 1)).reshape(2 * blocks + 1, -1).T
+    chances = table[texts[:, :-1], texts[:, 1:]].prod(axis=1)
+    deviations = 2 * np.abs(texts[:, 2::2].mean(axis=1) - 0.4)
+
+    def beyond_it(limit):
+        return max(chances[(texts[:, 0] == start) & (deviations > limit)].sum() for start in (0, 1))
+
+    assert beyond_it(found + 1e-9) <= delta < beyond_it(found - 1e-9)
+
+
+def test_dudleys_cases_have_bounds_that_say_something(monkeypatch):
+    (trial,) = evidence(quoted.lemma_48, 0).printed
+    assert (trial.cases > 50, trial.outcome) == (True, "holds")
+    monkeypatch.setattr(quoted, "_REPEATS", 2)
+    few = quoted.lemma_48(0).printed[0]
+    assert few.cases < trial.cases / 10
 
 
 def test_a_sampled_rate_counts_only_beyond_chance():
@@ -200,12 +220,17 @@ def test_an_overstated_correction_is_violated(module, statement, bound, factor, 
         (memorization, "section_f21", "printed_constants", memorization.corrected_constants),
         (memorization, "theorem_42", "largest_rank", lambda width: 5),
         (long_texts, "lemma_5", "printed_mismatch", long_texts.corrected_mismatch),
-        (long_texts, "theorem_4", "printed_length", lambda *case: 10**12),
     ],
 )
 def test_a_false_statement_holds_once_repaired(module, statement, bound, repair, monkeypatch):
     monkeypatch.setattr(module, bound, repair)
-    assert getattr(module, statement)(0).verdict == "holds"
+    assert not any(trial.violated for trial in getattr(module, statement)(0).printed)
+
+
+def test_theorem_4s_witness_is_gone_in_a_longer_text(monkeypatch):
+    monkeypatch.setattr(long_texts, "printed_length", lambda *case: 10**12)
+    case = long_texts._copying(4, 1e-7), 1, 0.5, 0.1
+    assert not long_texts._constant_texts([case], False).violated
 
 
 @slow

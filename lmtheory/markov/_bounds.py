@@ -69,10 +69,10 @@ def tokens_for(
         delta: The probability of failure.
         class_size: |G|, if the class is finite.
         method: "corrected", or "all windows", which drops no window, covers periodic sources and
-            for a small n needs fewer tokens. Its source may have 4,096 contexts. "printed" is Theorem 4 of Snoeck
-            (2025) with `Source.printed_mixing_time`, which fails if m > n + 1, and "printed with
-            tau" puts tau in place of its T. Those two are for two tokens, and their constants, from
-            Kearns and Schapire, have not been checked.
+            for a small n needs fewer tokens. Its source may have 4,096 contexts. "printed" is
+            Theorem 4 of Snoeck (2025) with `Source.printed_mixing_time`, which fails if m > n + 1,
+            and "printed with tau" puts tau in place of its T. Those two are for two tokens, and
+            their constants, from Kearns and Schapire, have not been checked.
         dimension: The pseudo-dimension d of the losses, or any number above it. For logistic models
             of n bits it is n + 1. The printed methods take log2(`class_size`) by default.
 

@@ -48,7 +48,7 @@ class Trial(NamedTuple):
         cls,
         errors: ArrayLike,
         bounds: ArrayLike,
-        mutants: Mapping[str, tuple[ArrayLike, ArrayLike]] | None = None,
+        mutants: Mapping[str, tuple[Any, Any]] | None = None,
         **numbers: Any,
     ) -> "Trial":
         """From one entry for each case.

@@ -116,7 +116,9 @@ def _with_start(embeddings: TableLike, predictor: Predictor, vocab_size: int) ->
     """A start token that is not given goes beyond the token that is furthest from their centre."""
     if any(isinstance(label, str) for label in (labels_of(embeddings) or [()])[0]):
         columns = cast(Any, embeddings).T  # Names are matched on the last axis.
-        embeddings = by_name(columns, token_names(predictor), vocab_size, "token", "embeddings", 1).T
+        embeddings = by_name(
+            columns, token_names(predictor), vocab_size, "token", "embeddings", 1
+        ).T
     table = as_points(embeddings, "embeddings")
     if len(table) not in (vocab_size, vocab_size + 1):
         raise ValueError(

@@ -1,8 +1,8 @@
 """The kinds of random choice behind a case.
 
 Each kind makes a `fresh` value from noise, in JAX for the climb or in NumPy. For shrinking, it
-lists `simpler` values, and `fit`s an old value to a case whose sizes have changed. A value that
-was another kind's does not fit.
+draws `plain` values, lists `simpler` ones, and `fit`s an old value to a case whose sizes have
+changed. A value that was another kind's does not fit.
 """
 
 import math
@@ -57,6 +57,9 @@ class Reals(NamedTuple):
         share = (1 + (jax.lax.erf if isinstance(x, jax.Array) else erf)(x / math.sqrt(2))) / 2
         return share * (self.high - self.low) + self.low
 
+    def plain(self, noise: Noise) -> np.ndarray | None:
+        return self.fit(np.asarray(np.round(4 * self.fresh(noise)) / 4 + 0.0))
+
     def fit(self, old: np.ndarray) -> np.ndarray | None:
         if old.dtype.kind != "f":
             return None
@@ -92,6 +95,10 @@ class Laws(NamedTuple):
         filled = weights == 0 if self.positive else (weights == 0).all(axis=-1, keepdims=True)
         return _normalized(xp.where(filled, 1.0, weights))
 
+    def plain(self, noise: Noise) -> np.ndarray:
+        weights = noise.integers(int(self.positive), 4, self.sizes)
+        return _normalized(np.where(weights.any(axis=-1, keepdims=True), weights, 1))
+
     def fit(self, old: np.ndarray) -> np.ndarray | None:
         if old.dtype.kind != "f" or not (old > 0 if self.positive else old >= 0).all():
             return None
@@ -123,6 +130,8 @@ class Integers(NamedTuple):
 
     def fresh(self, noise: Noise) -> Any:
         return noise.integers(self.low, self.high, self.sizes)
+
+    plain = fresh
 
     def fit(self, old: np.ndarray) -> np.ndarray | None:
         if old.dtype.kind != "i":

@@ -74,7 +74,7 @@ class Recipes:
             return str(simple)
         if x is None or isinstance(x, int | str):
             return repr(x)
-        if type(x) in (tuple, list):
+        if isinstance(x, tuple | list) and type(x) in (tuple, list):
             opening, closing = "()" if isinstance(x, tuple) else "[]"
             return listed(opening, closing, [("", item) for item in x], argument)
         if type(x) is dict and all(isinstance(key, int | str) for key in x):

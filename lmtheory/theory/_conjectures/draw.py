@@ -70,8 +70,8 @@ class Draw:
         Returns:
             The numbers.
         """
-        ends = (jnp.asarray(x, float) for x in (low, high))
-        return jax.device_put(self._choose(Reals(_sizes(shape), *ends)))
+        kind = Reals(_sizes(shape), jnp.asarray(low, float), jnp.asarray(high, float))
+        return jax.device_put(self._choose(kind))
 
     def law(self, shape: Shape, *, positive: bool = False) -> Float[Array, "..."]:
         """Laws on the last axis, from uniform to certain, with exact zeros and ties among them.

@@ -1,6 +1,5 @@
-"""Trying one case at a time in plain Python, and shrinking a case that breaks the inequality."""
+"""Trying one case at a time in plain Python."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,19 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._trial import ROUNDING, ratio
-from .choices import Integers, Kind, Random
+from .choices import Kind, Random
 from .code import Recipes
 from .draw import Draw
 
 NOISE = 1e-12
 """A difference this small may be float64's rounding."""
-
-_REDRAWN = 32
-"""How many new cases to try at a smaller size, if the old case cut down to it is no witness."""
-
-
-class _SpentError(Exception):
-    """Shrinking has tried as many cases as it may."""
 
 
 class Choice(NamedTuple):
@@ -67,14 +59,14 @@ class Conjecture(NamedTuple):
     inequality: Callable[[Any], Any]
     noise: Random
 
-    def attempt(self, values: Sequence[np.ndarray | None] = ()) -> Tried:
-        """The case with these values, as far as they fit. The others are drawn afresh."""
+    def attempt(self, values: Sequence[np.ndarray | None] = (), *, plain: bool = False) -> Tried:
+        """The case with these values, as far as they fit. The others are `fresh` or `plain`."""
         choices, recipes, case = [], Recipes(), None
 
         def choose(kind: Kind) -> np.ndarray:
             old = values[len(choices)] if len(choices) < len(values) else None
             fitted = None if old is None else kind.fit(old)
-            value = kind.fresh(self.noise) if fitted is None else fitted
+            value = (kind.plain if plain else kind.fresh)(self.noise) if fitted is None else fitted
             choices.append(Choice(kind, np.asarray(value)))
             return choices[-1].value
 
@@ -102,59 +94,6 @@ class Conjecture(NamedTuple):
             if best is None or tried.tightness > best.tightness:
                 best = tried
             yield tried
-
-    def shrunk(self, first: Tried, most: int) -> list[Tried]:
-        """Ever simpler violations, from `first` on, after trying up to `most` cases."""
-        found, seen = [first], set()
-
-        def improves(values: list[np.ndarray], again: int | None = None) -> bool:
-            key = again, *((value.shape, value.tobytes()) for value in values)
-            if key in seen:
-                return False
-            if len(seen) >= most:
-                raise _SpentError
-            seen.add(key)
-            try:
-                tried = self.attempt(values)
-            except Exception:
-                return False
-            if better := tried.violated and tried.cost < found[-1].cost:
-                found.append(tried)
-            return better
-
-        def resize(index: int) -> bool:
-            """Lower one integer. If it was a size, what follows may have to be drawn again."""
-            (kind, value), values = found[-1].choices[index], found[-1].values
-            for lower in (
-                kind.simpler(value) if isinstance(kind, Integers) and not kind.sizes else ()
-            ):
-                before = [*values[:index], lower]
-                if improves(before + values[index + 1 :]):
-                    return True
-                is_size = self._shapes(before + values[index + 1 :]) != [x.shape for x in values]
-                if is_size and any(improves(before, again) for again in range(_REDRAWN)):
-                    return True
-            return False
-
-        def simplify(index: int) -> bool:
-            (kind, value), values = found[-1].choices[index], found[-1].values
-            cost = kind.cost(value)
-            return any(
-                improves([*values[:index], plainer, *values[index + 1 :]])
-                for plainer in kind.simpler(value)
-                if kind.cost(plainer) < cost
-            )
-
-        with contextlib.suppress(_SpentError):
-            for step in resize, simplify, resize, simplify:
-                index = 0
-                while index < len(found[-1].choices):
-                    index += not step(index)
-        return found
-
-    def _shapes(self, values: list[np.ndarray]) -> list[tuple[int, ...]]:
-        only_drawn = self._replace(inequality=lambda _: (0.0, 0.0))
-        return [value.shape for value in only_drawn.attempt(values).values]
 
 
 def as_sides(pair: Any, xp: Any) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from ..._execution.progress import progress_display
 from .choices import Random
 from .draw import Draw
 from .plain import Conjecture, Tried
+from .shrinking import shrunk
 from .traced import Sides, Tape, UntraceableError, confirms, search_each
 
 _TRACED_CASES, _PLAIN_CASES = 4096, 256
@@ -133,7 +134,7 @@ def _traced(conjecture: Conjecture, cases: int, steps: int, shrink: int, seed: i
         if first.error:  # A trace only marks an impossible text, and a mark is no counterexample.
             raise UntraceableError
         # Fractions have ties that float64 may break, so each must stand in mpmath too.
-        simpler = reversed(conjecture.shrunk(first, shrink)[1:])
+        simpler = reversed(shrunk(conjecture, first, shrink)[1:])
         first = first._replace(left=worst.left, right=worst.right)
         witness = _witness(
             next((x for x in simpler if confirms(generate, inequality, x.values)), first)
@@ -158,7 +159,7 @@ def _plain(conjecture: Conjecture, cases: int, steps: int, shrink: int, progress
         message = str(errors[0]) if errors else ""
         _require_cases(met, cases + steps, message)
         assert worst is not None
-        witness = _witness(conjecture.shrunk(worst, shrink)[-1]) if worst.violated else None
+        witness = _witness(shrunk(conjecture, worst, shrink)[-1]) if worst.violated else None
     sides = worst.left, worst.right, worst.tightness[2]
     return Finding(
         worst.violated, *sides, worst.case, met, undefined, False, witness, False, message

@@ -146,7 +146,7 @@ def search_each(
         rows = np.arange(cases) % starts.size  # A batch of the same shape shares the program.
         climbed = tops[0].reshape(starts.size, -1)[rows], noise[1][starts.ravel()[rows]]
         everything = np.concatenate([everything, score_all(climbed)])
-    caught = dict(zip(names, (everything[..., 0] > _CLEARLY).any(axis=0).tolist(), strict=True))
+    caught = {name: bool((everything[:, i, 0] > _CLEARLY).any()) for i, name in enumerate(names)}
 
     findings = {}
     for index, name in enumerate(judge.names):

@@ -118,7 +118,6 @@ def exponent(seed: int) -> Evidence:
 
     An example is one bit. A thousand nats are lost on the way, so terms of order 1 are under 1%.
     """
-    from scipy.special import logsumexp as total
     from scipy.stats import binom
 
     rng = np.random.default_rng(seed)
@@ -133,7 +132,7 @@ def exponent(seed: int) -> Evidence:
     slopes = []
     for chances, shown in zip(heads, np.ceil(1000 / best).astype(int), strict=True):
         early, late = (
-            total(binom.logpmf(np.arange(m + 1)[:, None], m, chances).min(axis=1))
+            np.logaddexp.reduce(binom.logpmf(np.arange(m + 1)[:, None], m, chances).min(axis=1))
             for m in (shown, 2 * shown)
         )
         slopes.append((early - late) / shown)

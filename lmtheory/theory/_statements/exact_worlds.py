@@ -114,7 +114,8 @@ def sides(case: Case, reading: str) -> Sides | None:
     def likelihood(path: Path) -> Fraction:
         law = case.query_tasks[path[0]]
         factors = [sum(law[t] * each[t] for t in tasks) for each in of_queries]
-        return math.prod(factors) * math.prod(_along(case, path, y) for _, y in case.demonstrations)
+        factors += [_along(case, path, tokens) for _, tokens in case.demonstrations]
+        return Fraction(math.prod(factors))
 
     stationary = _uniform([(task,) * len(target) for task in tasks])
     likelihoods = {path: likelihood(path) for path in case.path_prior | stationary}
@@ -136,7 +137,7 @@ def sides(case: Case, reading: str) -> Sides | None:
         for path, value in likelihoods.items()
         if value
     )
-    shift = mismatch / min(sum(before.values()), sum(after.values()))
+    shift = Fraction(mismatch) / min(sum(before.values()), sum(after.values()))
     return Sides(
         (_error(case, after, target), bound), (_error(case, before, target), shift + bound)
     )
@@ -172,7 +173,7 @@ def _along(case: Case, path: Path, tokens: Sequence[int]) -> Fraction:
 
 def _error(case: Case, weights: dict[Path, Fraction], target: Path) -> Fraction:
     """The largest gap between a reader's probability of a response and the target's."""
-    total = sum(weights.values())
+    total = sum(weights.values(), Fraction(0))
     return max(
         abs(
             sum(w * _along(case, x, y) for x, w in weights.items()) / total

@@ -127,9 +127,14 @@ def lemma_40(seed: int) -> Evidence:
     root = {"with the eighth root of gamma": (np.array(gammas) / 8, prefixes)}
     bounded, apart, contextual = (
         Trial.of(
-            *np.array(sides), wrong, tokens=tokens, length=lengths, claim=[claim] * len(tokens)
+            np.array(left),
+            np.array(right),
+            wrong,
+            tokens=tokens,
+            length=lengths,
+            claim=[claim] * len(tokens),
         )
-        for claim, *sides, wrong in (
+        for claim, left, right, wrong in (
             ("norm <= r", norms, radii, {"with nine tenths of r": (norms, 0.9 * np.array(radii))}),
             ("log10 gamma <= log10 gap between columns", gammas, columns, None),
             ("log10 gamma <= log10 gap between prefixes", gammas, prefixes, root),

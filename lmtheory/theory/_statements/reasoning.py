@@ -108,7 +108,9 @@ def _world(zeros: list[float], steps: int) -> World:
 def _with_search(check: Check, found: Trial) -> Trial:
     """The known witness is shown, with what the search found by itself beside it."""
     names = "demonstrations", "steps", "evidence_shift", "prior_mismatch"
-    known = Trial.of(check.error, check.printed_bound, **{x: [check.constants[x]] for x in names})
+    known = Trial.of(
+        check.error, check.printed_bound, None, **{x: [check.constants[x]] for x in names}
+    )
     merged = Trial.merge(known, found)
     if not (known.violated and found.witness and merged.witness):
         return merged

@@ -52,8 +52,8 @@ def generate(draw: Draw) -> Small:
         return draw.integers(0, 2, shape) == 1
 
     def nudged(log_laws: Array) -> Array:
-        size = jnp.where(coin(), jnp.exp(1.5 * draw.normal() - 3), 0.0)
-        return log_normalize(log_laws + size * draw.normal((1, *log_laws.shape[1:])))
+        moves = jnp.exp(1.5 * draw.normal() - 3) * draw.normal((1, *log_laws.shape[1:]))
+        return jnp.where(coin(), log_normalize(log_laws + moves), log_laws)
 
     def log_prior(size: int) -> Array:
         return jnp.where(coin(), draw.log_law(size, positive=True), -jnp.log(size))
@@ -163,6 +163,7 @@ def shift(case: Small, log_laws: Laws) -> tuple[Shift, Float[Array, "2 path"]]:
     )
     log_joints = log_priors + log_likelihoods
     gaps = jnp.abs(jnp.exp(log_priors[0]) - jnp.exp(log_priors[1]))
+    gaps = jnp.where(jnp.isneginf(log_likelihoods[0]), 0.0, gaps)  # As in Definition 18.
     token_shift = jnp.abs(jnp.exp(case.log_laws) - jnp.exp(log_laws)).sum(axis=-1).max() / 2
     weighted = safe_log(gaps @ jnp.exp(log_likelihoods[0]))
     found = Shift(logsumexp(log_joints), safe_log(gaps.sum()), weighted, token_shift)
