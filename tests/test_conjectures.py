@@ -1,5 +1,6 @@
 """A user's own conjecture: what is drawn, the search in plain Python, shrinking, and the code."""
 
+import collections
 from fractions import Fraction
 
 import jax.numpy as jnp
@@ -38,7 +39,7 @@ def test_laws_reach_zeros_and_ties_and_stay_laws():
         np.testing.assert_allclose(each.sum(axis=-1), 1, rtol=1e-14)
         assert 0.1 < np.mean(each[:, 0, 0] == each[:, 0, 1]) < 0.5
         assert (each[:, 0] == each[:, 1]).all(axis=1).any()
-        assert ((each > 0) & (each < 1e-3)).any()
+        assert ((each > 0) & (each < 1e-4)).any()
     assert 0.2 < np.mean((laws == 0).any(axis=(1, 2))) < 0.5
     assert (laws == 1).any()
     assert positive.min() > 0
@@ -129,6 +130,40 @@ def test_the_steps_of_plain_python_find_what_its_draws_miss():
     options = [{"cases": 64, "steps": steps} for steps in (0, 150)]
     found = [search(generate, lambda x: (sum(x), 5.2), **each).violated for each in options]
     assert found == [False, True]
+
+
+def test_random_numbers_of_the_users_own_are_refused():
+    rng = np.random.default_rng(0)
+    for generate, inequality in [
+        (lambda _: rng.uniform(), lambda x: (x, 0.9)),
+        (lambda draw: draw.uniform(), lambda x: (x, 1 + rng.uniform())),
+    ]:
+        with pytest.raises(ValueError, match="same draws"):
+            search(generate, inequality)
+
+
+def test_a_nearly_stuck_source_is_reached_and_a_named_tuple_is_written():
+    named = collections.namedtuple("Case", "source limit")
+    found = search(
+        lambda draw: named(draw.source(positive=True), 1e4),
+        lambda case: (case.source.mixing_time(1, 0.01), case.limit),
+    )
+    case = rebuilt(found.witness)
+    assert case.source.mixing_time(1, 0.01) > case.limit
+
+
+def test_cases_that_miss_the_hypotheses_are_counted():
+    found = search(lambda d: float(d.uniform()), lambda x: (x, 1 if x < 0.2 else np.inf), steps=0)
+    assert found.cases + found.skipped == 256 > 3 * found.cases
+    assert f"not tried: {found.skipped}." in str(found)
+
+
+@slow
+def test_a_prompt_of_a_language_with_names_is_in_words():
+    language = lt.zoo.einstein()
+    found = search(lambda d: d.prompt(language), lambda x: (len(x.demonstrations), 0))
+    assert any(repr(word) in found.witness.code for word in language.vocabulary)
+    assert language.log_prob(rebuilt(found.witness)) > -np.inf
 
 
 def test_a_fault_in_the_functions_is_raised_with_its_case():

@@ -210,6 +210,7 @@ def test_a_loss_is_not_split_where_the_task_is_summed_out():
         (lt.Delimited(table, every=2), "DirichletTasks sums out each text's table"),
         (lt.UnionTasks(table, lt.ContextTreeTasks(2, 1, max_length=8)), "each text's tree"),
         (lt.SwitchingTasks(lt.NGramTasks([[0.5, 0.5]], order=0), 0.1), "inner tasks"),
+        (lt.GeneratedTasks(lambda i: lt.DirichletTasks(2, 0, 0 * i.astype(float) + 1), 2), "table"),
         (lt.ChangePointTasks(table, [0.1] * 4), "inner tasks"),
         (lt.zoo.parity(64, 16).tasks, "subset"),
     ]:
@@ -359,6 +360,18 @@ def test_all_windows_are_within_their_bound(table):
     deviations = lt.markov.largest_deviation(source, lt.markov.windows(texts, 1, gap=need.gap))
     assert 0.01 < np.quantile(deviations, 0.95) < 0.1
     assert lt.markov.tokens_to_learn(source, 1, 0.2, 0.05) == need
+
+
+def test_a_class_too_large_to_count_has_no_length_and_a_wide_source_has_one():
+    source = lt.markov.Source([[0.9, 0.1], [0.3, 0.7]])
+    for method in "corrected", "all windows":
+        assert lt.markov.tokens_for(source, 1024, 0.1, 0.05, method=method).tokens == math.inf
+        assert lt.markov.accuracy_for(source, 1024, 10**9, 0.05, method=method).accuracy == math.inf
+        assert (
+            lt.markov.tokens_for(source, 1024, 0.1, 0.05, method=method, dimension=9).tokens < 1e13
+        )
+    wide = lt.markov.Source(np.full((128, 128), 1 / 128))
+    assert martingale(wide, 1) == coarse_martingale(wide, 1)
 
 
 def test_sources_that_all_windows_cannot_cover():

@@ -22,7 +22,7 @@ def broken(case):
 
 
 def test_the_witnesses_in_exact_fractions():
-    step, rare, query, other, two = WITNESSES.values()
+    step, rare, query, other, two, longer = WITNESSES.values()
     both, lemma = {"lemma_32", "theorem_26"}, {"lemma_32"}
     assert sides(step, "literal").lemma_32 == (Fraction(1, 6), 0)
     assert sides(query, "literal").theorem_26 == (Fraction(9, 20), 0)
@@ -32,6 +32,8 @@ def test_the_witnesses_in_exact_fractions():
     assert broken(rare) == [both, set(), set()]
     assert broken(query) == [both, both, set()]
     assert broken(other) == [both] * 3
+    assert broken(longer) == [set(), set(), both]
+    assert [round(float(x), 4) for x in sides(longer, READINGS[2]).theorem_26] == [0.0713, 0.0017]
     assert broken(two) == [set(), set(), lemma]
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
-from .._arguments.limits import check_power, check_size
+from .._arguments.limits import check_power
 from .._arguments.tables import namespace
 from ._shift import NotConverged
 from ._source import Source
@@ -43,15 +43,13 @@ class Martingale(NamedTuple):
 def martingale(source: Source, n: int) -> Martingale:
     """The constants of a source with one recurrent class, for windows of n + 1 tokens."""
     size, order = source.vocab_size, max(source.order, n)
-    table = size ** (2 * n + 1)
-    if n > source.order and (table > _MOST_CELLS or table * size**2 > _MOST_WORK):
+    cells = size ** (n + 1)
+    table = size**order * cells
+    if table > _MOST_CELLS or table * size**2 > _MOST_WORK:
         return coarse_martingale(source, n)
     laws, after = _chain(source, order)
-    contexts, cells = len(laws), size ** (n + 1)
-    check_size((contexts, size, size, cells), "The windows' differences", _REMEDY, _MOST_WORK)
-    check_size((contexts, cells), "The windows' table", _REMEDY, _MOST_CELLS)
     window = np.arange(laws.size).reshape(laws.shape) % cells
-    expected = np.zeros((contexts, cells))
+    expected = np.zeros((len(laws), cells))
     np.put_along_axis(expected, window, laws, axis=1)
     solution = _poisson(source, order, expected)
 

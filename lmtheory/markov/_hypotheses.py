@@ -37,8 +37,8 @@ def covers(
 ) -> Covers:
     """All that apply. They do not depend on the text, so the best may be chosen at no cost."""
     log_windows = (n + 1) * math.log(vocab_size)
-    # The count is capped where a float would overflow. No text is long enough by then.
-    log_events = math.exp(min(log_windows, 600)) * math.log(2)
+    # Where a float would overflow, no text is long enough.
+    log_events = math.exp(log_windows) * math.log(2) if log_windows < 600 else math.inf
     if class_size is not None:
         log_events = min(log_events, math.log(2 * class_size))
     logs, rounding = np.array([log_events]), np.zeros(1)

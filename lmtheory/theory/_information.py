@@ -23,6 +23,7 @@ from .._searches.histories import possible_histories
 from .._statistics.intervals import with_intervals
 from .._tasks.built_in import AbstractBuiltInTasks
 from .._tasks.dirichlet import DirichletTasks
+from .._tasks.generated import GeneratedTasks
 from .._tasks.union import UnionTasks
 from .._text.columns import Columns
 from .._text.tokens import PAD, lengths
@@ -146,6 +147,8 @@ def _require_known_tasks(tasks: AbstractTasks, top: bool = True) -> None:
             "reader who is told the task is not known. List the tasks in a pool, or use "
             "DirichletTasks with no wrapper. lt.kl gives a model's own loss for any language."
         )
+    if isinstance(tasks, GeneratedTasks):
+        _require_known_tasks(tasks.make(tasks.indices[:1]), False)
     parts = jax.tree.leaves(tasks, lambda x: x is not tasks and isinstance(x, AbstractTasks))
     for part in (x for x in parts if isinstance(x, AbstractTasks)):
         _require_known_tasks(part, top and isinstance(tasks, UnionTasks))

@@ -16,6 +16,8 @@ from ..nn import Recurrent, Transformer, train
 from . import _responses
 from ._information import parts_of
 
+_ROUNDS = 1000, 4000, 16_000
+
 
 class RiskSplit(NamedTuple):
     """Equation 8 of Jiao et al. (2026), in nats a token. The last three add up to the first."""
@@ -37,7 +39,7 @@ def split_risk(
     predictor: Predictor,
     *,
     reference: Predictor | None = None,
-    steps: int = 1000,
+    steps: int | None = None,
     seed: int = 0,
 ) -> RiskSplit:
     """Say whether a trained model's error is due to its corpus, its training or its size.
@@ -53,7 +55,8 @@ def split_risk(
             it is by default a copy that is trained on with the language's exact laws, if that does
             better. For a `CountPredictor` it is q. Nothing is known of any other class, so without
             a reference `optimisation` and `approximation` are NaN.
-        steps: The updates that the default reference is trained for.
+        steps: The updates that this copy is trained for. By default it gets 1,000, then 4,000 and
+            then 16,000, until its risk is under 5% of the model's or has nearly stopped falling.
         seed: The seed of that training.
 
     Returns:
@@ -83,10 +86,23 @@ def split_risk(
     if reference is not None:
         least, on_corpus = risks(reference, "reference")
     elif isinstance(predictor, Transformer | Recurrent):
-        options = {"steps": count(steps, "steps", 1), "key": jax.random.key(count(seed, "seed"))}
-        length = documents.shape[1] - 1
-        run = train(predictor, language, length=length, targets="exact", progress=False, **options)
-        least, on_corpus = min(risks(run.model, "reference"), (risk, empirical))
+        best, least, on_corpus, key = (
+            predictor,
+            risk,
+            empirical,
+            jax.random.key(count(seed, "seed")),
+        )
+        for more in _ROUNDS if steps is None else [count(steps, "steps", 1)]:
+            options = {"length": documents.shape[1] - 1, "steps": more, "progress": False}
+            model = train(
+                best, language, key=jax.random.fold_in(key, more), targets="exact", **options
+            ).model
+            before, found = least, risks(model, "reference")
+            if found[0] < least:
+                best, (least, on_corpus) = model, found
+            # A short run may not get past a plateau, so it alone shows no limit of the class.
+            if least < 0.05 * risk or (more > _ROUNDS[0] and least > 0.8 * before):
+                break
     elif isinstance(predictor, CountPredictor):  # Its class has every table, and so q.
         least = on_corpus = 0.0
     else:

@@ -64,7 +64,14 @@ _SCOPES = {
     "jiao/theorem-26": "Its witnesses are in exact fractions. For a composed path it is vacuous.",
     "jiao/lemma-32": "Its witnesses are in exact fractions, and meet c1 eps < 1.",
     "jiao/lemma-33": "It fails only for vectors of unequal lengths, which Lemma 40 does not need.",
-    "jiao/lemma-40": "It is tried with the corrected constants of Section F.2.1, and in mpmath.",
+    "jiao/lemma-40": "It is tried in mpmath. The constants that it takes from Section F.2.1 are "
+    "the corrected ones.",
+    "jiao/theorem-42": "The corrected ratio is a rounding error over a tolerance.",
+    "jiao/lemma-48": "Its bound is loose, so the trial would miss a constant that is a little off.",
+    "snoeck/observation-2": "It is an identity, so the ratio is a rounding error over a tolerance.",
+    "lmtheory/exponent": "It is a limit, so the ratio is the distance from it over a tolerance.",
+    "lmtheory/pseudo-dimension": "The ratio is that of its count and its rounding. On sampled "
+    "texts, the deviation stays far below the whole bound.",
     "jiao/lemma-50": "Its classes reach a small part of the bound, so this is weak evidence.",
 }
 

@@ -21,7 +21,7 @@ from .._models.layers import Block, attend, feed
 from .._models.transformer import Transformer
 from .heads import Head, free_head, head_for
 from .interpolate import along_line
-from .separation import as_points
+from .separation import as_points, least_gap
 
 MAX_HISTORIES = 2**19
 """Checking the result costs the square of this: minutes."""
@@ -94,12 +94,15 @@ def memorize(
     model = _model(head, output, length)
     ids = np.asarray(_context_ids(model, started, sizes))
     remedy = "Lower the length, or raise the tolerance."
+    if embeddings is not None:
+        gap = least_gap(head.embedding) / head.radius
+        remedy += f" Or spread the embeddings: the nearest two are {gap:.1g} of their size apart."
     try:
         layer = along_line(ids, logits @ output.T, head.readout).cancel_residual()
     except ValueError:
         raise MemorizationError(
             f"Two of the {size:,} histories get the same id in float64, so the error has no bound "
-            "below 1. Lower the length."
+            f"below 1. {remedy}"
         ) from None
     model = eqx.tree_at(lambda model: model.blocks[0].feed_forward, model, layer)
     error = float(np.abs(np.exp(_finish(model, ids)) - np.exp(histories.log_probs)).max())

@@ -83,17 +83,18 @@ class Laws(NamedTuple):
     positive: bool
 
     def fresh(self, noise: Noise) -> Any:
-        """Half are smooth. The others have the zeros and ties at which a conjecture breaks."""
-        logits = noise.normal(self.sizes)
+        """Three in eight are smooth. The rest have the edges at which a conjecture breaks."""
+        logits, scale = noise.normal(self.sizes), noise.normal(())
         xp = namespace(logits)
-        smooth = xp.exp(xp.exp(0.7 * noise.normal(())) * logits)
+        smooth, tiny = xp.exp(xp.exp(0.7 * scale) * logits), xp.exp(-2 * (scale + REACH))
         style, digits = noise.integers(0, 8, ()), noise.integers(0, 12, self.sizes)
-        # Style 4 drops a third of the entries. The rest have whole weights, up to 3, 1 and 2.
-        whole = xp.where(style == 5, digits % 4, digits % 2 + (style == 7).astype(np.int32))
-        weights = xp.where(style <= 4, smooth, whole.astype(float))
-        weights = xp.where((style == 4) & (digits < 4), 0.0, weights)
-        filled = weights == 0 if self.positive else (weights == 0).all(axis=-1, keepdims=True)
-        return _normalized(xp.where(filled, 1.0, weights))
+        # Style 3 drops a third of the entries. The later ones have whole weights: up to 3, up to 1
+        # twice, and 1 or 2. In style 6, what would be a zero is only nearly so.
+        whole = xp.where(style == 4, digits % 4, digits % 2 + (style == 7).astype(np.int32))
+        weights = xp.where(style <= 3, smooth, whole.astype(float))
+        weights = xp.where((style == 3) & (digits < 4), 0.0, weights)
+        lifted = (style == 6) | self.positive | (weights == 0).all(axis=-1, keepdims=True)
+        return _normalized(xp.where(lifted & (weights == 0), tiny, weights))
 
     def plain(self, noise: Noise) -> np.ndarray:
         weights = noise.integers(int(self.positive), 4, self.sizes)

@@ -42,7 +42,9 @@ class Recipes:
             text = self._text(case, 0)
         except _UnknownError:
             text = f"generate(lt.theory.Draw({self._text(list(values), 0)}))"
-        return f"{_OPENING}\ncase = {text}\n"
+            remark = "# The case holds an object of yours, so this needs your generator."
+            return f"{_OPENING}\n{remark}\ncase = {text}\n"
+        return "import collections\n" * ("collections." in text) + f"{_OPENING}\ncase = {text}\n"
 
     def _text(self, x: Any, depth: int, *, argument: bool = False) -> str:
         def listed(
@@ -77,6 +79,9 @@ class Recipes:
         if isinstance(x, tuple | list) and type(x) in (tuple, list):
             opening, closing = "()" if isinstance(x, tuple) else "[]"
             return listed(opening, closing, [("", item) for item in x], argument)
+        if isinstance(x, tuple) and (fields := getattr(x, "_fields", None)):
+            opening = f"collections.namedtuple({type(x).__name__!r}, {list(fields)})("
+            return listed(opening, ")", [("", item) for item in x], argument)
         if type(x) is dict and all(isinstance(key, int | str) for key in x):
             return listed("{", "}", [(f"{k!r}: ", v) for k, v in x.items()], argument)
         raise _UnknownError

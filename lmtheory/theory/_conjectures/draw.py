@@ -198,8 +198,10 @@ class Draw:
         for pick in np.column_stack([picks, picks[:, 0]])[::-1].ravel()[: -steps - 1]:
             (possible,) = np.nonzero(np.asarray(language.next_log_probs(text))[-1] > -np.inf)
             text.append(int(pick if pick in possible else possible[pick % len(possible)]))
-        *rows, query = (text[i : i + every] for i in range(0, len(text) + 1, every + 1))
-        examples = [(row[:-steps], *row[-steps:]) for row in rows]
+        names = language.vocabulary
+        words = text if names[0] == "0" else [names[token] for token in text]
+        *rows, query = (words[i : i + every] for i in range(0, len(text) + 1, every + 1))
+        examples = [(row[:-steps], *([x] for x in row[-steps:])) for row in rows]
         return self._call("Prompt", Prompt, examples, query)
 
     def source(

@@ -99,7 +99,10 @@ class Conjecture(NamedTuple):
 def as_sides(pair: Any, xp: Any) -> tuple[Any, Any]:
     """What an inequality returned, as two flat arrays of one length."""
     if not isinstance(pair, tuple | list) or len(pair) != 2:
-        raise TypeError("The inequality must return (left, right), and not a comparison of them.")
+        raise TypeError(
+            "The inequality must return the pair (left, right), and not a comparison of them. It "
+            f"returned a {type(pair).__name__}."
+        )
     if any(side is None for side in pair):
         raise TypeError("A side of the inequality is None. Where a hypothesis fails, return inf.")
     left, right = xp.broadcast_arrays(*(xp.asarray(side, xp.float64) for side in pair))

@@ -16,6 +16,7 @@ from .shrinking import shrunk
 from .traced import Sides, Tape, UntraceableError, confirms, search_each
 
 _TRACED_CASES, _PLAIN_CASES = 4096, 256
+_REPEATED = 6
 _PATIENCE = 48
 """If so many cases in a row raise an error from the start, the fault is not in the cases."""
 
@@ -57,6 +58,8 @@ class Finding(NamedTuple):
     """Whether the search ran in JAX and was rechecked in mpmath, or ran as plain Python."""
     first_error: str
     """The message of the first such error that a case raised, if any did."""
+    skipped: int
+    """How many cases had `inf` on the right, and so were not tried."""
 
     def __str__(self) -> str:
         how = "rechecked in mpmath" if self.traced else "run as plain Python in float64"
@@ -67,6 +70,8 @@ class Finding(NamedTuple):
             lines = [
                 f"Violated, {how}: the case below has left = {left:.6g} > right = {right:.6g}."
             ]
+        if self.skipped and not self.violated:
+            lines += [f"Cases with inf on the right, which were not tried: {self.skipped:,}."]
         if self.undefined:
             cause = (
                 f"The first error was: {self.first_error}" if self.first_error else "All gave NaN."
@@ -115,11 +120,25 @@ def search(
     cases = None if cases is None else count(cases, "cases", 1)
     steps, shrink, seed = count(steps, "steps"), count(shrink, "shrink"), count(seed, "seed")
     conjecture = Conjecture(generate, inequality, Random(np.random.default_rng(seed)))
+    _require_repeatable(conjecture._replace(noise=Random(np.random.default_rng(seed))))
     try:
         return _traced(conjecture, cases or _TRACED_CASES, steps, shrink, seed)
     except UntraceableError:
         pass  # The errors of plain Python should not come chained to that of the trace.
     return _plain(conjecture, cases or _PLAIN_CASES, steps, shrink, progress)
+
+
+def _require_repeatable(conjecture: Conjecture) -> None:
+    """A trace would freeze a random number of the user's own, and try one case many times."""
+    for _ in range(_REPEATED):
+        first = conjecture.attempt()
+        again = conjecture.attempt(first.values)
+        sides = [first.left, first.right], [again.left, again.right]
+        if not np.allclose(*sides, rtol=1e-9, atol=0, equal_nan=True):
+            raise ValueError(
+                f"The same draws gave the sides {sides[0]} and then {sides[1]}. Take every random "
+                "number from the Draw, so that a case can be tried again."
+            )
 
 
 def _traced(conjecture: Conjecture, cases: int, steps: int, shrink: int, seed: int) -> Finding:
@@ -139,11 +158,12 @@ def _traced(conjecture: Conjecture, cases: int, steps: int, shrink: int, seed: i
         witness = _witness(
             next((x for x in simpler if confirms(generate, inequality, x.values)), first)
         )
-    return Finding(*worst[:5], worst.cases, worst.undefined, worst.climbed, witness, True, "")
+    counts, skipped = (worst.cases, worst.undefined), cases - worst.cases - worst.undefined
+    return Finding(*worst[:5], *counts, worst.climbed, witness, True, "", skipped)
 
 
 def _plain(conjecture: Conjecture, cases: int, steps: int, shrink: int, progress: bool) -> Finding:
-    worst, errors, met, undefined = None, [], 0, 0
+    worst, errors, met, undefined, done = None, [], 0, 0, 0
     with progress_display(cases + steps, "cases", progress) as show:
         for done, tried in enumerate(conjecture.cases(cases, steps), 1):
             met += tried.counts
@@ -162,7 +182,16 @@ def _plain(conjecture: Conjecture, cases: int, steps: int, shrink: int, progress
         witness = _witness(shrunk(conjecture, worst, shrink)[-1]) if worst.violated else None
     sides = worst.left, worst.right, worst.tightness[2]
     return Finding(
-        worst.violated, *sides, worst.case, met, undefined, False, witness, False, message
+        worst.violated,
+        *sides,
+        worst.case,
+        met,
+        undefined,
+        False,
+        witness,
+        False,
+        message,
+        done - met - undefined,
     )
 
 

@@ -222,8 +222,16 @@ def _exact_tails(
         laws = (chances[:, None] * later).reshape(len(laws), size, -1).sum(axis=1)
     tails = np.cumsum(laws[:, ::-1], axis=1)[:, ::-1].max(axis=0)
     (reached,) = np.nonzero(tails > math.exp(-600))
-    constants = (coarse_martingale if n > order and rng.random() < 0.5 else martingale)(source, n)
-    allowed = constants.deviation(total, np.maximum(-np.log(tails[reached]), 0))
+    constants, logs = martingale(source, n), np.maximum(-np.log(tails[reached]), 0)
     excess = reached / total - source.window_law(n + 1)[counted].sum()
-    trial = Trial.of(excess - 1e-12, allowed, transitions=[source.transitions] * len(reached))
-    return trial._replace(cases=1)
+    independent = constants._replace(step=1.0, variance=0.25).deviation(total, logs)
+    trial = Trial.of(
+        excess - 1e-12,
+        constants.deviation(total, logs),
+        {"with the constants of independent windows, on drawn sources": (excess, independent)},
+        transitions=[source.transitions] * len(reached),
+    )
+    # The bounds for a large n must cover the constants that have just been tried.
+    mutants = {"without z": (constants.ends - 1e-12, n)}
+    coarse = Trial.of(np.array(constants) - 1e-12, np.array(coarse_martingale(source, n)), mutants)
+    return Trial.merge(trial, coarse)._replace(cases=1)

@@ -70,6 +70,9 @@ def witnesses() -> dict[str, Case]:
         ),
         "a query of another task": Case(rare, rare, single, tied, [(2, (0,))], 1),
         "two steps that can be wrong": Case(coins, coins, pairs, either, [(None, (0, 0))], None),
+        "a query of another task, with two steps": Case(
+            rare, rare, _uniform([(0, 0), (1, 1)]), tied, [(2, (0, 0))], 1
+        ),
     }
 
 

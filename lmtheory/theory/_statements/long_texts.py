@@ -21,7 +21,7 @@ from ...markov import (
     windows,
 )
 from ...markov._bounds import printed_blocks
-from ...markov._hypotheses import log_patterns
+from ...markov._hypotheses import Covers, log_patterns
 from ...paths._arrays import all_paths
 from .._trial import Evidence, Trial
 from . import quoted
@@ -144,7 +144,7 @@ def theorem_4(seed: int) -> Evidence:
 
 
 def pseudo_dimension(seed: int) -> Evidence:
-    """Theorem 4 for a class of pseudo-dimension d: its count of patterns, and the whole bound.
+    """Theorem 4 for a class of pseudo-dimension d: its count, its rounding, and the whole bound.
 
     The functions that are 0 at all but d points attain the count.
     """
@@ -157,7 +157,22 @@ def pseudo_dimension(seed: int) -> Evidence:
             bound, less = (math.exp(log_patterns(points, dimension - x, cells)) for x in (0, 1))
             mutants = {"with d - 1 in the count": (len(kept), less)}
             trials.append(Trial.of(len(kept), bound, mutants, patterns=[kept]))
-    return Evidence.ours(*trials, *(_sampled_dimension(rng) for _ in range(2)))
+    return Evidence.ours(*trials, _rounding(rng), *(_sampled_dimension(rng) for _ in range(2)))
+
+
+def _rounding(rng: np.random.Generator, num: int = 1000) -> Trial:
+    """A loss's deviation between two laws, from that of the loss rounded to k cells."""
+    losses, cells = rng.beta(0.3, 0.3, (num, 3)), rng.integers(2, 5, (num, 1))
+    gaps = np.subtract(*rng.dirichlet([0.1] * 3, (2, num)))
+    levels = np.minimum(np.floor(losses * cells), cells - 1) / (cells - 1)
+    finite, reached = (np.abs(np.sum(gaps * x, axis=1)) for x in (levels, losses))
+    promised = [
+        Covers(np.zeros(1), 1 / k).deviation(lambda c, b=b: c + b)
+        for k, b in zip(cells, finite, strict=True)
+    ]
+    return Trial.of(
+        reached, np.array(promised), {"without 1 / k": (reached, finite)}, losses=losses
+    )
 
 
 def _key(rng: np.random.Generator) -> jax.Array:

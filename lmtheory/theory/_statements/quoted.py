@@ -82,10 +82,15 @@ def lemma_41(seed: int) -> Evidence:
         first, bias, second = map(np.asarray, (layer.first, layer.first_bias, layer.second))
         # The last unit bends the line beyond the last point, so the fit must not need it.
         units = np.maximum(points @ first + bias[None], 0)[:, :-1]
-        error = np.abs(units @ second[:-1] + float(np.asarray(layer.second_bias)[0]) - values).max()
+        fitted = units @ second[:-1] + float(np.asarray(layer.second_bias)[0])
+        error = np.abs(fitted - values).max()
         weights = np.unique(first, axis=1).size + 2 * units.shape[1] + 1
         sides = np.array([[error, weights], [_FIT, enough_weights(size, width)]])
-        mutants = {"with M + d weights": (weights, size + width)}
+        fewer = np.abs(fitted - units[:, -1:] @ second[-2:-1] - values).max()
+        mutants = {
+            "with M + d weights": (weights, size + width),
+            "with one unit fewer": (fewer, _FIT),
+        }
         trials.append(Trial.of(sides[0], sides[1], mutants, points=[points] * 2))
     return Evidence([Trial.merge(*trials)])
 
@@ -124,13 +129,14 @@ def lemma_49(seed: int) -> Evidence:
         size = functions.shape[1], max(pseudo_dimension(functions), 1)
         bound = math.exp(covering_bound(scale, *size, magnitude=5, signed=corrected).log_sum)
         fewest = cover(functions, 2 * scale)
-        mutants = {"with B / (2 lambda), and no sum": (fewest, 5 * (1 + corrected) / (2 * scale))}
+        mutants = {"with n' = D = 1": (fewest, 5 * (1 + corrected) / scale)}
         return Trial.of(fewest, bound, mutants, functions=[functions], scale=[scale])
 
     shapes = rng.integers([2, 1, 1], [8, 4, 6], (_CASES, 3)).tolist()
-    signed = [(np.array([[-5], [0], [5]]), 2)]
+    square = np.array([[0, 0], [0, 5], [5, 0], [5, 5]])  # Its cover needs the power D.
+    signed = [(np.array([[-5], [0], [5]]), 2), (2 * square - 5, 4)]
     signed += [(rng.integers(-5, 6, shape), scale) for *shape, scale in shapes]
-    positive = [(rng.integers(6, size=shape), scale) for *shape, scale in shapes]
+    positive = [(square, 2)] + [(rng.integers(6, size=shape), scale) for *shape, scale in shapes]
     printed, narrow, corrected = (
         Trial.merge(*(trial(*case, corrected) for case in cases))
         for cases, corrected in ((signed, False), (positive, False), (signed, True))
