@@ -98,7 +98,7 @@ def test_sizes_shrink_and_the_code_runs():
         assert "[jnp.array([1/3, 1/3, 1/3], float), \"a 'name'\"]" in found.witness.code
         assert inequality(rebuilt(found.witness)) == (3, 2)
         assert str(found).endswith(found.witness.code.rstrip())
-    assert "1/3" not in search(generate, inequality, seed=1, shrink=0).witness.code
+    assert len(search(generate, inequality, seed=1, shrink=0).witness.case[0]) > 3
 
 
 def test_an_object_of_the_users_is_rebuilt_by_the_generator():

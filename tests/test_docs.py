@@ -22,8 +22,12 @@ CORRECTED = {
     "[0 1 2 4] [0.34 0.82 0.95 0.99]": "[0 1 2 4] [0.33 0.81 0.94 0.98]",
     "untrained 0.83 0.96 0.95": "untrained 0.79 0.93 0.91",
     "trained 0.83 1.00 1.00": "trained 0.79 0.99 1.00",
+    "True 0.0": "True 0.00...",
 }
-"""What a released page prints in place of a line that the changelog lists as corrected."""
+"""What a released page prints in place of a line that the changelog lists as corrected.
+
+Three dots stand for digits that come from training, and differ between machines.
+"""
 
 
 @pytest.fixture
@@ -61,7 +65,9 @@ def test_a_program_from_the_released_manual_keeps_working(page, printed):
     if page == DOCSTRINGS:  # Each stands alone.
         rest = [block for block in rest if block not in CURRENT[page]]
     code = "\n".join([start, *rest])
-    assert printed(code) == [CORRECTED.get(line, line) for line in shown(code)]
+    for found, line in zip(printed(code), shown(code), strict=True):
+        start, dots, _ = CORRECTED.get(line, "").partition("...")
+        assert found.startswith(start) if dots else found == CORRECTED.get(line, line)
 
 
 def test_the_examples_are_found():

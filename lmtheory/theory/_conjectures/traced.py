@@ -153,6 +153,9 @@ def search_each(
         damped, bare = drawn[:, index].T
         # Sides that are both tiny have no score when damped, so the bare order has its turn too.
         rows = [starts[index, 0], *(row for row in ranks[:_RECHECKED, index, 1] if bare[row] > 0)]
+        # At a tie, rounding can put false violations above all the true ones. So try lower down.
+        above = ranks[: (damped > 0).sum(), index, 0]
+        rows += above[:: len(above) // (2 * _RECHECKED) + 1].tolist()
         candidates = [(noise[0][row], noise[1][row]) for row in dict.fromkeys(rows)]
         if tops is not None:
             reals, heights = tops[0][index], tops[1][index]
