@@ -28,6 +28,14 @@ FUNCTIONS = {
     "elementary": lambda x: jnp.tanh(x) ** 3 / jnp.sqrt(jnp.abs(x)) + jax.nn.sigmoid(x) % 0.3,
     "edges": lambda x: jnp.stack([jnp.log(x - 0.3), 1 / (x - 0.3), (x - 0.3) ** -2, x**0.5]),
     "masks": lambda x: jnp.where(jnp.isfinite(jnp.log(x)) & (x > 0.2), x, -jnp.inf).max(axis=0),
+    "extremes": lambda x: (
+        [
+            f(y, z)
+            for f in (jnp.maximum, jnp.minimum)
+            for y, z in ((jnp.log(x), x), (x, jnp.log(x)))
+        ],
+        (jnp.log(x).min(axis=1), jnp.log(x).max(), x.min(), jnp.concatenate([x, -x], axis=1)),
+    ),
     "softmax": lambda x: jax.nn.log_softmax(x) + jnp.logaddexp(x, 1.0) + jax.nn.relu(x),
     "products": lambda x: jnp.einsum("ab,cb,ac->ca", x, x, x @ x.T) * x.prod() + jnp.vdot(x, x),
     "order": lambda x: (jnp.sort(x), jnp.argsort(x), lax.top_k(x, 2), x.argmin(), x.clip(0, 1)),

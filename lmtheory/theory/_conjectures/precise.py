@@ -31,9 +31,9 @@ _COMPARISONS = {
 }
 
 _BY_RANK = {
-    "argmax", "argmin", "clamp", "concatenate", "cummax", "cummin", "dynamic_slice",
-    "dynamic_update_slice", "gather", "max", "min", "pad", "reduce_max", "reduce_min", "rev",
-    "scatter", "scatter-max", "scatter-min", "sort", "split", "stack", "tile", "top_k", "unstack",
+    "argmax", "argmin", "clamp", "cummax", "cummin", "dynamic_slice", "dynamic_update_slice",
+    "gather", "pad", "rev", "scatter", "scatter-max", "scatter-min", "sort", "split", "tile",
+    "top_k", "unstack",
 }  # fmt: skip
 
 _UNCHANGED = {"copy", "copy_p", "device_put", "optimization_barrier", "stop_gradient", "name"}

@@ -77,6 +77,27 @@ def _rearrange(_: Machine, eqn: Any, x: Any, **params: Any) -> Any:
     return (x if name == "squeeze" or order is None else x.transpose(order)).reshape(shape)
 
 
+@_defines("concatenate", "stack")
+def _join(_: Machine, eqn: Any, *parts: Any, **params: Any) -> Any:
+    if eqn.primitive.name == "stack":
+        return np.stack(parts, params["axis"])
+    return np.concatenate(parts, params["dimension"])
+
+
+@_defines("max", "min", "reduce_max", "reduce_min")
+def _extreme(machine: Machine, eqn: Any, *inputs: Any, **params: Any) -> Any:
+    pick, sign = (max, -1) if eqn.primitive.name.endswith("max") else (min, 1)
+    # As in JAX, a NaN wins. Python's own choice would depend on the order.
+    either = np.frompyfunc(lambda x, y: y if y != y else pick(x, y), 2, 1)
+    with np.errstate(all="ignore"):
+        if len(inputs) == 2:
+            return either(*inputs)
+        (result,) = inputs
+        for axis in sorted(params["axes"], reverse=True):
+            result = either.reduce(result, axis, initial=sign * machine.mp.inf)
+    return result
+
+
 @_defines("select_n", any_type=True)
 def _select(_: Machine, __: Any, which: Any, *cases: Any) -> Any:
     return np.choose(np.broadcast_to(which, cases[0].shape).astype(np.intp), cases)
