@@ -152,7 +152,9 @@ def search_each(
     for index, name in enumerate(judge.names):
         damped, bare = drawn[:, index].T
         # Sides that are both tiny have no score when damped, so the bare order has its turn too.
-        rows = [row for row in ranks[:_RECHECKED, index, 1] if bare[row] > 0]
+        # A recheck runs every inequality, so where there are several each gets one such turn.
+        turns = _RECHECKED if len(judge.names) == 1 else 1
+        rows = [row for row in ranks[:turns, index, 1] if bare[row] > 0]
         rows += [starts[index, 0]] * (tops is None)  # A climb ends no lower than it starts.
         # At a tie, rounding can put false violations above all the true ones. So try lower down.
         above = ranks[: (damped > 0).sum(), index, 0]

@@ -23,7 +23,7 @@ READINGS = (
     "each step starts from the prior",
 )
 
-_DRAWN = 1500
+_DRAWN = 1000
 
 
 class Case(NamedTuple):
