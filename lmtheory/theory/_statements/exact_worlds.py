@@ -26,7 +26,7 @@ READINGS = (
 _DRAWN = 1000
 
 
-class Case(NamedTuple):
+class ExactCase(NamedTuple):
     """A world and a prompt. A query is one token or none, and a step is one token."""
 
     query_laws: Sequence[Law]
@@ -55,7 +55,7 @@ def _uniform(paths: Sequence[Path]) -> dict[Path, Fraction]:
     return dict.fromkeys(paths, Fraction(1, len(paths)))
 
 
-def witnesses() -> dict[str, Case]:
+def witnesses() -> dict[str, ExactCase]:
     """Those that docs/errata.md works through."""
     either, pairs = _laws("1/2 1/2", "1/2 1/2"), _uniform([(0, 0), (0, 1), (1, 0), (1, 1)])
     halves, coins = _laws("1/2 1/2", "0 1"), _laws("9/10 1/10", "1/10 9/10")
@@ -63,14 +63,18 @@ def witnesses() -> dict[str, Case]:
     single, tied = _uniform([(0,), (1,)]), _laws("999/1000 1/1000", "1/1000 999/1000")
     starts, steps = _laws("9999/10000 1/10000", "1/2 1/2"), _laws("99/100 1/100", "1/100 99/100")
     return {
-        "a step that rules out a task": Case(halves, halves, pairs, either, [(None, (0, 1))], None),
-        "a rare query": Case(starts, steps, single, _laws("1 0", "0 1"), [(0, (0,))], 1),
-        "a query that rules out a task": Case(
+        "a step that rules out a task": ExactCase(
+            halves, halves, pairs, either, [(None, (0, 1))], None
+        ),
+        "a rare query": ExactCase(starts, steps, single, _laws("1 0", "0 1"), [(0, (0,))], 1),
+        "a query that rules out a task": ExactCase(
             quarters, quarters, _uniform([(0, 0), (1, 1)]), either, [(2, (1, 1))], 2
         ),
-        "a query of another task": Case(rare, rare, single, tied, [(2, (0,))], 1),
-        "two steps that can be wrong": Case(coins, coins, pairs, either, [(None, (0, 0))], None),
-        "a query of another task, with two steps": Case(
+        "a query of another task": ExactCase(rare, rare, single, tied, [(2, (0,))], 1),
+        "two steps that can be wrong": ExactCase(
+            coins, coins, pairs, either, [(None, (0, 0))], None
+        ),
+        "a query of another task, with two steps": ExactCase(
             rare, rare, _uniform([(0, 0), (1, 1)]), tied, [(2, (0, 0))], 1
         ),
     }
@@ -88,7 +92,7 @@ def trials(seed: int) -> dict[str, list[Trial]]:
     return found
 
 
-def sides(case: Case, reading: str) -> Sides | None:
+def sides(case: ExactCase, reading: str) -> Sides | None:
     """None where the statements do not apply.
 
     They are granted what their proof plainly needs: c1 eps < 1, and a target that is possible.
@@ -146,7 +150,7 @@ def sides(case: Case, reading: str) -> Sides | None:
     )
 
 
-def random_case(rng: np.random.Generator) -> Case:
+def random_case(rng: np.random.Generator) -> ExactCase:
     """One to three steps, and laws in small whole weights, with zeros."""
     size, tokens, steps, shown = rng.integers([2, 2, 1, 1], [4, 4, 4, 3]).tolist()
 
@@ -164,17 +168,17 @@ def random_case(rng: np.random.Generator) -> Case:
     )
     answer = tuple(rng.integers(tokens, size=steps).tolist())
     examples = [(x, answer) for x in queries]
-    return Case(
+    return ExactCase(
         table, table, prior, query_tasks if tied else query_tasks[:1] * size, examples, query
     )
 
 
-def _along(case: Case, path: Path, tokens: Sequence[int]) -> Fraction:
+def _along(case: ExactCase, path: Path, tokens: Sequence[int]) -> Fraction:
     pairs = zip(path, tokens, strict=True)
     return math.prod((case.step_laws[task][token] for task, token in pairs), start=Fraction(1))
 
 
-def _error(case: Case, weights: dict[Path, Fraction], target: Path) -> Fraction:
+def _error(case: ExactCase, weights: dict[Path, Fraction], target: Path) -> Fraction:
     """The largest gap between a reader's probability of a response and the target's."""
     total = sum(weights.values(), Fraction(0))
     return max(
@@ -195,7 +199,7 @@ def _distances(paths: Sequence[Path]) -> Iterator[int]:
         yield sum(x != y for x, y in zip(one, other, strict=True))
 
 
-def _trial(tried: Sequence[tuple[Case, Fraction, Fraction]]) -> Trial:
+def _trial(tried: Sequence[tuple[ExactCase, Fraction, Fraction]]) -> Trial:
     """The witness is the first violation, with its fractions as text."""
     closest = max((float(ratio(error, bound)) for _, error, bound in tried), default=0.0)  # pyright: ignore[reportArgumentType]
     for case, error, bound in tried:
