@@ -47,7 +47,7 @@ def generate(
     prompts: Text,
     length: int,
     *,
-    temperature: float = 1.0,
+    temperature: float | int = 1.0,
     eos: int | str | None = None,
 ) -> Int[Array, "*batch length"]:
     """Let a predictor continue each prompt, one token after another.
