@@ -84,7 +84,7 @@ def generate(
 
 
 def chooser_of(
-    key: PRNGKeyArray, temperature: float, fair: bool = False, banned: tuple[int, ...] = ()
+    key: PRNGKeyArray, temperature: float | int, fair: bool = False, banned: tuple[int, ...] = ()
 ) -> Chooser:
     temperature = positive(temperature, "temperature", or_zero=True)
     return Chooser(as_key(key), np.array(temperature, float_dtype()), np.array(fair), banned)
