@@ -18,8 +18,9 @@ from lmtheory._predictors import responses
 
 KEY = jax.random.key(1)
 WAYS = [("sum", 1), ("greedy", 1), ("sample", 1), ("vote", 4), ("any", 3)]
-RNG = np.random.default_rng(5)
-CHAINS, TABLE = RNG.dirichlet(np.full(3, 0.5), (3, 3)), RNG.dirichlet(np.full(4, 0.7), (4, 4))
+CHAINS = np.random.default_rng(5).dirichlet(np.full(3, 0.5), (3, 3))
+# After two of the three queries, this table's greedy chain misses its most likely answer.
+TABLE = np.random.default_rng(2).dirichlet(np.full(4, 0.7), (4, 4))
 
 
 def chains(every=4, tables=CHAINS, **options):

@@ -136,7 +136,7 @@ def first_errors(
         prompts = lt.sample_prompts(language, jax.random.key(0), 500, 1, query_length=1)
         table = lt.first_errors(language, prompts, demonstrations=[1])
         print(table["step"], table["right_so_far"].round(1))
-        # [1 2 3] [0.8 0.7 0.6]
+        # [1 2 3] [0.8 0.7 0.5]
         ```
     """
     choice(answer_by, "answer_by", "greedy", "sample")
