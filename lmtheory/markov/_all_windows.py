@@ -8,7 +8,7 @@ import math
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from .._arguments.limits import check_power
 from .._arguments.tables import namespace
@@ -51,7 +51,7 @@ def martingale(source: Source, n: int) -> Martingale:
     window = np.arange(laws.size).reshape(laws.shape) % cells
     expected = np.zeros((len(laws), cells))
     np.put_along_axis(expected, window, laws, axis=1)
-    solution = _poisson(source, order, expected)
+    solution = _poisson(laws, after, source.window_law(order).ravel(), expected)
 
     step = variance = 0.0
     for law, successors, own in zip(laws, after, window, strict=True):
@@ -69,9 +69,9 @@ def coarse_martingale(source: Source, n: int) -> Martingale:
 
     A context overlaps the next n windows. Later ones depend only on the source's last m tokens.
     """
-    ends = n + _diameter(
-        _poisson(source, source.order, np.eye(len(_chain(source, source.order)[0])))
-    )
+    laws, after = _chain(source, source.order)
+    stationary = source.window_law(source.order).ravel()
+    ends = n + _diameter(_poisson(laws, after, stationary, np.eye(len(laws))))
     return Martingale(1 + ends, (1 + ends) ** 2 / 4, ends)
 
 
@@ -83,14 +83,17 @@ def _chain(source: Source, order: int) -> tuple[np.ndarray, np.ndarray]:
     return laws, np.arange(laws.size).reshape(laws.shape) % contexts
 
 
-def _poisson(source: Source, order: int, means: Float[np.ndarray, "context cell"]) -> np.ndarray:
+def _poisson(
+    laws: Float[np.ndarray, "context vocab"],
+    after: Int[np.ndarray, "context vocab"],
+    stationary: Float[np.ndarray, " context"],
+    means: Float[np.ndarray, "context cell"],
+) -> Float[np.ndarray, "context cell"]:
     """G with (I - Q) G = f - pi f, where f is `means`."""
-    laws, after = _chain(source, order)
     rows, system = np.arange(len(laws))[:, None], np.zeros((len(laws), len(laws)))
     np.subtract.at(system, (rows, after), np.where(after == rows, 0.0, laws))
     system[rows, rows] = -system.sum(axis=1, keepdims=True)  # 1 - Q[s, s] would cancel.
     # I - Q is singular. Adding pi to each row picks the solution whose stationary mean is 0.
-    stationary = source.window_law(order).ravel()
     try:
         solution = np.linalg.solve(system + stationary, means - stationary @ means)
     except np.linalg.LinAlgError:

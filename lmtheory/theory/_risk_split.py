@@ -86,12 +86,8 @@ def split_risk(
     if reference is not None:
         least, on_corpus = risks(reference, "reference")
     elif isinstance(predictor, Transformer | Recurrent):
-        best, least, on_corpus, key = (
-            predictor,
-            risk,
-            empirical,
-            jax.random.key(count(seed, "seed")),
-        )
+        key = jax.random.key(count(seed, "seed"))
+        best, least, on_corpus = predictor, risk, empirical
         for more in _ROUNDS if steps is None else [count(steps, "steps", 1)]:
             options = {"length": documents.shape[1] - 1, "steps": more, "progress": False}
             model = train(

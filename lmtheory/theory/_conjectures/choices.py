@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import jax
 import numpy as np
 
-from ..._arguments.tables import namespace
+from ..._arguments.tables import conditional, namespace
 
 REACH = 4.0
 """How many standard deviations from 0 the normal numbers may go."""
@@ -36,7 +36,7 @@ class Random(NamedTuple):
     def normal(self, sizes: Sizes) -> np.ndarray:
         return np.asarray(np.clip(self.rng.normal(size=sizes), -REACH, REACH))
 
-    def integers(self, low: int, high: int, sizes: Sizes) -> np.ndarray:
+    def integers(self, low: int | np.ndarray, high: int | np.ndarray, sizes: Sizes) -> np.ndarray:
         return np.asarray(self.rng.integers(low, high, sizes), np.int32)
 
 
@@ -94,11 +94,11 @@ class Laws(NamedTuple):
         weights = xp.where(style <= 3, smooth, whole.astype(float))
         weights = xp.where((style == 3) & (digits < 4), 0.0, weights)
         lifted = (style == 6) | self.positive | (weights == 0).all(axis=-1, keepdims=True)
-        return _normalized(xp.where(lifted & (weights == 0), tiny, weights))
+        weights = xp.where(lifted & (weights == 0), tiny, weights)
+        return weights / weights.sum(axis=-1, keepdims=True)
 
     def plain(self, noise: Noise) -> np.ndarray:
-        weights = noise.integers(int(self.positive), 4, self.sizes)
-        return _normalized(np.where(weights.any(axis=-1, keepdims=True), weights, 1))
+        return np.asarray(conditional(noise.integers(int(self.positive), 4, self.sizes)))
 
     def fit(self, old: np.ndarray) -> np.ndarray | None:
         if old.dtype.kind != "f" or not (old > 0 if self.positive else old >= 0).all():
@@ -106,8 +106,7 @@ class Laws(NamedTuple):
         # Dividing by a rounded 1 would spoil the fractions.
         if old.shape == self.sizes and (np.abs(old.sum(axis=-1) - 1) < 1e-14).all():
             return old
-        weights = _cropped(old, self.sizes)
-        return _normalized(np.where(weights.any(axis=-1, keepdims=True), weights, 1.0))
+        return np.asarray(conditional(_cropped(old, self.sizes)))
 
     def simpler(self, value: np.ndarray) -> Iterator[np.ndarray]:
         for place in _places(value.shape[:-1]):
@@ -190,10 +189,6 @@ def _cropped(old: np.ndarray, sizes: Sizes) -> np.ndarray:
     if old.ndim != len(sizes) or not old.size:
         return np.resize(old, sizes)
     return old[np.ix_(*(np.arange(x) % y for x, y in zip(sizes, old.shape, strict=True)))]
-
-
-def _normalized(weights: Any) -> Any:
-    return weights / weights.sum(axis=-1, keepdims=True)
 
 
 def _apportioned(rows: np.ndarray, total: int, least: np.ndarray) -> np.ndarray:

@@ -158,8 +158,20 @@ def _traced(conjecture: Conjecture, cases: int, steps: int, shrink: int, seed: i
         witness = _witness(
             next((x for x in simpler if confirms(generate, inequality, x.values)), first)
         )
-    counts, skipped = (worst.cases, worst.undefined), cases - worst.cases - worst.undefined
-    return Finding(*worst[:5], *counts, worst.climbed, witness, True, "", skipped)
+    return Finding(
+        violated=worst.violated,
+        left=worst.left,
+        right=worst.right,
+        ratio=worst.ratio,
+        case=worst.case,
+        cases=worst.cases,
+        undefined=worst.undefined,
+        climbed=worst.climbed,
+        witness=witness,
+        traced=True,
+        first_error="",
+        skipped=cases - worst.cases - worst.undefined,
+    )
 
 
 def _plain(conjecture: Conjecture, cases: int, steps: int, shrink: int, progress: bool) -> Finding:
@@ -180,18 +192,19 @@ def _plain(conjecture: Conjecture, cases: int, steps: int, shrink: int, progress
         _require_cases(met, cases + steps, message)
         assert worst is not None
         witness = _witness(shrunk(conjecture, worst, shrink)[-1]) if worst.violated else None
-    sides = worst.left, worst.right, worst.tightness[2]
     return Finding(
-        worst.violated,
-        *sides,
-        worst.case,
-        met,
-        undefined,
-        False,
-        witness,
-        False,
-        message,
-        done - met - undefined,
+        violated=worst.violated,
+        left=worst.left,
+        right=worst.right,
+        ratio=worst.tightness[2],
+        case=worst.case,
+        cases=met,
+        undefined=undefined,
+        climbed=False,
+        witness=witness,
+        traced=False,
+        first_error=message,
+        skipped=done - met - undefined,
     )
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ..._arguments.limits import check_size
 from .._trial import Mutant, Trial, ratio
-from .choices import REACH, Kind, Sizes, as_fraction
+from .choices import REACH, Kind, Random, Sizes, as_fraction
 from .draw import Draw
 from .plain import NOISE, as_sides
 from .precise import Machine
@@ -85,9 +85,8 @@ class Tape:
         size = self.reals + len(self.ranges)
         check_size((num, size), "The cases", "Draw fewer, and try several seeds.", 2**27)
         low, high = np.array(self.ranges, np.int64).reshape(-1, 2).T
-        rng = np.random.default_rng(seed)
-        reals = np.clip(rng.normal(size=(num, self.reals)), -REACH, REACH)
-        return reals, rng.integers(low, high, (num, len(low))).astype(np.int32)
+        noise = Random(np.random.default_rng(seed))
+        return noise.normal((num, self.reals)), noise.integers(low, high, (num, len(low)))
 
 
 def counted(generate: Callable[[Draw], Any]) -> Tape:
