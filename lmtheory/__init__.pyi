@@ -19,6 +19,11 @@ from ._evaluation.strategies import StrategyWeights as StrategyWeights
 from ._evaluation.strategies import kl_curves as kl_curves
 from ._evaluation.strategies import strategy_weights as strategy_weights
 from ._execution.programs import cache_programs as cache_programs
+from ._grammars.constituents import open_constituents as open_constituents
+from ._grammars.parsing import parse as parse
+from ._grammars.reading import grammar as grammar
+from ._grammars.trees import Tree as Tree
+from ._grammars.trees import sample_trees as sample_trees
 from ._interface.structure import TextStructure as TextStructure
 from ._interface.tasks import AbstractTasks as AbstractTasks
 from ._interface.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
@@ -54,6 +59,7 @@ from ._tasks.delimited import Delimited as Delimited
 from ._tasks.dirichlet import DirichletTasks as DirichletTasks
 from ._tasks.edge_hmm import EdgeHMMTasks as EdgeHMMTasks
 from ._tasks.generated import GeneratedTasks as GeneratedTasks
+from ._tasks.grammar.family import GrammarTasks as GrammarTasks
 from ._tasks.hmm import HMMTasks as HMMTasks
 from ._tasks.ngram import NGramTasks as NGramTasks
 from ._tasks.switching import SwitchingTasks as SwitchingTasks

@@ -22,7 +22,7 @@ LAYERS = [
     ["extend"],
     ["_tasks"],
     ["_language"],
-    ["_predictors", "_statistics", "testing"],
+    ["_grammars", "_predictors", "_statistics", "testing"],
     ["_searches", "_evaluation"],
     ["paths", "markov", "nn"],
     ["zoo", "pretrained", "regression"],

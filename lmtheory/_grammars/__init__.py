@@ -1,0 +1,1 @@
+"""Grammars as people write them, and the trees of their sentences."""

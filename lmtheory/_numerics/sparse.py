@@ -1,0 +1,133 @@
+"""Sparse matrices of log-weights, whose pattern is known on the host.
+
+With `best`, a maximum takes the place of every sum, which turns a total into its best term.
+"""
+
+from typing import NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .arrays import take
+from .fast_log import fast_log
+from .logspace import logaddexp
+
+Ids: TypeAlias = Int[np.ndarray, " _"]
+
+
+def log_sums(
+    terms: Float[Array, " term *rest"], groups: Ids, size: int, best: bool = False
+) -> Float[Array, " group *rest"]:
+    """For each of `size` groups, the log of the sum of the exponentials of its terms."""
+    if np.array_equal(groups, np.arange(size)):
+        return terms
+    groups = groups.astype(np.int32)
+    top = jax.ops.segment_max(lax.stop_gradient(terms), groups, size, mode="promise_in_bounds")
+    if best:
+        return top
+    top = jnp.where(jnp.isneginf(top), 0.0, top)
+    scaled = jnp.exp(terms - take(top, groups))
+    return top + fast_log(jax.ops.segment_sum(scaled, groups, size, mode="promise_in_bounds"))
+
+
+def star(log_matrix: Float[Array, "n n"], best: bool = False) -> Float[Array, "n n"]:
+    """I + M + M^2 + ..., by Lehmann's elimination. Unlike an inverse, it keeps exact zeros."""
+
+    def through(paths: Array, k: Array) -> tuple[Array, None]:
+        around = paths[:, k, None] + paths[None, k]
+        if best:
+            return jnp.maximum(paths, around), None
+        # A loop of weight 1 is never left, so nothing depends on it. Its sum must only be finite.
+        leave = jnp.maximum(-jnp.expm1(paths[k, k]), jnp.finfo(paths.dtype).eps ** 2)
+        return logaddexp(paths, around - jnp.log(leave), fast_log), None
+
+    size = len(log_matrix)
+    paths = lax.scan(jax.checkpoint(through), log_matrix, jnp.arange(size, dtype=jnp.int32))[0]
+    stay = jnp.where(np.eye(size, dtype=bool), 0.0, -jnp.inf).astype(paths.dtype)
+    return jnp.maximum(paths, stay) if best else logaddexp(paths, stay, fast_log)
+
+
+class Sparse(NamedTuple):
+    """Where a matrix has entries. A place may be listed twice, and its entries then add up."""
+
+    rows: Ids
+    columns: Ids
+    entries: Ids
+    """The index of each entry's weight."""
+
+    def times(
+        self, weights: Float[Array, "weight lane"], x: Array, size: int, best: bool = False
+    ) -> Array:
+        """The `size` rows of the product with `x`, which is `[column, ..., lane]`."""
+        own = jnp.expand_dims(take(weights, self.entries), range(1, x.ndim - 1))
+        return log_sums(own + take(x, self.columns), self.rows, size, best)
+
+
+class Closure(NamedTuple):
+    """All the paths along some edges, each of which carries weight from a column to a row.
+
+    Only nodes with edges both in and out can be passed through, and they are usually few. So the
+    paths are found among those alone, with one step into them and one step out.
+    """
+
+    edges: Sparse
+    """Those between the inner nodes, which are numbered from 0."""
+    paths: tuple[Ids, Ids]
+    """The pairs of inner nodes that a path joins."""
+    steps: tuple[Sparse, ...]
+
+    @classmethod
+    def of(cls, rows: Ids, columns: Ids) -> "Closure":
+        inner, ids = np.intersect1d(rows, columns), np.arange(len(rows))
+        onto, off = np.isin(rows, inner), np.isin(columns, inner)
+        edges = Sparse(
+            *(np.searchsorted(inner, x[onto & off]) for x in (rows, columns)), ids[onto & off]
+        )
+        joined = np.eye(len(inner), dtype=bool)
+        joined[edges.rows, edges.columns] = True
+        for k in range(len(inner)):
+            joined[joined[:, k]] |= joined[k]
+        i, j = np.nonzero(joined & np.isin(np.arange(len(inner)), edges.rows)[:, None])
+
+        def step(chosen: np.ndarray) -> Sparse:
+            kept = np.unique(rows[chosen])  # These keep what they had, by the last weight.
+            both = (rows, kept), (columns, kept), (ids, np.full(len(kept), len(ids) + len(i)))
+            return Sparse(*(np.concatenate([x[chosen], more]) for x, more in both))
+
+        within = Sparse(inner[i], inner[j], len(ids) + np.arange(len(i)))
+        return cls(edges, (i, j), (step(~off), within, step(off & ~onto)))
+
+    @property
+    def inner(self) -> int:
+        return int(np.max(np.concatenate(self.paths), initial=-1)) + 1
+
+    def weights(self, edges: Float[Array, " edge"], best: bool = False) -> Float[Array, " weight"]:
+        """What `apply` needs, from the weight of each edge."""
+        size, found = self.inner, edges[:0]
+        if size:
+            places = self.edges.rows * size + self.edges.columns
+            matrix = log_sums(take(edges, self.edges.entries), places, size**2, best)
+            found = take(star(matrix.reshape(size, size), best), *self.paths)
+        return jnp.concatenate([edges, found, jnp.zeros(1, edges.dtype)])
+
+    def apply(self, weights: Float[Array, "weight lane"], x: Array, best: bool = False) -> Array:
+        """What reaches each node from `x`, which is `[node, ..., lane]`, by all paths or none."""
+        for step in self.steps:
+            changed, rows = np.unique(step.rows, return_inverse=True)
+            if len(changed):
+                new = step._replace(rows=rows).times(weights, x, len(changed), best)
+                x = x.at[changed].set(new, unique_indices=True, mode="promise_in_bounds")
+        return x
+
+    def among(self, nodes: Ids) -> "Closure":
+        """For an `x` that is zero but on these sorted nodes, and that lists only them."""
+
+        def cut(step: Sparse) -> Sparse:
+            kept = np.isin(step.rows, nodes) & np.isin(step.columns, nodes)
+            ends = (np.searchsorted(nodes, x[kept]) for x in step[:2])
+            return Sparse(*ends, step.entries[kept])
+
+        return self._replace(steps=tuple(map(cut, self.steps)))

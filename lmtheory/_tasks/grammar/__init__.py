@@ -1,0 +1,1 @@
+"""Probabilistic context-free grammars, and their exact prefix parser."""

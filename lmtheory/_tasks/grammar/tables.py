@@ -1,0 +1,74 @@
+"""What a parser needs of one grammar's probabilities, before it has read anything."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from equinox.internal import unvmap_all
+from jax import lax
+from jaxtyping import Array, Float
+
+from ..._numerics.arrays import take
+from ..._numerics.logspace import float_dtype, logaddexp
+from ..._numerics.sparse import Closure, log_sums
+from .binary import Binary
+from .plan import Plan
+
+_MOST_ITERATIONS = 64
+"""Each gains a bit at worst, and they usually double the bits."""
+
+
+class Tables(NamedTuple):
+    """Logs, with a first axis for the tasks in a family, and a last one for the lanes in a parser."""
+
+    rules: Array
+    empty: Array
+    """The probability that each symbol writes nothing."""
+    unary: Array
+    corners: Array
+
+
+def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], best: bool = False) -> Tables:
+    rules = jnp.append(log_probs.ravel(), 0.0).astype(float_dtype())[plan.grammar.origin]
+    empty, edges = _empty(plan.grammar, rules, best), plan.unary_edges
+    unary = plan.unary.weights(take(rules, edges.rule) + take(empty, edges.other), best)
+    return Tables(rules, empty, unary, corners_of(plan, rules, empty))
+
+
+def corners_of(
+    plan: Plan, rules: Float[Array, " rule"], empty: Float[Array, " symbol"]
+) -> Float[Array, " weight"]:
+    edges = plan.corner_edges
+    return plan.corners.weights(take(rules, edges.rule) + take(empty, edges.other))
+
+
+def _empty(g: Binary, rules: Float[Array, " rule"], best: bool) -> Float[Array, " symbol"]:
+    """The least solution of a quadratic system, by Newton's method.
+
+    After a step d, what is left of such a system is its quadratic part at d. So nothing is ever
+    subtracted, and the method works on logs, and with `best` too.
+    """
+    nothing = jnp.full(g.size, -jnp.inf, rules.dtype)
+    start, used = nothing.at[g.rules.empty].set(0.0), g.nullable[g.left] & g.nullable[g.right]
+    if not used.any():
+        return start
+    head, left, right, weights = g.head[used], g.left[used], g.right[used], rules[used]
+    slope = Closure.of(np.tile(head, 2), np.concatenate([left, right]))
+
+    def improve(value: Array, rest: Array, _: Array) -> tuple[Array, Array, Array]:
+        edges = jnp.concatenate([weights + value[right], weights + value[left]])
+        step = slope.apply(slope.weights(edges, best)[:, None], rest[:, None], best)[:, 0]
+        rest = log_sums(weights + step[left] + step[right], head, g.size, best)
+        if best:
+            return jnp.maximum(value, step), rest, jnp.all(step <= value)
+        done = jnp.all(step <= value + jnp.log(jnp.finfo(value.dtype).eps))
+        new = logaddexp(value, step)
+        return jnp.where(new > 0, 0.0, new), rest, done
+
+    # Not a `while_loop`, through which no gradient passes.
+    def iterate(now: tuple, _: None) -> tuple[tuple, None]:
+        return lax.cond(unvmap_all(now[2]), lambda *x: x, improve, *now), None
+
+    first = nothing, start, jnp.zeros((), bool)
+    return lax.scan(jax.checkpoint(iterate), first, length=_MOST_ITERATIONS)[0][0]
