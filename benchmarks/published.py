@@ -2,15 +2,18 @@
 
     python benchmarks/published.py FOLDER
 
-The folder holds inputs and the outputs that their code gave, as .npz files. They are not part of
-this project: docs/coming-from.md names the code.
+The folder holds inputs and the outputs that their code gave, as .npz and .json files. They are not
+part of this project: docs/coming-from.md names the code.
 """
 
+import json
 import sys
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import jax
 import numpy as np
+from grammars import notation
 from harness import print_row
 
 import lmtheory as lt
@@ -125,6 +128,138 @@ def regression(data):
     figure("Sparse, risks after 1 to 5 pairs", found, "0.94, 0.85, 0.72, 0, 0")
 
 
+def grammars(small, layered, texts):
+    for name, own in small.items():
+        language = lt.grammar(notation(own), max_length=64)
+        words = [" ".join(text) for text in own["texts"]]
+        columns = [language.vocabulary.index(x) for x in (*own["terminals"], "<eos>")]
+        rows = np.exp(language.next_log_probs(words))[..., columns]
+        ours = np.concatenate([x[: len(y)] for x, y in zip(rows, own["next"], strict=True)])
+        gap(f"Grammars, {name}, next tokens", ours, np.concatenate(own["next"]))
+        whole = language.log_prob([f"{text} <eos>" for text in words])
+        gap(f"Grammars, {name}, sentences", whole, np.array(own["log_string"]))
+    for name in (x.removesuffix("_tokens") for x in texts if x.endswith("_tokens")):
+        language = lt.grammar(notation(layered[name.split("_")[0]]), max_length=1024)
+        tokens = texts[f"{name}_tokens"] - 1
+        rows = np.roll(np.exp(language.next_log_probs(tokens)), 1, axis=1)
+        gap(f"Grammars, {name}, next tokens", rows, texts[f"{name}_next"])
+        if f"{name}_log_prob" in texts:
+            whole = language.log_prob([*tokens, language.eos])
+            gap(f"Grammars, {name}, sentence", whole, texts[f"{name}_log_prob"])
+
+
+def hierarchy(data):
+    levels, size = data["rules"].shape[:2]
+    rules = {"S": [[f"0_{i}"] for i in range(size)]}
+    for level, i in np.ndindex(levels, size):
+        named = np.vectorize(lambda x, n=level + 1: f"{n}_{x}" if n < levels else x)
+        rules[f"{level}_{i}"] = named(data["rules"][level, i]).tolist()
+    language = lt.Language(lt.GrammarTasks(rules, vocab_size=size + 1, max_length=9), eos=size)
+    tokens = data[f"level{levels}"]
+    gap(
+        "Hierarchy, next tokens", np.exp(language.next_log_probs(tokens))[:, :-1, :-1], data["next"]
+    )
+    trees = lt.parse(language, tokens)
+    for level in range(levels):
+        ours = [[int(x[2:]) for x in y.ancestors(level + 1)[:: 8 >> level]] for y in trees]
+        gap(
+            f"Hierarchy, parsed symbols of level {level}",
+            ours,
+            data[f"level{level}"].reshape(16, -1),
+        )
+
+
+def signed(data):
+    for name in (x.removesuffix("_tokens") for x in data if x.endswith("_tokens")):
+        tables = (f"{name}_{x}" for x in ("initial", "matrices", "final"))
+        language = lt.Language(lt.SignedTasks(*(data[x][None] for x in tables if x in data)))
+        tokens = data[f"{name}_tokens"]
+        gap(f"Signed, {name}, laws", np.exp(language.next_log_probs(tokens)), data[f"{name}_next"])
+        beliefs = language.beliefs(tokens)[:, 1:, 0]
+        gap(f"Signed, {name}, beliefs", beliefs, data[f"{name}_states"][:, 1:])
+        if f"{name}_log_prob" in data:
+            gap(f"Signed, {name}, texts", language.log_prob(tokens), data[f"{name}_log_prob"])
+    gap("zoo.tom_quantum", lt.zoo.tom_quantum().tasks.edges[0], data["tom_quantum_matrices"])
+
+
+def factored(data):
+    for name in "independent", "chain", "noisy":
+        families = []
+        for i in range(5):
+            initial, edges, final = (
+                data[f"{name}_{x}{i}"] for x in ("initial", "matrices", "final")
+            )
+            families.append(lt.SignedTasks(np.tile(initial, (len(edges), 1)), edges, final))
+        language = lt.Language(lt.ProductTasks(*families, chained=name == "chain"))
+        tokens, noise = data[f"{name}_tokens"], data[f"{name}_noise"]
+        # Their noisy form blurs the law, and then reads the token as if it were clean.
+        laws = (1 - noise) * np.exp(language.next_log_probs(tokens)) + noise / 432
+        gap(f"Factored, {name}, laws", laws, data[f"{name}_next"])
+        beliefs = np.concatenate(
+            [language.beliefs(tokens, factor=i)[:, 1:, 0] for i in range(5)], 2
+        )
+        gap(f"Factored, {name}, beliefs", beliefs, data[f"{name}_states"][:, 1:])
+
+
+class Trigram:
+    """RegBench's baseline. It counts within the text, and keeps one count to back off with."""
+
+    def next_log_probs(self, tokens):
+        with np.errstate(divide="ignore"):
+            return np.log([list(self.laws(text)) for text in np.asarray(tokens).tolist()])
+
+    def laws(self, text):
+        counts, past = defaultdict(Counter), (None, None)
+        for token in [*text, 18]:
+            law = np.zeros(20)
+            for context in (), past[1:], past:
+                seen = np.array([counts[context][x] for x in range(20)])
+                rest = np.where(seen > 0, 0, law)
+                law = seen + rest / (rest.sum() or 1)
+                law = law / (law.sum() or 1)
+            yield law if law.any() else np.full(20, 1 / 20)
+            for context in ((), past[1:], past) if token < 18 else ():
+                counts[context][token] += 1
+            past = (past[1], token) if token < 18 else (None, None)
+
+
+def regbench(data):
+    items, stats = data["items"], data["stats_of_200"]
+    starts = [{str(x["initial"]): None} | x["transitions"] for x in items]
+    pool, edges, trigram = lt.zoo.regbench(starts), [], []
+    for task, item in enumerate(items):
+        states = np.asarray(pool.with_prior(np.eye(len(items))[task]).beliefs(item["text"]))
+        moves = np.asarray(pool.tasks.moves)[task, states[1:, task].argmax(axis=1)]
+        edges.append(np.sum(moves >= 0, axis=1)[: len(item["out_degree"])] - item["out_degree"])
+        laws = np.exp(Trigram().next_log_probs([pool.encode(item["text"])]))[0, 1:41, :18]
+        trigram.append(laws - np.array(item["trigram_first_40"])[:, 1:19])
+    gap("RegBench, the oracle's edges after each token", np.concatenate(edges), 0)
+    gap("RegBench, the trigram's first laws", trigram, 0)
+    pool = lt.zoo.regbench(1000)
+    sample = pool.sample(KEY, 400, 950)
+    lengths = np.sum(np.asarray(sample.tokens) >= 0, axis=1) - 1
+    figure(
+        "RegBench, mean length",
+        f"{lengths.mean():.0f} +- {lengths.std() / 20:.0f}",
+        f"{stats['mean_length']:.0f}",
+    )
+    table = lt.zoo.regbench_scores(pool, Trigram(), sample)
+    for name in "tv", "accuracy":
+        ours = np.average(table[name], weights=table["letters"])
+        figure(
+            f"RegBench, the trigram's {name}",
+            f"{ours:.3f}",
+            f"{stats[f'trigram_{name}_12_texts']:.3f} on 12 texts",
+        )
+    told = np.asarray(pool.next_log_probs(sample.tokens, task=sample.tasks))[:, :-1, :18]
+    choices = np.isfinite(told).sum(axis=2)[(sample.tokens >= 0) & (sample.tokens < 18)]
+    figure(
+        "RegBench, the oracle's loss",
+        f"{np.log(choices).mean():.3f}",
+        f"{stats['oracle_nats_12_texts']:.3f} on 12 texts",
+    )
+
+
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     print_row("What", "Ours, or the largest difference", "Theirs")
@@ -132,5 +267,14 @@ if __name__ == "__main__":
     change_points(np.load(folder / "change_points.npz"))
     markov_readers(np.load(folder / "markov_readers.npz"))
     regression(np.load(folder / "regression.npz"))
+    small, layered, automata = (
+        json.loads((folder / f"{name}.json").read_text())
+        for name in ("pcfg", "cfg3_rules", "regbench")
+    )
+    grammars(small, layered, np.load(folder / "cfg3.npz"))
+    hierarchy(np.load(folder / "rhm.npz"))
+    signed(np.load(folder / "signed.npz"))
+    factored(np.load(folder / "factored.npz"))
+    regbench(automata)
     tree_regret()
     processes()

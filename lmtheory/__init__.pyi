@@ -62,6 +62,8 @@ from ._tasks.generated import GeneratedTasks as GeneratedTasks
 from ._tasks.grammar.family import GrammarTasks as GrammarTasks
 from ._tasks.hmm import HMMTasks as HMMTasks
 from ._tasks.ngram import NGramTasks as NGramTasks
+from ._tasks.product import ProductTasks as ProductTasks
+from ._tasks.signed import SignedTasks as SignedTasks
 from ._tasks.switching import SwitchingTasks as SwitchingTasks
 from ._tasks.table import TableTasks as TableTasks
 from ._tasks.union import UnionTasks as UnionTasks

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import lmtheory as lt
+from lmtheory._tasks.automata import AutomatonTasks
 
 from . import oracles
 
@@ -166,6 +167,77 @@ def change_points(rng, inner):
     return changing(lt.ChangePointTasks, oracles.change_points, inner, hazards, prior)
 
 
+RULES = {
+    "S": [[0, "A"], ["S", "A"], ["A", 1, "S", 0], ["B"]],
+    "A": [[], ["B"], [0]],
+    "B": [[1], ["A", "B", 1], ["S"], []],
+}
+"""With left recursion, a unary cycle, empty rules and a long body."""
+
+
+def grammar(rng, zeros):
+    probs = np.zeros((TASKS, len(RULES), 4))
+    for i, bodies in enumerate(RULES.values()):
+        probs[:, i, : len(bodies)] = 0.4 * laws(rng, TASKS, len(bodies), zeros=zeros)
+    probs[..., 0] += 0.6  # So that every derivation ends.
+    return Case(
+        lambda probs: lt.GrammarTasks(RULES, probs, vocab_size=VOCAB, max_length=12),
+        (probs,),
+        lambda probs: oracles.grammar(RULES, probs, VOCAB),
+    )
+
+
+def signed(rng, zeros):
+    """An HMM in another basis, where its zeros come only from terms that cancel."""
+    basis = np.array([[[0.9, -0.7], [0.3, 1.1]]])
+    back = np.linalg.inv(basis)
+
+    def build(initial, edges):
+        final = back.sum(axis=2).repeat(TASKS, axis=0)
+        return lt.SignedTasks(initial @ basis[0], back[None] @ edges @ basis[None], final)
+
+    return edge_hmm(rng, zeros)._replace(build=build)
+
+
+def binary_edges(rng, tasks, zeros):
+    edges = laws(rng, tasks, 2, 4, zeros=zeros).reshape(tasks, 2, 2, 2).swapaxes(1, 2)
+    return laws(rng, tasks, 2, zeros=zeros), edges
+
+
+def product(rng, zeros):
+    return Case(
+        lambda p, *x: lt.ProductTasks(lt.NGramTasks(p, order=0), lt.EdgeHMMTasks(*x)),
+        (laws(rng, 1, 2, zeros=0), *binary_edges(rng, TASKS, zeros)),
+        lambda p, *x: oracles.product((lambda *_: p[0], 1, 2), (oracles.edge_hmm(*x), TASKS, 2)),
+    )
+
+
+def chain(rng, zeros):
+    def build(*x):
+        return lt.ProductTasks(lt.EdgeHMMTasks(*x[:2]), lt.EdgeHMMTasks(*x[2:]), chained=True)
+
+    return Case(
+        build, (*binary_edges(rng, TASKS, zeros), *binary_edges(rng, 2, zeros)), oracles.chain
+    )
+
+
+def recall(rng, zeros):
+    sizes = (2, 2), (1, 3), (3, 1)
+    return Case(
+        lambda: lt.UnionTasks(*(lt.zoo.recall(*x).tasks for x in sizes)),
+        (),
+        lambda: oracles.union(*((oracles.recall(*x), 1) for x in sizes)),
+    )
+
+
+def automata(rng, zeros):
+    moves = np.where(
+        laws(rng, TASKS, 3, 2, zeros=zeros) > 0, rng.integers(3, size=(TASKS, 3, 2)), -1
+    )
+    sizes = (1, 3), (1, 2)
+    return Case(lambda: AutomatonTasks(moves, *sizes), (), lambda: oracles.automata(moves, *sizes))
+
+
 FAMILIES = {
     "unigram": lambda rng, zeros: ngram(rng, 0, zeros),
     "trigram": lambda rng, zeros: ngram(rng, 2, zeros),
@@ -187,6 +259,12 @@ FAMILIES = {
     "union": union,
     "switching": lambda rng, zeros: switching(rng, ngram(rng, 1, zeros)),
     "change-point": lambda rng, zeros: change_points(rng, ngram(rng, 1, zeros)),
+    "grammar": grammar,
+    "signed": signed,
+    "product": product,
+    "chain": chain,
+    "recall": recall,
+    "automata": automata,
 }
 
 

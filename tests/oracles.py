@@ -74,6 +74,96 @@ def edge_hmm(initial, edges):
     return Paths(initial, edges, state_emits=False)
 
 
+def accepted(rules, probs, moves):
+    """The chance that a sentence takes an automaton from each state to each, by plain iteration.
+
+    `moves[token]` are the automaton's matrices, and may have batch axes after the first.
+    """
+    one = np.broadcast_to(np.eye(moves.shape[-1]), moves.shape[1:])
+    found = dict(enumerate(moves)) | dict.fromkeys(rules, 0 * one)
+    for _ in range(10_000):
+        old = dict(found)
+        for (head, bodies), row in zip(rules.items(), probs, strict=True):
+            terms = (functools.reduce(np.matmul, map(found.get, body), one) for body in bodies)
+            found[head] = sum(p * x for p, x in zip(row, terms, strict=False))
+        if all((found[x] <= old[x] * (1 + 1e-16)).all() for x in rules):
+            return found[next(iter(rules))]
+    raise AssertionError("The grammar is too near to losing mass.")
+
+
+def grammar(rules, probs, size):
+    """The last token ends a sentence. After it, or after an impossible one, a new one starts."""
+
+    @functools.cache
+    def within(task, text):
+        # For each token, an automaton that accepts the text, that token and then anything.
+        n, moves = len(text), np.zeros((size, size, len(text) + 2, len(text) + 2))
+        moves[list(text), :, range(n), range(1, n + 1)] = moves[:, :, -1, -1] = 1
+        moves[range(size), range(size), n, n + 1] = 1
+        found = accepted(rules, probs[task], moves)[:, 0]
+        weights = np.append(found[:-1, -1], found[-1, -2])
+        return weights / weights.sum()
+
+    def law(task, history):
+        text = ()
+        for token in history:
+            text = (*text, token) if token < size - 1 and within(task, text)[token] else ()
+        return within(task, text)
+
+    return law
+
+
+def product(*factors):
+    """Each is an oracle with its numbers of tasks and of tokens."""
+    each, tasks, sizes = zip(*factors, strict=True)
+
+    def law(task, history):
+        texts = np.unravel_index(np.array(history, int), sizes)
+        own = zip(each, np.unravel_index(task, tasks), texts, strict=True)
+        return functools.reduce(np.kron, (f(k, tuple(x.tolist())) for f, k, x in own))
+
+    return law
+
+
+def chain(initial, edges, led_initial, led_edges):
+    """Two HMMs as one on pairs of states. The first one's token picks the second's edges."""
+    joint = [[np.kron(a, b) for v, a in enumerate(own) for b in led_edges[v]] for own in edges]
+    return edge_hmm(np.array([np.kron(x, led_initial[0]) for x in initial]), np.array(joint))
+
+
+def recall(keys, values):
+    def law(_, history):
+        weights = np.zeros(keys + values)
+        for entries in itertools.product(range(keys, keys + values), repeat=keys):
+            pairs = zip(history[::2], history[1::2], strict=False)
+            if all(k < keys for k in history[::2]) and all(entries[k] == v for k, v in pairs):
+                weights[entries[history[-1]] if len(history) % 2 else slice(keys)] += 1
+        return weights / max(weights.sum(), 1)
+
+    return law
+
+
+def automata(moves, lengths, strings):
+    """The last two tokens part strings and end a text. A letter with no edge moves nothing."""
+    part = moves.shape[2]
+
+    def stops(number, bounds):
+        left = [n for n in range(bounds[0], bounds[1] + 1) if n >= number]
+        return left.count(number) / len(left) if left else 1.0
+
+    def law(task, history):
+        while part + 1 in history:
+            history = history[history.index(part + 1) + 1 :]
+        state, string = 0, list(itertools.takewhile(lambda x: x != part, history[::-1]))[::-1]
+        for letter in string:
+            state = state if moves[task, state, letter] < 0 else moves[task, state, letter]
+        edges, stop = moves[task, state] >= 0, stops(len(string), lengths)
+        end = stops(history.count(part) + 1, strings)
+        return np.array([*((1 - stop) * edges / edges.sum()), stop * (1 - end), stop * end])
+
+    return law
+
+
 def urn(balls):
     def law(task, history):
         counts = balls[task] + np.bincount(history, minlength=balls.shape[1])

@@ -40,6 +40,8 @@ OTHERS = {
 }
 HOLD_CODE = "own", "own-hooks", "forwarded", "rewritten", "generated"
 NAMES = [*FAMILIES, *OTHERS]
+WITH_LOGS = [name for name in NAMES if name not in ("signed", "recall", "automata")]
+"""Of the rest, one has zeros that come from cancelling, and two have no probabilities to move."""
 
 
 def language_of(name):
@@ -82,7 +84,7 @@ def test_every_operation_follows_one_law(name):
     lt.testing.check_tasks(moved(language_of(name).tasks))
 
 
-@everyday("name", NAMES, "trigram", "edge-hmm")
+@everyday("name", WITH_LOGS, "trigram", "edge-hmm")
 def test_the_law_keeps_its_zeros_and_is_saved(name, tmp_path):
     before = language_of(name)
     after, texts = moved(before), np.array(oracles.all_sequences(before.vocab_size, 4))
@@ -97,7 +99,7 @@ def test_the_law_keeps_its_zeros_and_is_saved(name, tmp_path):
         assert_close(loaded.prior, after.prior)
 
 
-@everyday("name", NAMES, "unigram")
+@everyday("name", [*WITH_LOGS, "signed"], "unigram")
 def test_the_gradient_is_that_of_the_normalised_law(name):
     language = moved(language_of(name))
     texts = np.array(oracles.all_sequences(language.vocab_size, 3))

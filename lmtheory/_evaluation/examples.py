@@ -33,7 +33,7 @@ def joined_examples(
     tasks: Int[Array, " num"],
     shape: tuple[int, int],
     steps: int,
-    delimiter: int,
+    delimiter: int | None,
     run: Execution,
 ) -> tuple[Int[Array, "num example length"], Float[Array, "num example vocab"]]:
     """One document for each task, with the law of each answer given all up to its query.
@@ -61,7 +61,8 @@ def joined_examples(
             law = jnp.full(family.vocab_size, jnp.nan, float_dtype())
             law = answer_law(writer, state, task, steps) if can_list(family, steps) else law
             state, response = lax.scan(write, state, keys[asked:])
-            return after(state, jnp.int32(delimiter)), (jnp.append(query, response), law)
+            state = state if delimiter is None else after(state, jnp.int32(delimiter))
+            return state, (jnp.append(query, response), law)
 
         return lax.scan(example, writer.initial_state(), random.split(key, examples))[1]
 

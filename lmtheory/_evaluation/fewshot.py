@@ -65,7 +65,7 @@ class PromptSet(eqx.Module):
     answer_log_probs: Float[Array, "num vocab"]
     """log q(answer | the prompt, its task). Examples that start afresh leave only the query. It is
     NaN in a prompt that is one document, if its steps are too many to list."""
-    delimiter: int = eqx.field(static=True)
+    delimiter: int | None = eqx.field(static=True)
     _document: _Document | None = None
     _source: Any = eqx.field(static=True, default=None)
     """What tells the tasks that wrote these prompts from those of another language."""
@@ -122,9 +122,9 @@ class PromptSet(eqx.Module):
         prompts = self if demonstrations is None else self.first(demonstrations)
         num, shown, length = prompts.demonstrations.shape
         xp = namespace(prompts.demonstrations, prompts.queries)
-        widths = (0, 0), (0, 0), (0, 1)
-        joined = xp.pad(xp.asarray(prompts.demonstrations), widths, constant_values=self.delimiter)
-        return xp.concatenate([joined.reshape(num, shown * (length + 1)), prompts.queries], axis=1)
+        gap, examples = int(self.delimiter is not None), xp.asarray(prompts.demonstrations)
+        joined = xp.pad(examples, ((0, 0), (0, 0), (0, gap)), constant_values=self.delimiter or 0)
+        return xp.concatenate([joined.reshape(num, shown * (length + gap)), prompts.queries], 1)
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TypeError("Pass prompts.tokens(), which joins a PromptSet into token ids.")
@@ -171,7 +171,7 @@ def sample_prompts(
     afresh. Elsewhere a demonstration can teach more than the task, so each prompt is one document.
 
     Args:
-        language: A language with a delimiter.
+        language: A language with a delimiter, or one such as `recall` whose examples need none.
         key: A JAX random key.
         num: The number of prompts.
         demonstrations: The number of demonstrations in each.
@@ -194,10 +194,10 @@ def sample_prompts(
         ```
     """
     require(language, Language, "language")
-    if language.delimiter is None or language.eos is not None:
-        raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
     family, key = lawful(language.tasks), as_key(key)
     structure, run = family.text_structure(), language.execution
+    if (language.delimiter is None and not structure.adjoins) or language.eos is not None:
+        raise ValueError("Few-shot prompts need a language with a delimiter and without eos.")
     length = _example_length(structure, length)
     shown = _query_length(tasks_behind(family, key, 1) or family, length, query_length)
     if (steps := length - 1 - shown) < 0:
@@ -218,7 +218,8 @@ def sample_prompts(
 
     key, ids, examples = _start(language, key, num, demonstrations, length, tasks)
     check_size((num, examples, language.vocab_size), "The answers' laws", "Draw them in parts.")
-    require_length(family, total := examples * (length + 1) - 1)
+    total = examples * length + (examples - 1) * (language.delimiter is not None)
+    require_length(family, total)
     if total > (structure.max_length or total):
         raise ValueError(f"A prompt with its answer has {total} tokens, and documents end sooner.")
     tokens, laws = joined_examples(
@@ -253,7 +254,7 @@ def _afresh(
         laws, chains, decides = long_answers(family, key, queries, ids, steps, run)
         answers = jnp.where(decides, chains[:, -1], best_answers(laws))
         right = _Right(answers, chains if with_chains else None)
-    delimiter = cast(int, language.delimiter)
+    delimiter = language.delimiter
     return PromptSet(examples, queries, ids, laws, delimiter, None, _source_of(language), right)
 
 
@@ -291,7 +292,7 @@ def _from_documents(
     laws: Float[Array, "num example vocab"],
     tasks: Int[Array, " num"],
     query_length: int,
-    delimiter: int,
+    delimiter: int | None,
 ) -> PromptSet:
     queries, responses = jnp.split(tokens[:, -1], [query_length], axis=1)
     document = _Document(responses, laws[:, :-1])

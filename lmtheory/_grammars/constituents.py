@@ -14,7 +14,7 @@ from .._reader.errors import no_marking
 from .._tasks.grammar import chart
 from .._tasks.grammar.family import GrammarTasks, in_lanes
 from .._tasks.grammar.plan import planned
-from .._tasks.grammar.tables import Tables, corners_of, tables_of
+from .._tasks.grammar.tables import Tables, corner_weights, tables_of
 from .._text.batch import Batch
 from .._text.tokens import repeat_last_row
 from .._text.vocabulary import Text
@@ -69,13 +69,14 @@ def _counts(
         columns = chart.inside(plan, tables, None, tokens)
 
         def log_weights(rules: Array) -> Array:
-            corners = jax.vmap(lambda *x: corners_of(plan, *x), 1, 1)(rules, tables.empty)
+            edges = jax.vmap(lambda *x: corner_weights(plan, *x), 1)(rules, tables.empty)
+            corners = jax.vmap(plan.corners.weights, out_axes=1)(edges)
             own = tables._replace(rules=rules, corners=corners)
             rows = chart.predict(plan, own, chart.opening(plan, own), columns, tokens)[1]
             return jnp.take_along_axis(rows[:-1], tokens[:, None], axis=1, mode="clip")[:, 0]
 
         def of_symbol(symbol: Array) -> Array:
-            change = (plan.grammar.head.astype("int32") == symbol).astype(tables.rules.dtype)
+            change = (plan.grammar.head == symbol).astype(tables.rules.dtype)
             change = jnp.broadcast_to(change[:, None], tables.rules.shape)
             return jax.jvp(log_weights, (tables.rules,), (change,))[1]
 

@@ -32,8 +32,13 @@ _PIECE = re.compile(
     re.VERBOSE,
 )
 # The second form is the first line of a grammar that NLTK has printed.
-_START = re.compile(r"%\s*start\s+(\S+)\s*(?:#.*)?|Grammar with \d+ productions \(start state = (\S+)\)")  # fmt: skip
-_NUMBER = re.compile(r"\d{1,40}\s*/\s*\d{1,40}|(?:\d{1,40}\.?\d{0,99}|\.\d{1,99})(?:[eE][-+]?\d{1,3})?")  # fmt: skip
+_START = re.compile(
+    r"%\s*start\s+(\S+)\s*(?:#.*)?"
+    r"|Grammar with \d+ productions \(start state = (\S+)\)"
+)
+_NUMBER = re.compile(
+    r"\d{1,40}\s*/\s*\d{1,40}|(?:\d{1,40}\.?\d{0,99}|\.\d{1,99})(?:[eE][-+]?\d{1,3})?"
+)
 _EMPTY = "ε", "ϵ"
 
 
@@ -101,8 +106,11 @@ def _statements(text: str) -> Iterator[list[_Piece]]:
                 yield pieces
                 pieces = []
         elif pieces and pieces[-1].kind == new[0].kind == "bar":
-            raise NotationError(number, "It is unclear whether an empty body stands between this "
-                                "| and the one before it. Write '' for one, or drop a |.")  # fmt: skip
+            raise NotationError(
+                number,
+                "It is unclear whether an empty body stands between this "
+                "| and the one before it. Write '' for one, or drop a |.",
+            )
         goes_on = new[-1].kind == "more"
         pieces += new[:-1] if goes_on else new
     if pieces:

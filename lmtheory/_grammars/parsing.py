@@ -52,7 +52,9 @@ def parse(language: Language, tokens: Text) -> Any:
             with no_marking():
                 language.posterior(ids)  # It names the token at fault, if there is one.
             where = f"Text {', '.join(map(str, index))}" if index else "The text"
-            raise ImpossibleEvidence(f"{where} is not one whole sentence, so it has no tree.", index)
+            raise ImpossibleEvidence(
+                f"{where} is not one whole sentence, so it has no tree.", index
+            )
     return trees.tolist()
 
 
@@ -80,7 +82,7 @@ def whole_plan(tasks: GrammarTasks, length: int) -> Plan:
 
 
 @compiled
-def _charts(tasks: GrammarTasks, room: int, execution: Execution, tokens: Array) -> tuple:
+def _charts(tasks: GrammarTasks, room: int, execution: Execution, tokens: Any) -> tuple:
     plan = planned(tasks.numbered, room, opened=False)
     tables = jax.vmap(lambda x: tables_of(plan, x, best=True))(lawful(tasks).log_probs)
 

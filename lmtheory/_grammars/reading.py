@@ -131,7 +131,7 @@ def _source(text: Any, index: int, total: int) -> tuple[str, str, str | None]:
     if isinstance(text, str) and (not text.strip() or re.search(r"->|[→⟶|\n]|::=|'.*'", text)):
         return "the grammar" if total == 1 else f"grammar {index}", text, None
     path = Path(text).expanduser()
-    if isinstance(text, str) and not os.path.exists(path):
+    if isinstance(text, str) and (len(path.name) > 255 or not path.exists()):
         raise FileNotFoundError(f"{quote(text)} is no file, and no grammar, as it has no ->.")
     with path.open("rb") as file:
         return str(path), read_text(file, str(path), MAX_BYTES), path.stem

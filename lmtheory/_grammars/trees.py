@@ -100,9 +100,14 @@ def sample_trees(
         ```
     """
     tasks, num, length = grammars_of(language), count(num, "num"), count(length, "length")
-    check_size((num, length), "The trees", "Draw them in parts, each with its own key.", _MOST_TOKENS)
+    check_size(
+        (num, length), "The trees", "Draw them in parts, each with its own key.", _MOST_TOKENS
+    )
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-    probs, prior = as_known_table(tasks.probs, "The grammar"), as_known_table(language.prior, "prior")
+    probs, prior = (
+        as_known_table(tasks.probs, "The grammar"),
+        as_known_table(language.prior, "prior"),
+    )
     authors = rng.choice(len(prior), num, p=prior / prior.sum()).astype(np.int32)
     tokens, trees = np.full((num, length), PAD, np.int32), []
     most, first, bodies = min(length, tasks.max_length), tasks.vocab_size, tasks.numbered.bodies

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._arguments.module import Module
 from .._execution.options import Execution
+from .._numerics.logspace import float_dtype
 from .laws import AbstractLaw
 from .solver import Solver
 from .steps import State, Steps
@@ -106,8 +107,19 @@ class AbstractProcess(Module):
         """
         raise TypeError(f"{type(self).__name__} has no hidden states, so it has no beliefs.")
 
+    def belief_vectors(self, state: State) -> Float[Array, "task hidden"]:
+        """What a reader's `beliefs` are made of. Override it if they may be negative, with no log.
+
+        Args:
+            state: The state of every task.
+
+        Returns:
+            A vector for each task. By default it is the law that `log_beliefs` gives.
+        """
+        return jnp.exp(self.log_beliefs(state).astype(float_dtype()))
+
     def has_hidden_states(self) -> bool:
-        """Whether `log_beliefs` gives any. There is no need to override this.
+        """Whether `belief_vectors` gives any. There is no need to override this.
 
         Returns:
             False if it raises `TypeError`.
@@ -236,7 +248,17 @@ def map_blocks(process: Any, function: Callable[[Any], Any]) -> Any:
 def count_beliefs(process: AbstractProcess) -> int:
     """The pairs of a task and a hidden state. Without hidden states it raises `TypeError`."""
     process = process.sized_for(1)
-    return jax.eval_shape(lambda: process.log_beliefs(process.initial_state())).size
+    return jax.eval_shape(lambda: process.belief_vectors(process.initial_state())).size
+
+
+def has_log_beliefs(process: AbstractProcess) -> bool:
+    """Whether it has hidden states, and its beliefs are laws over them."""
+    process = process.sized_for(1)
+    try:
+        jax.eval_shape(lambda: process.log_beliefs(process.initial_state()))
+    except TypeError:
+        return False
+    return True
 
 
 def require_same_layout(before: State, after: State, method: str) -> None:

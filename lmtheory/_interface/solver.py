@@ -55,8 +55,8 @@ class Solver:
 
         def observe(sums: RunningSum, states: State, _: Any) -> Solution | None:
             if want == "beliefs":
-                log_beliefs = jax.vmap(self.process.log_beliefs, axis_size=len(steps.y))(states)
-                return Solution(sums, hidden=jnp.exp(log_beliefs.astype(float_dtype())))
+                beliefs = jax.vmap(self.process.belief_vectors, axis_size=len(steps.y))(states)
+                return Solution(sums, hidden=beliefs.astype(float_dtype()))
             return Solution(sums) if want == "trajectory" else None
 
         sums, states, rows = self.along(steps, observe, start=request.start)

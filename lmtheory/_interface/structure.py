@@ -18,7 +18,8 @@ class TextStructure:
     kinds: int = 1
     """How many delimiters there are. Their ids count up from `delimiter`, and they act alike."""
     every: int | None = None
-    """The number of tokens in an example. If there is none, the delimiter falls by chance."""
+    """The number of tokens in an example. If there is none, the delimiter falls by chance. With no
+    delimiter, each example follows straight after the last."""
     reserved: bool = False
     """Whether the delimiters are the last ids, and are never tokens within an example."""
     resets: bool = False
@@ -36,6 +37,11 @@ class TextStructure:
     def by_chance(self) -> bool:
         """Whether the delimiter can fall at any position."""
         return self.delimiter is not None and self.every is None
+
+    @property
+    def adjoins(self) -> bool:
+        """Whether the text is examples with nothing between them."""
+        return self.delimiter is None and self.every is not None
 
     def is_delimiter(self, tokens: Any) -> Any:
         """Which of these ids, in a NumPy or JAX array, are delimiters.

@@ -15,7 +15,7 @@ from .tasks import AbstractTasks
 
 _LAW = {
     *("num_tasks", "vocab_size", "text_structure", "initial_state", "advance", "next_log_probs"),
-    *("token_log_probs", "log_likelihoods", "log_beliefs", "hidden_moves"),
+    *("token_log_probs", "log_likelihoods", "log_beliefs", "belief_vectors", "hidden_moves"),
 }
 
 
@@ -72,6 +72,12 @@ class AbstractWrappedTasks(AbstractTasks):
                 "with those emissions. Or give the wrapper its own advance and log_beliefs."
             )
         return self.tasks.log_beliefs(state)
+
+    def belief_vectors(self, state: State) -> Float[Array, "task hidden"]:
+        own, base = type(self), AbstractWrappedTasks
+        if (own.next_log_probs, own.log_beliefs) == (base.next_log_probs, base.log_beliefs):
+            return self.tasks.belief_vectors(state)
+        return super().belief_vectors(state)
 
     def token_log_probs(self, state: State, token: Int[Array, ""]) -> Float[Array, " task"]:
         return self._delegate.token_log_probs(state, token)

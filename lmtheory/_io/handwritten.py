@@ -2,30 +2,30 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .._arguments.limits import check_power, check_size
+from .._arguments.limits import check_size
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._tasks.change_point import ChangePointTasks
 from .._tasks.context_tree import ContextTreeTasks
 from .._tasks.delimited import Delimited
 from .._tasks.dirichlet import DirichletTasks
-from .._tasks.edge_hmm import EdgeHMMTasks
-from .._tasks.hmm import HMMTasks
-from .._tasks.ngram import NGramTasks
+from .._tasks.product import ProductTasks
+from .._tasks.recall import RecallTasks
 from .._tasks.switching import SwitchingTasks
-from .._tasks.table import TableTasks
 from .._tasks.union import UnionTasks
 from .._text.characters import is_character
 from .._text.documents import check_keys, number, read_document, whole_number
 from .._text.names import as_names, canonical, find, quote
 from .._text.vocabulary import Vocabulary
-from .named_tables import MAX_ENTRIES, Axes, read_table
+from .named_tables import MAX_ENTRIES
+from .simple_families import REMEDY, listed, simple_family
 
 _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
     "ngram": (["order"], ["transitions"], ["initial"]),
@@ -37,11 +37,20 @@ _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
     "switching": (["inner"], ["rate"], []),
     "change-point": (["inner"], ["hazards"], []),
     "union": (["parts"], [], []),
+    "grammar": (["max_length"], ["rules"], []),
+    "signed": (["states"], ["initial", "edges"], ["final"]),
+    "product": (["factors"], [], []),
+    "automata": (["lengths", "strings"], ["moves"], []),
+    "recall": (["keys"], [], []),
 }
-_OPTIONAL_KEYS = {"dirichlet": ["max_length"], "change-point": ["max_length"]}
+_OPTIONAL_KEYS = {
+    "dirichlet": ["max_length"],
+    "change-point": ["max_length"],
+    "product": ["chained"],
+}
 _OWN_KEYS = ["tasks", "order", "states", "depth", "max_length", "inner", "parts"]
+_OWN_KEYS += ["factors", "chained", "lengths", "strings", "keys"]
 _MOST_FAMILIES = 64
-_REMEDY = "Build it in Python and use lt.save."
 
 
 def read_language(path: Path) -> Language:
@@ -50,11 +59,14 @@ def read_language(path: Path) -> Language:
 
 def _language(spec: Any) -> Language:
     common = ["vocabulary", "unit", "delimiter", "eos", "delimited"]
-    check_keys(spec, "", ["family", *common, *_OWN_KEYS], required=["family", "vocabulary"])
+    check_keys(spec, "", ["family", *common, *_OWN_KEYS], required=["family"])
+    if "factors" in spec and "vocabulary" not in spec:
+        spec = spec | {"vocabulary": _joined([_words(x, i) for i, x in enumerate(_factors(spec))])}
+    check_keys(spec, "", spec, required=["vocabulary"])
     for key in ("delimiter", "eos"):
         if not isinstance(spec.get(key, ""), str):
             raise ValueError(f"{key} must be the name of a token, in quotes.")
-    words = Vocabulary.of(_listed(spec, "vocabulary"), spec.get("unit"))
+    words = Vocabulary.of(listed(spec, "vocabulary"), spec.get("unit"))
     delimiter = spec.get("delimiter")
     own = {key: value for key, value in spec.items() if key not in common}
     tasks, named = _nested(own, words, spec.get("eos"), itertools.count(1))
@@ -75,9 +87,11 @@ def _nested(
 ) -> tuple[AbstractTasks, dict[str, Any]]:
     """A family, which may hold others, and the entry of each of its tasks by name."""
 
-    def inside(node: Any, key: str) -> tuple[AbstractTasks, dict[str, Any]]:
+    def inside(
+        node: Any, key: str, words: tuple[str, ...] = words, eos: str | None = eos
+    ) -> tuple[AbstractTasks, dict[str, Any]]:
         if next(seen) >= _MOST_FAMILIES:
-            raise ValueError(f"A file may hold {_MOST_FAMILIES} families. {_REMEDY}")
+            raise ValueError(f"A file may hold {_MOST_FAMILIES} families. {REMEDY}")
         check_keys(node, key, ["family", *_OWN_KEYS], required=["family"])
         try:
             return _nested(node, words, eos, seen)
@@ -87,7 +101,7 @@ def _nested(
     families = list(_FAMILY_KEYS)
     family = families[find(str(spec["family"]).strip().lower(), families, "family")]
     own, required, optional = _FAMILY_KEYS[family]
-    own = own if family == "union" else ["tasks", *own]
+    own = own if family in ("union", "product", "recall") else ["tasks", *own]
     for key in sorted(set(spec) - {"family", *own, *_OPTIONAL_KEYS.get(family, [])}):
         raise ValueError(f"The key {key!r} does not belong to the family {family!r}.")
     check_keys(spec, "", spec, required=own)
@@ -97,6 +111,12 @@ def _nested(
         parts = [inside(part, f"parts[{i}]") for i, part in enumerate(spec["parts"])]
         as_names([name for _, named in parts for name in named], "The parts' tasks", spaces=True)
         return UnionTasks(*(x for x, _ in parts)), {k: x for _, y in parts for k, x in y.items()}
+    if family == "product":
+        return _product(spec, len(words), inside)
+    if family == "recall":
+        if not 0 < (keys := whole_number(spec["keys"], "keys")) < len(words):
+            raise ValueError("keys is how many of the first tokens are keys. The rest are values.")
+        return RecallTasks(keys, len(words) - keys), {"recall": {}}
     if not isinstance(named := spec["tasks"], dict) or not named:
         raise ValueError("tasks must be a table with one entry for each task: [tasks.NAME].")
     for name, task in named.items():
@@ -114,13 +134,59 @@ def _nested(
         options = {"max_length": longest, "alpha": alpha, "split": each("split", default=0.5)}
         return ContextTreeTasks(len(words), depth, **options), named
     if "inner" not in spec:
-        return _family(family, spec, words, eos), named
+        return simple_family(family, spec, words, eos), named
     inner, entries = inside(spec["inner"], "inner")
     if family == "switching":
         return SwitchingTasks(inner, each("rate"), _prior(entries)), named
-    check_size((len(named), longest or 0), "The hazards", _REMEDY, MAX_ENTRIES)
+    check_size((len(named), longest or 0), "The hazards", REMEDY, MAX_ENTRIES)
     hazards = each("hazards", functools.partial(_hazards, longest))
     return ChangePointTasks(inner, hazards, _prior(entries)), named
+
+
+def _product(spec: dict[str, Any], size: int, inside: Callable) -> tuple[AbstractTasks, dict]:
+    if not isinstance(chained := spec.get("chained", False), bool):
+        raise ValueError("chained must be true or false.")
+    families, entries, before = [], [], ()
+    for i, node in enumerate(_factors(spec)):
+        words, key = _words(node, i), f"factors[{i}]"
+        own = {name: x for name, x in node.items() if name not in ("vocabulary", "eos")}
+        family, named = inside(own, key, words, node.get("eos"))
+        if chained and i:
+            if sorted(names := list(map(canonical, named))) != sorted(before):
+                raise ValueError(
+                    f"In a chain, {key} needs the tasks {', '.join(map(quote, before))}."
+                )
+            family = family.subfamily(np.array([names.index(x) for x in before])) or family
+        else:
+            entries.append(named)
+        families.append(family)
+        before = words
+    tasks = ProductTasks(*families, chained=chained)
+    if tasks.vocab_size != size:
+        raise ValueError(f"The factors make {tasks.vocab_size} tokens, and vocabulary has {size}.")
+    priors = [_prior(x) or [1 / len(x)] * len(x) for x in entries]
+    joint = ({"prior": math.prod(x)} for x in itertools.product(*priors))
+    given = any(map(_prior, entries))
+    return tasks, {k: x if given else {} for k, x in zip(_joined(entries), joint, strict=True)}
+
+
+def _factors(spec: dict[str, Any]) -> list[Any]:
+    if not isinstance(spec["factors"], list) or not spec["factors"]:
+        raise ValueError("factors must be a list of families, each under its own [[factors]].")
+    return spec["factors"]
+
+
+def _words(factor: Any, index: int) -> Vocabulary:
+    key = f"factors[{index}]"
+    check_keys(factor, key, ["family", "vocabulary", "eos", *_OWN_KEYS], required=["vocabulary"])
+    return Vocabulary.of(listed(factor, "vocabulary"), "words")
+
+
+def _joined(names: list[Any]) -> list[str]:
+    """A name for each choice of one name from each."""
+    check_size(tuple(map(len, names)), "The product", REMEDY, 2**18)
+    joined = [",".join(x) for x in itertools.product(*names)]
+    return list(as_names(joined, "The product of the factors' names", spaces=True))
 
 
 def _hazards(longest: int | None, node: Any, key: str) -> list[float]:
@@ -162,56 +228,6 @@ def _tokens(names: list[str], key: str, words: Vocabulary) -> tuple[str, ...]:
     for name in (name for name in names if not is_character(name)):
         raise ValueError(f"{key} holds {quote(name)}, which is not one character.")
     return Vocabulary.of(names, words.unit)
-
-
-def _listed(spec: dict[str, Any], key: str) -> list[Any]:
-    if not isinstance(spec[key], list) or not spec[key]:
-        raise ValueError(f'{key} must be a list of names in quotes, such as ["a", "b"].')
-    return spec[key]
-
-
-def _family(
-    family: str, spec: dict[str, Any], words: tuple[str, ...], eos: str | None
-) -> AbstractTasks:
-    tasks = spec["tasks"]
-    end = canonical(eos) if eos is not None and family in ("ngram", "table") else None
-
-    def stack(key: str, axes: Axes, outcome_axes: int = 1, level: int | None = None) -> np.ndarray:
-        """Each task's table under `key`, or at that `level` of a list of them."""
-        place, shape = key if level is None else f"{key}[{level}]", tuple(map(len, axes))
-        check_size((len(tasks), *shape), f"The tasks' {place}", _REMEDY, MAX_ENTRIES)
-        tables = np.full((len(tasks), *shape), 1 / np.prod(shape))
-        for table, (name, task) in zip(tables, tasks.items(), strict=True):
-            node = task.get(key) if level is None else task[key][level]
-            if node is not None or (family, key) != ("ngram", "initial"):  # That may stay uniform.
-                table[:] = read_table(node, f"tasks.{name}.{place}", axes, outcome_axes, end)
-        return tables
-
-    def words_on(axes: int) -> Axes:
-        # One token counts as two, so that the number of axes is bounded as well.
-        check_power(max(len(words), 2), axes, "entries in one table", _REMEDY, MAX_ENTRIES)
-        return [words] * axes
-
-    if family == "ngram":
-        order = whole_number(spec["order"], "order")
-        transitions = stack("transitions", words_on(order + 1))
-        if order == 0 and any("initial" in task for task in tasks.values()):
-            raise ValueError("initial is the law of the first `order` tokens, and order is 0.")
-        initial = stack("initial", words_on(order), order) if order else None
-        return NGramTasks(transitions, initial, order=order)
-    if family == "table":
-        sizes = {len(t["tables"]) if isinstance(t["tables"], list) else 0 for t in tasks.values()}
-        if len(sizes) > 1 or 0 in sizes:
-            raise ValueError("Each task's tables must be a list, of the same length for all tasks.")
-        axes = words_on(sizes.pop())
-        return TableTasks([stack("tables", axes[: n + 1], level=n) for n in range(len(axes))])
-    states = as_names(_listed(spec, "states"), "states", spaces=False)
-    initial = stack("initial", [states])
-    if family == "hmm":
-        return HMMTasks(
-            initial, stack("transitions", [states] * 2), stack("emissions", [states, words])
-        )
-    return EdgeHMMTasks(initial, stack("edges", [states, words, states], 2).swapaxes(1, 2))
 
 
 def _prior(tasks: dict[str, Any]) -> list[float] | None:

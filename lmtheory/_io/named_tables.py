@@ -20,7 +20,10 @@ Axes = Sequence[Sequence[str]]
 def read_table(
     node: Any, key: str, axes: Axes, outcome_axes: int = 1, end: str | None = None
 ) -> np.ndarray:
-    """A checked table with one axis for each list of names. Rows after `end` may be left out."""
+    """A checked table with one axis for each list of names. Rows after `end` may be left out.
+
+    With no outcome axes it holds any numbers, and not laws.
+    """
     shape = tuple(len(names) for names in axes)
     check_size(shape, key, "Build it in Python and use lt.save.", MAX_ENTRIES)
     table, given = np.zeros(shape), np.zeros(shape, bool)
@@ -45,6 +48,8 @@ def read_table(
             )
 
     fill((), node, key)
+    if not outcome_axes:
+        return table
     # No token follows the end, so any law will do for the rows that were left out there.
     for axis, known in enumerate(ids[: len(ids) - outcome_axes]):
         if end in known:

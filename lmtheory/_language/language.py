@@ -53,6 +53,7 @@ from .._text.tokens import (
 from .._text.vocabulary import Text, Vocabulary
 from . import naming, responses, sampling
 from .core import TextCore, next_log_probs, told_log_probs
+from .factors import showing
 from .sampling import Sample, StateSample
 from .stream import Stream
 
@@ -288,18 +289,23 @@ class Language(AbstractBayes):
         return rows
 
     def beliefs(
-        self, tokens: Text, *, throw: bool = True
+        self, tokens: Text, *, factor: int | None = None, throw: bool = True
     ) -> Float[Array, "*batch time+1 task state"]:
         """What the reader believes of the task and its hidden state, after each token.
 
         Args:
             tokens: Texts, in any form that `encode` takes.
+            factor: In a language of `ProductTasks`, the one factor whose own tasks and states are
+                wanted. The joint state is then never formed.
             throw: Whether an impossible text is an error, or gives NaN.
 
         Returns:
             Row t is q(task, the state behind token t | the first t tokens), counting from 1. Row 0
             is the start law, and so is each task's part of the row after a delimiter.
         """
+        if factor is not None:
+            tasks, of_own_tasks = showing(self._tasks, factor)
+            return of_own_tasks(replaced(self, _tasks=tasks).beliefs(tokens, throw=throw))
         return self._per_position(operations.beliefs, tokens, count_beliefs(self._tasks), throw)
 
     def smoothed_beliefs(

@@ -71,7 +71,7 @@ def _in_layout(name: str, language: Language | None, time: int) -> Bool[np.ndarr
     if not lengths:
         raise ValueError(f"These tasks do not agree on where their {name} stand. {instead}")
     first = lengths[0] if name == "responses" else structure.every - lengths[-1]
-    place = np.arange(time) % (structure.every + 1)
+    place = np.arange(time) % (structure.every + (not structure.adjoins))
     return (first <= place) & (place < structure.every)
 
 

@@ -198,15 +198,17 @@ def join(
     prompt: Prompt, tasks: AbstractTasks, vocabulary: Vocabulary, delimiter: int | None
 ) -> Int[np.ndarray, " time"]:
     """`x1 y1 ; ... ; xm ym ; query`, as in Section 6 of Jiao et al. (2026)."""
-    pieces, ends = [], encode_delimiters(prompt, tasks.text_structure(), vocabulary, delimiter)
+    structure, pieces = tasks.text_structure(), []
+    adjoins = structure.adjoins and delimiter is None and not prompt.delimiters
+    ends = [] if adjoins else encode_delimiters(prompt, structure, vocabulary, delimiter)
     for index, parts in enumerate(encode_demonstrations(prompt, vocabulary)):
         shown = tuple(j for j, step in enumerate(parts[1:]) if step is not None)
-        if len(shown) < len(parts) - 1 and shown != tasks.text_structure().shown_steps:
+        if len(shown) < len(parts) - 1 and shown != structure.shown_steps:
             raise ValueError(
                 f"Demonstration {index} hides a step that this language shows. "
                 "lt.paths.World sums hidden steps out."
             )
         pieces += [part for part in parts if part is not None]
-        pieces.append(np.array([ends[index]], np.int32))
+        pieces.append(np.array(ends[index : index + 1], np.int32))
     pieces.append(vocabulary.encode_part(prompt.query))
     return np.asarray(as_tokens(np.concatenate(pieces), len(vocabulary)))

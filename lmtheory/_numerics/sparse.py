@@ -18,6 +18,11 @@ from .logspace import logaddexp
 Ids: TypeAlias = Int[np.ndarray, " _"]
 
 
+def picked(x: Array, *ids: Ids) -> Array:
+    """`x[ids]`. JAX remembers int64 ids in one precision, and then fails on them in the other."""
+    return take(x, *(own.astype(np.int32) for own in ids))
+
+
 def log_sums(
     terms: Float[Array, " term *rest"], groups: Ids, size: int, best: bool = False
 ) -> Float[Array, " group *rest"]:
@@ -29,7 +34,7 @@ def log_sums(
     if best:
         return top
     top = jnp.where(jnp.isneginf(top), 0.0, top)
-    scaled = jnp.exp(terms - take(top, groups))
+    scaled = jnp.exp(terms - picked(top, groups))
     return top + fast_log(jax.ops.segment_sum(scaled, groups, size, mode="promise_in_bounds"))
 
 
@@ -62,8 +67,14 @@ class Sparse(NamedTuple):
         self, weights: Float[Array, "weight lane"], x: Array, size: int, best: bool = False
     ) -> Array:
         """The `size` rows of the product with `x`, which is `[column, ..., lane]`."""
-        own = jnp.expand_dims(take(weights, self.entries), range(1, x.ndim - 1))
-        return log_sums(own + take(x, self.columns), self.rows, size, best)
+        own = jnp.expand_dims(picked(weights, self.entries), range(1, x.ndim - 1))
+        return log_sums(own + picked(x, self.columns), self.rows, size, best)
+
+    def among(self, nodes: Ids) -> "Sparse":
+        """The part on these sorted rows and columns, which are numbered anew."""
+        kept = np.isin(self.rows, nodes) & np.isin(self.columns, nodes)
+        rows, columns = (np.searchsorted(nodes, x[kept]) for x in (self.rows, self.columns))
+        return Sparse(rows, columns, self.entries[kept])
 
 
 class Closure(NamedTuple):
@@ -83,9 +94,7 @@ class Closure(NamedTuple):
     def of(cls, rows: Ids, columns: Ids) -> "Closure":
         inner, ids = np.intersect1d(rows, columns), np.arange(len(rows))
         onto, off = np.isin(rows, inner), np.isin(columns, inner)
-        edges = Sparse(
-            *(np.searchsorted(inner, x[onto & off]) for x in (rows, columns)), ids[onto & off]
-        )
+        edges = Sparse(rows, columns, ids).among(inner)
         joined = np.eye(len(inner), dtype=bool)
         joined[edges.rows, edges.columns] = True
         for k in range(len(inner)):
@@ -109,8 +118,8 @@ class Closure(NamedTuple):
         size, found = self.inner, edges[:0]
         if size:
             places = self.edges.rows * size + self.edges.columns
-            matrix = log_sums(take(edges, self.edges.entries), places, size**2, best)
-            found = take(star(matrix.reshape(size, size), best), *self.paths)
+            matrix = log_sums(picked(edges, self.edges.entries), places, size**2, best)
+            found = picked(star(matrix.reshape(size, size), best), *self.paths)
         return jnp.concatenate([edges, found, jnp.zeros(1, edges.dtype)])
 
     def apply(self, weights: Float[Array, "weight lane"], x: Array, best: bool = False) -> Array:
@@ -119,15 +128,11 @@ class Closure(NamedTuple):
             changed, rows = np.unique(step.rows, return_inverse=True)
             if len(changed):
                 new = step._replace(rows=rows).times(weights, x, len(changed), best)
-                x = x.at[changed].set(new, unique_indices=True, mode="promise_in_bounds")
+                x = x.at[changed.astype(np.int32)].set(
+                    new, unique_indices=True, mode="promise_in_bounds"
+                )
         return x
 
     def among(self, nodes: Ids) -> "Closure":
         """For an `x` that is zero but on these sorted nodes, and that lists only them."""
-
-        def cut(step: Sparse) -> Sparse:
-            kept = np.isin(step.rows, nodes) & np.isin(step.columns, nodes)
-            ends = (np.searchsorted(nodes, x[kept]) for x in step[:2])
-            return Sparse(*ends, step.entries[kept])
-
-        return self._replace(steps=tuple(map(cut, self.steps)))
+        return self._replace(steps=tuple(step.among(nodes) for step in self.steps))

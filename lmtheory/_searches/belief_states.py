@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from .._arguments.limits import check_size, count, require
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import is_traced
-from .._interface.process import count_beliefs, require_length
+from .._interface.process import count_beliefs, has_log_beliefs, require_length
 from .._interface.steps import State
 from .._interface.tasks import AbstractTasks
 from .._language.core import Progress
@@ -70,7 +70,8 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     """Every belief about the hidden state that a text of up to `length` tokens can lead to.
 
     These are the mixed states of computational mechanics. Beliefs whose logs agree to about 1e-9,
-    or 3e-5 in float32, are one node. Call it outside `jit`.
+    or 3e-5 in float32, are one node. Signed beliefs are compared with no logs. Call it outside
+    `jit`.
 
     Args:
         language: A language with hidden states.
@@ -87,13 +88,14 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     """
     graph = _explored(language, count(length, "length"), length, needs_beliefs=True)
     levels = [level for _, level in zip(range(length + 1), graph.levels(), strict=False)]
-    log_beliefs = graph.search.visit(_log_beliefs, np.arange(len(graph.search)), graph.widths)
+    in_logs, nodes = has_log_beliefs(graph.tasks), np.arange(len(graph.search))
+    found = graph.search.visit(_log_beliefs if in_logs else _beliefs, nodes, graph.widths)
     ids: dict[bytes, int] = {}
-    merged = np.array([ids.setdefault(key, len(ids)) for key in cells([log_beliefs], _scale(0))])
+    merged = np.array([ids.setdefault(key, len(ids)) for key in cells([found], _scale(0))])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
     probs = [np.bincount(merged[nodes], weights, len(ids)) for nodes, weights in levels]
     first = np.unique(merged, return_index=True)[1]
-    return BeliefTree(np.exp(log_beliefs[first]), np.array(probs))
+    return BeliefTree(np.exp(found[first]) if in_logs else found[first], np.array(probs))
 
 
 def _explored(language: Language, length: int, depth: int, needs_beliefs: bool = False) -> "_Graph":
@@ -225,6 +227,10 @@ def _log_law(model: _Model, node: _Node) -> Float[Array, " vocab"]:
 
 def _log_beliefs(model: _Model, node: _Node) -> Float[Array, "task state"]:
     return model[0].log_beliefs(node[0]).astype(float_dtype()) + node[1][:, None]
+
+
+def _beliefs(model: _Model, node: _Node) -> Float[Array, "task state"]:
+    return model[0].belief_vectors(node[0]).astype(float_dtype()) * jnp.exp(node[1][:, None])
 
 
 def _expand(model: _Model, node: _Node) -> tuple[Array, Any, Bool[Array, " vocab"]]:

@@ -207,9 +207,10 @@ class Delimited(AbstractBuiltInTasks):
         return DelimitedState(fresh, unreset, position)
 
     def log_beliefs(self, state: DelimitedState) -> Float[Array, "task hidden"]:
-        if self.log_carry is not None:
-            raise TypeError("With carry > 0 no single hidden state emits a token: no beliefs.")
-        return self.tasks.log_beliefs(state.fresh)
+        return self.tasks.log_beliefs(_emitting(state))
+
+    def belief_vectors(self, state: DelimitedState) -> Float[Array, "task hidden"]:
+        return self.tasks.belief_vectors(_emitting(state))
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> AbstractTasks | None:
         part = self.tasks.subfamily(indices)
@@ -264,3 +265,9 @@ class Delimited(AbstractBuiltInTasks):
     @property
     def _kinds(self) -> int:
         return 1 if self.log_kinds is None else self.log_kinds.shape[-1]
+
+
+def _emitting(state: DelimitedState) -> Any:
+    if state.unreset is not None:
+        raise TypeError("With carry > 0 no single hidden state emits a token: no beliefs.")
+    return state.fresh

@@ -103,6 +103,9 @@ class GeneratedTasks(AbstractBuiltInTasks):
     def log_beliefs(self, state: Any) -> Float[Array, "task hidden"]:
         return self._in_chunks(lambda family, now: family.log_beliefs(now), state)
 
+    def belief_vectors(self, state: Any) -> Float[Array, "task hidden"]:
+        return self._in_chunks(lambda family, now: family.belief_vectors(now), state)
+
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         family = self._made(self.indices[task][None])
         arrays = eqx.filter(family, eqx.is_array)

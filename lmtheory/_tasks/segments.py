@@ -172,6 +172,9 @@ class _Restarting(AbstractTasks):
     def log_beliefs(self, state: Any) -> Array:
         return self.tasks.log_beliefs(state)
 
+    def belief_vectors(self, state: Any) -> Array:
+        return self.tasks.belief_vectors(state)
+
 
 def _places(tokens: Texts) -> Int[Array, "1 time"]:
     return jnp.arange(tokens.shape[1], dtype=jnp.int32)[None]

@@ -98,15 +98,10 @@ class UnionTasks(AbstractBuiltInTasks):
         return _Parts(tuple(x.advance(own, token) for x, own in pairs), state.length + self._counts)
 
     def log_beliefs(self, state: _Parts) -> Float[Array, "task hidden"]:
-        each = [
-            x.log_beliefs(own) if hidden else jnp.zeros((x.num_tasks, 1), float_dtype())
-            for x, own, hidden in zip(self.families, state.states, self._hidden, strict=True)
-        ]
-        most = max(x.shape[1] for x in each)
-        wide = (
-            jnp.pad(x, ((0, 0), (0, most - x.shape[1])), constant_values=-jnp.inf) for x in each
-        )
-        return jnp.concatenate(list(wide))
+        return self._beliefs(state, lambda x, own: x.log_beliefs(own), -jnp.inf, 0.0)
+
+    def belief_vectors(self, state: _Parts) -> Float[Array, "task hidden"]:
+        return self._beliefs(state, lambda x, own: x.belief_vectors(own), 0.0, 1.0)
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> _Parts:
         pairs = zip(self.families, self._own(task), strict=True)
@@ -152,6 +147,15 @@ class UnionTasks(AbstractBuiltInTasks):
         if not any(found):
             raise TypeError("No family of this union has hidden states, so it has no beliefs.")
         return found
+
+    def _beliefs(self, state: _Parts, read: Callable, zero: float, one: float) -> Array:
+        each = [
+            read(x, own) if hidden else jnp.full((x.num_tasks, 1), one, float_dtype())
+            for x, own, hidden in zip(self.families, state.states, self._hidden, strict=True)
+        ]
+        most = max(x.shape[1] for x in each)
+        wide = [jnp.pad(x, ((0, 0), (0, most - x.shape[1])), constant_values=zero) for x in each]
+        return jnp.concatenate(wide)
 
     def _ended(self, length: Array) -> Array:
         return length >= (self.text_structure().max_length or np.iinfo(np.int32).max)

@@ -13,6 +13,8 @@ from ._trained import trained_few_shot as trained_few_shot
 from ._trained import trained_chain_of_thought as trained_chain_of_thought
 from ._diversity import task_diversity as task_diversity
 from ._beliefs import belief_probe as belief_probe
+from ._factors import factors_or_joint as factors_or_joint
+from ._hierarchy import hierarchy_levels as hierarchy_levels
 from ._composed import order_and_switch as order_and_switch
 from ._circuit import induction_circuit as induction_circuit
 from ._phases import strategy_phases as strategy_phases

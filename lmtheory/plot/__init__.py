@@ -14,8 +14,10 @@ from ..experiments._composed import draw as order_and_switch
 from ..experiments._counterexample import draw as printed_bound_failures
 from ..experiments._diversity import draw as task_diversity
 from ..experiments._einstein import draw as einstein_demonstrations
+from ..experiments._factors import draw as factors_or_joint
 from ..experiments._ginc import draw as ginc_accuracy
 from ..experiments._headline import draw as three_prompts
+from ..experiments._hierarchy import draw as hierarchy_levels
 from ..experiments._information import draw_ambiguity as steps_and_answers
 from ..experiments._information import draw_loss as loss_split
 from ..experiments._locality import draw as locality_of_steps
@@ -41,8 +43,10 @@ __all__ = [
     "curves",
     "einstein_demonstrations",
     "english_deviations",
+    "factors_or_joint",
     "ginc_accuracy",
     "hamming_shells",
+    "hierarchy_levels",
     "induction_circuit",
     "locality_of_steps",
     "loss_split",

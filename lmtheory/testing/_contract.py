@@ -13,6 +13,7 @@ from scipy import stats
 
 from .._arguments.limits import check_size, count
 from .._execution.compiling import compiled
+from .._interface.process import has_log_beliefs
 from .._interface.tasks import AbstractTasks
 from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of
@@ -57,7 +58,7 @@ def check_tasks(tasks: AbstractTasks, *, length: int = 8, seed: int = 0) -> None
     _check_subfamily(tasks, walk, rng)
     _check_inference(language, walk, rng)
     _check_sampler(language, length, rng)
-    if tasks.has_hidden_states():
+    if has_log_beliefs(tasks):
         _check_beliefs(language, walk, rng)
 
 

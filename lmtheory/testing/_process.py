@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from .._arguments.limits import count, require
+from .._interface.process import has_log_beliefs
 from .._numerics.logspace import float_dtype
 from ..extend import AbstractProcess, Categorical, Reader, Steps
 
@@ -44,7 +45,7 @@ def check_process(process: AbstractProcess, x: Any, y: Any, *, seed: int = 0) ->
             _agree(read(tiled, steps), wanted, f"subfamily or task_blocks: {name}")
         whole = plain.posterior(*steps, throw=False)
         _agree(_streamed(own, steps).posterior.probs, whole.probs, "The solver's states: a stream")
-        if process.has_hidden_states():
+        if has_log_beliefs(process):
             filtered = plain.beliefs(*steps, throw=False)
             _sums_to_one(filtered.sum(axis=(-2, -1)), "exp(log_beliefs)")
             _agree(own.beliefs(*steps, throw=False), filtered, "choose_solver: beliefs")

@@ -159,7 +159,7 @@ def binarised(rules: Rules, opened: frozenset[int] = frozenset()) -> Binary | No
             for origin, body in own(symbol):
                 found.append((symbol, body[0] if body else empty, suffix(body[1:]), origin))
                 waiting += body
-    return Binary(rules, empty + 1 + len(ids), top, *np.array(found).T)
+    return Binary(rules, empty + 1 + len(ids), top, *np.array(found, np.int32).T)
 
 
 @functools.lru_cache(16)

@@ -18,7 +18,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._numerics.loops import long_scan
-from ..._numerics.sparse import Ids, log_sums
+from ..._numerics.sparse import Ids, log_sums, picked
 from ..._text.tokens import PAD
 from .plan import Plan, Tier
 from .tables import Tables
@@ -41,7 +41,9 @@ def inside(
     time, lanes = tokens.shape
     chart = jnp.full((plan.slots, time, lanes), -jnp.inf, tables.rules.dtype)
     lexical = plan.tiers[0]
-    words = jnp.where(lexical.symbols.astype(np.int32)[:, None, None] == tokens[None], 0.0, -jnp.inf)
+    words = jnp.where(
+        lexical.symbols.astype(np.int32)[:, None, None] == tokens[None], 0.0, -jnp.inf
+    )
     words = lexical.unary.apply(tables.unary, words.astype(chart.dtype), best)
     chart = chart.at[plan.offsets[lexical.symbols] + 1].set(words, unique_indices=True)
     chart = chart if past is None else jnp.concatenate([past, chart], axis=1)
@@ -147,7 +149,7 @@ def _predicted(
     top = jnp.where(np.arange(len(seeds)) == plan.grammar.top, 0.0, -jnp.inf).astype(seeds.dtype)
     weights = plan.corners.apply(tables.corners, jnp.where(afresh[None], top[:, None], seeds))
     before = jnp.where(afresh[None, None], -jnp.inf, before[:-1])
-    heads = jnp.concatenate([weights[None, plan.waiting[0]], before])
+    heads = jnp.concatenate([picked(weights, plan.waiting[0])[None], before])
     return Predicted(heads, weights[: plan.grammar.rules.vocab_size])
 
 

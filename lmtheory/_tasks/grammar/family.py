@@ -33,6 +33,7 @@ from ...extend import (
 from ..built_in import AbstractBuiltInTasks
 from . import chart, sampler
 from .binary import Rules
+from .chart import Predicted
 from .mass import require_finite
 from .plan import Plan, planned
 from .tables import Tables, tables_of
@@ -50,7 +51,7 @@ class _Parser(NamedTuple):
 
     chart: Array
     """The last columns."""
-    predicted: chart.Predicted
+    predicted: Predicted
     length: Array
 
 
@@ -61,7 +62,7 @@ class _Parser(NamedTuple):
 )
 @final
 class GrammarTasks(AbstractBuiltInTasks):
-    """Probabilistic context-free grammars that share their rules. `lt.grammar` builds one from text.
+    """Probabilistic context-free grammars on one set of rules. `lt.grammar` reads them from text.
 
     A task writes a sentence and then the end token. After that, or after a token that it rules
     out, it starts a new sentence.

@@ -162,7 +162,7 @@ class Plan:
 
     def _pairs(self, one: Ids, other: Ids) -> tuple[np.ndarray, Ids]:
         """The distinct pairs `[2, pair]`, and which of them each is."""
-        codes, each = np.unique(one * self.grammar.size + other, return_inverse=True)
+        codes, each = np.unique(one.astype(int) * self.grammar.size + other, return_inverse=True)
         return np.stack(np.divmod(codes, self.grammar.size)), each
 
     def _live(self, first: int, last: int) -> tuple[Ids, np.ndarray, Ids, Ids, Ids]:

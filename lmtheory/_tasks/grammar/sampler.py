@@ -13,7 +13,7 @@ from ..._numerics.draws import categorical
 from ..._numerics.sparse import Closure
 from ..._text.tokens import PAD
 from .plan import Plan
-from .tables import tables_of
+from .tables import corner_weights, tables_of
 
 _MOST_DESCENTS = 2**24
 """Traced probabilities are not checked, so they may never reach a token."""
@@ -56,7 +56,7 @@ def option_weights(
         edges = plan.corner_edges
         up = Closure.of(g.head[edges.rule], edges.child)
         tokens = jnp.where(np.arange(g.size) < g.rules.vocab_size, 0.0, -jnp.inf)[:, None]
-        paths = up.weights(tables.rules[edges.rule] + tables.empty[edges.other])[:, None]
+        paths = up.weights(corner_weights(plan, tables.rules, tables.empty))[:, None]
         writes = up.apply(paths, tokens.astype(paths.dtype))[:, 0].at[g.rules.empty].set(0.0)
         weights += writes[first] + writes[second]
     return jnp.where(rule >= 0, weights, -jnp.inf)

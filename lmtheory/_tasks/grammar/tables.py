@@ -9,9 +9,8 @@ from equinox.internal import unvmap_all
 from jax import lax
 from jaxtyping import Array, Float
 
-from ..._numerics.arrays import take
 from ..._numerics.logspace import float_dtype, logaddexp
-from ..._numerics.sparse import Closure, log_sums
+from ..._numerics.sparse import Closure, log_sums, picked
 from .binary import Binary
 from .plan import Plan
 
@@ -20,7 +19,7 @@ _MOST_ITERATIONS = 64
 
 
 class Tables(NamedTuple):
-    """Logs, with a first axis for the tasks in a family, and a last one for the lanes in a parser."""
+    """Logs. In a family their first axis lists tasks, and in a parser their last lists lanes."""
 
     rules: Array
     empty: Array
@@ -30,17 +29,16 @@ class Tables(NamedTuple):
 
 
 def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], best: bool = False) -> Tables:
-    rules = jnp.append(log_probs.ravel(), 0.0).astype(float_dtype())[plan.grammar.origin]
+    rules = picked(jnp.append(log_probs.ravel(), 0.0), plan.grammar.origin).astype(float_dtype())
     empty, edges = _empty(plan.grammar, rules, best), plan.unary_edges
-    unary = plan.unary.weights(take(rules, edges.rule) + take(empty, edges.other), best)
-    return Tables(rules, empty, unary, corners_of(plan, rules, empty))
+    unary = plan.unary.weights(picked(rules, edges.rule) + picked(empty, edges.other), best)
+    return Tables(rules, empty, unary, plan.corners.weights(corner_weights(plan, rules, empty)))
 
 
-def corners_of(
+def corner_weights(
     plan: Plan, rules: Float[Array, " rule"], empty: Float[Array, " symbol"]
-) -> Float[Array, " weight"]:
-    edges = plan.corner_edges
-    return plan.corners.weights(take(rules, edges.rule) + take(empty, edges.other))
+) -> Float[Array, " edge"]:
+    return picked(rules, plan.corner_edges.rule) + picked(empty, plan.corner_edges.other)
 
 
 def _empty(g: Binary, rules: Float[Array, " rule"], best: bool) -> Float[Array, " symbol"]:

@@ -1,6 +1,8 @@
 """Moving the residual stream until a probe reads another belief."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -9,12 +11,17 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ..._arguments.limits import choice, count, require
+from ..._arguments.parameters import as_laws, lawful
 from ..._arguments.tables import on_device
+from ..._execution.compiling import compiled
+from ..._interface.wrapped import bare
 from ..._language.language import Language
 from ..._predictors.parts import in_parts
 from ..._predictors.predictor import relative_entropy
+from ..._tasks.product import ProductTasks
 from ..._text.tokens import PAD, lengths
 from ..._text.vocabulary import Text
+from ...extend import Request, Solver, Steps
 from .._models.model import AbstractModel, require_model, streams, texts_at_once
 from .._models.sites import AnyLength
 from .._training.data import same_vocabulary
@@ -42,6 +49,7 @@ def steer(
     tokens: Text,
     *,
     depth: int = -1,
+    factor: int | None = None,
     move: Literal["shortest", "likeliest"] = "likeliest",
     seed: int = 0,
 ) -> Steering:
@@ -58,6 +66,9 @@ def steer(
         tokens: Texts `[num, time]`, best not those of the fit. Those that have ended, as with
             `eos`, have no next token to predict and are left out.
         depth: Which of the `activations` to move.
+        factor: In a product, the factor whose beliefs the probe reads. Only that factor's belief is
+            then taken from the other text, and the texts must have one length. In a chained
+            product no text leads to the result, so the `floor` is NaN.
         move: Many moves change the probe's reading alike. "shortest" goes along the probe's own
             weights, which can point where the stream hardly varies. "likeliest" goes along the
             directions in which the stream varies with that reading.
@@ -93,7 +104,7 @@ def steer(
             "a next token. Pass shorter texts."
         )
     ids, log_p = ids[going_on], log_p[going_on]
-    beliefs = last_rows(language.beliefs, ids).reshape(len(ids), -1)
+    beliefs = last_rows(partial(language.beliefs, factor=factor), ids).reshape(len(ids), -1)
     if probe.weights.shape != (model.width, beliefs.shape[1]):
         raise ValueError(
             f"The probe maps {probe.weights.shape}, but this model's width and this language's "
@@ -117,8 +128,40 @@ def steer(
         return edited(model, {streams(model)[depth]: edit}).next_log_probs(ids)
 
     plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, shift @ rotation))
-    laws = plain, *others, plain[other]
-    return Steering(*(float(relative_entropy(log_p[other], log_q).mean()) for log_q in laws))
+    log_p, floor = log_p[other], plain[other]
+    product = None if factor is None else _product(language, ids)
+    if product and factor is not None and product.chained:
+        log_p = np.asarray(_swapped(product, language.log_prior, ids, other, factor), np.float64)
+        floor = None
+    elif product and factor is not None:
+        own = np.asarray(product.split(ids))[..., factor]
+        place = math.prod(x.vocab_size for x in product.families[factor + 1 :])
+        spliced = ids + np.where(ids == PAD, 0, (own[other] - own) * place)
+        log_p, floor = (
+            last_rows(language.next_log_probs, spliced),
+            last_rows(moved, spliced, 0 * shift),
+        )
+    laws = plain, *others, floor
+    return Steering(
+        *(np.nan if x is None else float(relative_entropy(log_p, x).mean()) for x in laws)
+    )
+
+
+def _product(language: Language, ids: np.ndarray) -> ProductTasks:
+    if not isinstance(tasks := bare(language.tasks), ProductTasks) or np.ptp(lengths(ids)):
+        raise ValueError("factor= needs ProductTasks with no delimiter, and texts of one length.")
+    return tasks
+
+
+@compiled
+def _swapped(tasks: ProductTasks, log_prior: Any, ids: Any, other: Any, factor: int) -> Any:
+    """A chain's next law, with one factor's state from the other text. The first has the tasks."""
+    sized = lawful(tasks.sized_for(ids.shape[1] + 1))
+    sums, states, *_ = Solver(sized).solve(Request("states", Steps.of_tokens(ids)))
+    states = list(states)
+    states[factor] = jax.tree.map(lambda x: x[other], states[factor])
+    log_joint = (sums.value[other] if factor == 0 else sums.value) + as_laws(log_prior)[None]
+    return jax.vmap(sized.next_law)(tuple(states), None).mixed(log_joint).log_probs
 
 
 def _stream(
