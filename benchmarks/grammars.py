@@ -53,10 +53,10 @@ def notation(grammar):
 
 def language_of(name, options):
     if name != "layered":
-        return lt.grammar({"sums": SUMS, "ambiguous": AMBIGUOUS}[name], max_length=512)
+        return lt.grammar({"sums": SUMS, "ambiguous": AMBIGUOUS}[name], max_length=1024)
     if not options.rules:
-        return lt.zoo.layered_grammar(max_length=512)
-    return lt.grammar(notation(json.loads(options.rules.read_text())["cfg3f"]), max_length=512)
+        return lt.zoo.layered_grammar(max_length=1024)
+    return lt.grammar(notation(json.loads(options.rules.read_text())["cfg3f"]), max_length=1024)
 
 
 def texts_of(language, num, least, most):

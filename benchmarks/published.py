@@ -202,7 +202,7 @@ def factored(data):
 
 
 class Trigram:
-    """RegBench's baseline. It counts within the text, and keeps one count to back off with."""
+    """RegBench's baseline. It counts within the text, and backs off where a context ended."""
 
     def next_log_probs(self, tokens):
         with np.errstate(divide="ignore"):
@@ -213,12 +213,12 @@ class Trigram:
         for token in [*text, 18]:
             law = np.zeros(20)
             for context in (), past[1:], past:
-                seen = np.array([counts[context][x] for x in range(20)])
+                seen = np.array([counts[context][x] * (x < 18) for x in range(20)])
                 rest = np.where(seen > 0, 0, law)
-                law = seen + rest / (rest.sum() or 1)
+                law = seen + (1 + counts[context][18]) * rest / (rest.sum() or 1)
                 law = law / (law.sum() or 1)
             yield law if law.any() else np.full(20, 1 / 20)
-            for context in ((), past[1:], past) if token < 18 else ():
+            for context in (), past[1:], past:
                 counts[context][token] += 1
             past = (past[1], token) if token < 18 else (None, None)
 
