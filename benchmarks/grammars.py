@@ -1,6 +1,5 @@
 """Grammars beside genlm-grammar's Earley parser, and products beside plain JAX.
 
-    pip install genlm-grammar
     python benchmarks/grammars.py [--rules cfg3_rules.json] [--rounds 3]
 
 With `--rules`, the layered grammar is Allen-Zhu's cfg3f from that file, which is not part of this
@@ -40,6 +39,14 @@ S -> S S [0.2] | A B [0.3] | 'a' S 'b' [0.1] | 'c' [0.4]
 A -> A S [0.3] | B 'a' [0.2] | 'a' [0.5]
 B -> S B [0.25] | A A [0.1] | 'b' [0.45] | 'c' [0.2]
 """
+CASES = [
+    ("layered", 0, 512),
+    ("sums", 16, 32),
+    ("sums", 64, 128),
+    ("sums", 256, 512),
+    ("ambiguous", 32, 64),
+]
+"""Each grammar, with the least and the most tokens in its texts."""
 
 
 def notation(grammar):
@@ -106,18 +113,13 @@ def speed(options):
         "Ratio",
         "First call, s",
     )
-    for name, least, most in [
-        ("layered", 0, 512),
-        *((x, n // 2, n) for x in ("sums", "ambiguous") for n in (32, 128, 512)),
-    ]:
+    for name, least, most in CASES:
         language = language_of(name, options)
         tokens = texts_of(language, 16, least, most)
         real = np.pad(tokens >= 0, ((0, 0), (1, 0)), constant_values=True)
         calls = {
             rescaled: functools.partial(earley(language, rescaled), tokens) for rescaled in (0, 1)
         }
-        if (name, most) == ("ambiguous", 512):
-            continue
         found = race(
             {"ours": functools.partial(language.next_log_probs, tokens)} | calls, options.rounds
         )
@@ -137,38 +139,29 @@ def memory(name, options):
 
 
 def training(options):
-    """A step on exact targets, beside the same step on the sampled tokens."""
-    print_row("Grammar and model", "Sampled, ms a step", "Exact", "The targets' share")
-    for name, language, length, width, depth in [
-        ("layered", language_of("layered", options), 384, 64, 2),
-        ("layered", language_of("layered", options), 384, 256, 4),
-        ("hierarchy", lt.zoo.random_hierarchy(), 8, 64, 2),
-        ("Dyck", lt.zoo.dyck(2, 4, opens=0.8), 64, 64, 2),
+    """The targets of 16 texts, which `train` finds for many at a time, beside the rest of a step."""
+    print_row("Grammar and model", "Targets, ms a step", "The rest", "The targets' share")
+    for name, language, length, width, depth, steps in [
+        ("layered", language_of("layered", options), 383, 64, 2, 32),
+        ("layered", language_of("layered", options), 383, 128, 4, 16),
+        ("hierarchy", lt.zoo.random_hierarchy(), 8, 64, 2, 512),
+        ("Dyck", lt.zoo.dyck(2, 4, opens=0.8), 63, 64, 2, 128),
     ]:
-        model = lt.nn.Transformer(
-            language.vocab_size, length, width=width, depth=depth, heads=4, key=KEY
-        )
-        steps = 2048 * 64 // (length * width * depth) + 4
+        sizes = {"width": width, "depth": depth, "heads": 4}
+        model = lt.nn.Transformer(language.vocab_size, length, **sizes, key=KEY)
+        tokens = np.asarray(language.sample(KEY, 256, length + 1).tokens)
 
-        def run(targets, steps, model=model, language=language):
+        def run(steps, model=model, language=language):
             more = {"batch_size": 16, "records": 1, "progress": False}
-            return lt.nn.train(model, language, steps=steps, key=KEY, targets=targets, **more).model
+            return lt.nn.train(model, language, steps=steps, key=KEY, **more).model
 
-        calls = {
-            (x, n): functools.partial(run, x, n * steps)
-            for x in ("sampled", "exact")
-            for n in (1, 3)
-        }
+        calls = {n: functools.partial(run, n * steps) for n in (1, 3)}
+        calls["targets"] = functools.partial(language.next_log_probs, tokens)
         found = race(calls, options.rounds)
-        sampled, exact = (
-            (found[x, 3][1] - found[x, 1][1]) / (2 * steps) for x in ("sampled", "exact")
-        )
-        times = (f"{1e3 * x:.1f}" for x in (sampled, exact))
-        print_row(
-            f"{name}, {length} tokens, width {width}, {depth} blocks",
-            *times,
-            f"{1 - sampled / exact:.0%}",
-        )
+        targets, rest = found["targets"][1] / 16, (found[3][1] - found[1][1]) / (2 * steps)
+        setting = f"{name}, {length} tokens, width {width}, {depth} blocks"
+        share = f"{targets / (targets + rest):.0%}"
+        print_row(setting, f"{1e3 * targets:.2f}", f"{1e3 * rest:.1f}", share)
 
 
 def gradient(options):
@@ -188,33 +181,32 @@ def gradient(options):
 
 
 @jax.jit
-def plain_filter(initial, edges, tokens):
-    """Every next-token law of one process, whose final vector is `edges`' own."""
-    readout = edges @ initial[1]
+def plain_filter(initial, edges, final, tokens):
+    """Every next-token law of one process."""
+    readout = edges @ final
 
     def step(state, token):
         after = state @ edges[token]
-        return after / (after @ initial[1]), readout @ state
+        return after / (after @ final), readout @ state
 
-    return jax.vmap(lambda text: jax.lax.scan(step, initial[0], text)[1])(tokens)
+    return jax.vmap(lambda text: jax.lax.scan(step, initial, text)[1])(tokens)
 
 
 @jax.jit
 def plain_product(factors, parts):
     laws = [plain_filter(*factor, parts[..., i]) for i, factor in enumerate(factors)]
-    outer = functools.reduce(
+    return functools.reduce(
         lambda b, a: (a[..., None] + b[:, :, None]).reshape(*b.shape[:2], -1),
         map(jnp.log, laws[::-1]),
     )
-    return outer
 
 
 def products(options):
     mess3, tom = lt.zoo.mess3(0.15, 0.6).tasks, lt.zoo.tom_quantum().tasks
     edges = np.einsum("sv,st->vst", mess3.emissions[0], mess3.transitions[0])
-    one = (mess3.initial[0], jnp.ones(3)), jnp.asarray(edges)
-    other = (tom.initial[0], tom.final[0]), tom.edges[0]
-    print_row("Process", "lmtheory, ms", "Plain JAX", "First call, s")
+    one = mess3.initial[0], jnp.asarray(edges), jnp.ones(3)
+    other = tom.initial[0], tom.edges[0], tom.final[0]
+    print_row("Process", "lmtheory, ms", "Under jit", "Plain JAX", "First call, s")
     for name, families, factors, shape in [
         ("Tom quantum", [tom], [other], (1024, 256)),
         ("Five factors", [mess3] * 3 + [tom] * 2, [one] * 3 + [other] * 2, (1024, 8)),
@@ -225,6 +217,7 @@ def products(options):
         parts = np.pad(product.split(tokens), ((0, 0), (0, 1), (0, 0)))
         calls = {
             "ours": functools.partial(language.next_log_probs, tokens),
+            "jitted": functools.partial(jax.jit(language.next_log_probs), tokens),
             "plain": functools.partial(plain_product, factors, parts),
         }
         found = race(calls, options.rounds)

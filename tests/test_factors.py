@@ -118,7 +118,7 @@ def test_the_joint_state_is_never_formed():
     language = lt.Language(lt.ProductTasks(*[coin] * 6))
     assert_close(language.log_prob([5, 5]), -6 * np.log(2))
     assert_close(language.beliefs([5], factor=5)[1, 0], np.repeat([0, 1 / 16], 16))
-    with pytest.raises(ValueError, match="The joint belief .* with factor="):
+    with pytest.raises(ValueError, match=r"The joint belief .* with factor="):
         language.beliefs([5])
 
 

@@ -174,6 +174,88 @@ def test_every_family_can_be_written_by_hand(tmp_path, spec, expected):
     assert_close(load_text(tmp_path, json.dumps(spec), ".json").log_prob("a b a"), np.log(expected))
 
 
+WRITTEN = {
+    "grammar": (
+        """family = "grammar"
+        vocabulary = ["end", "b", "a"]
+        eos = "end"
+        max_length = 8
+        tasks.only.rules = '''
+            S -> 'a' S [0.25]
+            S -> 'b' [0.75]'''""",
+        "a b end",
+        0.25 * 0.75,
+    ),
+    "signed": (
+        """family = "signed"
+        vocabulary = ["a", "b"]
+        states = ["x", "y"]
+        tasks.only.initial.x = 1
+        tasks.only.edges.x = { "a x" = 0.5, "a y" = 0.2, "b x" = 0.5, "b y" = -0.2 }
+        tasks.only.edges.y = { "a x" = "1/4", "b x" = "-1/4" }""",
+        "b a",
+        0.5 * 0.5 - 0.2 * 0.25,
+    ),
+    "product": (
+        """family = "product"
+        chained = true
+        [[factors]]
+        family = "ngram"
+        order = 0
+        vocabulary = ["a", "b"]
+        tasks.mostly = { transitions = [0.9, 0.1], prior = 0.25 }
+        tasks.never = { transitions = [0, 1], prior = 0.75 }
+        [[factors]]
+        family = "ngram"
+        order = 0
+        vocabulary = ["x", "y"]
+        tasks.b.transitions = [0.3, 0.7]
+        tasks.a.transitions = [0.6, 0.4]""",
+        "a,y b,x",
+        0.25 * 0.9 * 0.4 * 0.1 * 0.3,
+    ),
+    "recall": (
+        'family = "recall"\nkeys = 2\nvocabulary = ["a", "b", "x", "y", "z"]',
+        "a z a z",
+        1 / 12,
+    ),
+    "automata": (
+        """family = "automata"
+        vocabulary = ["a", "b", ";", "."]
+        eos = "."
+        lengths = [1, 2]
+        strings = [1, 2]
+        tasks.only.moves = { s = { a = "t", b = "s" }, t = { a = "s" } }""",
+        "a a ; b .",
+        1 / 32,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN)
+def test_rules_matrices_and_factors_can_be_written_by_hand(tmp_path, name):
+    text, words, wanted = WRITTEN[name]
+    assert_close(load_text(tmp_path, text).log_prob(words), np.log(wanted))
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("grammar", "'b' [", "'c' [", "In tasks.only.rules, 'c' is not a token"),
+        ("grammar", "S -> 'b'", "S 'b'", "In tasks.only.rules, line 2: A rule starts"),
+        ("grammar", 'eos = "end"', "", "needs the key eos"),
+        ("signed", "1/4", "5/1", "the probability -"),
+        ("product", "tasks.b.", "tasks.c.", r"factors\[1\] needs the tasks 'a', 'b'"),
+        ("recall", "keys = 2", "keys = 5", "The rest are values"),
+        ("automata", 'a = "t"', 'a = "u"', "Unknown state in tasks.only.moves 'u'"),
+        ("automata", "[1, 2]", "[2, 1]", "the fewest and then the most"),
+    ],
+)
+def test_their_mistakes_are_named(tmp_path, name, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        load_text(tmp_path, WRITTEN[name][0].replace(old, new))
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

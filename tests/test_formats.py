@@ -180,6 +180,26 @@ def test_a_reasoning_task_opens_as_it_was_built(name):
     assert_close(found.log_prob(texts), made.log_prob(texts))
 
 
+LANGUAGES = {
+    "grammar": lambda: lt.grammar("S -> S 'a' [0.25] | [0.75]", "T -> 'b' T | 'a'", max_length=32),
+    "product": lambda: lt.Language(
+        lt.ProductTasks(
+            lt.zoo.recall(1, 2).tasks, lt.zoo.tom_quantum(1, [2, 3, 4]).tasks, chained=True
+        )
+    ),
+    "automata": lambda: lt.zoo.regbench(3, lengths=(1, 4)),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", LANGUAGES)
+def test_a_language_opens_as_it_was_built(name):
+    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), LANGUAGES[name]()
+    texts = made.sample(jax.random.key(0), 4, 30).tokens
+    assert (found.vocabulary, found.eos) == (made.vocabulary, made.eos)
+    assert_close(found.log_prob(texts), made.log_prob(texts))
+
+
 def test_a_sweep_finds_the_result_that_it_kept(tmp_path):
     exec("def trial(x): return {'y': x}", space := {})
     name = DIGEST if sys.version_info[:2] == (3, 11) else Parcel(space["trial"]).digest

@@ -112,6 +112,14 @@ def test_a_rule_too_rare_for_float32_is_no_zero(float32):
     assert jax.jit(language.log_prob)(np.array([2, 3])) == pytest.approx(np.log(0.5e-60), rel=1e-6)
 
 
+@pytest.mark.slow
+def test_a_text_too_rare_for_float64_is_read_again_in_logs():
+    language = lt.grammar("S -> 'a' S 'b' [1e-200] | 'c' [1]", max_length=16)
+    texts, wanted = language.encode(["a a a c b b b", "c"]), [3 * np.log(1e-200), 0]
+    assert_close(language.log_prob(texts), wanted)
+    assert_close(jax.jit(language.log_prob)(texts), wanted)
+
+
 def test_an_automaton_written_as_a_grammar_costs_the_same_at_any_length():
     tasks = lt.grammar("S -> 'a' T | 'b' S \n T -> 'a' S | 'b' T | ''", max_length=10**6).tasks
     assert (tasks.plan.reach, tasks.plan.cost) == (1, tasks.sized_for(16).plan.cost)
@@ -162,7 +170,7 @@ def test_the_parse_is_the_best_of_all_trees():
     assert {tree.task for tree in found} == {0, 1}
     assert str(lt.parse(language, "a b b <eos>")) == "(S (A a (B b)) (B b))"
     assert str(lt.parse(language, "")) == "(S (A))"
-    with pytest.raises(lt.ImpossibleEvidence, match="'b' .* position"):
+    with pytest.raises(lt.ImpossibleEvidence, match=r"'b' .* position"):
         lt.parse(language, "b b b b b b")
 
 

@@ -58,7 +58,7 @@ def test_a_whole_text_has_the_probability_of_its_draws():
     language = lt.zoo.regbench([{"s": {"a": "t", "b": "s"}, "t": {"c": "s"}}], strings=(2, 4))
     assert_close(language.log_prob("acb|b|a<eos>"), -np.log(3 * 49**3 * 2**4))
     assert np.isneginf(language.log_prob(["ab", "a<eos>", "a||"])).all()
-    with pytest.raises(ValueError, match="Unknown state in automata.0. 'u'"):
+    with pytest.raises(ValueError, match=r"Unknown state in automata\[0\] 'u'"):
         lt.zoo.regbench([{"s": {"a": "u"}}])
 
 

@@ -171,6 +171,7 @@ def test_every_model_has_several_seeds_at_full_sizes():
         "diversity,beliefs",
         exhaustive("trained,composed,regression,information"),
         exhaustive("headline,parity,locality"),
+        exhaustive("factors,hierarchy"),
     ],
 )
 def test_a_full_report_has_the_range_of_its_seeds(sections, tmp_path, monkeypatch):
@@ -230,6 +231,8 @@ SMALL = {
     "trained_chain_of_thought": {"demonstrations": [0, 1], "num": 32, "steps": 2},
     "task_diversity": {"pools": [2], "num": 32, "steps": 2},
     "belief_probe": {"num": 256, "steps": 2},
+    "factors_or_joint": {"num": 256, "steps": 2},
+    "hierarchy_levels": {"symbols": 4, "rules": 2, "levels": 2, "num": 32, "steps": 2},
     "order_and_switch": {"num": 32, "steps": 2},
     "induction_circuit": {"num": 32, "steps": 2},
     "strategy_phases": {"pools": [2], "snapshots": [0, 2], "num": 32},

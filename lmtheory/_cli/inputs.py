@@ -14,13 +14,18 @@ from .._text.names import quote, suggest
 _BUILT_IN = {
     "arithmetic": zoo.arithmetic,
     "bayes_net": zoo.bayes_net,
+    "dyck": zoo.dyck,
     "einstein": zoo.einstein,
     "even": zoo.even,
     "ginc": zoo.ginc,
     "golden_mean": zoo.golden_mean,
+    "layered_grammar": zoo.layered_grammar,
     "markov_pool": zoo.markov_pool,
     "mess3": zoo.mess3,
+    "random_hierarchy": zoo.random_hierarchy,
+    "regbench": zoo.regbench,
     "rrxor": zoo.rrxor,
+    "tom_quantum": zoo.tom_quantum,
     "zero_one_random": zoo.zero_one_random,
 }
 

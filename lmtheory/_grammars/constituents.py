@@ -12,8 +12,9 @@ from .._execution.options import Execution
 from .._language.language import Language
 from .._reader.errors import no_marking
 from .._tasks.grammar import chart
-from .._tasks.grammar.family import GrammarTasks, in_lanes
+from .._tasks.grammar.family import GrammarTasks
 from .._tasks.grammar.plan import planned
+from .._tasks.grammar.solver import in_lanes
 from .._tasks.grammar.tables import Tables, corner_weights, tables_of
 from .._text.batch import Batch
 from .._text.tokens import repeat_last_row

@@ -11,11 +11,13 @@ from .._arguments.tables import is_traced
 from .._execution.compiling import compiled
 from .._execution.options import Execution
 from .._language.language import Language
+from .._numerics.sparse import BEST
 from .._numerics.ties import first_maximum
 from .._reader.errors import ImpossibleEvidence, no_marking
 from .._tasks.grammar import chart
-from .._tasks.grammar.family import GrammarTasks, in_lanes, require_room
+from .._tasks.grammar.family import GrammarTasks, require_room
 from .._tasks.grammar.plan import Plan, planned
+from .._tasks.grammar.solver import in_lanes
 from .._tasks.grammar.tables import Tables, tables_of
 from .._text.batch import bucket
 from .._text.tokens import PAD, pad_to
@@ -84,10 +86,10 @@ def whole_plan(tasks: GrammarTasks, length: int) -> Plan:
 @compiled
 def _charts(tasks: GrammarTasks, room: int, execution: Execution, tokens: Any) -> tuple:
     plan = planned(tasks.numbered, room, opened=False)
-    tables = jax.vmap(lambda x: tables_of(plan, x, best=True))(lawful(tasks).log_probs)
+    tables = jax.vmap(lambda x: tables_of(plan, x, BEST))(lawful(tasks).log_probs)
 
     def read(tables: Tables, tokens: Array) -> Array:
-        return chart.inside(plan, tables, None, tokens, best=True)
+        return chart.inside(plan, tables, None, tokens, BEST)
 
     return tables, in_lanes(read, plan, execution, tables, tokens)
 

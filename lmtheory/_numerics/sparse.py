@@ -1,8 +1,7 @@
-"""Sparse matrices of log-weights, whose pattern is known on the host.
+"""Sparse matrices of weights, whose pattern is known on the host."""
 
-With `best`, a maximum takes the place of every sum, which turns a total into its best term.
-"""
-
+import enum
+import math
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -23,27 +22,51 @@ def picked(x: Array, *ids: Ids) -> Array:
     return take(x, *(own.astype(np.int32) for own in ids))
 
 
-def log_sums(
-    terms: Float[Array, " term *rest"], groups: Ids, size: int, best: bool = False
-) -> Float[Array, " group *rest"]:
-    """For each of `size` groups, the log of the sum of the exponentials of its terms."""
-    if np.array_equal(groups, np.arange(size)):
-        return terms
-    groups = groups.astype(np.int32)
-    top = jax.ops.segment_max(lax.stop_gradient(terms), groups, size, mode="promise_in_bounds")
-    if best:
-        return top
-    top = jnp.where(jnp.isneginf(top), 0.0, top)
-    scaled = jnp.exp(terms - picked(top, groups))
-    return top + fast_log(jax.ops.segment_sum(scaled, groups, size, mode="promise_in_bounds"))
+class Semiring(enum.Enum):
+    """How weights are held, and what it means to add them."""
+
+    LOGS = enum.auto()
+    BEST = enum.auto()
+    """Logs too, but a sum is only its largest term."""
+    LINEAR = enum.auto()
+
+    @property
+    def zero(self) -> float:
+        return 0.0 if self is Semiring.LINEAR else -math.inf
+
+    @property
+    def one(self) -> float:
+        return 1.0 if self is Semiring.LINEAR else 0.0
+
+    def times(self, x: Array, y: Array) -> Array:
+        return x * y if self is Semiring.LINEAR else x + y
+
+    def sums(
+        self, terms: Float[Array, " term *rest"], groups: Ids, size: int
+    ) -> Float[Array, " group *rest"]:
+        """The sum of the terms of each of `size` groups."""
+        if np.array_equal(groups, np.arange(size)):
+            return terms
+        each = {"segment_ids": groups.astype(np.int32), "num_segments": size}
+        if self is Semiring.LINEAR:
+            return jax.ops.segment_sum(terms, **each, mode="promise_in_bounds")
+        top = jax.ops.segment_max(lax.stop_gradient(terms), **each, mode="promise_in_bounds")
+        if self is Semiring.BEST:
+            return top
+        top = jnp.where(jnp.isneginf(top), 0.0, top)
+        scaled = jnp.exp(terms - picked(top, groups))
+        return top + fast_log(Semiring.LINEAR.sums(scaled, groups, size))
 
 
-def star(log_matrix: Float[Array, "n n"], best: bool = False) -> Float[Array, "n n"]:
-    """I + M + M^2 + ..., by Lehmann's elimination. Unlike an inverse, it keeps exact zeros."""
+LOGS, BEST, LINEAR = Semiring
+
+
+def star(log_matrix: Float[Array, "n n"], ring: Semiring = LOGS) -> Float[Array, "n n"]:
+    """I + M + M^2 + ... in logs, by Lehmann's elimination. Unlike an inverse, it keeps zeros."""
 
     def through(paths: Array, k: Array) -> tuple[Array, None]:
         around = paths[:, k, None] + paths[None, k]
-        if best:
+        if ring is BEST:
             return jnp.maximum(paths, around), None
         # A loop of weight 1 is never left, so nothing depends on it. Its sum must only be finite.
         leave = jnp.maximum(-jnp.expm1(paths[k, k]), jnp.finfo(paths.dtype).eps ** 2)
@@ -52,7 +75,7 @@ def star(log_matrix: Float[Array, "n n"], best: bool = False) -> Float[Array, "n
     size = len(log_matrix)
     paths = lax.scan(jax.checkpoint(through), log_matrix, jnp.arange(size, dtype=jnp.int32))[0]
     stay = jnp.where(np.eye(size, dtype=bool), 0.0, -jnp.inf).astype(paths.dtype)
-    return jnp.maximum(paths, stay) if best else logaddexp(paths, stay, fast_log)
+    return jnp.maximum(paths, stay) if ring is BEST else logaddexp(paths, stay, fast_log)
 
 
 class Sparse(NamedTuple):
@@ -64,11 +87,11 @@ class Sparse(NamedTuple):
     """The index of each entry's weight."""
 
     def times(
-        self, weights: Float[Array, "weight lane"], x: Array, size: int, best: bool = False
+        self, weights: Float[Array, "weight lane"], x: Array, size: int, ring: Semiring = LOGS
     ) -> Array:
         """The `size` rows of the product with `x`, which is `[column, ..., lane]`."""
         own = jnp.expand_dims(picked(weights, self.entries), range(1, x.ndim - 1))
-        return log_sums(own + picked(x, self.columns), self.rows, size, best)
+        return ring.sums(ring.times(own, picked(x, self.columns)), self.rows, size)
 
     def among(self, nodes: Ids) -> "Sparse":
         """The part on these sorted rows and columns, which are numbered anew."""
@@ -113,21 +136,23 @@ class Closure(NamedTuple):
     def inner(self) -> int:
         return int(np.max(np.concatenate(self.paths), initial=-1)) + 1
 
-    def weights(self, edges: Float[Array, " edge"], best: bool = False) -> Float[Array, " weight"]:
-        """What `apply` needs, from the weight of each edge."""
+    def weights(
+        self, edges: Float[Array, " edge"], ring: Semiring = LOGS
+    ) -> Float[Array, " weight"]:
+        """What `apply` needs, from the weight of each edge. Both are logs."""
         size, found = self.inner, edges[:0]
         if size:
             places = self.edges.rows * size + self.edges.columns
-            matrix = log_sums(picked(edges, self.edges.entries), places, size**2, best)
-            found = picked(star(matrix.reshape(size, size), best), *self.paths)
+            matrix = ring.sums(picked(edges, self.edges.entries), places, size**2)
+            found = picked(star(matrix.reshape(size, size), ring), *self.paths)
         return jnp.concatenate([edges, found, jnp.zeros(1, edges.dtype)])
 
-    def apply(self, weights: Float[Array, "weight lane"], x: Array, best: bool = False) -> Array:
+    def apply(self, weights: Float[Array, "weight lane"], x: Array, ring: Semiring = LOGS) -> Array:
         """What reaches each node from `x`, which is `[node, ..., lane]`, by all paths or none."""
         for step in self.steps:
             changed, rows = np.unique(step.rows, return_inverse=True)
             if len(changed):
-                new = step._replace(rows=rows).times(weights, x, len(changed), best)
+                new = step._replace(rows=rows).times(weights, x, len(changed), ring)
                 x = x.at[changed.astype(np.int32)].set(
                     new, unique_indices=True, mode="promise_in_bounds"
                 )

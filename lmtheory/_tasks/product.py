@@ -1,8 +1,10 @@
 """Several processes that run side by side, and are seen through one token."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, final
 
 import equinox as eqx
@@ -19,7 +21,17 @@ from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype
 from .._text.tokens import PAD, as_batch, as_tokens
-from ..extend import Solver, saved_as
+from ..extend import (
+    Categorical,
+    Execution,
+    Request,
+    RowsSolver,
+    RunningSum,
+    Solution,
+    Solver,
+    Steps,
+    saved_as,
+)
 from .built_in import AbstractBuiltInTasks, check_tasks
 
 _MOST = 2**22
@@ -125,21 +137,12 @@ class ProductTasks(AbstractBuiltInTasks):
         return tuple(_shared(own, 0) if self._is_led(i) else own for i, own in each)
 
     def next_log_probs(self, state: tuple) -> Float[Array, "task vocab"]:
-        check_size((self.num_tasks, self.vocab_size), "The tasks' laws", "Use fewer factors.")
-        laws = [x.next_log_probs(own).astype(float_dtype()) for x, own in self._with(state)]
-        if not self.chained:
-            return _outer(laws, jnp.add)
-        joint = laws[0]
-        for law in laws[1:]:
-            joint = joint.reshape(len(joint), -1, len(law), 1) + law[None, None]
-        return joint.reshape(len(joint), -1)
+        return _joint(self, [x.next_log_probs(own) for x, own in self._with(state)])
 
     def token_log_probs(self, state: tuple, token: Int[Array, ""]) -> Float[Array, " task"]:
-        tokens, each = _digits(token, self._sizes), []
-        for i, (family, own) in enumerate(self._with(state)):
-            found = family.token_log_probs(own, tokens[i]).astype(float_dtype())[:, None]
-            each.append(take(found, tokens[i - 1])[None] if self._is_led(i) else found)
-        return _outer(each, jnp.add)[:, 0]
+        digits = _digits(token, self._sizes)
+        each = zip(self.families, state, digits, strict=True)
+        return _joint_terms(self, [x.token_log_probs(own, y) for x, own, y in each], digits)
 
     def advance(self, state: tuple, token: Int[Array, ""]) -> tuple:
         tokens = _digits(token, self._sizes)
@@ -192,6 +195,9 @@ class ProductTasks(AbstractBuiltInTasks):
         found = [own or (most, "One factor's texts end there.") for most, own in ends if most]
         return min(found, default=None)
 
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _ByFactor(self, execution)
+
     @property
     def _sizes(self) -> tuple[int, ...]:
         return tuple(family.vocab_size for family in self.families)
@@ -217,6 +223,79 @@ class ProductTasks(AbstractBuiltInTasks):
         remedy = "Ask for one factor's, with factor=."
         check_size(tuple(x.size for x in each), "The joint belief", remedy, 2**26)
         return _outer(each, join)
+
+
+@dataclass(frozen=True)
+class _ByFactor(RowsSolver):
+    """Finds each factor's laws first, and joins them outside any loop over the tokens."""
+
+    careful: bool = False
+
+    def rows(self, request: Request) -> Solution:
+        tasks, steps = self.process, request.steps
+        digits = _digits(jnp.maximum(steps.y, 0), [x.vocab_size for x in tasks.families])
+
+        def each_law(state: tuple, _: Any) -> list[Array]:
+            return [x.next_log_probs(own) for x, own in zip(tasks.families, state, strict=True)]
+
+        laws, flags = [x.swapaxes(0, 1) for x in self.at_each_step(each_law, steps)], []
+        for i, family in enumerate(tasks.families):
+            if family.num_tasks == 1:  # Its own solver's prediction is then that task's law.
+                solver, own = (
+                    family.choose_solver(self.execution),
+                    jnp.where(steps.mask, digits[i], PAD),
+                )
+                asked = Request("predictions", Steps.of_tokens(own), jnp.zeros(1, float_dtype()))
+                found = (solver.fallback() if self.careful else solver).solve(asked)
+                laws[i] = found.law.log_probs[:, :, None]
+                flags += [] if found.ok is None else [found.ok]
+
+        def join(laws: list[Array], digits: list[Array]) -> tuple[Array, Array]:
+            taken = [take(law, slice(None), digit) for law, digit in zip(laws, digits, strict=True)]
+            return _joint(tasks, laws), _joint_terms(tasks, taken, digits)
+
+        # Without the barrier, XLA would make each factor's law again for every joint token.
+        law, terms = jax.vmap(jax.vmap(join))(jax.lax.optimization_barrier(laws), digits)
+        ok = functools.reduce(jnp.logical_and, flags) if flags else None
+        return Solution(law=Categorical(law), log_probs=RunningSum.of(terms), ok=ok)
+
+    def fallback(self) -> Solver:
+        return dataclasses.replace(self, careful=True)
+
+    def memory(self, want: Any, length: int) -> int:
+        tasks = self.process
+        own = (
+            x.num_tasks
+            * (x.choose_solver(self.execution).memory(want, length) + 2 * length * x.vocab_size)
+            for x in tasks.families
+        )
+        joint = 4 * (length + 1) * (tasks.vocab_size if want == "predictions" else 2)
+        return sum(own) // tasks.num_tasks + joint
+
+    def operations(self, want: Any) -> int:
+        own = sum(x.choose_solver(self.execution).operations(want) for x in self.process.families)
+        return own + (want == "predictions") * self.process.num_tasks * self.process.vocab_size
+
+
+def _joint(tasks: ProductTasks, laws: list[Array]) -> Float[Array, "task vocab"]:
+    check_size((tasks.num_tasks, tasks.vocab_size), "The tasks' laws", "Use fewer factors.")
+    laws = [law.astype(float_dtype()) for law in laws]
+    if not tasks.chained:
+        return _outer(laws, jnp.add)
+
+    def lead(rest: Array, law: Array) -> Array:
+        return (law[:, :, None] + rest[None]).reshape(len(law), -1)
+
+    return functools.reduce(lead, reversed(laws))
+
+
+def _joint_terms(
+    tasks: ProductTasks, terms: list[Array], digits: list[Array]
+) -> Float[Array, " task"]:
+    """From what each task of each factor gave its part of one token."""
+    if tasks.chained:
+        terms = [terms[0], *(take(x, i)[None] for x, i in zip(terms[1:], digits, strict=False))]
+    return _outer([x.astype(float_dtype())[:, None] for x in terms], jnp.add)[:, 0]
 
 
 def _outer(tables: Sequence[Float[Array, "_ _"]], join: Callable) -> Float[Array, "rows columns"]:

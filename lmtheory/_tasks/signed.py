@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -22,8 +23,9 @@ from .._arguments.tables import (
 from .._numerics.arrays import take
 from .._numerics.fast_log import fast_log
 from .._numerics.logspace import HIGHEST, float_dtype
+from .._numerics.loops import long_scan
 from .._text.axes import Order, with_saved_labels
-from ..extend import saved_as
+from ..extend import Categorical, Execution, Request, RowsSolver, Solution, Solver, saved_as
 from .labelled import AbstractLabelledTasks, lined_up
 
 _ROUNDINGS = 64
@@ -123,6 +125,9 @@ class SignedTasks(AbstractLabelledTasks):
     def with_tables(self) -> "SignedTasks":
         return replaced(self, _made=self._tables())
 
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _Filter(self, execution)
+
     def _with_tokens(self, order: Order) -> "SignedTasks":
         return replaced(self, edges=rearranged(self.edges, lambda x: x[:, order]))
 
@@ -146,6 +151,21 @@ class SignedTasks(AbstractLabelledTasks):
 
     def _scaled(self, state: Float[Array, "task state"]) -> Float[Array, "task state"]:
         return state / jnp.sum(state * self.final.astype(state.dtype), axis=1, keepdims=True)
+
+
+class _Filter(RowsSolver):
+    """The loop only moves the states, with the texts on the last axis, which a CPU reads fastest."""
+
+    def rows(self, request: Request) -> Solution:
+        tasks, tokens = self.process, jnp.maximum(request.steps.y, 0)
+        advance, start = jax.vmap(tasks.advance, (2, 0), 2), tasks.initial_state()
+        start = jnp.broadcast_to(start[..., None], (*start.shape, len(tokens)))
+        states = long_scan(lambda now, token: (advance(now, token), now), start, tokens.T, 0)[1]
+        laws = jax.vmap(jax.vmap(tasks.next_log_probs, 2, 2))(states)
+        return Solution(law=Categorical(laws.transpose(3, 0, 1, 2)))
+
+    def memory(self, want: Any, length: int) -> int:
+        return super().memory(want, length) + (length + 2 * self.state_size) * self.state_size
 
 
 def _checked(**given: Any) -> dict[str, Table]:
@@ -208,18 +228,18 @@ def _require_laws(initial: np.ndarray, edges: np.ndarray, final: np.ndarray) -> 
         states[1] += 1e-7 * largest * rng.normal(size=states[1].shape)
         apart = np.maximum(apart, abs(states[1] - states[0]).max(axis=2, keepdims=True))
         probs, doubt = states[0] @ readout, (1e-6 * largest + 100 * apart) * sizes
+        for task, text in np.argwhere(abs(probs.sum(axis=2) - 1) > SUM_TOLERANCE + doubt.sum(2)):
+            raise ValueError(
+                f"In task {task}, the probabilities after the text {texts[task, text].tolist()} "
+                f"sum to {probs[task, text].sum():.6g}, not 1. The sum of the edges over the "
+                "tokens must leave final as it is."
+            )
         for task, text, token in np.argwhere(probs < -doubt):
             raise ValueError(
                 f"In task {task}, the token {token} has the probability "
                 f"{probs[task, text, token]:.3g} after the text {texts[task, text].tolist()}. "
                 "These matrices are no process. Check the signs, and that edges[token] has a row "
                 "for the state before the token."
-            )
-        for task, text in np.argwhere(abs(probs.sum(axis=2) - 1) > SUM_TOLERANCE + doubt.sum(2)):
-            raise ValueError(
-                f"In task {task}, the probabilities after the text {texts[task, text].tolist()} "
-                f"sum to {probs[task, text].sum():.6g}, not 1. The sum of the edges over the "
-                "tokens must leave final as it is."
             )
         # The likeliest token is taken in the place of each that may be impossible.
         tokens = np.where(probs > doubt, np.arange(vocab), probs.argmax(axis=2)[..., None])

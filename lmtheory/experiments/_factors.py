@@ -80,8 +80,8 @@ def section(result: Result) -> Section:
     own, rest = result.table["factors"], result.table["interactions"]
     return Section(
         "The factors, or the joint belief",
-        "If the hidden state is a product of independent factors, a model needs only their separate "
-        "beliefs, which have far fewer dimensions than the joint one.",
+        "If the hidden state is a product of independent factors, a model needs only their "
+        "separate beliefs, which have far fewer dimensions than the joint one.",
         f"A probe reads {own[-1]:.0%} of the factors' beliefs off the trained model, and "
         f"{rest[-1]:.0%} of what the joint belief adds. Before training it reads {own[0]:.0%} and "
         f"{rest[0]:.0%}.",

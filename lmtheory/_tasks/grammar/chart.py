@@ -17,8 +17,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from ..._numerics.arrays import take
 from ..._numerics.loops import long_scan
-from ..._numerics.sparse import Ids, log_sums, picked
+from ..._numerics.sparse import LOGS, Ids, Semiring, picked
 from ..._text.tokens import PAD
 from .plan import Plan, Tier
 from .tables import Tables
@@ -28,6 +29,8 @@ class Predicted(NamedTuple):
     heads: Float[Array, "reach head lane"]
     """The weights of the heads that can wait, here and at the places before."""
     tokens: Float[Array, "vocab lane"]
+    age: Int[Array, " lane"]
+    """The tokens of the present sentence. No span may reach back past them."""
 
 
 def inside(
@@ -35,36 +38,36 @@ def inside(
     tables: Tables,
     past: Float[Array, "slot past lane"] | None,
     tokens: Int[Array, "time lane"],
-    best: bool = False,
+    ring: Semiring = LOGS,
 ) -> Float[Array, "slot end lane"]:
     """The chart, with a column for each token after those of the `past`."""
     time, lanes = tokens.shape
-    chart = jnp.full((plan.slots, time, lanes), -jnp.inf, tables.rules.dtype)
+    chart = jnp.full((plan.slots, time, lanes), ring.zero, tables.rules.dtype)
     lexical = plan.tiers[0]
     words = jnp.where(
-        lexical.symbols.astype(np.int32)[:, None, None] == tokens[None], 0.0, -jnp.inf
+        lexical.symbols.astype(np.int32)[:, None, None] == tokens[None], ring.one, ring.zero
     )
-    words = lexical.unary.apply(tables.unary, words.astype(chart.dtype), best)
+    words = lexical.unary.apply(tables.unary, words.astype(chart.dtype), ring)
     chart = chart.at[plan.offsets[lexical.symbols] + 1].set(words, unique_indices=True)
     chart = chart if past is None else jnp.concatenate([past, chart], axis=1)
-    return _filled(plan, time, best, chart, (tables.rules, tables.unary))
+    return _filled(plan, time, ring, chart, (tables.rules, tables.unary))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _filled(plan: Plan, time: int, best: bool, chart: Array, weights: tuple) -> Array:
+def _filled(plan: Plan, time: int, ring: Semiring, chart: Array, weights: tuple) -> Array:
     def spans(tier: Tier, chart: Array, width: Array) -> Array:
-        return _spans(plan, tier, time, best, width, chart, weights)
+        return _spans(plan, tier, time, ring, width, chart, weights)
 
     return _by_width(plan, chart, spans, "set")
 
 
 @_filled.defjvp
-def _filled_jvp(plan: Plan, time: int, best: bool, primals: Any, tangents: Any) -> tuple:
+def _filled_jvp(plan: Plan, time: int, ring: Semiring, primals: Any, tangents: Any) -> tuple:
     # Each entry is written once, so the last chart serves every step. JAX would keep one for each.
-    chart = _filled(plan, time, best, *primals)
+    chart = _filled(plan, time, ring, *primals)
 
     def spans(tier: Tier, change: Array, width: Array) -> Array:
-        step = functools.partial(_spans, plan, tier, time, best, width)
+        step = functools.partial(_spans, plan, tier, time, ring, width)
         linear = jax.checkpoint(lambda *x: jax.jvp(step, (chart, primals[1]), x)[1])
         return linear(change, tangents[1])
 
@@ -90,7 +93,7 @@ def _slots(plan: Plan, symbols: Ids, widths: Int[Array, "..."]) -> Int[Array, " 
 
 
 def _spans(
-    plan: Plan, tier: Tier, time: int, best: bool, width: Array, chart: Array, weights: tuple
+    plan: Plan, tier: Tier, time: int, ring: Semiring, width: Array, chart: Array, weights: tuple
 ) -> Float[Array, "symbol end lane"]:
     """The tier's symbols at this width, for the new ends that are far enough from the start."""
     splits, ends, flat = tier.splits, chart.shape[1], lax.collapse(chart, 0, 2)
@@ -103,20 +106,20 @@ def _spans(
         return jax.vmap(lambda start: cut(flat, start, ends - first))(starts)
 
     right = jnp.maximum(jnp.where(splits.of_right, splits.width, width - splits.width), 0)
-    terms = rows(_slots(plan, splits.left, width - right), right)
-    terms += rows(_slots(plan, splits.right, right), 0)
-    pairs = log_sums(terms, splits.pair, int(splits.pair[-1]) + 1, best)
-    found = tier.rules.times(weights[0], pairs, len(tier.symbols), best)
+    left = rows(_slots(plan, splits.left, width - right), right)
+    terms = ring.times(left, rows(_slots(plan, splits.right, right), 0))
+    pairs = ring.sums(terms, splits.pair, int(splits.pair[-1]) + 1)
+    found = tier.rules.times(weights[0], pairs, len(tier.symbols), ring)
     fits = jnp.arange(first + 1, ends + 1, dtype=jnp.int32)[None, :, None] >= width
-    return tier.unary.apply(weights[1], jnp.where(fits, found, -jnp.inf), best)
+    return tier.unary.apply(weights[1], jnp.where(fits, found, ring.zero), ring)
 
 
-def opening(plan: Plan, tables: Tables) -> Predicted:
+def opening(plan: Plan, tables: Tables, ring: Semiring = LOGS) -> Predicted:
     """What is predicted at the start of a sentence."""
-    lanes, dtype = tables.rules.shape[1], tables.rules.dtype
-    before = jnp.full((plan.reach, len(plan.waiting[0]), lanes), -jnp.inf, dtype)
-    seeds = jnp.full((plan.grammar.size, lanes), -jnp.inf, dtype)
-    return _predicted(plan, tables, before, seeds, jnp.ones(lanes, bool))
+    seeds = jnp.full((plan.grammar.size, tables.rules.shape[1]), ring.zero, tables.rules.dtype)
+    heads, tokens = _predicted(plan, tables, seeds, jnp.ones(seeds.shape[1], bool), ring)
+    heads = jnp.pad(heads[None], ((0, plan.reach - 1), (0, 0), (0, 0)), constant_values=ring.zero)
+    return Predicted(heads, tokens, jnp.zeros(seeds.shape[1], jnp.int32))
 
 
 def predict(
@@ -125,33 +128,52 @@ def predict(
     start: Predicted,
     columns: Float[Array, "slot time lane"],
     tokens: Int[Array, "time lane"],
-) -> tuple[Predicted, Float[Array, "time+1 vocab lane"]]:
-    """What is predicted after all these tokens, and the tokens' weights at every place."""
-    _, spans, rules = plan.waiting
+    ring: Semiring = LOGS,
+) -> tuple[Predicted, Float[Array, "time+1 vocab lane"], Float[Array, " lane"]]:
+    """What is predicted at the end, the tokens' weights at every place, and the least head's."""
+    (waiting, spans, rules), reach = plan.waiting, plan.reach
+    widths = np.append(0, np.arange(1, plan.slots) - np.repeat(plan.offsets, plan.widths))
 
-    def step(now: Predicted, here: tuple[Array, Array]) -> tuple[Predicted, Array]:
-        column, token = here
-        pairs = spans.times(lax.collapse(now.heads, 0, 2), column, spans.rows.max(initial=-1) + 1)
-        seeds = rules.times(tables.rules, pairs, plan.grammar.size)
+    def step(now: Predicted, here: tuple[Array, Array, Array]) -> tuple[Predicted, tuple]:
+        # The heads' rows turn in a ring, since moving them all would take longer than the sums.
+        column, token, turn = here
+        places = spans.entries.astype(np.int32) + turn * len(waiting)
+        places -= jnp.where(places < reach * len(waiting), 0, reach * len(waiting))
+        column = jnp.where(widths.astype(np.int32)[:, None] <= now.age[None] + 1, column, ring.zero)
+        terms = ring.times(
+            take(lax.collapse(now.heads, 0, 2), places), picked(column, spans.columns)
+        )
+        pairs = ring.sums(terms, spans.rows, spans.rows.max(initial=-1) + 1)
+        seeds = rules.times(tables.rules, pairs, plan.grammar.size, ring)
         weight = jnp.take_along_axis(now.tokens, token[None], axis=0, mode="clip")[0]
-        over = (token == plan.grammar.rules.end) | jnp.isneginf(weight)
-        new = _predicted(plan, tables, now.heads, seeds, over)
-        new = jax.tree.map(lambda x, y: jnp.where(_like(token == PAD, x), x, y), now, new)
-        return new, new.tokens
+        over, row = (token == plan.grammar.rules.end) | (weight == ring.zero), (turn - 1) % reach
+        new = *_predicted(plan, tables, seeds, over, ring), jnp.where(over, 0, now.age + 1)
+        old = take(now.heads, row), now.tokens, now.age
+        heads, weights, age = (
+            jnp.where(lax.broadcast_to_rank(token == PAD, x.ndim), x, y)
+            for x, y in zip(old, new, strict=True)
+        )
+        after = Predicted(lax.dynamic_update_index_in_dim(now.heads, heads, row, 0), weights, age)
+        return after, (weights, least(heads, ring))
 
-    end, rows = long_scan(step, start, (columns.swapaxes(0, 1), tokens), (0.0, PAD))
-    return end, jnp.concatenate([start.tokens[None], rows])
+    turns = -jnp.arange(len(tokens), dtype=jnp.int32) % reach
+    steps = columns.swapaxes(0, 1), tokens, turns
+    end, (rows, smallest) = long_scan(step, start, steps, (0.0, PAD, 0))
+    lengths = jnp.sum(tokens != PAD, axis=0, dtype=jnp.int32)
+    heads = jax.vmap(functools.partial(jnp.roll, axis=0), (2, 0), 2)(end.heads, lengths)
+    return end._replace(heads=heads), jnp.concatenate([start.tokens[None], rows]), smallest.min(0)
+
+
+def least(weights: Float[Array, "*shape lane"], ring: Semiring) -> Float[Array, " lane"]:
+    """The smallest that is not zero, or one."""
+    weights = lax.stop_gradient(jnp.where(weights == ring.zero, ring.one, weights))
+    return jnp.min(weights, axis=tuple(range(weights.ndim - 1)), initial=ring.one)
 
 
 def _predicted(
-    plan: Plan, tables: Tables, before: Array, seeds: Array, afresh: Bool[Array, " lane"]
-) -> Predicted:
-    top = jnp.where(np.arange(len(seeds)) == plan.grammar.top, 0.0, -jnp.inf).astype(seeds.dtype)
-    weights = plan.corners.apply(tables.corners, jnp.where(afresh[None], top[:, None], seeds))
-    before = jnp.where(afresh[None, None], -jnp.inf, before[:-1])
-    heads = jnp.concatenate([picked(weights, plan.waiting[0])[None], before])
-    return Predicted(heads, weights[: plan.grammar.rules.vocab_size])
-
-
-def _like(flags: Bool[Array, " lane"], x: Array) -> Array:
-    return lax.broadcast_to_rank(flags, x.ndim)
+    plan: Plan, tables: Tables, seeds: Array, afresh: Bool[Array, " lane"], ring: Semiring
+) -> tuple[Float[Array, "head lane"], Float[Array, "vocab lane"]]:
+    top = jnp.where(np.arange(len(seeds)) == plan.grammar.top, ring.one, ring.zero)
+    seeds = jnp.where(afresh[None], top[:, None].astype(seeds.dtype), seeds)
+    weights = plan.corners.apply(tables.corners, seeds, ring)
+    return picked(weights, plan.waiting[0]), weights[: plan.grammar.rules.vocab_size]

@@ -1,8 +1,7 @@
 """Grammars as a family of tasks."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, final
+from collections.abc import Mapping, Sequence
+from typing import Any, final
 
 import equinox as eqx
 import jax
@@ -15,44 +14,26 @@ from ..._arguments.limits import check_size, check_work, count, kind_of
 from ..._arguments.module import replaced
 from ..._arguments.parameters import LAWS, lawful
 from ..._arguments.tables import SavedLogs, TableLike, log_table
-from ..._numerics.arrays import in_pieces, is_traced
+from ..._numerics.arrays import is_traced
 from ..._numerics.logspace import log_normalize
-from ..._numerics.sums import over_time
 from ..._text.names import as_names
-from ..._text.tokens import PAD
 from ...extend import (
-    Categorical,
     Execution,
-    Request,
-    RowsSolver,
-    RunningSum,
-    Solution,
     Solver,
     saved_as,
 )
 from ..built_in import AbstractBuiltInTasks
 from . import chart, sampler
 from .binary import Rules
-from .chart import Predicted
 from .mass import require_finite
 from .plan import Plan, planned
+from .solver import Parser, Parsing, lanes_first, lanes_last, read_on
 from .tables import Tables, tables_of
 
 MOST_NUMBERS = 2**28
 """In the chart of one text, and in the table of probabilities."""
 _MOST_SYMBOLS = 2**11
 """Closing the left corners takes the cube of this."""
-_ROW = 2**11
-"""A CPU's cache holds the terms of about so many tokens, over all the lanes of a piece."""
-
-
-class _Parser(NamedTuple):
-    """The last axis lists lanes. In a family's state it is the first, and lists tasks."""
-
-    chart: Array
-    """The last columns."""
-    predicted: Predicted
-    length: Array
 
 
 @saved_as(
@@ -147,20 +128,20 @@ class GrammarTasks(AbstractBuiltInTasks):
     def plan(self) -> Plan:
         return planned(self.numbered, self._room)
 
-    def initial_state(self) -> _Parser:
-        plan, tables = self.plan, _lanes_last(self._made_tables())
+    def initial_state(self) -> Parser:
+        plan, tables = self.plan, lanes_last(self._made_tables())
         past = jnp.full((plan.slots, plan.reach, self.num_tasks), -jnp.inf, tables.rules.dtype)
         length = jnp.zeros(self.num_tasks, jnp.int32)
-        return _lanes_first(_Parser(past, chart.opening(plan, tables), length))
+        return lanes_first(Parser(past, chart.opening(plan, tables), length))
 
-    def next_log_probs(self, state: _Parser) -> Float[Array, "task vocab"]:
+    def next_log_probs(self, state: Parser) -> Float[Array, "task vocab"]:
         full = state.length[:, None] >= self.max_length
         return jnp.where(full, -jnp.inf, log_normalize(state.predicted.tokens))
 
-    def advance(self, state: _Parser, token: Int[Array, ""]) -> _Parser:
+    def advance(self, state: Parser, token: Int[Array, ""]) -> Parser:
         tokens = jnp.full((1, self.num_tasks), token, jnp.int32)
-        tables, state = _lanes_last((self._made_tables(), state))
-        return _lanes_first(_read(self.plan, tables, state, tokens)[0])
+        tables, state = lanes_last((self._made_tables(), state))
+        return lanes_first(read_on(self.plan, tables, state, tokens)[0])
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "GrammarTasks":
         return jax.tree.map(lambda table: table[indices], self)
@@ -189,7 +170,7 @@ class GrammarTasks(AbstractBuiltInTasks):
         return token, (carry[0], stack)
 
     def choose_solver(self, execution: Execution) -> Solver:
-        return _Parsing(self, execution, tables=self._made_tables)
+        return Parsing(self, execution, tables=self._made_tables)
 
     def _made_tables(self) -> Tables:
         if self._tables is not None:
@@ -206,89 +187,6 @@ def require_room(plan: Plan, remedy: str) -> None:
     )
     check_size((plan.held(plan.room),), f"The chart of {what.lower()}", remedy, MOST_NUMBERS)
     check_work(2 * plan.cost * plan.room, what, remedy)
-
-
-def in_lanes(
-    read: Callable[..., Any], plan: Plan, execution: Execution, tables: Tables, *texts: Any
-) -> Any:
-    """`read(tables, *texts)` for every text and task, on a few lanes at a time.
-
-    The first of `texts` is tokens `[batch, time]`, and the others are `[batch, task, ...]`, as the
-    results are.
-    """
-    (batch, time), tasks = texts[0].shape, len(tables.rules)
-    lanes = execution.room // 2 // plan.held(time + plan.reach)
-    if not execution.avoids_loops:
-        lanes = min(lanes, max(_ROW // time, 2**14 // plan.cost))
-
-    def piece(ids: Int[Array, " lane"]) -> Any:
-        text, task = jnp.divmod(ids, tasks)
-        own = jax.tree.map(lambda x: x[task], tables)
-        rest = jax.tree.map(lambda x: x[text, task], texts[1:])
-        return _lanes_first(read(*_lanes_last((own, texts[0][text], *rest))))
-
-    found = in_pieces(jax.checkpoint(piece), batch * tasks, 2 ** (max(lanes, 1).bit_length() - 1))
-    return jax.tree.map(lambda x: x.reshape(batch, tasks, *x.shape[1:]), found)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Parsing(RowsSolver):
-    tables: Callable[[], Tables]
-    is_short: ClassVar[bool] = True
-
-    def solve(self, request: Request) -> Solution:
-        if request.want != "states":
-            return super().solve(request)
-        plan, steps = self.process.plan, request.steps
-
-        def read(tables: Tables, tokens: Array, start: _Parser | None) -> tuple[_Parser, Array]:
-            end, rows = _read(plan, tables, start, tokens)
-            return end, rows[:-1]
-
-        end, rows = in_lanes(read, plan, self.execution, self.tables(), steps.y, request.start)
-        terms = Categorical(log_normalize(rows.swapaxes(1, 2))).log_prob(steps.y[..., None])
-        return Solution(over_time(RunningSum.of(terms).where(steps.mask[..., None])), end)
-
-    def rows(self, request: Request) -> Solution:
-        plan, time = self.process.plan, request.steps.y.shape[1]
-        tokens = request.steps.y[:, : max(min(time - 1, plan.room), 1)]
-
-        def read(tables: Tables, tokens: Array) -> Array:
-            return _read(plan, tables, None, tokens)[1][: min(time, self.process.max_length)]
-
-        rows = log_normalize(in_lanes(read, plan, self.execution, self.tables(), tokens))
-        widths = (0, 0), (0, time - rows.shape[2]), (0, 0), (0, 0)
-        laws = jnp.pad(rows.swapaxes(1, 2), widths, constant_values=-jnp.inf)
-        return Solution(law=Categorical(laws))
-
-    def memory(self, want: Any, length: int) -> int:
-        """The charts are not counted, because `in_lanes` keeps them within the budget."""
-        return 4 * length * self.process.vocab_size + (want == "states") * 3 * self.state_size
-
-    def operations(self, want: Any) -> int:
-        return 4 * self.process.num_tasks * self.process.plan.cost
-
-
-def _read(
-    plan: Plan, tables: Tables, start: _Parser | None, tokens: Int[Array, "time lane"]
-) -> tuple[_Parser, Float[Array, "time+1 vocab lane"]]:
-    """The parser after these tokens, and the weights of the next token before and after each."""
-    filled = chart.inside(plan, tables, start and start.chart, tokens)
-    first = start.predicted if start else chart.opening(plan, tables)
-    predicted, rows = chart.predict(plan, tables, first, filled[:, -len(tokens) :], tokens)
-    if start is None:
-        filled = jnp.pad(filled, ((0, 0), (plan.reach, 0), (0, 0)), constant_values=-jnp.inf)
-    length = jnp.sum(tokens != PAD, axis=0, dtype=jnp.int32)
-    last = jax.vmap(lambda x, at: lax.dynamic_slice_in_dim(x, at, plan.reach, 1), (2, 0), 2)
-    return _Parser(last(filled, length), predicted, length + (start.length if start else 0)), rows
-
-
-def _lanes_last(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), tree)
-
-
-def _lanes_first(tree: Any) -> Any:
-    return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), tree)
 
 
 def numbered(rules: Any, vocab_size: int, end: int) -> tuple[tuple[str, ...], Rules]:

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ..._numerics.logspace import float_dtype, logaddexp
-from ..._numerics.sparse import Closure, log_sums, picked
+from ..._numerics.sparse import BEST, LOGS, Closure, Semiring, picked
 from .binary import Binary
 from .plan import Plan
 
@@ -28,10 +28,10 @@ class Tables(NamedTuple):
     corners: Array
 
 
-def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], best: bool = False) -> Tables:
+def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], ring: Semiring = LOGS) -> Tables:
     rules = picked(jnp.append(log_probs.ravel(), 0.0), plan.grammar.origin).astype(float_dtype())
-    empty, edges = _empty(plan.grammar, rules, best), plan.unary_edges
-    unary = plan.unary.weights(picked(rules, edges.rule) + picked(empty, edges.other), best)
+    empty, edges = _empty(plan.grammar, rules, ring), plan.unary_edges
+    unary = plan.unary.weights(picked(rules, edges.rule) + picked(empty, edges.other), ring)
     return Tables(rules, empty, unary, plan.corners.weights(corner_weights(plan, rules, empty)))
 
 
@@ -41,11 +41,11 @@ def corner_weights(
     return picked(rules, plan.corner_edges.rule) + picked(empty, plan.corner_edges.other)
 
 
-def _empty(g: Binary, rules: Float[Array, " rule"], best: bool) -> Float[Array, " symbol"]:
+def _empty(g: Binary, rules: Float[Array, " rule"], ring: Semiring) -> Float[Array, " symbol"]:
     """The least solution of a quadratic system, by Newton's method.
 
     After a step d, what is left of such a system is its quadratic part at d. So nothing is ever
-    subtracted, and the method works on logs, and with `best` too.
+    subtracted, and the method works on logs, and with maxima too.
     """
     nothing = jnp.full(g.size, -jnp.inf, rules.dtype)
     start, used = nothing.at[g.rules.empty].set(0.0), g.nullable[g.left] & g.nullable[g.right]
@@ -56,9 +56,9 @@ def _empty(g: Binary, rules: Float[Array, " rule"], best: bool) -> Float[Array, 
 
     def improve(value: Array, rest: Array, _: Array) -> tuple[Array, Array, Array]:
         edges = jnp.concatenate([weights + value[right], weights + value[left]])
-        step = slope.apply(slope.weights(edges, best)[:, None], rest[:, None], best)[:, 0]
-        rest = log_sums(weights + step[left] + step[right], head, g.size, best)
-        if best:
+        step = slope.apply(slope.weights(edges, ring)[:, None], rest[:, None], ring)[:, 0]
+        rest = ring.sums(weights + step[left] + step[right], head, g.size)
+        if ring is BEST:
             return jnp.maximum(value, step), rest, jnp.all(step <= value)
         done = jnp.all(step <= value + jnp.log(jnp.finfo(value.dtype).eps))
         new = logaddexp(value, step)
