@@ -61,6 +61,8 @@ nav:
       - how-to/phases.md
       - how-to/induction-circuit.md
       - how-to/belief-probing.md
+      - how-to/factors-or-joint.md
+      - how-to/hierarchy.md
       - how-to/regression-threshold.md
       - how-to/steps-or-answers.md
       - how-to/own-reasoning-task.md
@@ -69,6 +71,8 @@ nav:
   - Manual:
       - languages.md
       - inference.md
+      - grammars.md
+      - factors.md
       - few-shot.md
       - paths.md
       - reasoning.md
@@ -91,6 +95,7 @@ nav:
   - Reference:
       - Languages: reference/languages.md
       - Families of tasks: reference/families.md
+      - Grammars: reference/grammars.md
       - Predictors and evaluation: reference/predictors.md
       - Files and devices: reference/files.md
       - lt.extend: reference/extend.md

@@ -139,7 +139,7 @@ def memory(name, options):
 
 
 def training(options):
-    """The targets of 16 texts, which `train` finds for many at a time, beside the rest of a step."""
+    """The targets of 16 texts, which `train` finds for many at once, beside the rest of a step."""
     print_row("Grammar and model", "Targets, ms a step", "The rest", "The targets' share")
     for name, language, length, width, depth, steps in [
         ("layered", language_of("layered", options), 383, 64, 2, 32),

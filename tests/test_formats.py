@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -216,3 +217,18 @@ def test_every_kind_has_a_file():
         kinds |= set(re.findall(r'"kind": "(.*?)"', description))
     ours = {kind for kind, x in saving.FORMATS.items() if x.cls.__module__.startswith("lmtheory.")}
     assert kinds == ours  # The manual's examples register their own.
+
+
+def test_load_knows_every_kind_in_a_fresh_process():
+    """Here, other tests have imported the classes already."""
+    code = """
+import importlib, pkgutil, lmtheory as lt
+from lmtheory._storage.saving import FORMATS
+lt.load
+known = set(FORMATS)
+for module in pkgutil.walk_packages(lt.__path__, "lmtheory."):
+    if not module.name.startswith(("lmtheory.__main__", "lmtheory.pretrained", "lmtheory._cli")):
+        importlib.import_module(module.name)
+assert set(FORMATS) == known, set(FORMATS) - known
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

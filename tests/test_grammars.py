@@ -76,7 +76,7 @@ def test_long_sentences_equal_the_oracle(name):
     text = tokens[(tokens >= 0).sum(axis=1).argmax()]
     text = text[text >= 0][:-1]
     assert len(text) > length / 2
-    assert len(language.tasks.sized_for(length).plan.tiers) > 1 + (name != "dyck")
+    assert len(language.tasks.sized_for(length)._plan.tiers) > 1 + (name != "dyck")
     rows, tasks = np.asarray(language.next_log_probs(text)), language.tasks
     moves = np.zeros((tasks.vocab_size, len(text) + 1, len(text) + 1))
     moves[text, range(len(text)), range(1, len(text) + 1)] = moves[:, -1, -1] = 1
@@ -122,7 +122,7 @@ def test_a_text_too_rare_for_float64_is_read_again_in_logs():
 
 def test_an_automaton_written_as_a_grammar_costs_the_same_at_any_length():
     tasks = lt.grammar("S -> 'a' T | 'b' S \n T -> 'a' S | 'b' T | ''", max_length=10**6).tasks
-    assert (tasks.plan.reach, tasks.plan.cost) == (1, tasks.sized_for(16).plan.cost)
+    assert (tasks._plan.reach, tasks._plan.cost) == (1, tasks.sized_for(16)._plan.cost)
 
 
 def all_trees(tasks, task):

@@ -12,7 +12,7 @@ from .._execution.options import Execution
 from .._language.language import Language
 from .._reader.errors import no_marking
 from .._tasks.grammar import chart
-from .._tasks.grammar.family import GrammarTasks
+from .._tasks.grammar.family import GrammarTasks, rules_of
 from .._tasks.grammar.plan import planned
 from .._tasks.grammar.solver import in_lanes
 from .._tasks.grammar.tables import Tables, corner_weights, tables_of
@@ -27,7 +27,7 @@ _AT_ONCE = 32
 
 
 def open_constituents(language: Language, tokens: Text) -> Float[Array, "*batch time+1 symbol"]:
-    """Which constituents the reader believes it is inside, after each token. These suit a probe.
+    r"""Which constituents the reader believes it is inside, after each token. These suit a probe.
 
     Args:
         language: A language of grammars.
@@ -40,7 +40,7 @@ def open_constituents(language: Language, tokens: Text) -> Float[Array, "*batch 
 
     Example:
         ```python
-        language = lt.grammar("S -> A | B \\n A -> 'x' 'a' \\n B -> 'x' 'b'", max_length=8)
+        language = lt.grammar("S -> A | B \n A -> 'x' 'a' \n B -> 'x' 'b'", max_length=8)
         print(lt.open_constituents(language, "x a").round(2).tolist())
         # [[0.0, 0.0, 0.0], [1.0, 0.5, 0.5], [1.0, 1.0, 0.0]]
         ```
@@ -64,7 +64,7 @@ def _counts(
     So if each prediction from a symbol is given a factor e^x, the derivative in x of the token's
     log-weight counts them. The finished constituents, which are in the chart, get no such factor.
     """
-    plan = planned(tasks.numbered, room, opened=False)
+    plan = planned(rules_of(tasks), room, opened=False)
 
     def read(tables: Tables, tokens: Array) -> Array:
         columns = chart.inside(plan, tables, None, tokens)
@@ -81,7 +81,7 @@ def _counts(
             change = jnp.broadcast_to(change[:, None], tables.rules.shape)
             return jax.jvp(log_weights, (tables.rules,), (change,))[1]
 
-        symbols = jnp.arange(tasks.vocab_size, tasks.numbered.empty, dtype=jnp.int32)
+        symbols = jnp.arange(tasks.vocab_size, rules_of(tasks).empty, dtype=jnp.int32)
         parts = -(-len(symbols) // _AT_ONCE)
         even = jnp.resize(symbols, (parts, -(-len(symbols) // parts)))
         return lax.collapse(lax.map(jax.vmap(of_symbol), even), 0, 2)[: len(symbols)]

@@ -15,8 +15,8 @@ from .._numerics.sparse import BEST
 from .._numerics.ties import first_maximum
 from .._reader.errors import ImpossibleEvidence, no_marking
 from .._tasks.grammar import chart
-from .._tasks.grammar.family import GrammarTasks, require_room
-from .._tasks.grammar.plan import Plan, planned
+from .._tasks.grammar.family import GrammarTasks, require_room, rules_of
+from .._tasks.grammar.plan import ChartPlan, planned
 from .._tasks.grammar.solver import in_lanes
 from .._tasks.grammar.tables import Tables, tables_of
 from .._text.batch import bucket
@@ -76,16 +76,16 @@ def _best(language: Language, tasks: GrammarTasks, text: Int[np.ndarray, " time"
     return Tree(words, constituents, task, float(scores[task]))  # pyright: ignore[reportArgumentType]
 
 
-def whole_plan(tasks: GrammarTasks, length: int) -> Plan:
+def whole_plan(tasks: GrammarTasks, length: int) -> ChartPlan:
     """One that has the spans of every named symbol."""
-    plan = planned(tasks.numbered, min(bucket(length), tasks.max_length), opened=False)
+    plan = planned(rules_of(tasks), min(bucket(length), tasks.max_length), opened=False)
     require_room(plan, "Use shorter texts, since trees need the spans of every symbol.")
     return plan
 
 
 @compiled
 def _charts(tasks: GrammarTasks, room: int, execution: Execution, tokens: Any) -> tuple:
-    plan = planned(tasks.numbered, room, opened=False)
+    plan = planned(rules_of(tasks), room, opened=False)
     tables = jax.vmap(lambda x: tables_of(plan, x, BEST))(lawful(tasks).log_probs)
 
     def read(tables: Tables, tokens: Array) -> Array:
@@ -97,18 +97,20 @@ def _charts(tasks: GrammarTasks, room: int, execution: Execution, tokens: Any) -
 class _Chart:
     """One grammar's best scores for one sentence, on the host."""
 
-    def __init__(self, plan: Plan, tables: Tables, scores: Float[np.ndarray, "slot end"]) -> None:
-        self.plan, self.tables, self.scores = plan, tables, scores
+    def __init__(
+        self, plan: ChartPlan, tables: Tables, scores: Float[np.ndarray, "slot end"]
+    ) -> None:
+        self._plan, self.tables, self.scores = plan, tables, scores
 
     def value(self, symbol: Any, start: Any, stop: Any) -> Float[np.ndarray, "..."]:
-        width, plan = stop - start, self.plan
+        width, plan = stop - start, self._plan
         fits = (plan.least[symbol] <= width) & (width <= plan.most[symbol])
         spans = self.scores[np.where(fits, plan.offsets[symbol] + width, 0), stop - 1]
         return np.where(width == 0, self.tables.empty[symbol], spans)
 
     def derivation(self, length: int) -> list[tuple[int, int, int, int]]:
         """Each named constituent's symbol, start, stop and depth, from the root down."""
-        g, found = self.plan.grammar, []
+        g, found = self._plan.grammar, []
         # With each go the symbols above it that have the same span. Rounding could favour a cycle.
         stack: list[tuple[int, int, int, int, tuple]] = [(g.rules.vocab_size, 0, length, 0, ())]
         while stack:

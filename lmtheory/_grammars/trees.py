@@ -15,7 +15,7 @@ from .._interface.wrapped import bare
 from .._language.language import Language
 from .._language.sampling import Sample
 from .._numerics.draws import as_key
-from .._tasks.grammar.family import GrammarTasks
+from .._tasks.grammar.family import GrammarTasks, rules_of
 from .._text.tokens import PAD
 
 _MOST_TOKENS = 2**24
@@ -77,7 +77,7 @@ def grammars_of(language: Language) -> GrammarTasks:
 def sample_trees(
     language: Language, key: PRNGKeyArray, num: int, length: int
 ) -> tuple[Sample, list[Tree]]:
-    """Draw sentences of a grammar, each with the tree that derived it. Call it outside `jit`.
+    r"""Draw sentences of a grammar, each with the tree that derived it. Call it outside `jit`.
 
     The texts have the law of `language.sample`, though a key gives other ones here. A sentence that
     does not fit is cut off, and its tree then has the constituents that had begun.
@@ -93,7 +93,7 @@ def sample_trees(
 
     Example:
         ```python
-        language = lt.grammar("S -> A A \\n A -> 'x'", max_length=8)
+        language = lt.grammar("S -> A A \n A -> 'x'", max_length=8)
         sample, trees = lt.sample_trees(language, jax.random.key(0), 2, 4)
         print(trees[0], sample.tokens[0])
         # (S (A x) (A x)) [ 0  0  1 -1]
@@ -110,7 +110,7 @@ def sample_trees(
     )
     authors = rng.choice(len(prior), num, p=prior / prior.sum()).astype(np.int32)
     tokens, trees = np.full((num, length), PAD, np.int32), []
-    most, first, bodies = min(length, tasks.max_length), tasks.vocab_size, tasks.numbered.bodies
+    most, first, bodies = min(length, tasks.max_length), tasks.vocab_size, rules_of(tasks).bodies
     sums = {task: probs[task].cumsum(axis=1).tolist() for task in set(authors.tolist())}
     for row, task in zip(tokens, authors.tolist(), strict=True):
         text, nodes, log_prob = [], [], math.log(prior[task])

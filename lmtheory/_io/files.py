@@ -6,6 +6,7 @@ from typing import Any
 
 from .. import extend, markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
 from .._arguments.limits import PrecisionError
+from .._predictors import counts  # noqa: F401
 from .._storage import container, saving
 from . import handwritten
 

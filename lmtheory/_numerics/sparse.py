@@ -78,7 +78,7 @@ def star(log_matrix: Float[Array, "n n"], ring: Semiring = LOGS) -> Float[Array,
     return jnp.maximum(paths, stay) if ring is BEST else logaddexp(paths, stay, fast_log)
 
 
-class Sparse(NamedTuple):
+class Pattern(NamedTuple):
     """Where a matrix has entries. A place may be listed twice, and its entries then add up."""
 
     rows: Ids
@@ -93,11 +93,11 @@ class Sparse(NamedTuple):
         own = jnp.expand_dims(picked(weights, self.entries), range(1, x.ndim - 1))
         return ring.sums(ring.times(own, picked(x, self.columns)), self.rows, size)
 
-    def among(self, nodes: Ids) -> "Sparse":
+    def among(self, nodes: Ids) -> "Pattern":
         """The part on these sorted rows and columns, which are numbered anew."""
         kept = np.isin(self.rows, nodes) & np.isin(self.columns, nodes)
         rows, columns = (np.searchsorted(nodes, x[kept]) for x in (self.rows, self.columns))
-        return Sparse(rows, columns, self.entries[kept])
+        return Pattern(rows, columns, self.entries[kept])
 
 
 class Closure(NamedTuple):
@@ -107,29 +107,29 @@ class Closure(NamedTuple):
     paths are found among those alone, with one step into them and one step out.
     """
 
-    edges: Sparse
+    edges: Pattern
     """Those between the inner nodes, which are numbered from 0."""
     paths: tuple[Ids, Ids]
     """The pairs of inner nodes that a path joins."""
-    steps: tuple[Sparse, ...]
+    steps: tuple[Pattern, ...]
 
     @classmethod
     def of(cls, rows: Ids, columns: Ids) -> "Closure":
         inner, ids = np.intersect1d(rows, columns), np.arange(len(rows))
         onto, off = np.isin(rows, inner), np.isin(columns, inner)
-        edges = Sparse(rows, columns, ids).among(inner)
+        edges = Pattern(rows, columns, ids).among(inner)
         joined = np.eye(len(inner), dtype=bool)
         joined[edges.rows, edges.columns] = True
         for k in range(len(inner)):
             joined[joined[:, k]] |= joined[k]
         i, j = np.nonzero(joined & np.isin(np.arange(len(inner)), edges.rows)[:, None])
 
-        def step(chosen: np.ndarray) -> Sparse:
+        def step(chosen: np.ndarray) -> Pattern:
             kept = np.unique(rows[chosen])  # These keep what they had, by the last weight.
             both = (rows, kept), (columns, kept), (ids, np.full(len(kept), len(ids) + len(i)))
-            return Sparse(*(np.concatenate([x[chosen], more]) for x, more in both))
+            return Pattern(*(np.concatenate([x[chosen], more]) for x, more in both))
 
-        within = Sparse(inner[i], inner[j], len(ids) + np.arange(len(i)))
+        within = Pattern(inner[i], inner[j], len(ids) + np.arange(len(i)))
         return cls(edges, (i, j), (step(~off), within, step(off & ~onto)))
 
     @property

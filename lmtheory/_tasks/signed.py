@@ -154,7 +154,7 @@ class SignedTasks(AbstractLabelledTasks):
 
 
 class _Filter(RowsSolver):
-    """The loop only moves the states, with the texts on the last axis, which a CPU reads fastest."""
+    """The loop only moves the states. The texts are on their last axis, where that is fastest."""
 
     def rows(self, request: Request) -> Solution:
         tasks, tokens = self.process, jnp.maximum(request.steps.y, 0)

@@ -21,7 +21,7 @@ from ..._numerics.arrays import take
 from ..._numerics.loops import long_scan
 from ..._numerics.sparse import LOGS, Ids, Semiring, picked
 from ..._text.tokens import PAD
-from .plan import Plan, Tier
+from .plan import ChartPlan, Tier
 from .tables import Tables
 
 
@@ -34,7 +34,7 @@ class Predicted(NamedTuple):
 
 
 def inside(
-    plan: Plan,
+    plan: ChartPlan,
     tables: Tables,
     past: Float[Array, "slot past lane"] | None,
     tokens: Int[Array, "time lane"],
@@ -54,7 +54,7 @@ def inside(
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
-def _filled(plan: Plan, time: int, ring: Semiring, chart: Array, weights: tuple) -> Array:
+def _filled(plan: ChartPlan, time: int, ring: Semiring, chart: Array, weights: tuple) -> Array:
     def spans(tier: Tier, chart: Array, width: Array) -> Array:
         return _spans(plan, tier, time, ring, width, chart, weights)
 
@@ -62,7 +62,7 @@ def _filled(plan: Plan, time: int, ring: Semiring, chart: Array, weights: tuple)
 
 
 @_filled.defjvp
-def _filled_jvp(plan: Plan, time: int, ring: Semiring, primals: Any, tangents: Any) -> tuple:
+def _filled_jvp(plan: ChartPlan, time: int, ring: Semiring, primals: Any, tangents: Any) -> tuple:
     # Each entry is written once, so the last chart serves every step. JAX would keep one for each.
     chart = _filled(plan, time, ring, *primals)
 
@@ -74,7 +74,7 @@ def _filled_jvp(plan: Plan, time: int, ring: Semiring, primals: Any, tangents: A
     return chart, _by_width(plan, tangents[0], spans, "add")
 
 
-def _by_width(plan: Plan, chart: Array, spans: Any, write: str) -> Array:
+def _by_width(plan: ChartPlan, chart: Array, spans: Any, write: str) -> Array:
     def fill(tier: Tier, chart: Array, width: Array) -> tuple[Array, None]:
         new = spans(tier, chart, width)
         places = chart.at[_slots(plan, tier.symbols, width), chart.shape[1] - new.shape[1] :]
@@ -87,13 +87,19 @@ def _by_width(plan: Plan, chart: Array, spans: Any, write: str) -> Array:
     return chart
 
 
-def _slots(plan: Plan, symbols: Ids, widths: Int[Array, "..."]) -> Int[Array, " _"]:
+def _slots(plan: ChartPlan, symbols: Ids, widths: Int[Array, "..."]) -> Int[Array, " _"]:
     fits = (plan.least[symbols] <= widths) & (widths <= plan.most[symbols])
     return jnp.where(fits, plan.offsets[symbols] + widths, 0)
 
 
 def _spans(
-    plan: Plan, tier: Tier, time: int, ring: Semiring, width: Array, chart: Array, weights: tuple
+    plan: ChartPlan,
+    tier: Tier,
+    time: int,
+    ring: Semiring,
+    width: Array,
+    chart: Array,
+    weights: tuple,
 ) -> Float[Array, "symbol end lane"]:
     """The tier's symbols at this width, for the new ends that are far enough from the start."""
     splits, ends, flat = tier.splits, chart.shape[1], lax.collapse(chart, 0, 2)
@@ -114,7 +120,7 @@ def _spans(
     return tier.unary.apply(weights[1], jnp.where(fits, found, ring.zero), ring)
 
 
-def opening(plan: Plan, tables: Tables, ring: Semiring = LOGS) -> Predicted:
+def opening(plan: ChartPlan, tables: Tables, ring: Semiring = LOGS) -> Predicted:
     """What is predicted at the start of a sentence."""
     seeds = jnp.full((plan.grammar.size, tables.rules.shape[1]), ring.zero, tables.rules.dtype)
     heads, tokens = _predicted(plan, tables, seeds, jnp.ones(seeds.shape[1], bool), ring)
@@ -123,7 +129,7 @@ def opening(plan: Plan, tables: Tables, ring: Semiring = LOGS) -> Predicted:
 
 
 def predict(
-    plan: Plan,
+    plan: ChartPlan,
     tables: Tables,
     start: Predicted,
     columns: Float[Array, "slot time lane"],
@@ -171,7 +177,7 @@ def least(weights: Float[Array, "*shape lane"], ring: Semiring) -> Float[Array, 
 
 
 def _predicted(
-    plan: Plan, tables: Tables, seeds: Array, afresh: Bool[Array, " lane"], ring: Semiring
+    plan: ChartPlan, tables: Tables, seeds: Array, afresh: Bool[Array, " lane"], ring: Semiring
 ) -> tuple[Float[Array, "head lane"], Float[Array, "vocab lane"]]:
     top = jnp.where(np.arange(len(seeds)) == plan.grammar.top, ring.one, ring.zero)
     seeds = jnp.where(afresh[None], top[:, None].astype(seeds.dtype), seeds)

@@ -26,7 +26,7 @@ from ..built_in import AbstractBuiltInTasks
 from . import chart, sampler
 from .binary import Rules
 from .mass import require_finite
-from .plan import Plan, planned
+from .plan import ChartPlan, planned
 from .solver import Parser, Parsing, lanes_first, lanes_last, read_on
 from .tables import Tables, tables_of
 
@@ -71,7 +71,7 @@ class GrammarTasks(AbstractBuiltInTasks):
     vocab_size: int = eqx.field(static=True)
     max_length: int = eqx.field(static=True)
     end: int = eqx.field(static=True)
-    numbered: Rules = eqx.field(static=True, repr=False)
+    _rules: Rules = eqx.field(static=True, repr=False)
     _room: int = eqx.field(static=True, repr=False)
     _tables: Tables | None = eqx.field(repr=False)
 
@@ -87,14 +87,14 @@ class GrammarTasks(AbstractBuiltInTasks):
         self.vocab_size = count(vocab_size, "vocab_size", 1)
         self.max_length = self._room = count(max_length, "max_length", 1)
         self.end = self.vocab_size - 1 if end is None else count(end, "end")
-        self.symbols, self.numbered = numbered(rules, self.vocab_size, self.end)
-        sizes, width = np.array([len(x) for x in self.numbered.bodies]), self.numbered.width
+        self.symbols, self._rules = numbered(rules, self.vocab_size, self.end)
+        sizes, width = np.array([len(x) for x in self._rules.bodies]), self._rules.width
         check_size((len(sizes), width), "The rules' table", "Use fewer rules.", MOST_NUMBERS)
         listed = np.arange(width)[None] < sizes[:, None]
         given = (listed / sizes[:, None])[None] if probs is None else probs
         self.log_probs = log_table(given, "probs", task=None, symbol=len(sizes), rule=width)
         self._tables = None
-        require_room(self.plan, "Lower max_length.")
+        require_room(self._plan, "Lower max_length.")
         if is_traced(self.log_probs):
             return
         known = np.exp(np.asarray(self.log_probs, np.float64))
@@ -104,7 +104,7 @@ class GrammarTasks(AbstractBuiltInTasks):
         if not isinstance(probs, SavedLogs):  # Training may have moved it past the limit.
             names = [*map(str, range(self.vocab_size)), *self.symbols]
             for task, own in enumerate(known):
-                require_finite(self.numbered, own, names.__getitem__, f"task {task}")
+                require_finite(self._rules, own, names.__getitem__, f"task {task}")
 
     @classmethod
     def from_saved(cls, symbols: Any, bodies: Any, **rest: Any) -> "GrammarTasks":
@@ -122,14 +122,14 @@ class GrammarTasks(AbstractBuiltInTasks):
     def bodies(self) -> tuple[tuple[tuple[str | int, ...], ...], ...]:
         """Each symbol's bodies, as the constructor takes them."""
         names = (*range(self.vocab_size), *self.symbols)
-        return tuple(tuple(tuple(names[x] for x in y) for y in z) for z in self.numbered.bodies)
+        return tuple(tuple(tuple(names[x] for x in y) for y in z) for z in self._rules.bodies)
 
     @property
-    def plan(self) -> Plan:
-        return planned(self.numbered, self._room)
+    def _plan(self) -> ChartPlan:
+        return planned(self._rules, self._room)
 
     def initial_state(self) -> Parser:
-        plan, tables = self.plan, lanes_last(self._made_tables())
+        plan, tables = self._plan, lanes_last(self._made_tables())
         past = jnp.full((plan.slots, plan.reach, self.num_tasks), -jnp.inf, tables.rules.dtype)
         length = jnp.zeros(self.num_tasks, jnp.int32)
         return lanes_first(Parser(past, chart.opening(plan, tables), length))
@@ -141,7 +141,7 @@ class GrammarTasks(AbstractBuiltInTasks):
     def advance(self, state: Parser, token: Int[Array, ""]) -> Parser:
         tokens = jnp.full((1, self.num_tasks), token, jnp.int32)
         tables, state = lanes_last((self._made_tables(), state))
-        return lanes_first(read_on(self.plan, tables, state, tokens)[0])
+        return lanes_first(read_on(self._plan, tables, state, tokens)[0])
 
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "GrammarTasks":
         return jax.tree.map(lambda table: table[indices], self)
@@ -158,14 +158,14 @@ class GrammarTasks(AbstractBuiltInTasks):
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple:
         # No symbol is opened, so a key's draws do not depend on the length or on the plan's costs.
-        plan = planned(self.numbered, 1, opened=False)
+        plan = planned(self._rules, 1, opened=False)
         weights = jax.vmap(lambda x: sampler.option_weights(plan, x))(lawful(self).log_probs)
         return lax.stop_gradient(weights), sampler.empty_stack(self._room)
 
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: tuple
     ) -> tuple[Int[Array, ""], tuple]:
-        plan = planned(self.numbered, 1, opened=False)
+        plan = planned(self._rules, 1, opened=False)
         token, stack = sampler.draw(plan, key, carry[0], task, carry[1])
         return token, (carry[0], stack)
 
@@ -175,10 +175,14 @@ class GrammarTasks(AbstractBuiltInTasks):
     def _made_tables(self) -> Tables:
         if self._tables is not None:
             return self._tables
-        return jax.vmap(lambda x: tables_of(self.plan, x))(lawful(self).log_probs)
+        return jax.vmap(lambda x: tables_of(self._plan, x))(lawful(self).log_probs)
 
 
-def require_room(plan: Plan, remedy: str) -> None:
+def rules_of(tasks: GrammarTasks) -> Rules:
+    return tasks._rules  # noqa: SLF001  It is private so that the family does not show it.
+
+
+def require_room(plan: ChartPlan, remedy: str) -> None:
     """Refuse a plan whose longest text could not be read."""
     what = f"A text of {plan.room:,} tokens"
     remedy += (

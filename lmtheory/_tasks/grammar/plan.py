@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._numerics.sparse import Closure, Ids, Sparse
+from ..._numerics.sparse import Closure, Ids, Pattern
 from .binary import Binary, Rules, rewritings
 
 _TIER_SHARE, _TIER_TERMS = 0.06, 2**19
@@ -31,12 +31,12 @@ class Tier(NamedTuple):
     last: int
     symbols: Ids
     splits: Splits
-    rules: Sparse
+    rules: Pattern
     """From the pairs to the symbols."""
     unary: Closure
 
 
-class Edges(NamedTuple):
+class Links(NamedTuple):
     """A relation between a head and one child, which may need the other child to be empty."""
 
     rule: Ids
@@ -45,7 +45,7 @@ class Edges(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ChartPlan:
     """For texts of at most `room` tokens. A *slot* of the chart is a symbol with a width."""
 
     grammar: Binary
@@ -80,13 +80,13 @@ class Plan:
         return int(self.most[self.widths > 0].max(initial=1))
 
     @functools.cached_property
-    def unary_edges(self) -> Edges:
+    def unary_edges(self) -> Links:
         """A head has the span of one child if the other is empty."""
         g = self.grammar
         return self._edges(g.charted[g.head] & g.nullable[g.right], g.charted[g.head], g.right)
 
     @functools.cached_property
-    def corner_edges(self) -> Edges:
+    def corner_edges(self) -> Links:
         """A head starts as its left child does, or as its right one if the left is empty."""
         g, every = self.grammar, np.ones(len(self.grammar.head), bool)
         return self._edges(every, every, np.full_like(g.right, g.rules.empty))
@@ -100,7 +100,7 @@ class Plan:
         return Closure.of(self.corner_edges.child, self.grammar.head[self.corner_edges.rule])
 
     @functools.cached_property
-    def waiting(self) -> tuple[Ids, Sparse, Sparse]:
+    def waiting(self) -> tuple[Ids, Pattern, Pattern]:
         """The heads that can wait for a right child, and how a new column moves them on to it.
 
         The first matrix takes slots to pairs of a head and a left child. Its weights are what was
@@ -110,7 +110,7 @@ class Plan:
         heads, head = np.unique(pairs[0], return_inverse=True)
         each, width = _ranges(self.least[pairs[1]], self.most[pairs[1]])
         slot, then = self.offsets[pairs[1, each]] + width, (width - 1) * len(heads) + head[each]
-        return heads, Sparse(each, slot, then), Sparse(self.grammar.right[rule], pair, rule)
+        return heads, Pattern(each, slot, then), Pattern(self.grammar.right[rule], pair, rule)
 
     @functools.cached_property
     def tiers(self) -> tuple[Tier, ...]:
@@ -147,12 +147,12 @@ class Plan:
         _, _, low, high, _ = self._live(2, self.reach)
         return 2 * (self.slots + int(np.maximum(high - low + 1, 0).sum())) * length
 
-    def _edges(self, by_left: np.ndarray, by_right: np.ndarray, beside_left: Ids) -> Edges:
+    def _edges(self, by_left: np.ndarray, by_right: np.ndarray, beside_left: Ids) -> Links:
         g = self.grammar
         i = np.flatnonzero(by_left & g.writes[g.left])
         j = np.flatnonzero(by_right & g.writes[g.right] & g.nullable[g.left])
         columns = (i, j), (g.left[i], g.right[j]), (beside_left[i], g.left[j])
-        return Edges(*map(np.concatenate, columns))
+        return Links(*map(np.concatenate, columns))
 
     @functools.cached_property
     def _waiting(self) -> tuple[Ids, np.ndarray, Ids]:
@@ -183,14 +183,14 @@ class Plan:
         splits = Splits(each, left, right, width, self.widths[right] <= self.widths[left])
         heads = np.searchsorted(symbols, self.grammar.head[rules])
         unary = self.unary.among(symbols)
-        return Tier(first, last, symbols, splits, Sparse(heads, pair, rules), unary)
+        return Tier(first, last, symbols, splits, Pattern(heads, pair, rules), unary)
 
 
 @functools.lru_cache(64)
-def planned(rules: Rules, room: int, *, opened: bool = True) -> Plan:
+def planned(rules: Rules, room: int, *, opened: bool = True) -> ChartPlan:
     """The cheapest plan, or the one in which every symbol has all its spans."""
     options = rewritings(rules)[: None if opened else 1]
-    return min((Plan(grammar, room) for grammar in options), key=lambda plan: plan.cost)
+    return min((ChartPlan(grammar, room) for grammar in options), key=lambda plan: plan.cost)
 
 
 def _ranges(low: Ids, high: Ids) -> tuple[Ids, Ids]:

@@ -12,7 +12,7 @@ from ..._numerics.arrays import take
 from ..._numerics.draws import categorical
 from ..._numerics.sparse import Closure
 from ..._text.tokens import PAD
-from .plan import Plan
+from .plan import ChartPlan
 from .tables import corner_weights, tables_of
 
 _MOST_DESCENTS = 2**24
@@ -27,7 +27,7 @@ class Stack(NamedTuple):
     height: Int[Array, ""]
 
 
-def options(plan: Plan) -> Int[np.ndarray, "symbol option 4"]:
+def options(plan: ChartPlan) -> Int[np.ndarray, "symbol option 4"]:
     """Each rule with the children that write: the rule, the first, the second and the empty one."""
     g, none = plan.grammar, plan.grammar.rules.empty
     found: list[list[tuple[int, int, int, int]]] = [[] for _ in range(g.size)]
@@ -45,7 +45,7 @@ def options(plan: Plan) -> Int[np.ndarray, "symbol option 4"]:
 
 
 def option_weights(
-    plan: Plan, log_probs: Float[Array, "symbol rule"]
+    plan: ChartPlan, log_probs: Float[Array, "symbol rule"]
 ) -> Float[Array, "head option"]:
     """How a symbol is rewritten, given that it writes something."""
     g, tables = plan.grammar, tables_of(plan, log_probs)
@@ -67,7 +67,7 @@ def empty_stack(room: int) -> Stack:
 
 
 def draw(
-    plan: Plan,
+    plan: ChartPlan,
     key: PRNGKeyArray,
     weights: Float[Array, "task head option"],
     task: Int[Array, ""],

@@ -30,7 +30,7 @@ from ...extend import (
 )
 from . import chart
 from .chart import Predicted
-from .plan import Plan
+from .plan import ChartPlan
 from .tables import Tables
 
 _ROW = 2**11
@@ -47,7 +47,7 @@ class Parser(NamedTuple):
 
 
 def in_lanes(
-    read: Callable[..., Any], plan: Plan, execution: Execution, tables: Tables, *texts: Any
+    read: Callable[..., Any], plan: ChartPlan, execution: Execution, tables: Tables, *texts: Any
 ) -> Any:
     """`read(tables, *texts)` for every text and task, on a few lanes at a time.
 
@@ -71,6 +71,7 @@ def in_lanes(
 
 @dataclass(frozen=True, kw_only=True)
 class Parsing(RowsSolver):
+    plan: ChartPlan
     tables: Callable[[], Tables]
     in_logs: bool = False
     is_short: ClassVar[bool] = True
@@ -78,7 +79,7 @@ class Parsing(RowsSolver):
     def solve(self, request: Request) -> Solution:
         if request.want != "states":
             return super().solve(request)
-        plan, steps = self.process.plan, request.steps
+        plan, steps = self.plan, request.steps
 
         def read(tables: Tables, tokens: Array, start: Parser | None) -> tuple[Parser, Array]:
             end, rows = read_on(plan, tables, start, tokens)
@@ -89,7 +90,7 @@ class Parsing(RowsSolver):
         return Solution(over_time(RunningSum.of(terms).where(steps.mask[..., None])), end)
 
     def rows(self, request: Request) -> Solution:
-        plan, time = self.process.plan, request.steps.y.shape[1]
+        plan, time = self.plan, request.steps.y.shape[1]
         tokens = request.steps.y[:, : max(min(time - 1, plan.room), 1)]
 
         # A text and a span lose about the size of the vocabulary at each token. Where that would
@@ -118,11 +119,11 @@ class Parsing(RowsSolver):
         return 4 * length * self.process.vocab_size + (want == "states") * 3 * self.state_size
 
     def operations(self, want: Any) -> int:
-        return 4 * self.process.num_tasks * self.process.plan.cost
+        return 4 * self.process.num_tasks * self.plan.cost
 
 
 def read_on(
-    plan: Plan, tables: Tables, start: Parser | None, tokens: Int[Array, "time lane"]
+    plan: ChartPlan, tables: Tables, start: Parser | None, tokens: Int[Array, "time lane"]
 ) -> tuple[Parser, Float[Array, "time+1 vocab lane"]]:
     """The parser after these tokens, and the weights of the next token before and after each."""
     filled = chart.inside(plan, tables, start and start.chart, tokens)
@@ -136,7 +137,7 @@ def read_on(
 
 
 def _read_linearly(
-    plan: Plan, log_tables: Tables, tokens: Int[Array, "time lane"]
+    plan: ChartPlan, log_tables: Tables, tokens: Int[Array, "time lane"]
 ) -> tuple[Float[Array, "time+1 vocab lane"], Bool[Array, " lane"]]:
     """The same rows with no exponentials, which is faster, and whether they can be trusted."""
     tables = jax.tree.map(jnp.exp, log_tables)

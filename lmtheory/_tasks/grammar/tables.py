@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ..._numerics.logspace import float_dtype, logaddexp
 from ..._numerics.sparse import BEST, LOGS, Closure, Semiring, picked
 from .binary import Binary
-from .plan import Plan
+from .plan import ChartPlan
 
 _MOST_ITERATIONS = 64
 """Each gains a bit at worst, and they usually double the bits."""
@@ -28,7 +28,9 @@ class Tables(NamedTuple):
     corners: Array
 
 
-def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], ring: Semiring = LOGS) -> Tables:
+def tables_of(
+    plan: ChartPlan, log_probs: Float[Array, "symbol rule"], ring: Semiring = LOGS
+) -> Tables:
     rules = picked(jnp.append(log_probs.ravel(), 0.0), plan.grammar.origin).astype(float_dtype())
     empty, edges = _empty(plan.grammar, rules, ring), plan.unary_edges
     unary = plan.unary.weights(picked(rules, edges.rule) + picked(empty, edges.other), ring)
@@ -36,7 +38,7 @@ def tables_of(plan: Plan, log_probs: Float[Array, "symbol rule"], ring: Semiring
 
 
 def corner_weights(
-    plan: Plan, rules: Float[Array, " rule"], empty: Float[Array, " symbol"]
+    plan: ChartPlan, rules: Float[Array, " rule"], empty: Float[Array, " symbol"]
 ) -> Float[Array, " edge"]:
     return picked(rules, plan.corner_edges.rule) + picked(empty, plan.corner_edges.other)
 
