@@ -170,7 +170,7 @@ class GrammarTasks(AbstractBuiltInTasks):
         return token, (carry[0], stack)
 
     def choose_solver(self, execution: Execution) -> Solver:
-        return Parsing(self, execution, tables=self._made_tables)
+        return Parsing(self, execution, plan=self._plan, tables=self._made_tables)
 
     def _made_tables(self) -> Tables:
         if self._tables is not None:
