@@ -136,6 +136,18 @@ def test_a_chains_beliefs_are_those_of_one_hmm_on_pairs():
     )
 
 
+def test_a_led_hmm_moves_and_then_emits():
+    first, led = (
+        lt.zoo.mess3(0.15, 0.6).tasks,
+        lt.zoo.mess3([0.15, 0.11, 0.5], [0.6, 0.79, 0.6]).tasks,
+    )
+    edges = lt.EdgeHMMTasks(led.initial, np.einsum("kst,ktv->kvst", led.transitions, led.emissions))
+    one, other = (lt.Language(lt.ProductTasks(first, x, chained=True)) for x in (led, edges))
+    text = [0, 4, 8, 3, 7]
+    assert_close(one.next_log_probs(text), other.next_log_probs(text))
+    assert_close(one.beliefs(text, factor=1), other.beliefs(text, factor=1))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("chained", [False, True])
 def test_steering_one_factor(chained, float32):
@@ -150,6 +162,8 @@ def test_steering_one_factor(chained, float32):
         found = lt.nn.steer(model, language, probe, texts, factor=factor)
         assert found.steered < 0.2 * min(found.before, found.control)
         assert np.isnan(found.floor) if chained else found.floor < 0.2 * found.before
+    with pytest.raises(ValueError, match="fitted to another factor"):
+        lt.nn.steer(model, language, probe, texts, factor=0)
 
 
 def test_bad_products_are_refused():

@@ -170,8 +170,8 @@ def test_the_parse_is_the_best_of_all_trees():
     assert {tree.task for tree in found} == {0, 1}
     assert str(lt.parse(language, "a b b <eos>")) == "(S (A a (B b)) (B b))"
     assert str(lt.parse(language, "")) == "(S (A))"
-    with pytest.raises(lt.ImpossibleEvidence, match=r"'b' .* position"):
-        lt.parse(language, "b b b b b b")
+    wrong, right = lt.parse(language, ["b b b b b b", "a"], throw=False)
+    assert (wrong, right.words) == (None, ("a",))
 
 
 def test_a_parse_with_cycles_and_left_recursion():
@@ -355,7 +355,7 @@ def test_names_of_symbols_and_terminals():
         ("S -> S S [0.6] | 'a' [0.4]", r"(?s)0.666667.*S -> S S \[0.4\] \| 'a' \[0.6\]"),
         ("S -> A | 'a'\nA -> 'b' A", "A never ends"),
         ("S -> 'a' '<eos>'", "'<eos>' is added after every sentence"),
-        ("S -> 'New York'", "white space separates tokens"),
+        ("S -> 'New York'", "line 1: 'New York' holds white space"),
         ("# Nothing.\n", "There are no rules"),
     ],
 )
@@ -364,6 +364,7 @@ def test_a_bad_grammar_is_refused_with_its_cause(text, message):
         lt.grammar(text, max_length=8)
 
 
+@pytest.mark.filterwarnings("ignore:The start is")
 @settings(max_examples=200)
 @given(
     st.lists(st.sampled_from([*"SA|\n\\#'[] ", "->", "'a'", "[0.5]", "[1]", "S -> "]), max_size=12)
@@ -375,6 +376,31 @@ def test_any_text_gives_a_grammar_or_a_clear_error(pieces):
         assert str(error).startswith(("In the grammar", "vocabulary holds"))  # noqa: PT017
     else:
         assert_close(np.exp(np.asarray(language.tasks.log_probs)).sum(axis=2).min(), 1)
+
+
+def test_a_start_that_looks_like_a_slip_is_pointed_out():
+    with pytest.warns(UserWarning, match="The start is N, .* such as %start S"):
+        lt.grammar("N -> 'a' | 'b'\nS -> N N", max_length=4)
+
+
+def test_a_printed_grammar_has_escapes_and_a_typed_one_has_none():
+    rules, header = r"S -> '\\' 'é猫'", "Grammar with 1 productions (start state = S)\n"
+    assert lt.grammar(header + rules, max_length=4).vocabulary[:2] == ("\\", "é猫")
+    assert lt.grammar(rules, max_length=4).vocabulary[0] == "\\\\"
+
+
+@pytest.mark.slow
+def test_grammars_of_extreme_shapes():
+    rules = "".join(f"A{i} -> A{i + 1} A{i + 1}\n" for i in range(45)) + "A45 -> 'a' | 'b'"
+    assert_close(np.exp(lt.grammar(rules, max_length=4).next_log_probs("a")), [[0.5, 0.5, 0]] * 2)
+    words = lt.grammar(
+        "S -> W S | W\nW -> " + "|".join(f"'w{i}'" for i in range(8000)), max_length=4
+    )
+    assert np.ptp(np.asarray(words.sample(KEY, 64, 4).tokens)[:, 0]) > 7000
+    with pytest.raises(ValueError, match="constituents for 0 tokens"):
+        lt.sample_trees(lt.grammar("S -> A 'a'\nA -> A A | ''", max_length=4), KEY, 5000, 4)
+    with pytest.raises(ValueError, match="Lower max_length"):
+        lt.zoo.random_hierarchy(2, 1, 2, 70)
 
 
 def test_what_would_not_fit_is_refused_before_any_work():

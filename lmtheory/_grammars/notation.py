@@ -1,6 +1,7 @@
 """Reading rules in NLTK's notation."""
 
 import re
+import warnings
 from collections.abc import Iterator
 from fractions import Fraction
 from typing import NamedTuple, TypeAlias
@@ -84,19 +85,42 @@ def read_rules(text: str) -> Written:
                 f"The symbol {piece.text} has no rules. If it is a terminal, put it in quotes. "
                 + suggest(piece.text, rules),
             )
+    if start is None:
+        _warn_of_start(rules)
     heads = [start.text, *rules] if start else rules
     return {head: _weighed(head, rules) for head in heads}
+
+
+def _warn_of_start(rules: dict[str, list[_Rule]]) -> None:
+    """People often write the words first, and the rule for a whole sentence last."""
+    uses = {
+        head: {x.text for rule in own for x in rule.body if x.kind == "symbol"}
+        for head, own in rules.items()
+    }
+    start = next(iter(rules))
+    reached = [start]
+    for symbol in reached:  # The list grows as it is read.
+        reached += uses.pop(symbol, ())
+    if above := [head for head, children in uses.items() if start in children]:
+        warnings.warn(
+            f"The start is {start}, whose rule comes first, and it never leads to {above[0]}. For "
+            f"another start, add a line such as %start {above[0]}. To keep it, add %start {start}.",
+            stacklevel=5,
+        )
 
 
 def _statements(text: str) -> Iterator[list[_Piece]]:
     """The pieces of each rule. It goes on after a backslash, and on a line that starts with |."""
     pieces: list[_Piece] = []
-    goes_on = False
+    goes_on = printed = False
     for number, line in enumerate(re.split(r"\r\n?|\n", canonical(text).lstrip("\ufeff")), 1):
         if start := _START.fullmatch(line.strip()):
             yield [_Piece("start", start[1] or start[2], number)]
+            printed = bool(start[2])
             continue
-        new = [_piece(x, number) for x in _PIECE.finditer(line.rstrip()) if not x["comment"]]
+        new = [
+            _piece(x, number, printed) for x in _PIECE.finditer(line.rstrip()) if not x["comment"]
+        ]
         if not new:
             continue
         is_rule = len(new) > 1 and new[1].kind == "arrow"
@@ -117,13 +141,21 @@ def _statements(text: str) -> Iterator[list[_Piece]]:
         yield pieces
 
 
-def _piece(match: re.Match[str], line: int) -> _Piece:
+def _piece(match: re.Match[str], line: int, printed: bool) -> _Piece:
     kind = match.lastgroup or "other"
     if kind == "other":
         unclosed = match[kind] in "'\"[\u2018\u201c"
-        cause = "is never closed" if unclosed else "is no part of a rule. Put a terminal in quotes"
+        advice = "Put a terminal in quotes, and a probability in square brackets"
+        cause = "is never closed" if unclosed else f"is no part of a rule. {advice}"
         raise NotationError(line, f"The {quote(match[kind])} in column {match.end()} {cause}.")
-    return _Piece("terminal" if len(kind) == 1 else kind, match[kind], line)
+    if len(kind) > 1:
+        return _Piece(kind, match[kind], line)
+    # NLTK reads a backslash as it is, but prints a terminal as Python does.
+    escaped = match[kind].encode("latin-1", "backslashreplace")
+    text = escaped.decode("unicode_escape", "replace") if printed else match[kind]
+    if len(text) > 1 and any(map(str.isspace, text)):
+        raise NotationError(line, f"{quote(text)} holds white space, which parts tokens. Split it.")
+    return _Piece("terminal", text, line)
 
 
 def _alternatives(pieces: list[_Piece], line: int) -> Iterator[_Rule]:

@@ -13,7 +13,7 @@ from .._execution.options import Execution
 from .._language.language import Language
 from .._numerics.sparse import BEST
 from .._numerics.ties import first_maximum
-from .._reader.errors import ImpossibleEvidence, no_marking
+from .._reader.errors import ImpossibleEvidence
 from .._tasks.grammar import chart
 from .._tasks.grammar.family import GrammarTasks, require_room, rules_of
 from .._tasks.grammar.plan import ChartPlan, planned
@@ -25,12 +25,13 @@ from .._text.vocabulary import Text
 from .trees import Tree, grammars_of
 
 
-def parse(language: Language, tokens: Text) -> Any:
+def parse(language: Language, tokens: Text, *, throw: bool = True) -> Any:
     """The one grammar and tree that best explain a whole sentence. Call it outside `jit`.
 
     Args:
         language: A language of grammars.
         tokens: Sentences, in any form that `Language.encode` takes. The end token may be left out.
+        throw: Whether a text that is no whole sentence is an error, or gives None.
 
     Returns:
         A `Tree`, or nested lists of them for a batch.
@@ -50,12 +51,13 @@ def parse(language: Language, tokens: Text) -> Any:
         text = np.asarray(ids[index])
         text = text[text != PAD]
         trees[index] = _best(language, tasks, text[:-1] if tasks.end in text[-1:] else text)
-        if trees[index] is None:
-            with no_marking():
-                language.posterior(ids)  # It names the token at fault, if there is one.
+        if throw and trees[index] is None:
             where = f"Text {', '.join(map(str, index))}" if index else "The text"
             raise ImpossibleEvidence(
-                f"{where} is not one whole sentence, so it has no tree.", index
+                f"{where} is not one whole sentence, so it has no tree. It may have been cut off "
+                "before its end. If it has a wrong token, language.posterior names that. With "
+                "throw=False, such texts give None and the others are parsed.",
+                index,
             )
     return trees.tolist()
 

@@ -49,7 +49,7 @@ def grammar(
     Example:
         ```python
         language = lt.grammar("S -> 'a' S 'b' [0.4] | 'c' [0.6]", max_length=32)
-        print(language.vocabulary, np.exp(language.next_log_probs("a c")[-1]))
+        print(language.vocabulary, jax.numpy.exp(language.next_log_probs("a c")[-1]))
         # ('a', 'b', 'c', '<eos>') [0. 1. 0. 0.]
         ```
     """

@@ -19,6 +19,8 @@ from .._tasks.grammar.family import GrammarTasks, rules_of
 from .._text.tokens import PAD
 
 _MOST_TOKENS = 2**24
+_MOST_NODES = 2**8
+"""For each token. Constituents that are empty have no other bound."""
 
 
 @final
@@ -125,6 +127,12 @@ def sample_trees(
             elif symbol < first:
                 text.append(symbol)
             else:
+                if len(nodes) > _MOST_NODES * (most + 2**10):
+                    raise ValueError(
+                        f"A tree has over {len(nodes):,} constituents for {len(text)} tokens. Give "
+                        "less weight to the rules by which a symbol writes itself and no token. "
+                        "language.sample draws the texts without their trees."
+                    )
                 own = sums[task][symbol - first]
                 rule = bisect.bisect(own, rng.random() * own[-1])
                 log_prob += math.log(probs[task, symbol - first, rule])

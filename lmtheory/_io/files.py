@@ -50,6 +50,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     path = Path(path).expanduser()
     if path.suffix.lower() in container.TEXT_SUFFIXES:
         return handwritten.read_language(path)
-    description, tensors = container.read(path, " A hand-written language ends in .toml or .json.")
+    description, tensors = container.read(
+        path,
+        " A hand-written language ends in .toml or .json, and lt.grammar reads a file of rules.",
+    )
     with container.rebuilding(path, PrecisionError):
         return saving.rebuild(description, tensors)

@@ -117,6 +117,7 @@ class Closure(NamedTuple):
     def of(cls, rows: Ids, columns: Ids) -> "Closure":
         inner, ids = np.intersect1d(rows, columns), np.arange(len(rows))
         onto, off = np.isin(rows, inner), np.isin(columns, inner)
+        inner = np.union1d(rows[onto & off], columns[onto & off])  # The others need no paths.
         edges = Pattern(rows, columns, ids).among(inner)
         joined = np.eye(len(inner), dtype=bool)
         joined[edges.rows, edges.columns] = True

@@ -28,6 +28,6 @@ def check_tasks(tasks: Any) -> None:
     if not isinstance(tasks, AbstractTasks):
         raise TypeError(
             "tasks must be a family such as lt.NGramTasks or lt.HMMTasks, but is a "
-            f"{type(tasks).__name__}."
+            f"{type(tasks).__name__}. A language has its family as .tasks."
         )
     tasks.check_contract()

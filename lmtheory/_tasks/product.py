@@ -15,11 +15,12 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count, require
 from .._arguments.module import replaced
+from .._arguments.parameters import lawful
 from .._arguments.tables import namespace
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
-from .._numerics.logspace import float_dtype
+from .._numerics.logspace import float_dtype, log_matmul
 from .._text.tokens import PAD, as_batch, as_tokens
 from ..extend import (
     Categorical,
@@ -33,6 +34,7 @@ from ..extend import (
     saved_as,
 )
 from .built_in import AbstractBuiltInTasks, check_tasks
+from .hmm import HMMTasks
 
 _MOST = 2**22
 """The most tokens, and the most tasks."""
@@ -148,7 +150,8 @@ class ProductTasks(AbstractBuiltInTasks):
         tokens = _digits(token, self._sizes)
         after = (x.advance(own, tokens[i]) for i, (x, own) in enumerate(self._with(state)))
         return tuple(
-            _shared(x, tokens[i - 1]) if self._is_led(i) else x for i, x in enumerate(after)
+            _led(self.families[i], x, tokens[i - 1]) if self._is_led(i) else x
+            for i, x in enumerate(after)
         )
 
     def log_beliefs(self, state: tuple) -> Float[Array, "task hidden"]:
@@ -173,7 +176,7 @@ class ProductTasks(AbstractBuiltInTasks):
             if self._is_led(i):
                 leader = jnp.maximum(tokens[-1], 0)
                 token = categorical(keys[i], take(family.next_log_probs(own), leader))
-                after = _shared(family.advance(own, jnp.maximum(token, 0)), leader)
+                after = _led(family, family.advance(own, jnp.maximum(token, 0)), leader)
             else:
                 token, after = family.sampler_step(keys[i], tasks[i], own)
             tokens.append(jnp.asarray(token, jnp.int32))
@@ -315,6 +318,15 @@ def _digits(number: Any, sizes: Sequence[int]) -> list[Any]:
 def _number(digits: Sequence[Array], sizes: Sequence[int]) -> Int[Array, ""]:
     number = sum(x * math.prod(sizes[i + 1 :]) for i, x in enumerate(digits))
     return jnp.where(jnp.any(jnp.stack(digits) == PAD), PAD, number).astype(jnp.int32)
+
+
+def _led(family: AbstractTasks, state: Any, task: Int[Array, ""]) -> Any:
+    """The state after this task has taken a step."""
+    state = _shared(state, task)
+    if isinstance(family, HMMTasks):
+        # The next step's task makes the move. So the belief alone says what comes next.
+        return state[0], log_matmul(state[0], lawful(family).log_transitions)
+    return state
 
 
 def _shared(state: Any, task: Any) -> Any:

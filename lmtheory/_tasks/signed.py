@@ -61,8 +61,9 @@ class SignedTasks(AbstractLabelledTasks):
 
     Example:
         ```python
-        print(lt.Language(lt.zoo.tom_quantum().tasks).beliefs([1])[-1].round(2))
-        # [[ 1.   0.  -0.6]]
+        edges = [[[0.5, 0.25], [0.25, 0]], [[0.5, -0.25], [-0.25, 0]]]
+        print(lt.Language(lt.SignedTasks([[1, 0]], [edges])).beliefs([1])[-1])
+        # [[ 1.  -0.5]]
         ```
     """
 
@@ -121,6 +122,9 @@ class SignedTasks(AbstractLabelledTasks):
             "The beliefs of SignedTasks may be negative, so no hidden state stands behind a token. "
             "Use beliefs. For hindsight, give matrices with no negative entry to lt.EdgeHMMTasks."
         )
+
+    def sampler_hidden(self, task: Any, carry: Any) -> Any:
+        return self.log_beliefs(carry)
 
     def with_tables(self) -> "SignedTasks":
         return replaced(self, _made=self._tables())

@@ -119,7 +119,7 @@ def dyck(
 
     Example:
         ```python
-        print(np.exp(lt.zoo.dyck(2, depth=2).next_log_probs("( [")[-1]))
+        print(jax.numpy.exp(lt.zoo.dyck(2, depth=2).next_log_probs("( [")[-1]))
         # [0. 0. 0. 1. 0.]
         ```
     """

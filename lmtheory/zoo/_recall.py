@@ -20,7 +20,7 @@ def recall(keys: int, values: int) -> Language:
 
     Example:
         ```python
-        print(np.exp(lt.zoo.recall(2, 3).next_log_probs("k0 v2 k1 v0 k0")[-1]))
+        print(jax.numpy.exp(lt.zoo.recall(2, 3).next_log_probs("k0 v2 k1 v0 k0")[-1]))
         # [0. 0. 0. 0. 1.]
         ```
     """

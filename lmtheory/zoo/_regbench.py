@@ -13,10 +13,13 @@ from .._language.language import Language
 from .._language.sampling import Sample
 from .._predictors.parts import in_parts
 from .._predictors.predictor import Predictor, predictions, require_predictor
+from .._reader.errors import no_marking
 from .._statistics.intervals import with_intervals
 from .._tasks.automata import AutomatonTasks, as_moves
 from .._text.columns import Columns
 from .._text.labelled import require_same_tokens
+from ..nn._models.model import AbstractModel
+from ..nn._training.data import same_vocabulary
 
 _LETTERS = string.ascii_lowercase[:18]
 
@@ -103,8 +106,14 @@ def regbench_scores(
     texts, tasks = np.asarray(language.encode(sample)), np.asarray(sample.tasks)
     last = language.vocab_size - 2  # The letters come before this token, which parts the strings.
 
+    if not texts.size:
+        raise ValueError("The sample has no tokens to score.")
+    if isinstance(predictor, AbstractModel):
+        same_vocabulary(language, predictor.vocab_size)
+
     def scores(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        told = language.next_log_probs(texts[rows], task=tasks[rows])
+        with no_marking("Pass the language that wrote the sample."):
+            told = language.next_log_probs(texts[rows], task=tasks[rows])
         p, q = (_given_a_letter(x) for x in (told, predictions(predictor, texts[rows], last + 2)))
         best = q >= q.max(axis=2, keepdims=True) * (1 - 1e-6)  # Tied letters share the guess.
         hits = np.sum(best & (p > 0) & (q > 0), axis=2) / best.sum(axis=2)

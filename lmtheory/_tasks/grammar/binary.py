@@ -20,6 +20,7 @@ Bodies: TypeAlias = tuple[tuple[tuple[int, ...], ...], ...]
 """For each named symbol, the children of each of its rules. The first symbol is the start."""
 
 _MOST_TAILS = 2**11
+_NEVER = 2**40
 
 
 class Rules(NamedTuple):
@@ -62,8 +63,8 @@ class Binary:
         shortest, old = self._shortest, None
         while not np.array_equal(least, old):  # pyright: ignore[reportArgumentType]
             old = least.copy()
-            np.minimum.at(least, self.head, old[self.left] + shortest[self.right])
-            np.minimum.at(least, self.head, shortest[self.left] + old[self.right])
+            np.minimum.at(least, self.head, _plus(old[self.left], shortest[self.right]))
+            np.minimum.at(least, self.head, _plus(shortest[self.left], old[self.right]))
         return least
 
     @property
@@ -103,11 +104,13 @@ class Binary:
         shortest[self.rules.empty] = 0
         while not np.array_equal(shortest, old):  # pyright: ignore[reportArgumentType]
             old = shortest.copy()
-            np.minimum.at(shortest, self.head, old[self.left] + old[self.right])
+            np.minimum.at(shortest, self.head, _plus(old[self.left], old[self.right]))
         return shortest
 
 
-_NEVER = 2**40
+def _plus(one: Ids, other: Ids) -> Ids:
+    """A length that is only huge must not pass for one that never comes."""
+    return np.minimum(one + other, _NEVER - (np.maximum(one, other) < _NEVER))
 
 
 @functools.lru_cache(64)
@@ -122,7 +125,8 @@ def binarised(rules: Rules, opened: frozenset[int] = frozenset()) -> Binary | No
     found: list[tuple[int, int, int, int]] = []
     named: set[int] = set()
     tails: list[tuple[int, int, int]] = []
-    first, empty, one = rules.vocab_size, rules.empty, len(rules.bodies) * rules.width
+    first, empty, width = rules.vocab_size, rules.empty, rules.width
+    one = len(rules.bodies) * width
 
     def tail(body: tuple[int, ...], rest: int) -> int:
         for symbol in reversed(body):
@@ -142,7 +146,7 @@ def binarised(rules: Rules, opened: frozenset[int] = frozenset()) -> Binary | No
         return rest
 
     def own(symbol: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-        return enumerate(rules.bodies[symbol - first], (symbol - first) * rules.width)
+        return enumerate(rules.bodies[symbol - first], (symbol - first) * width)
 
     top, waiting = tail((first,), rules.end), []
     for head, symbol, rest in tails:  # The list grows as it is read.

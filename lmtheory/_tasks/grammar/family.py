@@ -60,8 +60,8 @@ class GrammarTasks(AbstractBuiltInTasks):
     Example:
         ```python
         tasks = lt.GrammarTasks({"S": [[0, "S", 1], []]}, vocab_size=3, max_length=16)
-        print(np.exp(lt.Language(tasks, eos=2).log_prob([0, 0, 1, 1, 2])).round(3))
-        # 0.125
+        print(f"{lt.Language(tasks, eos=2).log_prob([0, 0, 1, 1, 2]):.3f}")
+        # -2.079
         ```
     """
 
@@ -86,6 +86,7 @@ class GrammarTasks(AbstractBuiltInTasks):
     ) -> None:
         self.vocab_size = count(vocab_size, "vocab_size", 1)
         self.max_length = self._room = count(max_length, "max_length", 1)
+        check_size((self.max_length,), "A text", "Lower max_length.")
         self.end = self.vocab_size - 1 if end is None else count(end, "end")
         self.symbols, self._rules = numbered(rules, self.vocab_size, self.end)
         sizes, width = np.array([len(x) for x in self._rules.bodies]), self._rules.width
@@ -143,6 +144,12 @@ class GrammarTasks(AbstractBuiltInTasks):
         tables, state = lanes_last((self._made_tables(), state))
         return lanes_first(read_on(self._plan, tables, state, tokens)[0])
 
+    def log_beliefs(self, state: Parser) -> Any:
+        raise TypeError(
+            "A grammar has no hidden states, so it has no beliefs. For what its reader believes "
+            "about the tree, use lt.open_constituents."
+        )
+
     def subfamily(self, indices: Int[Array, " part"] | Any) -> "GrammarTasks":
         return jax.tree.map(lambda table: table[indices], self)
 
@@ -190,6 +197,7 @@ def require_room(plan: ChartPlan, remedy: str) -> None:
         "and the work with the cube."
     )
     check_size((plan.held(plan.room),), f"The chart of {what.lower()}", remedy, MOST_NUMBERS)
+    check_work(2 * plan.closing, "This grammar", "Use fewer symbols, or shorter bodies.")
     check_work(2 * plan.cost * plan.room, what, remedy)
 
 

@@ -11,6 +11,8 @@ from .binary import Binary, Rules, rewritings
 
 _TIER_SHARE, _TIER_TERMS = 0.06, 2**19
 """A tier takes half a second to compile. It must spare this share of a text's terms, and more."""
+_TOKENS = 2**12
+"""About how many a call reads."""
 
 
 class Splits(NamedTuple):
@@ -142,6 +144,13 @@ class ChartPlan:
         ahead = self.widths[self._waiting[1][1]].sum() + 8 * len(self.grammar.head)
         return int(inside + 2 * ahead)
 
+    @functools.cached_property
+    def closing(self) -> int:
+        """About how many terms each call sums, once, to close the left corners."""
+        heads, children = self.grammar.head[self.corner_edges.rule], self.corner_edges.child
+        inner = np.isin(heads, children) & np.isin(children, heads)
+        return 2 * len(np.union1d(heads[inner], children[inner])) ** 3
+
     def held(self, length: int) -> int:
         """About the most numbers that a parser holds for one text."""
         _, _, low, high, _ = self._live(2, self.reach)
@@ -190,7 +199,8 @@ class ChartPlan:
 def planned(rules: Rules, room: int, *, opened: bool = True) -> ChartPlan:
     """The cheapest plan, or the one in which every symbol has all its spans."""
     options = rewritings(rules)[: None if opened else 1]
-    return min((ChartPlan(grammar, room) for grammar in options), key=lambda plan: plan.cost)
+    plans = (ChartPlan(grammar, room) for grammar in options)
+    return min(plans, key=lambda plan: plan.cost * _TOKENS + plan.closing)
 
 
 def _ranges(low: Ids, high: Ids) -> tuple[Ids, Ids]:

@@ -1,5 +1,6 @@
 """Drawing a sentence from left to right, with a stack of the symbols that are still to come."""
 
+import functools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -27,29 +28,31 @@ class Stack(NamedTuple):
     height: Int[Array, ""]
 
 
-def options(plan: ChartPlan) -> Int[np.ndarray, "symbol option 4"]:
-    """Each rule with the children that write: the rule, the first, the second and the empty one."""
-    g, none = plan.grammar, plan.grammar.rules.empty
-    found: list[list[tuple[int, int, int, int]]] = [[] for _ in range(g.size)]
+@functools.lru_cache(16)
+def options(plan: ChartPlan) -> tuple[Int[np.ndarray, "option 4"], Int[np.ndarray, " symbol+1"]]:
+    """Each rule with the children that write, and where each head's options start.
+
+    An option is the rule, the first child, the second and the empty one.
+    """
+    g, none, found = plan.grammar, plan.grammar.rules.empty, []
     writes, nullable = g.writes | (np.arange(g.size) == none), g.nullable
-    for rule, (head, left, right) in enumerate(zip(g.head, g.left, g.right, strict=True)):
+    for rule in np.argsort(g.head, kind="stable").tolist():
+        left, right = int(g.left[rule]), int(g.right[rule])
         ways = {(left, right, none), (left, none, right), (right, none, left)}
         for first, second, silent in sorted(ways):
             if first != none and writes[first] and writes[second] and nullable[silent]:
                 # Either of two equal children may be the empty one.
-                found[head] += [(rule, first, second, silent)] * (1 + (first == silent))
-    table = np.full((g.size, max(map(len, found)), 4), -1, np.int32)
-    for row, own in zip(table, found, strict=True):
-        row[: len(own)] = np.reshape(own, (-1, 4))
-    return table
+                found += [(rule, first, second, silent)] * (1 + (first == silent))
+    table = np.array(found, np.int32)
+    return table, np.searchsorted(g.head[table[:, 0]], np.arange(g.size + 1)).astype(np.int32)
 
 
 def option_weights(
     plan: ChartPlan, log_probs: Float[Array, "symbol rule"]
-) -> Float[Array, "head option"]:
+) -> Float[Array, " option"]:
     """How a symbol is rewritten, given that it writes something."""
     g, tables = plan.grammar, tables_of(plan, log_probs)
-    rule, first, second, silent = np.moveaxis(options(plan), -1, 0)
+    rule, first, second, silent = options(plan)[0].T
     weights = tables.rules[rule] + tables.empty[silent]
     if g.nullable.sum() > 1:
         # The chance to write something is that of having a first token. 1 - empty would cancel.
@@ -59,7 +62,7 @@ def option_weights(
         paths = up.weights(corner_weights(plan, tables.rules, tables.empty))[:, None]
         writes = up.apply(paths, tokens.astype(paths.dtype))[:, 0].at[g.rules.empty].set(0.0)
         weights += writes[first] + writes[second]
-    return jnp.where(rule >= 0, weights, -jnp.inf)
+    return weights
 
 
 def empty_stack(room: int) -> Stack:
@@ -69,18 +72,22 @@ def empty_stack(room: int) -> Stack:
 def draw(
     plan: ChartPlan,
     key: PRNGKeyArray,
-    weights: Float[Array, "task head option"],
+    weights: Float[Array, "task option"],
     task: Int[Array, ""],
     stack: Stack,
 ) -> tuple[Int[Array, ""], Stack]:
     """Take a symbol off, and rewrite its first child until that is a token."""
-    g, table, room = plan.grammar, jnp.asarray(options(plan)), len(stack.symbols)
+    g, room, most = plan.grammar, len(stack.symbols), np.diff(options(plan)[1]).max()
+    table, starts = map(jnp.asarray, options(plan))
 
     def descend(now: tuple[Array, Stack, Array]) -> tuple[Array, Stack, Array]:
         symbol, stack, depth = now
         going, head = symbol >= g.rules.vocab_size, jnp.maximum(symbol, 0)
-        choice = categorical(random.fold_in(key, depth), take(weights, task, head))
-        _, first, second, _ = take(table, head, jnp.maximum(choice, 0))
+        places = take(starts, head) + jnp.arange(most, dtype=jnp.int32)
+        own = take(weights, task, jnp.minimum(places, len(table) - 1))
+        own = jnp.where(places < take(starts, head + 1), own, -jnp.inf)
+        choice = categorical(random.fold_in(key, depth), own)
+        _, first, second, _ = table[places[0] + jnp.maximum(choice, 0)]
         symbols = stack.symbols.at[stack.height % room].set(second)  # It is above the top as yet.
         height = stack.height + (going & (second != g.rules.empty)).astype(jnp.int32)
         first = jnp.where(choice < 0, PAD, first)

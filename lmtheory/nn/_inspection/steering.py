@@ -14,7 +14,9 @@ from ..._arguments.limits import choice, count, require
 from ..._arguments.parameters import as_laws, lawful
 from ..._arguments.tables import on_device
 from ..._execution.compiling import compiled
+from ..._interface.process import count_beliefs
 from ..._interface.wrapped import bare
+from ..._language.factors import showing
 from ..._language.language import Language
 from ..._predictors.parts import in_parts
 from ..._predictors.predictor import relative_entropy
@@ -88,6 +90,7 @@ def steer(
         )
     if count(depth, "depth", -model.depth - 1) > model.depth:
         raise ValueError(f"depth is {depth}, and the model's streams run from 0 to {model.depth}.")
+    count_beliefs(language.tasks if factor is None else showing(language.tasks, factor)[0])
     at_once = texts_at_once(model, ids.shape[1], language.execution)
 
     def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
@@ -108,18 +111,28 @@ def steer(
     if probe.weights.shape != (model.width, beliefs.shape[1]):
         raise ValueError(
             f"The probe maps {probe.weights.shape}, but this model's width and this language's "
-            f"beliefs are {model.width, beliefs.shape[1]}."
+            f"beliefs are {model.width, beliefs.shape[1]}. "
+            "For the probe of one factor, pass factor=."
         )
     rng = np.random.default_rng(count(seed, "seed"))
     order = rng.permutation(len(ids))
     # One cycle through all the texts, so that none is paired with itself.
     other = np.roll(order, 1)[np.argsort(order)]
     last, covariance = _stream(model, np.split(ids, range(at_once, len(ids), at_once)), depth)
-    wanted = beliefs[other] - (last @ probe.weights + probe.bias)
+    read = last @ probe.weights + probe.bias
+    misses = np.square(beliefs - read).mean() > beliefs.var(axis=0).mean() > 0
+    if factor is not None and misses and probe.r2 > 0.5 and len(ids) >= 64:
+        raise ValueError(
+            f"The probe reads factor {factor} worse than a constant does. Was it fitted to another "
+            "factor, or at another depth?"
+        )
+    wanted = beliefs[other] - read
     directions = covariance @ probe.weights if move == "likeliest" else probe.weights
     # Beliefs sum to 1, so the probe has a direction fewer than it has columns.
     shift = wanted @ np.linalg.pinv(directions.T @ probe.weights, rcond=1e-8) @ directions.T
-    rotation = np.linalg.qr(rng.normal(size=(model.width, model.width)))[0]
+    # A direction for each text. Under one rotation for all, the control would hang on its luck.
+    aside = rng.normal(size=shift.shape)
+    aside *= (np.linalg.norm(shift, axis=1) / np.linalg.norm(aside, axis=1))[:, None]
 
     def moved(ids: np.ndarray, shift: np.ndarray) -> Any:
         is_last = (np.arange(ids.shape[1] + 1) == lengths(ids)[:, None])[..., None]
@@ -127,7 +140,7 @@ def steer(
         edit = AnyLength(jax.tree_util.Partial(jnp.add, added))
         return edited(model, {streams(model)[depth]: edit}).next_log_probs(ids)
 
-    plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, shift @ rotation))
+    plain, *others = (last_rows(moved, ids, x) for x in (0 * shift, shift, aside))
     log_p, floor = log_p[other], plain[other]
     product = None if factor is None else _product(language, ids)
     if product and factor is not None and product.chained:
