@@ -61,8 +61,13 @@ class Semiring(enum.Enum):
 LOGS, BEST, LINEAR = Semiring
 
 
-def star(log_matrix: Float[Array, "n n"], ring: Semiring = LOGS) -> Float[Array, "n n"]:
-    """I + M + M^2 + ... in logs, by Lehmann's elimination. Unlike an inverse, it keeps zeros."""
+def star(
+    log_matrix: Float[Array, "n n"], passed: Ids, ring: Semiring = LOGS
+) -> Float[Array, "n n"]:
+    """I + M + M^2 + ... in logs, by Lehmann's elimination. Unlike an inverse, it keeps zeros.
+
+    `passed` lists the nodes that have edges both in and out. Each of them costs n^2 terms.
+    """
 
     def through(paths: Array, k: Array) -> tuple[Array, None]:
         around = paths[:, k, None] + paths[None, k]
@@ -72,9 +77,8 @@ def star(log_matrix: Float[Array, "n n"], ring: Semiring = LOGS) -> Float[Array,
         leave = jnp.maximum(-jnp.expm1(paths[k, k]), jnp.finfo(paths.dtype).eps ** 2)
         return logaddexp(paths, around - jnp.log(leave), fast_log), None
 
-    size = len(log_matrix)
-    paths = lax.scan(jax.checkpoint(through), log_matrix, jnp.arange(size, dtype=jnp.int32))[0]
-    stay = jnp.where(np.eye(size, dtype=bool), 0.0, -jnp.inf).astype(paths.dtype)
+    paths = lax.scan(jax.checkpoint(through), log_matrix, passed.astype(np.int32))[0]
+    stay = jnp.where(np.eye(len(paths), dtype=bool), 0.0, -jnp.inf).astype(paths.dtype)
     return jnp.maximum(paths, stay) if ring is BEST else logaddexp(paths, stay, fast_log)
 
 
@@ -145,7 +149,8 @@ class Closure(NamedTuple):
         if size:
             places = self.edges.rows * size + self.edges.columns
             matrix = ring.sums(picked(edges, self.edges.entries), places, size**2)
-            found = picked(star(matrix.reshape(size, size), ring), *self.paths)
+            passed = np.intersect1d(self.edges.rows, self.edges.columns)
+            found = picked(star(matrix.reshape(size, size), passed, ring), *self.paths)
         return jnp.concatenate([edges, found, jnp.zeros(1, edges.dtype)])
 
     def apply(self, weights: Float[Array, "weight lane"], x: Array, ring: Semiring = LOGS) -> Array:

@@ -149,7 +149,8 @@ class ChartPlan:
         """About how many terms each call sums, once, to close the left corners."""
         heads, children = self.grammar.head[self.corner_edges.rule], self.corner_edges.child
         inner = np.isin(heads, children) & np.isin(children, heads)
-        return 2 * len(np.union1d(heads[inner], children[inner])) ** 3
+        ends = heads[inner], children[inner]
+        return 2 * len(np.union1d(*ends)) ** 2 * (1 + len(np.intersect1d(*ends)))
 
     def held(self, length: int) -> int:
         """About the most numbers that a parser holds for one text."""
