@@ -156,7 +156,7 @@ def test_only_a_full_report_runs_every_section(full, tmp_path, monkeypatch):
 
 def test_every_model_has_several_seeds_at_full_sizes():
     trains = [x for x, y in plan.FULL.items() if {"steps", "snapshots"} & set(y)]
-    assert len(trains) == 13
+    assert len(trains) == 15
     for name in trains:
         one, other = (plan.settings(name, seed, True) for seed in (0, 1))
         assert len(one) * one[0].get("runs", one[0].get("repeats", 1)) >= 3, name
