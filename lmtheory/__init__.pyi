@@ -1,3 +1,4 @@
+from . import classification as classification
 from . import experiments as experiments
 from . import extend as extend
 from . import markov as markov

@@ -17,6 +17,7 @@ NAMESPACES = (
     "paths",
     "nn",
     "regression",
+    "classification",
     "markov",
     "theory",
     "pretrained",

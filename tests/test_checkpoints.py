@@ -82,7 +82,7 @@ def test_a_released_checkpoint_refuses_another_language_and_resumes_its_own(tmp_
 def test_a_released_checkpoint_knows_every_document_of_its_corpus(tmp_path):
     path, other = copied("corpus", tmp_path), CORPUS.copy()
     other[1, 0] = (other[1, 0] + 1) % 3  # The records read every second document.
-    with pytest.raises(ValueError, match="another language or corpus"):
+    with pytest.raises(ValueError, match="another language, corpus or prior"):
         bigram_run(other, path)
     loss = bigram_run(CORPUS, path).history["loss"]
     np.testing.assert_allclose(loss, [1.172693, 1.161774, 1.157118], atol=1e-5)

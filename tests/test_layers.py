@@ -25,7 +25,8 @@ LAYERS = [
     ["_grammars", "_predictors", "_statistics", "testing"],
     ["_searches", "_evaluation"],
     ["paths", "markov", "nn"],
-    ["zoo", "pretrained", "regression"],
+    ["_points"],
+    ["zoo", "pretrained", "regression", "classification"],
     ["theory"],
     ["_io", "_drawing"],
     ["experiments"],
@@ -81,10 +82,12 @@ ON_THE_INTERFACE = [
     module
     for module in TREES
     if module[0] == "_tasks"
-    or module in [("regression", name) for name in ("_prior", "_priors", "_tasks", "_points")]
+    or module in [("regression", x) for x in ("_prior", "_priors", "_tasks", "_trees", "_points")]
+    or module in [("classification", x) for x in ("_priors", "_items", "_repeats", "_bursts")]
+    or module == ("classification", "_sampling")
     or module in [("paths", "_tasks"), ("paths", "_ending")]
 ]
-"""The built-in families and regression priors."""
+"""The built-in families, and the priors over points."""
 
 
 def test_families_and_priors_use_the_public_interface_alone():
@@ -94,6 +97,7 @@ def test_families_and_priors_use_the_public_interface_alone():
     assert all(RANK[package] < RANK["_interface"] for package in helpers)
     used = [(a, b, name) for a, b, name in IMPORTS if a in ON_THE_INTERFACE and a[0] != b[0]]
     assert {"HMMSolver", "RowsSolver", "Reader"} <= {name for _, _, name in used}
+    public.add("ImpossibleEvidence")
     public.add("compiled")  # `eqx.filter_jit`, with a limit on the programs that a process keeps.
     allowed = {*helpers, "_tasks"}  # A family may be made of others.
     assert [x for x in used if x[1][0] not in allowed and x[2] not in public] == []
@@ -146,4 +150,4 @@ def test_a_name_means_one_class():
         node.name for tree in TREES.values() for node in tree.body if isinstance(node, ast.ClassDef)
     )
     twice = {name for name, times in classes.items() if times > 1 and name[0] != "_"}
-    assert twice == {"Mixture", "Transformer"}  # `lt.regression` has its own of each.
+    assert twice == {"Mixture", "Pool", "Transformer"}  # `lt.regression` has its own of each.

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike
 
 from .._numerics.arrays import Table, is_traced, namespace
 from .._numerics.logspace import float_dtype, log_normalize, safe_log
+from .._numerics.underflow import range_of
 from .containers import require_no_names, unwrapped
 from .digits import with_digits
 from .parameters import note
@@ -64,6 +65,17 @@ def as_table(values: TableLike, name: str, *, may_be_empty: bool = False) -> Tab
     if table.size == 0 and not may_be_empty:
         raise ValueError(f"{name} is empty: its shape is {table.shape}.")
     return table.astype(float_dtype() if is_traced(table) else np.float64)
+
+
+def finite(values: Any, name: str, *, may_be_empty: bool = False) -> Table:
+    """`values` as a real array that the precision of inference can hold."""
+    table = as_table(values, name, may_be_empty=may_be_empty)
+    if (
+        isinstance(table, np.ndarray)
+        and (bad := ~(np.abs(table) <= range_of(float_dtype()).max)).any()
+    ):
+        raise ValueError(f"{name} holds {table[bad][0]}, and must be finite in {float_dtype()}.")
+    return table
 
 
 def as_known_table(values: TableLike, name: str) -> np.ndarray:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Bool, Float
 
 from .._arguments.tables import is_traced
 from .._language.language import Language, TaskIds
@@ -119,18 +120,33 @@ def strategy_weights(
     cells = real[..., None] & (np.exp(log_p) > 0)
     if np.isnan(log_p[real]).any() or not cells.any():
         raise ValueError("The model's predictions hold NaN, or give no token any probability.")
-    each = []
+    each = {}
     for name, predictor in predictors.items():
         require_same_tokens(model, predictor, "the model", repr(name))
         log_q = np.asarray(predictions(predictor, ids, log_p.shape[-1]), np.float64)[cells]
         if np.isnan(log_q).any() and not isinstance(predictor, Language):
             raise ValueError(f"The predictions of {name!r} hold NaN.")
-        each.append(np.where(np.isnan(log_q), -np.inf, log_q))  # It had ruled the text out.
+        each[name] = np.where(np.isnan(log_q), -np.inf, log_q)  # It had ruled the text out.
+    found = nearest_mixture(log_p, cells, each, "token", "a DirichletPredictor")
+    if (outside := mass_outside(ids, model, *predictors.values())) is None:
+        return found
+    return found._replace(outside=float(outside[cells.any(axis=2)].mean(dtype=np.float64)))
+
+
+def nearest_mixture(
+    log_p: Float[np.ndarray, "text row outcome"],
+    cells: Bool[np.ndarray, "text row outcome"],
+    rules: Mapping[str, Float[np.ndarray, " cell"]],
+    outcome: str,
+    example: str,
+) -> StrategyWeights:
+    """`rules` has the log-probabilities of the cells that count. The two words are for an error."""
+    each = np.array(list(rules.values()))
     top = np.max(each, axis=0)
     if np.isneginf(top).any():
         raise ValueError(
-            "Every strategy rules out a token that the model allows, so each mixture is infinitely "
-            "far from it. Add one that allows all tokens, such as a DirichletPredictor."
+            f"Every strategy rules out a {outcome} that the model allows, so each mixture is "
+            f"infinitely far from it. Add one that allows all {outcome}s, such as {example}."
         )
     q, starts = np.exp(each - top), np.unique(np.nonzero(cells)[0], return_index=True)[1]
     p, log_ratio = np.exp(log_p[cells]) / cells.any(axis=2).sum(), log_p[cells] - top
@@ -145,10 +161,8 @@ def strategy_weights(
         parts = np.split(ratios * np.sqrt(p), starts[1:], axis=1)
         return simplex.Local(slopes, np.array([part @ part.T for part in parts]))
 
-    weights, value, low, high = simplex.fit(list(predictors), loss, local)
-    outside = mass_outside(ids, model, *predictors.values())
-    outside = None if outside is None else float(outside[cells.any(axis=2)].mean(dtype=np.float64))
-    return StrategyWeights(weights, max(value, 0.0), low, high, outside)
+    weights, value, low, high = simplex.fit(list(rules), loss, local)
+    return StrategyWeights(weights, max(value, 0.0), low, high)
 
 
 def named(predictors: Any) -> list[Any]:

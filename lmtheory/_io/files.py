@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from .. import extend, markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
+from .. import classification, extend, markov, nn, paths, regression, zoo  # noqa: F401  Importing a class declares its format.
 from .._arguments.limits import PrecisionError
 from .._predictors import counts  # noqa: F401
 from .._storage import container, saving

@@ -38,6 +38,11 @@ def as_key(key: Any) -> PRNGKeyArray:
     return key
 
 
+def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
+    """Standard normal draws."""
+    return jax.random.normal(key, shape, jnp.float32).astype(float_dtype())
+
+
 @functools.partial(jax.jit, static_argnums=2)
 def categorical(
     key: PRNGKeyArray, log_weights: Float[Array, " outcome"], shape: tuple[int, ...] = ()

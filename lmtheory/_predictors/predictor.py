@@ -202,7 +202,7 @@ def predictions(
         rows = foreign.call_plainly(predictor, tokens, vocab_size, run or Execution())
     elif (rows := foreign.call(predictor, tokens, vocab_size)).dtype == float_dtype():
         return rows
-    return _as_laws(rows.astype(float_dtype()), name)
+    return require_laws(rows.astype(float_dtype()), f"{name}.next_log_probs")
 
 
 def require_predictor(thing: Any) -> None:
@@ -268,7 +268,7 @@ def require_room(predictor: Predictor, prompt: int, response: int) -> None:
         )
 
 
-def _as_laws(rows: Table, name: str) -> Table:
+def require_laws(rows: Table, method: str) -> Any:
     """Rows scaled to sum to 1, or a divergence would be off by as much as their sum."""
     if not isinstance(rows, np.ndarray):
         return log_normalize(rows)
@@ -277,7 +277,7 @@ def _as_laws(rows: Table, name: str) -> Table:
     wrong = np.abs(totals - 1) > _HALF_PRECISION
     if wrong.any():  # Logits or plain probabilities.
         raise ValueError(
-            f"{name}.next_log_probs must return log-probabilities, but the exponentials of a row "
+            f"{method} must return log-probabilities, but the exponentials of a row "
             f"add up to {totals[wrong][0]:.3g}. Apply log_softmax to logits, or log to a law."
         )
     return rows - np.log(totals)[..., None]

@@ -94,6 +94,19 @@ class Reader(AbstractBayes):
         """
         return as_steps(self._core().processes, x, y, mask)
 
+    def as_history(self, x: Any, y: Any, mask: Any = None) -> Steps:
+        """`as_steps`, for steps that a stream goes on from. Override it if a last step is special.
+
+        Args:
+            x: The inputs.
+            y: The observations.
+            mask: Which steps count; by default all.
+
+        Returns:
+            By default, what `as_steps` does.
+        """
+        return self.as_steps(x, y, mask)
+
     def predict(self, x: Any, y: Any, mask: Any = None, *, throw: bool = True) -> Any:
         """The law of each observation, given the steps before it and its own input.
 
@@ -293,7 +306,7 @@ class StepStream(Module):
         Returns:
             One number for each sequence.
         """
-        return self._read(self.reader.as_steps(x, y, mask))[1]
+        return self._read(self.reader.as_history(x, y, mask))[1]
 
     def advance(self, x: Any, y: Any, *, throw: bool = True) -> "StepStream":
         """The stream after one more step of each sequence.
@@ -324,7 +337,7 @@ class StepStream(Module):
         Returns:
             A new stream.
         """
-        steps = self.reader.as_steps(x, y, mask)
+        steps = self.reader.as_history(x, y, mask)
         after, log_prob = self._read(steps)
         if throw and not is_traced((self, log_prob)):
             # A sequence that was let through as impossible before has NaN, and is not to blame.

@@ -78,7 +78,7 @@ def mixture(
     the second result itself, which is then None.
     """
     if log_prior.shape[1] == 1 and isinstance(laws, Categorical):
-        return Categorical(laws.log_probs[:, :, 0]), None
+        return jax.tree.map(lambda x: x[:, :, 0], laws), None
     before = over_time(terms, rows=True).add(log_prior[:, None])
     law = laws.mixed(before.split()[0])
     if isinstance(law, Categorical):

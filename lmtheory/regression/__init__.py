@@ -1,23 +1,34 @@
-"""In-context linear regression: priors with exact Bayes readers, baselines and a transformer.
+"""In-context regression: priors with exact Bayes readers, baselines and a transformer.
 
-A prompt is pairs (x, y) with y = w . x + noise, for one weight vector w. Column k of a prediction
-is for `y[..., k]`, given the first k pairs and `x[..., k, :]`. A predictor is anything with a
-method `predict(x, y)` whose result has such a `.mean`.
+A prompt is pairs (x, y) with y = f(x) + noise, for one linear function or decision tree f. Column
+k of a prediction is for `y[..., k]`, given the first k pairs and `x[..., k, :]`. A predictor is
+anything with a method `predict(x, y)` whose result has such a `.mean`.
 """
 
-from ._baselines import Averaging, GradientDescent, LeastSquares, NearestNeighbours, Ridge
+from .._points.predictors import PointEstimate
+from .._points.transformer import Transformer
+from . import _training  # noqa: F401  It registers the priors with `nn.train`.
+from ._baselines import (
+    Averaging,
+    GradientDescent,
+    GreedyTree,
+    LeastSquares,
+    NearestNeighbours,
+    Ridge,
+)
 from ._evaluation import ErrorWeights, error_curves, strategy_weights
-from ._points import PointEstimate, Prediction, Prompts
+from ._points import Prediction, Prompts
 from ._prior import AbstractRegressionPrior
-from ._priors import Gaussian, Mixture, Pool, Sparse
-from ._transformer import Transformer
+from ._priors import DecisionTree, Gaussian, Mixture, Pool, Sparse, Trees
 
 __all__ = [
     "AbstractRegressionPrior",
     "Averaging",
+    "DecisionTree",
     "ErrorWeights",
     "Gaussian",
     "GradientDescent",
+    "GreedyTree",
     "LeastSquares",
     "Mixture",
     "NearestNeighbours",
@@ -28,6 +39,7 @@ __all__ = [
     "Ridge",
     "Sparse",
     "Transformer",
+    "Trees",
     "error_curves",
     "strategy_weights",
 ]

@@ -9,16 +9,18 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._arguments.limits import WORKING_ELEMENTS, count, positive
+from .._arguments.limits import WORKING_ELEMENTS, count, positive, require
 from .._arguments.module import Module
 from .._arguments.ours import built_in
+from .._arguments.points import Points, as_points
 from .._arguments.tables import TableLike
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.arrays import in_pieces
+from .._numerics.ties import first_maximum
+from .._points.predictors import PointEstimate
 from .._storage.saving import saved_as
 from ._least_squares import least_squares
-from ._points import PointEstimate, Points, as_points
 from ._priors import Gaussian
 
 
@@ -167,5 +169,60 @@ class NearestNeighbours(_AbstractRule):
             )
             used = usable[nearest].astype(points.y.dtype)
             return used @ points.y[nearest] / jnp.maximum(used.sum(), 1)
+
+        return lax.map(guess, places)
+
+
+@saved_as("greedy-tree", settings=["depth", "signs"])
+@built_in
+@final
+class GreedyTree(_AbstractRule):
+    """A regression tree that is grown from its root by the split of least squared error (CART).
+
+    A split compares one coordinate with a threshold, halfway between two points. Of equally good
+    splits, it takes the lowest coordinate and threshold. A leaf guesses the mean y of its points.
+
+    Args:
+        depth: The most splits from the root to a leaf.
+        signs: Whether it sees only which coordinates are above 0, as the tasks of `Trees` do.
+    """
+
+    depth: int = eqx.field(static=True)
+    signs: bool = eqx.field(static=True)
+
+    def __init__(self, depth: int, *, signs: bool = False) -> None:
+        require(signs, bool, "signs")
+        self.depth, self.signs = count(depth, "depth"), signs
+
+    def _one(self, points: Points) -> Array:
+        x = lax.stop_gradient((points.x > 0).astype(points.x.dtype) if self.signs else points.x).T
+        order, places = jnp.argsort(x, axis=1), jnp.arange(len(points.y))
+        rising = jnp.take_along_axis(x, order, axis=1)
+
+        def mean(inside: Array) -> Array:
+            return jnp.sum(points.y, where=inside) / jnp.maximum(inside.sum(dtype=x.dtype), 1)
+
+        def split(inside: Array, place: Array) -> Array:
+            """The points of the child that holds this place. No other branch need be grown."""
+            held, centred = inside[order], jnp.where(inside, points.y - mean(inside), 0.0)
+            left, sums = jnp.cumsum(held.astype(x.dtype), 1), jnp.cumsum(centred[order], 1)
+            later = jnp.pad(
+                jnp.where(held, rising, jnp.inf)[:, 1:], ((0, 0), (0, 1)), constant_values=jnp.inf
+            )
+            following = lax.cummin(later, axis=1, reverse=True)
+            allowed = held & (rising < following) & (following < jnp.inf)
+            # The share of the squared error that a split removes, whose rounding decides a tie.
+            error = jnp.sum(centred**2) * left * (1 - left / left[:, -1:])
+            gains = jnp.where(allowed, sums**2 / jnp.where(error > 0, error, 1.0), -jnp.inf)
+            best = first_maximum(gains.ravel(), magnitude=left[0, -1])
+            low, high = rising.ravel()[best], following.ravel()[best]
+            tested = x[best // len(places)]
+            above = (tested > (low + high) / 2) | (tested >= high)  # Halfway may round to `high`.
+            return inside & ((above == above[place]) | ~allowed.any())
+
+        def guess(place: Array) -> Array:
+            earlier = points.mask & (places < place)
+            levels = min(self.depth, len(places))
+            return mean(lax.fori_loop(0, levels, lambda _, now: split(now, place), earlier))
 
         return lax.map(guess, places)

@@ -1,22 +1,19 @@
 """Errors by the number of examples, and which rule a model follows."""
 
-import contextlib
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from .._arguments.limits import choice, require
-from .._arguments.ours import is_foreign
-from .._arguments.tables import as_array, as_known_table, is_traced
+from .._arguments.tables import as_known_table
 from .._evaluation.strategies import named
-from .._reader.errors import ImpossibleEvidence
+from .._points.predictors import flat_points, known_outputs
 from .._statistics import simplex
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, combine
-from ._points import Points, Prompts, as_points
+from ._points import Prompts, noiseless
 from ._prior import AbstractRegressionPrior
-from ._training import means_of
 
 
 class ErrorWeights(NamedTuple):
@@ -42,14 +39,14 @@ def error_curves(
 ) -> Columns:
     """How each predictor does as the examples add up. Call it outside `jit`.
 
-    Errors are squared, and divided by the dimension, or under `Sparse` by `nonzero`. A `Mixture`
-    takes the mean of its parts' divisors, by their probabilities.
+    Errors are squared, and divided by the dimension, under `Sparse` by `nonzero`, and under `Trees`
+    by 1. A `Mixture` takes the mean of its parts' divisors, by their probabilities.
 
     Args:
         prior: The reference. The sample may come from another.
         predictors: Each by a name. A prior is a predictor too.
         sample: The prompts, as `prior.sample` gives them.
-        against: Whether the error is from the observed y, or from the true w . x.
+        against: Whether the error is from the observed y, or from the true function.
         mask: False at the points to leave out.
         confidence: The level of the intervals.
 
@@ -70,18 +67,22 @@ def error_curves(
     """
     require(prior, AbstractRegressionPrior, "prior")
     named(predictors)
-    points = _flat(sample, mask)
+    points = flat_points(sample, mask)
     targets = points.y
     if choice(against, "against", "y", "noiseless") == "noiseless":
         require(sample, Prompts, "sample")
-        weights = as_known_table(sample.weights, "sample.weights").reshape(len(targets), 1, -1)
-        targets = np.sum(points.x * weights, axis=-1)
+        weights, x = sample.weights, points.x.reshape(np.shape(sample.x))
+        weights = weights if callable(weights) else as_known_table(weights, "sample.weights")
+        targets = np.reshape(noiseless(weights, x), targets.shape)
     bayes, tables = np.asarray(prior.predict(*points, throw=False).mean), {}
     # Each prompt's own points go to the front, so that column k follows k examples.
     order = np.argsort(~points.mask, axis=1, kind="stable")[:, : points.mask.sum(axis=1).max()]
     counted = np.take_along_axis(points.mask, order, axis=1).T
     for name, predictor in predictors.items():
-        means, tables[name] = _guesses(predictor, points), {"examples": np.arange(len(counted))}
+        means, tables[name] = (
+            known_outputs(predictor, points),
+            {"examples": np.arange(len(counted))},
+        )
         for column, wanted in (("error", targets), ("distance", bayes)):
             errors = np.take_along_axis((means - wanted) ** 2, order, axis=1).T / prior.error_scale
             tables[name] |= with_intervals(column, errors, confidence, counted, within=(0, np.inf))
@@ -105,8 +106,8 @@ def strategy_weights(
     Returns:
         The weights with their intervals, and the error that they leave unexplained.
     """
-    points, rules = _flat(sample, mask), named(predictors)
-    own, *others = (np.where(points.mask, _guesses(x, points), 0) for x in (model, *rules))
+    points, rules = flat_points(sample, mask), named(predictors)
+    own, *others = (np.where(points.mask, known_outputs(x, points), 0) for x in (model, *rules))
     for name, means in zip(["the model", *map(repr, predictors)], [own, *others], strict=True):
         if not np.isfinite(means).all():
             raise ValueError(f"The guesses of {name} are not all finite.")
@@ -122,57 +123,3 @@ def strategy_weights(
             unit=float(np.mean(points.y**2, where=points.mask)) / points.x.shape[-1] or 1.0,
         )
     )
-
-
-def _flat(sample: Any, mask: Any) -> Points:
-    if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
-        raise TypeError("sample must be what prior.sample returns, or a pair (x, y).")
-    if is_traced((sample, mask)):
-        raise TypeError("This returns numbers on the host. Call it outside jit.")
-    points = as_points(sample[0], sample[1], mask)
-    if not points.mask.any():
-        raise ValueError("There are no points to average over.")
-    # Each keeps its own precision, by which a noiseless prior judges what is exact.
-    kinds = [np.result_type(as_array(x, "sample").dtype, np.float32) for x in sample[:2]] + [bool]
-    rank = points.y.ndim - 1
-    return Points(
-        *(x.reshape(-1, *x.shape[rank:]).astype(k) for x, k in zip(points, kinds, strict=True))
-    )
-
-
-def _guesses(predictor: Any, points: Points) -> np.ndarray:
-    """A mask that only pads the ends changes no guess that counts, so a user's own needs none."""
-    holes = np.any(~points.mask[:, :-1] & points.mask[:, 1:])
-    mask = points.mask if holes or not is_foreign(predictor) else None
-
-    def given(y: Any) -> np.ndarray:
-        return as_known_table(means_of(predictor, points.x, y, mask), "The guesses")
-
-    means = given(points.y)
-    if is_foreign(predictor):
-        _require_blind(given, means, points, type(predictor).__name__)
-    return means
-
-
-def _require_blind(
-    given: Callable[[Any], np.ndarray], means: np.ndarray, points: Points, name: str
-) -> None:
-    """Refuse a predictor whose guesses move with each prompt's last y, which none may read.
-
-    Training's check is stricter. A rule that is only scored may be random, or read later xs.
-    """
-
-    def moves(y: Any) -> bool:
-        gaps = np.abs(given(y) - means)
-        return bool((gaps > 1e-2 * size).any(where=points.mask))
-
-    size = np.abs(points.y).max().item() or 1.0
-    last = points.mask & (np.cumsum(points.mask[:, ::-1], axis=1)[:, ::-1] == 1)
-    # A wrapper of a noiseless prior may refuse the changed y, and a random predictor always moves.
-    with contextlib.suppress(ImpossibleEvidence):
-        if moves(np.where(last, points.y + size, points.y)) and not moves(points.y):
-            raise ValueError(
-                f"{name} is not causal: its guesses moved when only the last y of each prompt was "
-                "changed, so its error could fall below the Bayes reader's. Column k of predict "
-                "must follow from x_k and the pairs before it."
-            )

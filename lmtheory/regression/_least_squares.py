@@ -10,7 +10,7 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Float
 
-from ._points import Points
+from .._arguments.points import Points
 
 
 def least_squares(points: Points, penalty: float) -> Float[Array, " points"]:

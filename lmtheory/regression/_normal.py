@@ -1,31 +1,16 @@
-"""The parameters of normal laws, checked, and draws from them."""
+"""The parameters of normal laws, checked."""
 
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax, random
-from jaxtyping import Array, Float, PRNGKeyArray
+from jax import lax
+from jaxtyping import Array, Float
 
 from .._arguments.limits import check_size
-from .._arguments.tables import Table, as_parameter, as_table
+from .._arguments.tables import as_parameter, finite
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.underflow import range_of
-
-
-def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
-    """Standard normal draws, which one key makes the same in both precisions."""
-    return random.normal(key, shape, jnp.float32).astype(float_dtype())
-
-
-def finite(values: Any, name: str) -> Table:
-    table = as_table(values, name)
-    if (
-        isinstance(table, np.ndarray)
-        and (bad := ~(np.abs(table) <= range_of(float_dtype()).max)).any()
-    ):
-        raise ValueError(f"{name} holds {table[bad][0]}, and must be finite in {float_dtype()}.")
-    return table
 
 
 def as_noise(noise: Any) -> Float[Array, ""]:

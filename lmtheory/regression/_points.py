@@ -1,13 +1,11 @@
-"""Prompts of real numbers: their checks, and what is said of each of their points."""
+"""Prompts of real numbers, and what is said of each of their points."""
 
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
-from .._arguments.series import as_numbers, finite_steps, require_one_order
-from .._numerics.logspace import float_dtype
-from ..extend import Steps
+from .._arguments.tables import Table, namespace
 
 
 class Prompts(NamedTuple):
@@ -15,13 +13,9 @@ class Prompts(NamedTuple):
 
     x: Float[Array, "num points dimension"]
     y: Float[Array, "num points"]
-    weights: Float[Array, "num dimension"]
-
-
-class PointEstimate(NamedTuple):
-    """A guess of each y from the pairs before it, and from its own x."""
-
-    mean: Float[Array, "*batch points"]
+    weights: Any
+    """`[num, dimension]`. Where the tasks are not all linear, it is a function from x to the y with
+    no noise, such as a `DecisionTree`."""
 
 
 class Prediction(NamedTuple):
@@ -36,28 +30,8 @@ class Prediction(NamedTuple):
     of that noise at 0."""
 
 
-class Points(NamedTuple):
-    """Checked prompts. What the mask hides is 0, unless it is a finite x."""
-
-    x: Float[Any, "*batch points dimension"]
-    y: Float[Any, "*batch points"]
-    mask: Bool[Any, "*batch points"]
-
-
-def as_steps(x: Any, y: Any, mask: Any = None, dimension: int | None = None) -> Steps:
-    require_one_order(x=x, y=y, mask=mask)
-    x, y = as_numbers(x, "x"), as_numbers(y, "y")
-    if x.ndim < 2 or x.shape[:-1] != y.shape or not x.shape[-1]:
-        hint = " In one dimension, pass x[..., None]." if x.shape == y.shape else ""
-        raise ValueError(
-            f"x must be [..., points, dimension] and y [..., points], but they have the shapes "
-            f"{x.shape} and {y.shape}.{hint}"
-        )
-    if dimension not in (None, x.shape[-1]):
-        raise ValueError(f"x has {x.shape[-1]} dimensions, and {dimension} are needed.")
-    x = x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float_dtype())
-    return Steps(*finite_steps(x, y, mask))
-
-
-def as_points(x: Any, y: Any, mask: Any = None, dimension: int | None = None) -> Points:
-    return Points(*as_steps(x, y, mask, dimension)[:3])
+def noiseless(weights: Any, x: Float[Table, "*num points dimension"]) -> Table:
+    """What the `weights` of `Prompts` make of x."""
+    if callable(weights):
+        return jnp.asarray(weights(x))
+    return namespace(weights, x).sum(x * weights[..., None, :], axis=-1)

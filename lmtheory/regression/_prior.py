@@ -11,17 +11,18 @@ from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.parameters import lawful
+from .._arguments.points import as_pairs, as_points
 from .._arguments.tables import TableLike, as_table, check_shape
 from .._execution.compiling import compiled
-from .._numerics.draws import as_key
+from .._numerics.draws import as_key, normal
 from .._numerics.logspace import HIGHEST
 from ..extend import Reader, Steps
-from ._normal import as_noise, normal, root_of
-from ._points import Prediction, Prompts, as_points, as_steps
+from ._normal import as_noise, root_of
+from ._points import Prediction, Prompts, noiseless
 
 
 class AbstractRegressionPrior(Reader):
-    """A law of the weights w and the noise, with its exact Bayes reader.
+    """A law of the function behind a prompt and of its noise, with its exact Bayes reader.
 
     Methods take `x` `[..., points, dimension]` and `y` `[..., points]`, and work under `jit`,
     `vmap` and `grad`. A `mask` of y's shape is False at points to leave out, such as the padding of
@@ -53,8 +54,13 @@ class AbstractRegressionPrior(Reader):
         """What squared errors are divided by, so that guessing 0 has an error of about 1."""
         return self.dimension
 
+    @property
+    def loss_scale(self) -> float:
+        """What training divides squared errors by: the dimension, or 1 for trees."""
+        return self.dimension
+
     @abc.abstractmethod
-    def draw(self, key: PRNGKeyArray, num: int) -> tuple[Array, Array]:
+    def draw(self, key: PRNGKeyArray, num: int) -> tuple[Any, Array]:
         """Draw tasks, as `sample` does for its prompts.
 
         Args:
@@ -62,11 +68,12 @@ class AbstractRegressionPrior(Reader):
             num: How many.
 
         Returns:
-            Weights `[num, dimension]`, and the standard deviation of the noise under each.
+            Weights `[num, dimension]`, and the standard deviation of the noise under each. In place
+            of weights it may give a module that maps x `[num, points, dimension]` to y.
         """
 
     def as_steps(self, x: Any, y: Any, mask: Any = None) -> Steps:
-        return as_steps(x, y, mask, self.dimension)
+        return Steps(*as_pairs(x, y, mask, self.dimension))
 
     def predict(
         self, x: TableLike, y: TableLike, mask: Any = None, *, throw: bool = True
@@ -138,5 +145,5 @@ def _sample(
     weights, own = prior.draw(task_key, shape[0])
     x = jnp.matmul(normal(x_key, shape), root.T, precision=HIGHEST) if x is None else x
     noise = own[:, None] if noise is None else noise
-    y = jnp.sum(x * weights[:, None], axis=2) + noise * normal(noise_key, shape[:2])
+    y = noiseless(weights, x) + noise * normal(noise_key, shape[:2])
     return Prompts(x, y, weights)

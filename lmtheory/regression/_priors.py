@@ -1,9 +1,9 @@
-"""The priors: Gaussian, a pool, sparse, and mixtures of them."""
+"""The priors: Gaussian, a pool, sparse, trees, and mixtures of them."""
 
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, final
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax
@@ -13,24 +13,29 @@ from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import count, require, spell
+from .._arguments.module import Module
 from .._arguments.ours import built_in
 from .._arguments.tables import (
     TableLike,
     as_parameter,
     check_shape,
+    finite,
     is_traced,
     log_table,
     namespace,
 )
-from .._numerics.draws import categorical
+from .._numerics.draws import categorical, normal
 from .._numerics.logspace import HIGHEST
 from ..extend import Reader, saved_as
-from ._normal import as_noise, finite, normal, root_of
+from ._normal import as_noise, root_of
+from ._points import noiseless
 from ._prior import AbstractRegressionPrior
 from ._tasks import Filtered, Known
+from ._trees import AllTrees, count_state
 
 MAX_SUPPORTS = 2**22
 _MOST_NONZERO = 256
+_MOST_DEPTH, _MOST_STATE = 12, 2**24
 
 
 class _AbstractOneFamily(AbstractRegressionPrior):
@@ -38,7 +43,7 @@ class _AbstractOneFamily(AbstractRegressionPrior):
 
     @property
     def noise(self) -> Float[Array, ""]:
-        """The standard deviation of y around w . x."""
+        """The standard deviation of y around the function."""
         return abs(self.process.noise)  # An optimiser may have taken it past 0.
 
     def _drawn(self, key: PRNGKeyArray, num: int) -> tuple[Any, Array]:
@@ -212,6 +217,90 @@ class Sparse(_AbstractOneFamily):
         return zeros.at[jnp.arange(num)[:, None], tasks.supports].set(values), noise
 
 
+@final
+class DecisionTree(Module):
+    """Full binary trees, as `Trees` draws them. Call them on x for the y with no noise."""
+
+    coordinates: Int[Array, "*num inner"]
+    """What each inner node tests. From node i, x goes to 2i + 2 if it is above 0, or to 2i + 1."""
+    leaves: Float[Array, "*num leaf"]
+    """Their values, from left to right."""
+
+    def __call__(self, x: TableLike) -> Float[Array, "*num points"]:
+        """The value of each tree at its own points.
+
+        Args:
+            x: `[..., points, dimension]`, with the trees' leading axes.
+
+        Returns:
+            `[..., points]`.
+        """
+        x, inner = jnp.asarray(finite(x, "x", may_be_empty=True)), self.coordinates.shape[-1]
+        node = jnp.zeros(x.shape[:-1], jnp.int32)
+        for _ in range(inner.bit_length()):
+            tested = jnp.take_along_axis(self.coordinates, node, axis=-1)
+            right = jnp.take_along_axis(x, tested[..., None], axis=-1)[..., 0] > 0
+            node = 2 * node + 1 + right.astype(jnp.int32)
+        return jnp.take_along_axis(self.leaves, node - inner, axis=-1)
+
+
+@saved_as("regression-trees", settings=["dimension", "depth"], arrays=["noise"])
+@built_in
+@final
+class Trees(_AbstractOneFamily):
+    """Random decision trees, as in Garg et al. (2022). The reader sums over all of them exactly.
+
+    Each inner node of a full binary tree tests whether one coordinate is above 0. That coordinate
+    is drawn uniformly, and may repeat one from further up. The leaves are standard normal.
+
+    Args:
+        dimension: The size of x.
+        depth: The number of tests from the root to a leaf. In 20 dimensions it may be 5.
+        noise: The standard deviation of y around its leaf. It may be 0.
+
+    Example:
+        ```python
+        prior = lt.regression.Trees(2, 1, noise=0.0)
+        print(prior.predict([[1, 1], [-1, 1], [5, -5]], [0.3, 0.7, 0.3]).mean)
+        # [0.   0.15 0.3 ]
+        ```
+    """
+
+    impossible: ClassVar[str] = (
+        "No tree explains y at point {step} of prompt {sequence}. With no noise, all the points "
+        "in a leaf have one y. Give the prior a noise, or a greater depth."
+    )
+
+    def __init__(self, dimension: int, depth: int, noise: ArrayLike) -> None:
+        size, levels = count(dimension, "dimension", 1), count(depth, "depth", 1)
+        fits = (x for x in range(_MOST_DEPTH, 0, -1) if count_state(size, x) <= _MOST_STATE)
+        if levels > (most := next(fits, 0)):
+            raise ValueError(
+                f"There are too many trees of depth {levels} to sum. In {size:,} dimensions the "
+                f"limit is a depth of {most}, as one prompt may keep {_MOST_STATE:,} numbers and "
+                f"no depth may pass {_MOST_DEPTH}. Lower the depth or the dimension."
+            )
+        Reader.__init__(self, AllTrees(**_noise(noise), dimension=size, depth=levels))
+        self.dimension = size
+
+    @property
+    def depth(self) -> int:
+        return self.process.depth
+
+    @property
+    def error_scale(self) -> float:
+        return 1
+
+    @property
+    def loss_scale(self) -> float:
+        return 1
+
+    def draw(self, key: PRNGKeyArray, num: int) -> tuple[DecisionTree, Array]:
+        (test_key, leaf_key), size = random.split(key), 2**self.depth
+        tests = random.randint(test_key, (num, size - 1), 0, self.dimension, jnp.int32)
+        return DecisionTree(tests, normal(leaf_key, (num, size))), self._drawn(key, num)[1]
+
+
 @saved_as("regression-mixture", logs=["log_probs"], parts=["priors"])
 @built_in
 @final
@@ -254,11 +343,24 @@ class Mixture(AbstractRegressionPrior):
     def error_scale(self) -> float:
         return float(np.asarray(self.prior) @ [x.error_scale for x in self.priors])
 
-    def draw(self, key: PRNGKeyArray, num: int) -> tuple[Array, Array]:
+    @property
+    def loss_scale(self) -> float:
+        return max(x.loss_scale for x in self.priors)
+
+    def draw(self, key: PRNGKeyArray, num: int) -> tuple[Any, Array]:
         part_key, *keys = random.split(key, len(self.priors) + 1)
         each = [prior.draw(key, num) for prior, key in zip(self.priors, keys, strict=True)]
-        chosen = categorical(part_key, self.log_probs, (num,)), jnp.arange(num)
-        return jax.tree.map(lambda *x: jnp.stack(x)[chosen], *each)
+        chosen = categorical(part_key, self.log_probs, (num,))
+        weights, noises = zip(*each, strict=True)
+        noise = jnp.stack(noises)[chosen, jnp.arange(num)]
+        if any(map(callable, weights)):
+            return jax.tree_util.Partial(_of_chosen, chosen, weights), noise
+        return jnp.stack(weights)[chosen, jnp.arange(num)], noise
+
+
+def _of_chosen(chosen: Int[Array, " *num"], each: tuple, x: Any) -> Float[Array, "*num points"]:
+    values = jnp.stack([noiseless(weights, x) for weights in each])
+    return jnp.take_along_axis(values, chosen[None, ..., None], axis=0)[0]
 
 
 def _noise(noise: Any) -> dict[str, Any]:

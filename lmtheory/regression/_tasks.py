@@ -27,7 +27,7 @@ _IN_CACHE = 8
 """A tile is read several times for each point, so it is made this much smaller than the budget."""
 
 
-class AbstractLinear(AbstractProcess):
+class AbstractNoisy(AbstractProcess):
     noise: Float[Array, ""]
     noiseless: bool = eqx.field(static=True)
     """Whether the noise may be 0."""
@@ -39,7 +39,7 @@ class AbstractLinear(AbstractProcess):
 
 
 @final
-class Known(AbstractLinear):
+class Known(AbstractNoisy):
     """Each task is one weight vector, so there is nothing to keep."""
 
     weights: Float[Array, "task dimension"]
@@ -60,7 +60,7 @@ class Known(AbstractLinear):
 
     def step_log_probs(self, state: None, step: Steps) -> Float[Array, " task"]:
         residual = step.y - self.next_law(state, step.x).mean
-        return _log_density(self.noise**2, residual, self.step_hits(state, step))
+        return log_density(self.noise**2, residual, self.step_hits(state, step))
 
     def step_hits(self, state: None, step: Steps) -> Array | None:
         if not self.noiseless:
@@ -97,7 +97,7 @@ class _View(NamedTuple):
 
 
 @final
-class Filtered(AbstractLinear):
+class Filtered(AbstractNoisy):
     """Each task has normal weights on some coordinates, which a square-root filter learns.
 
     The filter is written for a whole batch, with the prompts and the tasks on the last two axes.
@@ -171,7 +171,7 @@ class Filtered(AbstractLinear):
             return *_exact_step(belief, view, residual, counts, self.noise), law
         update = observe(belief.root, view.spread, self.noise, counts)
         belief = belief._replace(mean=belief.mean + update.gain * residual[None], root=update.root)
-        return belief, RunningSum.of(_log_density(view.variance, residual)), law
+        return belief, RunningSum.of(log_density(view.variance, residual)), law
 
     @property
     def _size(self) -> int:
@@ -257,15 +257,15 @@ def _exact_step(
     fine = observe(fine, heard, jnp.ones_like(noise), hit & counts).root
     # Once the weights are settled, which takes few points, half of the work can be left out.
     belief = lax.cond(learns.any(), learn, _Belief, mean, root, fine, rounding)
-    return belief, RunningSum.of(_log_density(variance, residual, hit, 1 + total(heard**2)), hit)
+    return belief, RunningSum.of(log_density(variance, residual, hit, 1 + total(heard**2)), hit)
 
 
-def _log_density(variance: Array, residual: Array, hit: Any = None, multiple: Any = 1.0) -> Array:
+def log_density(variance: Array, residual: Array, hit: Any = None, multiple: Any = 1.0) -> Array:
     """A hit, if the variance may be 0, has that `multiple` of a small noise's variance."""
     wide = 2 * math.pi * variance
     wide = wide if hit is None else jnp.where(variance == 0, multiple, wide)
     log_height = -0.5 * fast_log(wide)
-    log_density = log_height + residual**2 * (-math.pi / wide)
+    term = log_height + residual**2 * (-math.pi / wide)
     if hit is None:
-        return log_density
-    return jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), log_density)
+        return term
+    return jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), term)

@@ -18,7 +18,7 @@ from ..._storage.saving import format_of
 
 _OTHER = {
     "model": "another model: its shape, its vocabulary or the seed of its weights differs",
-    "data": "another language or corpus",
+    "data": "another language, corpus or prior",
     "reference": "another reference",
     "key": "another key",
     "optimizer": "another optimizer",

@@ -1,4 +1,4 @@
-"""The transformer of `lt.nn`, with real numbers going in and out."""
+"""The transformer of `lt.nn`, with vectors going in, and numbers or labels coming out."""
 
 from typing import Any, final
 
@@ -13,18 +13,20 @@ from .. import nn
 from .._arguments.limits import check_size, count
 from .._arguments.module import Module
 from .._arguments.ours import built_in
+from .._arguments.points import Points, as_points
 from .._arguments.tables import TableLike, is_traced
 from .._execution.compiling import compiled
 from .._execution.rows import on_flat
 from .._numerics.draws import as_key
 from .._storage.saving import ModelFormat, register
+from ..extend import Categorical
 from ..nn._inspection.editing import predict_edited
 from ..nn._models import sites as _sites
-from ..nn._models.forward import each_text, forward, logits
+from ..nn._models.forward import each_text, forward, logits, read_out
 from ..nn._models.layers import Hook, Matmul, unhooked
 from ..nn._models.sites import Edits, Recorder
 from ..nn._models.transformer import settings_of, shell
-from ._points import PointEstimate, Points, as_points
+from .predictors import PointEstimate
 
 
 @built_in
@@ -33,6 +35,7 @@ class Transformer(Module):
     """A causal transformer that reads x1, y1, x2, y2, ... and guesses each y at the place of its x.
 
     So point k has the positions 2k and 2k + 1, as in Garg et al. (2022). There is no start token.
+    `lt.regression` and `lt.classification` both export this one class.
 
     Args:
         dimension: The size of x.
@@ -41,6 +44,7 @@ class Transformer(Module):
         depth: The number of blocks.
         heads: The number of attention heads in each.
         key: A JAX random key for the weights.
+        num_labels: For classification, the number of labels. By default y is a real number.
         **options: The other options of `lt.nn.Transformer`, such as `hidden` and `positions`.
 
     Example:
@@ -52,10 +56,11 @@ class Transformer(Module):
         ```
     """
 
-    input_embedding: Float[Array, "dimension+1 width"]
-    """A row for each coordinate of x, and one for y."""
+    input_embedding: Float[Array, "input width"]
+    """A row for each coordinate of x, and one for a real y."""
     body: nn.Transformer
-    """The blocks. Its two embeddings mark an x and a y, and its one logit is the guess."""
+    """The blocks. Its two embeddings mark an x and a y, and its one logit is the guess. With
+    labels, those are its tokens, and its start token's embedding marks an x."""
 
     def __init__(
         self,
@@ -66,20 +71,28 @@ class Transformer(Module):
         depth: int,
         heads: int,
         key: PRNGKeyArray,
+        num_labels: int | None = None,
         **options: Any,
     ) -> None:
         size, last = count(dimension, "dimension", 1), 2 * count(max_points, "max_points", 1) - 1
         body_key, input_key = random.split(as_key(key))
+        outputs = 1 if num_labels is None else count(num_labels, "num_labels", 2)
         self.body = nn.Transformer(
-            1, last, width=width, depth=depth, heads=heads, key=body_key, **options
+            outputs, last, width=width, depth=depth, heads=heads, key=body_key, **options
         )
         check_size((size + 1, width), "The weights", "Choose a smaller model.")
-        noise = random.normal(input_key, (size + 1, width), jnp.float32) / size**0.5
+        # An x of regression has coordinates of about 1, and one of classification a length of 1.
+        rows, length = (size + 1, size**0.5) if num_labels is None else (size, 1.0)
+        noise = random.normal(input_key, (rows, width), jnp.float32) / length
         self.input_embedding = noise.astype(self.body.embedding.dtype)
 
     @property
     def dimension(self) -> int:
-        return self.input_embedding.shape[-2] - 1
+        return self.input_embedding.shape[-2] - (self.num_labels is None)
+
+    @property
+    def num_labels(self) -> int | None:
+        return None if self.body.vocab_size == 1 else self.body.vocab_size
 
     @property
     def max_points(self) -> int:
@@ -95,7 +108,7 @@ class Transformer(Module):
         """The names of the activations that `run` can read and edit."""
         return self.body.sites
 
-    def predict(self, x: TableLike, y: TableLike, mask: Any = None) -> PointEstimate:
+    def predict(self, x: TableLike, y: TableLike, mask: Any = None) -> Any:
         """Guess each y from the pairs before it, and its own x.
 
         Args:
@@ -104,14 +117,14 @@ class Transformer(Module):
             mask: False at the padding after a short prompt.
 
         Returns:
-            The guesses, as `.mean`.
+            The guesses, as `.mean`. With labels, their `.log_probs` `[..., points, label]`.
         """
         points = _checked(self, x, y, mask)
-        return PointEstimate(on_flat(lambda flat: _means(self, flat), points, points.y.shape[:-1]))
+        return _result(self, on_flat(lambda x: _outputs(self, x), points, points.y.shape[:-1]))
 
     def run(
         self, x: TableLike, y: TableLike, edits: Edits | None = None, *, mask: Any = None
-    ) -> tuple[PointEstimate, dict[str, Array]]:
+    ) -> tuple[Any, dict[str, Array]]:
         """Run the model once, keep every activation, and change any of them on the way.
 
         Args:
@@ -126,11 +139,11 @@ class Transformer(Module):
         points = _checked(self, x, y, mask)
         seen = Recorder(_by_length(_sites.checked(edits, self.sites), points))
         with jax.default_matmul_precision("highest"):
-            return PointEstimate(guesses(self, pairs(points.x, points.y), seen)), seen.cache
+            return _result(self, guesses(self, pairs(points.x, points.y), seen)), seen.cache
 
 
 def pairs(x: Array, y: Array) -> Float[Array, "*batch points dimension+1"]:
-    return jnp.concatenate([x, y[..., None]], axis=-1)
+    return jnp.concatenate([x, y[..., None].astype(x.dtype)], axis=-1)
 
 
 def guesses(
@@ -138,30 +151,41 @@ def guesses(
     pairs: Float[Array, "*batch points dimension+1"],
     hook: Hook = unhooked,
     matmul: Matmul = jnp.matmul,
-) -> Float[Array, "*batch points"]:
-    body, embedding = model.body, model.input_embedding
-    pairs = pairs.astype(embedding.dtype)
-    x = jnp.stack([pairs[..., :-1] @ embedding[:-1], pairs[..., -1:] @ embedding[-1:]], axis=-2)
+) -> Array:
+    """Numbers `[*batch, points]`, or log-probabilities `[*batch, points, label]`."""
+    body, embedding, size = model.body, model.input_embedding, model.dimension
+    x, y = pairs[..., :-1].astype(embedding.dtype) @ embedding[:size], pairs[..., -1:]
+    if model.num_labels is None:
+        x = jnp.stack([x, y.astype(embedding.dtype) @ embedding[-1:]], axis=-2)
+        x += lax.broadcast_to_rank(body.embedding, x.ndim)
+    else:  # A bad traced label gives NaN. A query's unknown one comes after all that is read out.
+        labels = jnp.maximum(y[..., 0].astype(jnp.int32), 0)
+        y = body.embedding[:-1].at[labels].get(mode="fill")
+        x = jnp.stack([x + lax.broadcast_to_rank(body.embedding[-1], x.ndim), y], axis=-2)
     # From `[points, 2]` to the positions x1, y1, x2, ..., of which the even ones guess.
-    x = lax.collapse(x + lax.broadcast_to_rank(body.embedding, x.ndim), x.ndim - 3, x.ndim - 1)
-    return logits(body, forward(body, x, hook, matmul)[0][..., ::2, :])[..., 0]
+    x = forward(body, lax.collapse(x, x.ndim - 3, x.ndim - 1), hook, matmul)[0][..., ::2, :]
+    return logits(body, x)[..., 0] if model.num_labels is None else read_out(body, x)
+
+
+def _result(model: Transformer, outputs: Array) -> PointEstimate | Categorical:
+    return PointEstimate(outputs) if model.num_labels is None else Categorical(outputs)
 
 
 @compiled
-def _means(model: Transformer, points: Points) -> Array:
+def _outputs(model: Transformer, points: Points) -> Array:
     if not (rows := 2 * points.y.shape[1]):
-        return points.y
+        return jnp.zeros(points.y.shape + (() if model.num_labels is None else (model.num_labels,)))
     return each_text(model.body, lambda one: guesses(model, one), pairs(points.x, points.y), rows)
 
 
 @predict_edited.register
-def _(model: Transformer, edits: Edits, x: Any, y: Any, mask: Any) -> PointEstimate:
+def _(model: Transformer, edits: Edits, x: Any, y: Any, mask: Any) -> Any:
     points = _checked(model, x, y, mask)  # Before compiling, while the lengths are known.
-    return _edited_means(model, _by_length(edits, points), points)
+    return _edited_outputs(model, _by_length(edits, points), points)
 
 
 @compiled
-def _edited_means(model: Transformer, edits: Edits, points: Points) -> PointEstimate:
+def _edited_outputs(model: Transformer, edits: Edits, points: Points) -> Any:
     return model.run(points.x, points.y, edits, mask=points.mask)[0]
 
 
@@ -170,7 +194,7 @@ def _by_length(edits: Edits, points: Points) -> Edits:
 
 
 def _checked(model: Transformer, x: Any, y: Any, mask: Any) -> Points:
-    points = as_points(x, y, mask, model.dimension)
+    points = as_points(x, y, mask, model.dimension, model.num_labels)
     if points.y.shape[-1] > model.max_points:
         raise ValueError(
             f"A prompt has {points.y.shape[-1]} points, and this model's max_points is "
@@ -188,6 +212,7 @@ def _settings(model: Transformer) -> dict[str, Any]:
 def _shell(settings: dict[str, Any], num_tensors: int) -> Transformer:
     body = shell(settings["body"], num_tensors)  # It checks the sizes.
     options = {k: x for k, x in settings["body"].items() if k not in ("vocab_size", "max_length")}
+    options["num_labels"] = None if body.vocab_size == 1 else body.vocab_size
     sizes = settings["dimension"], (body.max_length + 1) // 2
     return eqx.filter_eval_shape(Transformer, *sizes, **options, key=random.key(0))
 

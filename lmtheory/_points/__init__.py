@@ -1,0 +1,1 @@
+"""What regression and classification share: one transformer, its training, and predictors."""

@@ -1,0 +1,126 @@
+"""Prompts whose context comes in bursts: the sum over the ways to group its points.
+
+Each burst draws its item alone. So given a grouping, the evidence is a product over its groups.
+Many groupings share a group, which is therefore read only once.
+"""
+
+import functools
+import itertools
+import math
+from typing import ClassVar, NamedTuple, final
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from .._numerics.arrays import select, take
+from .._numerics.logspace import finite_max, log_normalize, logsumexp
+from ..extend import AbstractProcess, Steps
+from ._items import Items, JointLaw
+
+
+def count_groupings(pairs: int, burst: int) -> int:
+    """The first point that is left picks its companions, until none is left."""
+    return math.prod(math.comb(left - 1, burst - 1) for left in range(burst, pairs + 1, burst))
+
+
+class _Groupings(NamedTuple):
+    holds: Bool[np.ndarray, "point group"]
+    groups: Int[np.ndarray, "grouping burst"]
+    groupings: Int[np.ndarray, "group some"]
+    """Those that have each group."""
+
+
+@functools.lru_cache(8)
+def _groupings(pairs: int, burst: int) -> _Groupings:
+    orders = np.zeros((1, 0), np.int16)  # Each lists its points, one group after another.
+    for size in range(burst, pairs + 1, burst):
+        first = np.array([(0, *x) for x in itertools.combinations(range(1, size), burst - 1)])
+        free = np.ones((len(first), size), bool)
+        np.put_along_axis(free, first, False, axis=1)
+        rest = np.nonzero(free)[1].reshape(len(first), size - burst)[:, orders]
+        first = np.broadcast_to(first[:, None], (*rest.shape[:2], burst))
+        orders = np.concatenate([first, rest], axis=2).reshape(-1, size).astype(np.int16)
+    members, ids = np.unique(orders.reshape(-1, burst), axis=0, return_inverse=True)
+    holds, ids = np.zeros((pairs, len(members)), bool), ids.ravel().astype(np.int32)
+    holds[members.T, np.arange(len(members))] = True
+    having = np.argsort(ids, kind="stable").reshape(len(members), -1) // (pairs // burst)
+    return _Groupings(holds, ids.reshape(len(orders), -1), having.astype(np.int32))
+
+
+class _Groups(NamedTuple):
+    """What each set of `burst` places would say, if it were a burst, from its points so far."""
+
+    label: Int[Array, " group"]
+    """-1 while it has no point."""
+    log_items: Float[Array, "group place"]
+    """The posterior over that label's items."""
+    log_evidence: Float[Array, " group"]
+    """Up to a term for each point, which every grouping has once."""
+    points: Int[Array, ""]
+
+
+@final
+class Bursts(AbstractProcess):
+    """Task 0 is a bursty prompt. In task 1 every point draws its own item, the query too."""
+
+    items: Items
+    pairs: int = eqx.field(static=True)
+    burst: int = eqx.field(static=True)
+    num_tasks: ClassVar[int] = 2
+    explains_inputs: ClassVar[bool] = True
+
+    def initial_state(self) -> _Groups:
+        size, places = math.comb(self.pairs, self.burst), self.items.places.shape[1]
+        label, points = jnp.full(size, -1, jnp.int32), jnp.zeros((), jnp.int32)
+        return _Groups(label, jnp.zeros((size, places)), jnp.zeros(size), points)
+
+    def next_law(self, state: _Groups, x: Array) -> JointLaw:
+        (fits, offset, is_query), tables = self._read(state, x), _groupings(self.pairs, self.burst)
+        log_groupings = log_normalize(jnp.sum(take(state.log_evidence, tables.groups), axis=1))
+        # The chance that a group is a burst, and that this point belongs to it.
+        joins = jnp.where(self._holds(state), 0.0, -jnp.inf)
+        joins = jnp.where(is_query, -math.log(self.pairs // self.burst), joins)
+        joins += logsumexp(take(log_groupings, tables.groupings))
+        alone = logsumexp(self.items.log_shares + fits)
+        again = logsumexp(state.log_items + fits[state.label])
+        has = state.label[None] == jnp.arange(len(alone), dtype=jnp.int32)[:, None]
+        terms = jnp.where(has, again[None], -jnp.inf)
+        terms = jnp.where(state.label[None] < 0, alone[:, None], terms)
+        return JointLaw.of(jnp.stack([logsumexp(joins[None] + terms), alone]), offset)
+
+    def after_step(self, state: _Groups, step: Steps) -> _Groups:
+        (fits, _, is_query), holds = self._read(state, step.x), self._holds(state)
+        before = jnp.where((state.label == step.y)[:, None], state.log_items, -jnp.inf)
+        before = jnp.where(state.label[:, None] < 0, self.items.log_shares[step.y][None], before)
+        joint = before + fits[step.y][None]
+        after = _Groups(
+            jnp.where(holds, step.y, state.label),
+            jnp.where(holds[:, None], log_normalize(joint), state.log_items),
+            state.log_evidence + jnp.where(holds, logsumexp(joint), 0.0),
+            state.points + 1,
+        )
+        return select(is_query, state, after)
+
+    def length_limit(self) -> tuple[int, str]:
+        return self.pairs + 1, "That is its pairs and a query. Give Bursty more pairs."
+
+    def allows_float64(self) -> bool:
+        return True
+
+    @property
+    def law_size(self) -> int:
+        """With what it takes to make the law, by which the plain solver sizes its tiles."""
+        groupings = count_groupings(self.pairs, self.burst) * self.pairs // self.burst
+        labels = math.comb(self.pairs, self.burst) * len(self.items.places)
+        return (self.items.places.size + groupings + labels) // 2
+
+    def _read(self, state: _Groups, x: Array) -> tuple[Array, Array, Array]:
+        fits, offset, is_query = self.items.read(x)
+        top = finite_max(fits.ravel())[0]  # So that sums of them stay small.
+        return fits - top, offset + top, is_query | (state.points >= self.pairs)
+
+    def _holds(self, state: _Groups) -> Bool[Array, " group"]:
+        # The points are exchangeable, so those that a mask leaves out may be taken to come last.
+        return jnp.asarray(_groupings(self.pairs, self.burst).holds)[state.points]

@@ -1,0 +1,197 @@
+"""The sum over all decision trees, kept up to date one point at a time.
+
+A node is reached by tests of the signs of some coordinates, and their order does not matter. So
+nodes are shared between trees: each is a *cell*, which is a set of coordinates with a sign for
+each, at some depth. Given that a tree has an inner node, what lies below it is independent of the
+rest. So the node keeps a posterior over its own test, and predicts the mixture of what its children
+do. A point is in one cell of each set, and only those cells learn from it.
+
+A coordinate may be tested twice. The child then has the same cell, one level further down.
+"""
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, final
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from .._numerics.arrays import take
+from .._numerics.fast_log import fast_log
+from .._numerics.logspace import finite_max
+from ..extend import Execution, Moments, RunningSum, Solver, Steps
+from ._rounding import SLACK
+from ._tasks import AbstractNoisy, log_density
+
+
+def count_sets(dimension: int, depth: int, signs: int = 1) -> int:
+    """The sets of coordinates that so many tests can name or, with two signs, their cells."""
+    return sum(math.comb(dimension, size) * signs**size for size in range(depth + 1))
+
+
+def count_state(dimension: int, depth: int) -> int:
+    inner = sum(count_sets(dimension, level, 2) for level in range(depth))
+    return 2 * (count_sets(dimension, depth, 2) + dimension * inner)
+
+
+class _Sets(NamedTuple):
+    """The sets of coordinates, from the smallest, so that each level has the first few."""
+
+    members: Int[np.ndarray, "depth set"]
+    """Filled up with a coordinate past the last."""
+    first_cell: Int[np.ndarray, " set"]
+    child: Int[np.ndarray, "inner dimension"]
+    """Each set with one more coordinate."""
+
+
+@functools.lru_cache(8)
+def _sets(dimension: int, depth: int) -> _Sets:
+    own = range(dimension)
+    sets = [x for size in range(depth + 1) for x in itertools.combinations(own, size)]
+    index, inner = {x: i for i, x in enumerate(sets)}, sets[: count_sets(dimension, depth - 1)]
+    child = [[index[tuple(sorted({*x, j}))] for j in own] for x in inner]
+    members = np.transpose([x + (dimension,) * (depth - len(x)) for x in sets])
+    cells = np.array([2 ** len(x) for x in sets])
+    return _Sets(*(np.array(x, np.int32) for x in (members, cells.cumsum() - cells, child)))
+
+
+class _Leaves(NamedTuple):
+    count: Array
+    mean: Array
+
+
+class _Tests(NamedTuple):
+    """Each node's posterior over its test, `[cell, coordinate]`."""
+
+    log_probs: Array
+    lag: Array | None
+    """With no noise, how many fewer hits a test has than the best. Those with none sum to 1. The
+    others count again if the best are ruled out, as where two leaves have the same value."""
+
+
+class _Said(NamedTuple):
+    """What the nodes of one level that hold x say of y."""
+
+    mean: Array
+    variance: Array
+    log_density: Array
+    hits: Array | None
+
+
+@final
+class AllTrees(AbstractNoisy):
+    """One task: a full tree with uniform tests and standard normal leaves."""
+
+    dimension: int = eqx.field(static=True)
+    depth: int = eqx.field(static=True)
+    num_tasks: ClassVar[int] = 1
+
+    def initial_state(self) -> tuple:
+        def tests(level: int) -> _Tests:
+            shape = count_sets(self.dimension, level, 2), self.dimension
+            lag = jnp.zeros(shape, jnp.int32) if self.noiseless else None
+            return _Tests(jnp.full(shape, -math.log(self.dimension), float), lag)
+
+        nothing = jnp.zeros(count_sets(self.dimension, self.depth, 2))
+        return *map(tests, range(self.depth)), _Leaves(nothing, nothing)
+
+    def next_law(self, state: tuple, x: Float[Array, " dimension"]) -> Moments:
+        return self.learned(state, Steps(x, jnp.zeros(()), False, jnp.zeros(())))[2]
+
+    def after_step(self, state: tuple, step: Steps) -> tuple:
+        return self.learned(state, step)[0]
+
+    def step_log_probs(self, state: tuple, step: Steps) -> Float[Array, " task"]:
+        return self.learned(state, step)[1].total
+
+    def step_hits(self, state: tuple, step: Steps) -> Array | None:
+        return self.learned(state, step)[1].hits
+
+    def allows_float64(self) -> bool:
+        return True
+
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _InPlace(self, execution)
+
+    def learned(self, state: tuple, step: Steps) -> tuple[tuple, RunningSum, Moments]:
+        """One pass from the leaves to the root, which predicts y and learns from it."""
+        sets, signs = _sets(self.dimension, self.depth), jnp.append(step.x > 0, False)
+        bits = take(signs.astype(jnp.int32), sets.members)
+        cells = sets.first_cell + sum(bit << i for i, bit in enumerate(bits))
+        after, said = list(state), None
+        for level in range(self.depth, -1, -1):
+            own = cells[: count_sets(self.dimension, level)]
+            old = jax.tree.map(lambda x, own=own: take(x, own), state[level])
+            # Or XLA would read the table again after it is written, and so copy it at each point.
+            old, table = lax.optimization_barrier((old, state[level]))
+            if said is None:
+                new, said = self._at_leaves(old, step)
+            else:
+                child = sets.child[: len(own)]
+                new, said = _at_tests(old, jax.tree.map(lambda x, i=child: take(x, i), said))
+
+            def write(table: Array, old: Array, new: Array, own: Array = own) -> Array:
+                new = jnp.where(step.mask, new, old)
+                return table.at[own].set(new, unique_indices=True, mode="promise_in_bounds")
+
+            after[level] = jax.tree.map(write, table, old, new)
+        assert said is not None
+        return tuple(after), RunningSum.of(said.log_density, said.hits), Moments(*said[:2])
+
+    def _at_leaves(self, leaves: _Leaves, step: Steps) -> tuple[_Leaves, _Said]:
+        (count, mean), noise = leaves, self.noise**2
+        # The leaf's posterior has the variance noise / weight. With no points, that is the prior's.
+        weight = jnp.where(count > 0, count + noise, 1.0)
+        centre = mean * (count / weight)
+        variance = noise + jnp.where(count > 0, noise / weight, 1.0)
+        hits = None
+        if self.noiseless:
+            hits = (variance == 0) & (jnp.abs(step.y - mean) <= SLACK * step.eps * jnp.abs(mean))
+        term = log_density(variance, step.y - centre, hits, 1 + 1 / weight)
+        hits = None if hits is None else hits.astype(jnp.int32)
+        new = _Leaves(count + 1, mean + (step.y - mean) / (count + 1))
+        return new, _Said(centre, variance, term, hits)
+
+
+def _at_tests(tests: _Tests, below: _Said) -> tuple[_Tests, _Said]:
+    """Bayes' rule at each node. `below` is `[node, coordinate]`."""
+    probs, joint = jnp.exp(tests.log_probs), tests.log_probs + below.log_density
+    leading, lag, hits, base = joint, None, None, jnp.zeros_like(joint[:, :1])
+    if tests.lag is not None:
+        assert below.hits is not None
+        probs = jnp.where(tests.lag == 0, probs, 0.0)
+        # Means are taken about one of their own, so that a certain y has a variance of exactly 0.
+        base = finite_max(jnp.where(probs > 0, below.mean, -jnp.inf))
+        gained = jnp.where(joint > -jnp.inf, below.hits - tests.lag, -(2**30))
+        most = jnp.max(gained, axis=1, keepdims=True)
+        lag, hits = most - gained, jnp.where(most > -(2**30), most, 0)[:, 0]
+        leading = jnp.where(lag == 0, joint, -jnp.inf)
+    mean = base + jnp.sum(probs * (below.mean - base), axis=1, keepdims=True)
+    variance = jnp.sum(probs * (below.variance + (below.mean - mean) ** 2), axis=1)
+    top = finite_max(leading)
+    rest = fast_log(jnp.sum(jnp.exp(leading - top), axis=1, keepdims=True))
+    new = (joint - top) - jnp.where(rest > -jnp.inf, rest, 0.0)
+    return _Tests(new, lag), _Said(mean[:, 0], variance, (top + rest)[:, 0], hits)
+
+
+@dataclass(frozen=True)
+class _InPlace(Solver):
+    """The plain solver would copy every cell at each point, to hold a masked prompt still."""
+
+    is_short: ClassVar[bool] = True
+
+    def step(self, states: tuple, step: Steps) -> tuple[tuple, RunningSum, Moments]:
+        return jax.vmap(self.process.learned)(states, step)
+
+    def memory(self, want: Any, length: int) -> int:
+        return 2 * self.state_size + self.operations(want)
+
+    def operations(self, want: Any) -> int:
+        size, depth = self.process.dimension, self.process.depth
+        return 16 * size * count_sets(size, depth - 1)
