@@ -128,6 +128,34 @@ def regression(data):
     figure("Sparse, risks after 1 to 5 pairs", found, "0.94, 0.85, 0.72, 0, 0")
 
 
+def classification(data):
+    cl, (x, y) = lt.classification, (data["pairs"][..., :-1], data["pairs"][..., -1])
+
+    def readers(pool):
+        return {
+            "memorizing": cl.Memorising(pool),
+            "generalizing": cl.Generalising(pool),
+            "exact": pool,
+        }
+
+    for name, reader in readers(cl.Pool(data["pool"][:, :-1], data["pool"][:, -1], 0.5)).items():
+        theirs = data["exact_probs"] if name == "exact" else np.exp(data[f"{name}_log_probs"])
+        gap(f"Classification, {name}", reader.predict(x, y).probs[:, -1], theirs)
+    # The quoted figures are for one pool of each size. Pools differ, so we take 8.
+    quoted = {16: "0.165, 0.305, 0.161", 256: "0.453, 0.544, 0.416", 1024: "0.591, 0.592, 0.506"}
+    for size, theirs in quoted.items():
+        losses = []
+        for seed in range(8):
+            pool = cl.Pool.random(size, seed=seed)
+            x, y, _ = pool.sample(jax.random.key(seed), 1000, 129)
+            losses.append(
+                [-z.predict(x, y).log_prob(y)[:, -1].mean() for z in readers(pool).values()]
+            )
+        ours = zip(np.mean(losses, axis=0), np.std(losses, axis=0, ddof=1), strict=True)
+        ours = ", ".join(f"{mean:.3f} (sd {sd:.3f})" for mean, sd in ours)
+        figure(f"Classification, those three losses with {size} items", ours, theirs)
+
+
 def grammars(small, layered, texts):
     for name, own in small.items():
         language = lt.grammar(notation(own), max_length=64)
@@ -267,6 +295,7 @@ if __name__ == "__main__":
     change_points(np.load(folder / "change_points.npz"))
     markov_readers(np.load(folder / "markov_readers.npz"))
     regression(np.load(folder / "regression.npz"))
+    classification(np.load(folder / "wurgaft.npz"))
     small, layered, automata = (
         json.loads((folder / f"{name}.json").read_text())
         for name in ("pcfg", "cfg3_rules", "regbench")

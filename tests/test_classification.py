@@ -277,6 +277,18 @@ def test_a_model_trains_resumes_saves_and_takes_edits(name, targets, where, tmp_
     assert abs(run.model.predict(x, 2 - y).log_probs - wanted).max() > 0.1
 
 
+@slow
+def test_a_sweep_sends_a_prior_to_its_workers(tmp_path):
+    pool = cl.Pool.random(8)
+
+    def trial(points):
+        sample = pool.sample(jax.random.key(0), 16, points)
+        return lt.classification.loss_curves(pool, {"exact": pool}, sample)
+
+    table = lt.sweep(trial, {"points": [3]}, tmp_path)
+    np.testing.assert_allclose(table["loss"], trial(3)["loss"])
+
+
 X, Y = np.tile(ITEMS[:1], (5, 1)), np.zeros(5, int)
 
 

@@ -201,6 +201,31 @@ def test_a_language_opens_as_it_was_built(name):
     assert_close(found.log_prob(texts), made.log_prob(texts))
 
 
+def labelled():
+    pool = lt.classification.Pool(P, [2, 0], 0.25, probs=P[1], num_labels=4)
+    return lt.classification.Bursty(pool, 3, pairs=3, share=0.75)
+
+
+POINTS = {
+    "trees": lambda: lt.regression.Trees(2, 2, 0.25),
+    "greedy-tree": lambda: lt.regression.GreedyTree(2, signs=True),
+    "memorising": lambda: lt.classification.Memorising(labelled().pool),
+    "generalising": lambda: lt.classification.Generalising(labelled()),
+    "bursty": labelled,
+    "classifier": lambda: lt.classification.Transformer(
+        2, 4, num_labels=3, width=4, depth=1, heads=1, key=jax.random.key(0)
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", POINTS)
+def test_a_predictor_of_points_answers_as_what_it_was_saved_from(name):
+    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), POINTS[name]()
+    answers = (jax.tree.leaves(x.predict(P + Q, [2, 2, 2, 0]))[0] for x in (found, made))
+    np.testing.assert_allclose(*answers, 1e-6)
+
+
 def test_a_sweep_finds_the_result_that_it_kept(tmp_path):
     exec("def trial(x): return {'y': x}", space := {})
     name = DIGEST if sys.version_info[:2] == (3, 11) else Parcel(space["trial"]).digest

@@ -156,7 +156,7 @@ def test_only_a_full_report_runs_every_section(full, tmp_path, monkeypatch):
 
 def test_every_model_has_several_seeds_at_full_sizes():
     trains = [x for x, y in plan.FULL.items() if {"steps", "snapshots"} & set(y)]
-    assert len(trains) == 15
+    assert len(trains) == 16
     for name in trains:
         one, other = (plan.settings(name, seed, True) for seed in (0, 1))
         assert len(one) * one[0].get("runs", one[0].get("repeats", 1)) >= 3, name
@@ -171,7 +171,7 @@ def test_every_model_has_several_seeds_at_full_sizes():
         "diversity,beliefs",
         exhaustive("trained,composed,regression,information"),
         exhaustive("headline,parity,locality"),
-        exhaustive("factors,hierarchy"),
+        exhaustive("factors,hierarchy,transience"),
     ],
 )
 def test_a_full_report_has_the_range_of_its_seeds(sections, tmp_path, monkeypatch):
@@ -232,6 +232,7 @@ SMALL = {
     "task_diversity": {"pools": [2], "num": 32, "steps": 2},
     "belief_probe": {"num": 256, "steps": 2},
     "factors_or_joint": {"num": 256, "steps": 2},
+    "context_or_weights": {"items": 16, "num": 32, "steps": 2},
     "hierarchy_levels": {"symbols": 4, "rules": 2, "levels": 2, "num": 32, "steps": 2},
     "order_and_switch": {"num": 32, "steps": 2},
     "induction_circuit": {"num": 32, "steps": 2},

@@ -66,6 +66,14 @@ def test_every_prefix_is_the_sum_over_every_tree(dtype, dimension, depth, noise)
         np.testing.assert_allclose(found, oracle(depth, noise, *one), tolerance, tolerance)
 
 
+@slow
+def test_the_form_for_an_accelerator_is_the_same_sum(monkeypatch):
+    monkeypatch.setattr("lmtheory.regression._trees.runs_in_turn", lambda: False)
+    prior = rg.Trees(3, 2, 0.0)
+    x, y, _ = map_host(prior.sample(KEY, 1, 11))  # No other test compiles this shape.
+    np.testing.assert_allclose(prior.predict(x[0], y[0]), oracle(2, 0.0, x[0], y[0]), 1e-9, 1e-9)
+
+
 def map_host(sample):
     return jax.tree.map(np.asarray, sample)
 

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int, Shaped
 
 from .._arguments.module import Module
 from .._execution.options import Execution
@@ -75,7 +75,7 @@ class AbstractProcess(Module):
         """
         return self.next_law(state, step.x).log_prob(step.y)
 
-    def step_hits(self, state: State, step: Steps) -> Bool[Array, " task"] | None:
+    def step_hits(self, state: State, step: Steps) -> Shaped[Array, " task"] | None:
         """Which tasks gave a real observation a probability, where the others gave it a density.
 
         Such a task rules those others out. By default no law has a point mass.
@@ -85,7 +85,8 @@ class AbstractProcess(Module):
             step: The input `.x` and the observation `.y`.
 
         Returns:
-            A flag for each task, or None.
+            A flag for each task, or None. A task that is itself a mixture gives the change in the
+            most hits that any of its live parts has had, which may be negative.
         """
         return None
 

@@ -213,7 +213,7 @@ class Solver:
     ) -> T:
         """A function of one sequence's state and its next step, stacked to `[time, batch, ...]`."""
 
-        def advance(states: State, here: tuple[Steps, Array]) -> tuple[State, T]:
+        def advance(states: State, here: tuple[Steps, Restarts]) -> tuple[State, T]:
             (step, again), after = here, self.step(states, here[0])[0]
             if restarts is not None:
                 after = jax.vmap(select)(again, first, after)

@@ -101,7 +101,8 @@ class Items(Lawful):
         x = x - lax.broadcast_to_rank(middle, x.ndim)
         sizes, own = jnp.sum(centres**2, axis=-1) / 2, jnp.sum(x**2, axis=-1) / 2
         sizes = lax.broadcast_to_rank(sizes, x.ndim + 1)
-        near = jnp.tensordot(x, centres, (-1, -1), precision=HIGHEST) - sizes
+        near = jnp.matmul(x, centres.reshape(-1, self.dimension).T, precision=HIGHEST)
+        near = near.reshape(*x.shape[:-1], *self.places.shape) - sizes
         precision = self.dimension * (1 + variance) / jnp.where(variance > 0, variance, 1.0)
         height = self.dimension / 2 * jnp.log(precision / (2 * math.pi))
         fits, shared = precision * near, height - precision * own

@@ -64,7 +64,8 @@ class _AtOnce(RowsSolver):
         return Solution(law=jax.vmap(self._laws)(request.steps))
 
     def memory(self, want: Any, length: int) -> int:
-        return super().memory(want, length) + 2 * length * self.process.items.places.size
+        # Four times what is held: a tile is read several times, and half as fast outside the cache.
+        return super().memory(want, length) + 8 * length * self.process.items.places.size
 
     def operations(self, want: Any) -> int:
         return 8 * self.process.items.places.size

@@ -19,6 +19,7 @@ from ._composed import order_and_switch as order_and_switch
 from ._circuit import induction_circuit as induction_circuit
 from ._phases import strategy_phases as strategy_phases
 from ._regression import regression_diversity as regression_diversity
+from ._transience import context_or_weights as context_or_weights
 from ._markov import copying_deviations as copying_deviations
 from ._markov import english_deviations as english_deviations
 from ._counterexample import printed_bound_failures as printed_bound_failures

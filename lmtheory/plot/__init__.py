@@ -33,12 +33,14 @@ from ..experiments._steps import draw as arithmetic_accuracy
 from ..experiments._theorems import draw as bounds_by_prompt
 from ..experiments._trained import draw_chain as trained_chain_of_thought
 from ..experiments._trained import draw_few_shot as trained_few_shot
+from ..experiments._transience import draw as context_or_weights
 
 __all__ = [
     "arithmetic_accuracy",
     "attention",
     "belief_probe",
     "bounds_by_prompt",
+    "context_or_weights",
     "copying_deviations",
     "curves",
     "einstein_demonstrations",

@@ -12,6 +12,7 @@ A coordinate may be tested twice. The child then has the same cell, one level fu
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, final
 
@@ -23,11 +24,13 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import take
+from .._numerics.backend import runs_in_turn
 from .._numerics.fast_log import fast_log
-from .._numerics.logspace import finite_max
 from ..extend import Execution, Moments, RunningSum, Solver, Steps
 from ._rounding import SLACK
 from ._tasks import AbstractNoisy, log_density
+
+_RULED_OUT = -(2**30)
 
 
 def count_sets(dimension: int, depth: int, signs: int = 1) -> int:
@@ -133,7 +136,7 @@ class AllTrees(AbstractNoisy):
             if said is None:
                 new, said = self._at_leaves(old, step)
             else:
-                child = sets.child[: len(own)]
+                child = sets.child[: len(own)].T
                 new, said = _at_tests(old, jax.tree.map(lambda x, i=child: take(x, i), said))
 
             def write(table: Array, old: Array, new: Array, own: Array = own) -> Array:
@@ -160,24 +163,39 @@ class AllTrees(AbstractNoisy):
 
 
 def _at_tests(tests: _Tests, below: _Said) -> tuple[_Tests, _Said]:
-    """Bayes' rule at each node. `below` is `[node, coordinate]`."""
-    probs, joint = jnp.exp(tests.log_probs), tests.log_probs + below.log_density
-    leading, lag, hits, base = joint, None, None, jnp.zeros_like(joint[:, :1])
-    if tests.lag is not None:
+    """Bayes' rule at each node. `below` is `[coordinate, node]`."""
+    log_probs, lag = jax.tree.map(jnp.transpose, tests)
+    probs, joint = jnp.exp(log_probs), log_probs + below.log_density
+    leading, hits, base = joint, None, jnp.zeros_like(joint[:1])
+    if lag is not None:
         assert below.hits is not None
-        probs = jnp.where(tests.lag == 0, probs, 0.0)
+        probs = jnp.where(lag == 0, probs, 0.0)
         # Means are taken about one of their own, so that a certain y has a variance of exactly 0.
-        base = finite_max(jnp.where(probs > 0, below.mean, -jnp.inf))
-        gained = jnp.where(joint > -jnp.inf, below.hits - tests.lag, -(2**30))
-        most = jnp.max(gained, axis=1, keepdims=True)
-        lag, hits = most - gained, jnp.where(most > -(2**30), most, 0)[:, 0]
+        base = _top(jnp.where(probs > 0, below.mean, -jnp.inf))
+        gained = jnp.where(joint > -jnp.inf, below.hits - lag, _RULED_OUT)
+        most = _fold(jnp.maximum, gained)
+        lag, hits = most - gained, jnp.where(most > _RULED_OUT, most, 0)[0]
         leading = jnp.where(lag == 0, joint, -jnp.inf)
-    mean = base + jnp.sum(probs * (below.mean - base), axis=1, keepdims=True)
-    variance = jnp.sum(probs * (below.variance + (below.mean - mean) ** 2), axis=1)
-    top = finite_max(leading)
-    rest = fast_log(jnp.sum(jnp.exp(leading - top), axis=1, keepdims=True))
-    new = (joint - top) - jnp.where(rest > -jnp.inf, rest, 0.0)
-    return _Tests(new, lag), _Said(mean[:, 0], variance, (top + rest)[:, 0], hits)
+    mean = base + _fold(jnp.add, probs * (below.mean - base))
+    variance = _fold(jnp.add, probs * (below.variance + (below.mean - mean) ** 2))
+    top = _top(leading)
+    rest = fast_log(_fold(jnp.add, jnp.exp(leading - top)))
+    new = _Tests((joint - top) - jnp.where(rest > -jnp.inf, rest, 0.0), lag)
+    return jax.tree.map(jnp.transpose, new), _Said(mean[0], variance[0], (top + rest)[0], hits)
+
+
+def _fold(join: Callable[[Array, Array], Array], rows: Array) -> Array:
+    """The sum or the maximum over the coordinates, which keeps their axis."""
+    if not runs_in_turn():
+        return rows.sum(0, rows.dtype)[None] if join is jnp.add else rows.max(0)[None]
+    # On a CPU, XLA hands those to a library whose tasks pile up while every core is in our loop.
+    # That takes 2 MB for each prompt, whatever the budget.
+    return lax.scan(lambda so_far, row: (join(so_far, row), None), rows[0], rows[1:])[0][None]
+
+
+def _top(rows: Array) -> Array:
+    top = _fold(jnp.maximum, lax.stop_gradient(rows))
+    return jnp.where(top > -jnp.inf, top, 0.0)
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ def predict(
         terms = ring.times(
             take(lax.collapse(now.heads, 0, 2), places), picked(column, spans.columns)
         )
-        pairs = ring.sums(terms, spans.rows, spans.rows.max(initial=-1) + 1)
+        pairs = ring.sums(terms, spans.rows, int(spans.rows.max(initial=-1)) + 1)
         seeds = rules.times(tables.rules, pairs, plan.grammar.size, ring)
         weight = jnp.take_along_axis(now.tokens, token[None], axis=0, mode="clip")[0]
         over, row = (token == plan.grammar.rules.end) | (weight == ring.zero), (turn - 1) % reach

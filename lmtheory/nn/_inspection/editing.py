@@ -29,7 +29,7 @@ T = TypeVar("T")
 
 @runtime_checkable
 class _Editable(Protocol):
-    """A model of `lt.nn` or of `lt.regression`, which this layer cannot import."""
+    """A model of `lt.nn`, or the one for points, which this layer cannot import."""
 
     @property
     def sites(self) -> tuple[str, ...]: ...
@@ -68,7 +68,7 @@ class Edited(Module):
         return from_pass(self, tokens, _log_probs)
 
     def predict(self, x: Any, y: Any, mask: Any = None) -> Any:
-        """For a regression model, its estimate of each y.
+        """For a model of points, its estimate of each y.
 
         Args:
             x: `[..., points, dimension]`.
@@ -76,15 +76,15 @@ class Edited(Module):
             mask: False at the padding.
 
         Returns:
-            The guesses, as `.mean`.
+            The guesses as `.mean`, or the `.log_probs` of labels.
         """
         return predict_edited(self.model, self.edits, x, y, mask)
 
 
 @functools.singledispatch
 def predict_edited(model: Any, edits: Edits, x: Any, y: Any, mask: Any) -> Any:
-    """`lt.regression` registers its transformer here."""
-    raise TypeError("predict is for a model of lt.regression. For text, call next_log_probs.")
+    """The transformer for points is registered here."""
+    raise TypeError("predict is for a model of points. For text, call next_log_probs.")
 
 
 def _log_probs(model: AbstractModel, tokens: Array, log_probs: Array, cache: Any) -> Array:
@@ -127,8 +127,7 @@ def edited(model: Any, edits: Edits) -> Edited:
     """A model with some activations changed in every pass, to hand to any evaluation or check.
 
     Args:
-        model: A model of `lt.nn` or `lt.regression`. If it is edited already, the new edits
-            follow the old.
+        model: A model of text or of points. If it is edited already, the new edits follow the old.
         edits: As in `Transformer.run`. They are compiled, so they must be pure JAX functions, and
             should index from the right, as evaluations choose their own batch shapes.
 
@@ -154,7 +153,7 @@ def ablated(model: Any, block: int, head: int | Sequence[int]) -> Edited:
     """A model in which some attention heads of one block write nothing.
 
     Args:
-        model: A transformer of `lt.nn` or `lt.regression`. It may be edited or ablated already.
+        model: A transformer of text or of points. It may be edited or ablated already.
         block: The block, counting from 0.
         head: The head, counting from 0, or a list of them.
 

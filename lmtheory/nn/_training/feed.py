@@ -15,7 +15,7 @@ from .texts import Texts
 
 @functools.singledispatch
 def training_data(source: Any, *settings: Any) -> Data:
-    """The batches of a source. `lt.regression` registers those of its priors."""
+    """The batches of a source. The priors over points register their own."""
     return Texts(source, *settings)
 
 

@@ -21,7 +21,8 @@ class Training:
     history: dict[str, np.ndarray] = field(repr=False)
     """A table, measured on fixed documents: `step`, `loss` and, given a reference, `kl`, both in
     nats for each token. For regression it has `loss` and `distance`, the mean squared error from y
-    and from the posterior mean, over the dimension. With several models, `run` says which.
+    and from the posterior mean, over the dimension unless the tasks are trees. For classification
+    it has `loss`, `accuracy` and `kl`. With several models, `run` says which.
     In a run that was continued, `stage` counts the calls of `train`, from 0."""
     losses: Float[np.ndarray, "*run step"] = field(repr=False)
     """The cross-entropy of each step's batch, before that step."""

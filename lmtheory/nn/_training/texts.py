@@ -77,7 +77,8 @@ class Texts(Data):
     ) -> None:
         if hasattr(model, "max_points"):
             raise TypeError(
-                "A regression model is trained on a prior of lt.regression, not on text."
+                "A model of points is trained on a prior of lt.regression or lt.classification, "
+                "not on text."
             )
         self._vocab_size = size = _vocab_size(model)
         if isinstance(source, Predictor) and not isinstance(source, Language):

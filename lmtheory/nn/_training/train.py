@@ -62,11 +62,11 @@ def train(
     progress: bool = True,
     mesh: Devices = None,
 ) -> Training:
-    """Train a model to predict the next token, or on a regression prior the next y.
+    """Train a model to predict the next token, or on a prior over points the next y.
 
     For text the loss is the cross-entropy of rows 0 to `length`, Equation 3 of Jiao et al. (2026).
     For regression it is the squared error, `length` counts points, and the exact target is the
-    posterior mean.
+    posterior mean. For classification it is the cross-entropy of the query's label.
 
     Args:
         model: A `Transformer`, a `Recurrent`, or any Equinox module that is a causal `Predictor`. A
@@ -74,7 +74,8 @@ def train(
             returned is continued for `steps` more, on any language, and its history goes on.
         language: A `Language`, from which every batch is drawn afresh on the device. Or a corpus:
             documents `[document, time]` padded on the right, or a ragged list of them. Or a prior
-            of `lt.regression`. With several models, it may be a list of languages or of priors.
+            of `lt.regression` or `lt.classification`. With several models, it may be a list of
+            languages or of priors.
         length: The most tokens that the model reads, so documents are cut after one more. By
             default, a corpus is read whole and a language up to the model's `max_length`.
         steps: The number of updates.
@@ -82,7 +83,8 @@ def train(
         targets: "sampled" scores the next token. "exact" scores the Bayes reader's whole law of
             it, which has the same expectation and less noise.
         where: Which tokens count, in the loss and in the records: "answers", "responses", or a
-            function from tokens `[document, length + 1]` to booleans of that shape.
+            function from tokens `[document, length + 1]` to booleans of that shape. For
+            classification, "all" counts every label and not the query's alone.
         batch_size: Documents in each step. A corpus no larger than this is used whole.
         learning_rate: The peak rate of the default optimiser, 0.02 unless given. For a model
             that declares no matrices and is wider than 32, it is 0.02 * 32 / width unless given.
