@@ -64,6 +64,7 @@ nav:
       - how-to/factors-or-joint.md
       - how-to/hierarchy.md
       - how-to/regression-threshold.md
+      - how-to/context-or-weights.md
       - how-to/steps-or-answers.md
       - how-to/own-reasoning-task.md
       - how-to/new-family.md
@@ -81,6 +82,7 @@ nav:
       - sweeps.md
       - interventions.md
       - regression.md
+      - classification.md
       - pretrained.md
       - markov.md
       - extending.md
@@ -103,6 +105,7 @@ nav:
       - lt.paths: reference/paths.md
       - lt.nn: reference/nn.md
       - lt.regression: reference/regression.md
+      - lt.classification: reference/classification.md
       - lt.markov: reference/markov.md
       - lt.theory: reference/theory.md
       - lt.pretrained: reference/pretrained.md

@@ -104,20 +104,19 @@ def speed():
 
 
 def curve(num=8192):
-    prior = lt.regression.Trees(20, 4, 0)
-    rules = {"Bayes": prior}
-    for depth in 2, 4:
-        rules[f"Greedy, depth {depth}"] = lt.regression.GreedyTree(depth)
-    rules["Greedy on signs, depth 4"] = lt.regression.GreedyTree(4, signs=True)
-    table, shown = (
-        lt.regression.error_curves(prior, rules, prior.sample(KEY, num, 101)),
-        np.arange(0, 101, 20),
-    )
+    prior, shown = lt.regression.Trees(20, 4, 0), np.arange(20, 101, 20)
+    x, y, _ = prior.sample(KEY, num, 101)
+    bayes = prior.predict(x, y)
+    # The reader's own variance has the expectation of its squared error, and far less spread.
+    errors = {"Bayes, by its variance": bayes.variance, "Bayes": (bayes.mean - y) ** 2}
+    for depth, signs in (4, True), (2, False), (4, False):
+        rule = lt.regression.GreedyTree(depth, signs=signs)
+        errors[f"Greedy, depth {depth}{', signs' * signs}"] = (rule.predict(x, y).mean - y) ** 2
     print_row("Examples", *shown)
-    for name in rules:
-        rows = (table["predictor"] == name) & np.isin(table["examples"], shown)
-        ends = (table[column][rows] for column in ("error", "error_low", "error_high"))
-        print_row(name, *(f"{x:.4f} ({a:.4f} to {b:.4f})" for x, a, b in zip(*ends, strict=True)))
+    for name, each in errors.items():
+        own = np.asarray(each, float)[:, shown]
+        cells = zip(own.mean(axis=0), 1.96 * own.std(axis=0) / num**0.5, strict=True)
+        print_row(name, *(f"{mean:.4f} +- {margin:.4f}" for mean, margin in cells))
 
 
 def memory(depth, num, budget):

@@ -85,6 +85,9 @@ def blocks(folder):
         )
 
     same(results(lt.shard(prior)), results(prior))
+    bursty = lt.classification.Bursty(lt.classification.Pool.random(6), 2, pairs=2, share=0.5)
+    x, y, _ = map(np.asarray, bursty.sample(jax.random.key(0), 2))
+    same(lt.shard(bursty).predict(x, y).log_probs, bursty.predict(x, y).log_probs)
 
 
 def urns(folder):

@@ -79,10 +79,9 @@ def error_curves(
     order = np.argsort(~points.mask, axis=1, kind="stable")[:, : points.mask.sum(axis=1).max()]
     counted = np.take_along_axis(points.mask, order, axis=1).T
     for name, predictor in predictors.items():
-        means, tables[name] = (
-            known_outputs(predictor, points),
-            {"examples": np.arange(len(counted))},
-        )
+        is_known = predictor is prior and np.isfinite(bayes).all()
+        means = bayes.astype(float) if is_known else known_outputs(predictor, points)
+        tables[name] = {"examples": np.arange(len(counted))}
         for column, wanted in (("error", targets), ("distance", bayes)):
             errors = np.take_along_axis((means - wanted) ** 2, order, axis=1).T / prior.error_scale
             tables[name] |= with_intervals(column, errors, confidence, counted, within=(0, np.inf))
