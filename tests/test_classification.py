@@ -91,7 +91,7 @@ def test_every_row_is_the_sum_over_every_assignment(dtype, name, variance):
 def test_a_masked_point_of_a_burst_is_one_that_was_not_seen(seed):
     (prior, law), rng = make((2, 0.7)), np.random.default_rng(seed)
     x, y = rng.normal(size=(8, 5, 2)), rng.choice([0, 2], (8, 5))
-    mask = rng.random(y.shape) > 0.3
+    mask = (rng.random(y.shape) > 0.3) | (np.arange(5) == 4)
     rows = [oracle(law, 0.5, *one)[0] for one in zip(x, y, mask, strict=True)]
     np.testing.assert_allclose(prior.predict(x, y, mask).log_probs, rows, 1e-9, 1e-9)
 
@@ -99,12 +99,26 @@ def test_a_masked_point_of_a_burst_is_one_that_was_not_seen(seed):
 def test_a_masked_point_of_a_pool_is_one_that_is_not_there():
     pool = make("pool")[0]
     x, y, _ = host(pool.sample(KEY, 8, 5))
-    mask = np.tile([True, False, True, False, False], (8, 1))
+    mask = np.tile([True, False, True, False, True], (8, 1))
     for found, *one in zip(pool.predict(x, y, mask).log_probs, x, y, strict=True):
         wanted = oracle(law_of_items(1, 1.0, 2), 0.5, *(z[::2] for z in one))[0]
         np.testing.assert_allclose(found[::2], wanted)
     alone = pool.predict(x, y, np.zeros_like(mask)).log_probs
     np.testing.assert_allclose(alone, cl.Memorising(pool).predict(x, y).log_probs)
+
+
+def test_the_reader_and_the_model_take_one_padded_batch():
+    pool, lengths = make("pool")[0], [5, 4, 3, 1, 5, 4, 3, 1]
+    x, y, _ = host(pool.sample(KEY, 8, 5))
+    mask = np.arange(5) < np.array(lengths)[:, None]
+    y[np.arange(8), np.array(lengths) - 1] = -1
+    model = cl.Transformer(2, 5, num_labels=3, width=8, depth=1, heads=1, key=KEY)
+    found, guesses = (z.predict(x, y, mask).log_probs for z in (pool, model))
+    assert (np.isnan(found).all(axis=-1) == ~mask).all()
+    assert np.isfinite(guesses).all()
+    for k, size in enumerate(lengths[:3]):
+        law = law_of_items(1, 1.0, size - 1)
+        np.testing.assert_allclose(found[k, :size], oracle(law, 0.5, x[k], y[k])[0])
 
 
 @pytest.mark.parametrize("name", CASES[:2], ids=str)
@@ -159,6 +173,40 @@ def test_the_draws_follow_the_definition(name):
     assert stats.chisquare(*pooled).pvalue > 1e-3
     assert (y == LABELS[drawn]).all()
     assert stats.kstest(((x * 1.5**0.5 - ITEMS[drawn]) / 0.5).ravel(), "norm").pvalue > 1e-3
+
+
+@slow
+@pytest.mark.parametrize("variance", [0.5, 1e-6, 0])
+def test_float32_tells_near_items_apart_beside_a_far_one(float32, variance):
+    gap = variance**0.5 or 1.0
+    items = np.array([[0], [gap], [1e4]])
+    pool, y = cl.Pool(items, [0, 1, 1], variance), np.array([0, 1, 0])
+    x = (items[[0, 1, 0]] / (1 + variance) ** 0.5).astype(np.float32)
+    wanted = special.expit([0.5, -0.5]) if variance else [1, 0]
+    traced = jax.jit(lambda x: (pool.predict(x, y).probs[0], pool.log_prob(x, y)))(x)
+    for found in (
+        traced[0],
+        cl.Memorising(pool).predict(x, y).probs[0],
+        pool.condition().predict(x[0]).probs,
+    ):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+    np.testing.assert_allclose(traced[1], pool.log_prob(x, y), 1e-5)
+
+
+@slow
+def test_bad_traced_input_gives_nan():
+    pool, x = make("pool")[0], np.array([[1, 1], [1, 1], [np.nan, 1]])
+    for predictor in pool, cl.Bursty(pool, 2, pairs=2), cl.Generalising(pool):
+        laws = jax.jit(lambda *z, own=predictor: own.predict(*z).log_probs)
+        assert np.isnan(laws(x, np.array([0, 0, -1]))[2]).all()
+        assert np.isnan(laws(np.ones((3, 2)), np.array([0, 3, -1]))[2]).all()
+
+
+@slow
+def test_a_variance_that_was_moved_past_0_is_saved_as_it_is_read(tmp_path):
+    moved = eqx.tree_at(lambda z: z.process.items.variance, make("pool")[0], jnp.asarray(-0.25))
+    lt.save(moved, tmp_path / "pool.safetensors")
+    assert lt.load(tmp_path / "pool.safetensors").variance == 0.25
 
 
 def test_the_two_baselines_are_the_limits_of_the_reader():
@@ -286,7 +334,7 @@ def test_a_sweep_sends_a_prior_to_its_workers(tmp_path):
         return lt.classification.loss_curves(pool, {"exact": pool}, sample)
 
     table = lt.sweep(trial, {"points": [3]}, tmp_path)
-    np.testing.assert_allclose(table["loss"], trial(3)["loss"])
+    np.testing.assert_allclose(table["loss"], trial(3)["loss"], 1e-6)  # Draws are float32's.
 
 
 X, Y = np.tile(ITEMS[:1], (5, 1)), np.zeros(5, int)
@@ -305,6 +353,7 @@ def train(prior, **options):
         (lambda p: p.predict(X, [0, 0, 0, 0, 0.5]), "y is 0.5"),
         (lambda p: p.condition(X, [0, 0, 0, 0, -1]), "y is -1"),
         (lambda p: cl.Memorising(p).predict(X, Y + 3), "y is 3"),
+        (lambda p: p.predict(X, Y, np.arange(5) < 4), "leave it unmasked"),
         (lambda p: p.predict(X[:, :1], Y), "x has 1 dimensions"),
         (lambda p: p.predict(X, [0, 0, 1, 0, 0]), "No item explains point 2"),
         (lambda p: make("pool", 0)[0].predict(ITEMS[:2], [0, -1]), "No item explains point 1"),

@@ -179,6 +179,37 @@ def test_too_deep_a_tree_is_refused_with_the_limit(dimension, depth, most):
         rg.Trees(dimension, depth, 0.0)
 
 
+@slow
+def test_a_stream_answers_many_queries_within_its_budget():
+    prior = rg.Trees(8, 3, 0.1).with_execution(memory_budget=2**22)
+    x, y, _ = prior.sample(KEY, 2, 6)
+    stream, queries = prior.condition(x[:, :5], y[:, :5]), jnp.tile(x[:, 5], (1000, 1, 1))
+    program = jax.jit(lambda now, z: now.predict(z).mean).lower(stream, queries).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 2**23  # All the copies would be 2^26.
+    wanted = np.tile(prior.predict(x, y).mean[:, 5], (1000, 1))
+    np.testing.assert_allclose(program(stream, queries), wanted)
+
+
+@slow
+def test_float32_at_its_edges(float32, tmp_path):
+    x, y, trees = rg.Trees(2, 1, 1e-10).sample(KEY, 1, 4)
+    assert np.isfinite(jax.grad(lambda z: rg.Trees(2, 1, z).log_prob(x, y)[0])(1e-10))
+    for predictor in rg.Trees(2, 1, 0.1), rg.GreedyTree(1):
+        means = jax.jit(lambda z, own=predictor: own.predict(z, y).mean)(x.at[0, 1, 0].set(np.nan))
+        assert np.isnan(means[0]).tolist() == [False, True, True, True]
+    with pytest.raises(ValueError, match="x must be"):
+        trees(x[0])
+    moved = eqx.tree_at(lambda z: z.process.noise, rg.Trees(2, 1, 0.1), jnp.asarray(-0.25))
+    lt.save(moved, tmp_path / "trees.safetensors")
+    assert lt.load(tmp_path / "trees.safetensors").noise == 0.25
+
+
+@pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 100), (2.0**-70, 0), (2.0**64, 0)])
+def test_the_greedy_tree_breaks_ties_alike_in_any_units(dtype, scale, offset):
+    y = np.array([0, 2, 2, 0.0]) * scale + offset
+    assert rg.GreedyTree(1).predict([[2], [1], [3], [3]], y).mean[-1] == scale + offset
+
+
 def grown(x, y, query, depth):
     best = None
     for j in range(x.shape[1] if depth else 0):

@@ -43,16 +43,20 @@ def as_points(
 ) -> Points:
     """With `num_labels`, y becomes int32 labels."""
     x, y, mask, _ = as_pairs(x, y, mask, dimension)
-    return Points(x, y if num_labels is None else as_labels(y, num_labels), mask)
+    return Points(x, y if num_labels is None else as_labels(y, num_labels, last_of(mask)), mask)
 
 
-def as_labels(y: Table, size: int, *, query: bool = True) -> Table:
-    """`query` says that the last may be `UNKNOWN`. A bad traced label becomes `size`."""
-    xp, last = namespace(y), np.arange(y.shape[-1]) == y.shape[-1] - 1
-    open_ = (y == UNKNOWN) & np.broadcast_to(last & query, y.shape)
+def last_of(mask: Table) -> Table:
+    """True at the last point of each prompt that is not padding."""
+    return mask & (namespace(mask).cumsum(mask[..., ::-1], axis=-1, dtype=np.int32)[..., ::-1] == 1)
+
+
+def as_labels(y: Table, size: int, is_query: Table) -> Table:
+    """A query's may be `UNKNOWN`. A bad traced label becomes `size`."""
+    xp, open_ = namespace(y, is_query), (y == UNKNOWN) & is_query
     bad = ~(((y >= 0) & (y < size) & (y == xp.floor(y))) | open_)
     if xp is np and bad.any():
-        hint = f", or {UNKNOWN} for the last point, which is the query" * query
+        hint = f", or {UNKNOWN} for the last point, which is the query" * bool(is_query.any())
         raise ValueError(
             f"y is {y[bad][0]:g} at {np.argwhere(bad)[0].tolist()}, but the labels are the whole "
             f"numbers from 0 to {size - 1}{hint}. To leave a point out, pass mask=."

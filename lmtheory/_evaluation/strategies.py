@@ -117,7 +117,7 @@ def strategy_weights(
     real = counted_rows(where, ids, language).reshape(-1, ids.shape[-1] + 1)
     ids = ids.reshape(len(real), ids.shape[-1])
     log_p = np.asarray(predictions(model, ids, None, throw=True), np.float64)
-    cells = real[..., None] & (np.exp(log_p) > 0)
+    cells = np.asarray(real)[..., None] & (np.exp(log_p) > 0)
     if np.isnan(log_p[real]).any() or not cells.any():
         raise ValueError("The model's predictions hold NaN, or give no token any probability.")
     each = {}

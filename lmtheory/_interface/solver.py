@@ -215,7 +215,7 @@ class Solver:
 
         def advance(states: State, here: tuple[Steps, Restarts]) -> tuple[State, T]:
             (step, again), after = here, self.step(states, here[0])[0]
-            if restarts is not None:
+            if again is not None:
                 after = jax.vmap(select)(again, first, after)
             return after, jax.vmap(function)(states, _readable(step))
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._arguments.ours import is_foreign
-from .._arguments.points import Points, as_points
+from .._arguments.points import Points, as_points, last_of
 from .._arguments.tables import as_array, as_known_table, is_traced
 from .._predictors.foreign import shape_of
 from .._predictors.predictor import require_laws
@@ -24,11 +24,7 @@ class PointEstimate(NamedTuple):
 
 def outputs_of(predictor: Any, x: Any, y: Any, num_labels: int | None, mask: Any = None) -> Any:
     """Its means, or its log-probabilities of labels. It may return them bare, and take no mask."""
-    name = type(predictor).__name__
-    if isinstance(predictor, type):
-        raise TypeError(f"{predictor.__name__} is a class. Pass a predictor that is made from it.")
-    if not predicts(predictor):
-        raise TypeError(f"A predictor of points needs a method predict(x, y), and {name} has none.")
+    name = require_predicts(predictor)
     result = predictor.predict(x, y) if mask is None else predictor.predict(x, y, mask=mask)
     field = "mean" if num_labels is None else "log_probs"
     # An array has a `.mean` too, which is a method.
@@ -41,9 +37,19 @@ def outputs_of(predictor: Any, x: Any, y: Any, num_labels: int | None, mask: Any
     if num_labels is not None and shape_of(found) != (shape := (*y.shape, num_labels)):
         raise ValueError(
             f"{name}.predict must give .log_probs of the shape {shape}, with a row for each point, "
-            f"but gave {shape_of(found)}. Build a Transformer with num_labels={num_labels}."
+            f"but gave {shape_of(found)}. In a Transformer, that is num_labels={num_labels}."
         )
     return found
+
+
+def require_predicts(predictor: Any) -> str:
+    """The name of its class."""
+    name = type(predictor).__name__
+    if isinstance(predictor, type):
+        raise TypeError(f"{predictor.__name__} is a class. Pass a predictor that is made from it.")
+    if not predicts(predictor):
+        raise TypeError(f"A predictor of points needs a method predict(x, y), and {name} has none.")
+    return name
 
 
 def predicts(thing: Any) -> bool:
@@ -83,7 +89,6 @@ def known_outputs(predictor: Any, points: Points, num_labels: int | None = None)
         return outputs
     size = (np.abs(points.y).max().item() or 1.0) if num_labels is None else 1
     other = points.y + size if num_labels is None else (points.y + 1) % num_labels
-    last = points.mask & (np.cumsum(points.mask[:, ::-1], axis=1)[:, ::-1] == 1)
 
     def moves(y: Any) -> bool:
         gaps = np.abs(_comparable(given(y)) - _comparable(outputs)).max(axis=-1)
@@ -92,7 +97,7 @@ def known_outputs(predictor: Any, points: Points, num_labels: int | None = None)
     # Training's check is stricter. A rule that is only scored may be random, and so always move,
     # or read later xs. A wrapper of an exact reader may refuse the changed y.
     with contextlib.suppress(ImpossibleEvidence):
-        if moves(np.where(last, other, points.y)) and not moves(points.y):
+        if moves(np.where(last_of(points.mask), other, points.y)) and not moves(points.y):
             raise ValueError(
                 f"{name} is not causal: its guesses moved when only the last y of each prompt was "
                 "changed, so its error could fall below the Bayes reader's. Column k of predict "

@@ -93,7 +93,7 @@ class PointData(Data):
 
     def evaluation(self, reference: Any, key: PRNGKeyArray) -> Measure:
         reference = reference or self.prior
-        own, fresh = (x.sample(key, PROMPTS, self.length)[:2] for x in (self.prior, reference))
+        (x, y), fresh = (z.sample(key, PROMPTS, self.length)[:2] for z in (self.prior, reference))
 
         def outputs(predictor: Any, x: Any, y: Any) -> np.ndarray:
             return np.asarray(outputs_of(predictor, x, y, self.num_labels), float)
@@ -102,10 +102,10 @@ class PointData(Data):
 
         def measure(model: Any) -> dict[str, float]:
             if not isinstance(model, Transformer):
-                require_causal_points(model, *own, self.num_labels)
-            first = outputs(model, *own)
+                require_causal_points(model, x, y, self.num_labels)
+            first = outputs(model, x, y)
             second = first if reference is self.prior else outputs(model, *fresh)
-            return self.record(first, np.asarray(own[1]), second, exact)
+            return self.record(first, np.asarray(y), second, exact)
 
         return measure
 

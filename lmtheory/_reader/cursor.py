@@ -14,6 +14,7 @@ from .._execution.compiling import compiled
 from .._execution.tile import Tile
 from .._interface.laws import AbstractLaw
 from .._interface.steps import State
+from .._numerics.arrays import in_pieces, size_of
 from .._numerics.logspace import logsumexp
 from .._numerics.sums import RunningSum
 from .blocks import Ok, TaskBlock, merged, stacked, with_prior
@@ -152,8 +153,24 @@ def next_law(core: Core, cursor: Cursor, x: Any, batch: tuple[int, ...] = ()) ->
         return process.next_law(state, x).mixed(log_weights)
 
     shape = jnp.broadcast_shapes(cursor.length.shape, batch)
-    trees = (cursor, cursor.length.ndim), (x, len(batch))
-    return flat(lambda now, x: ahead(core, now, law, x), shape, *trees)
+    rank, size = cursor.length.ndim, cursor.length.size
+    each = jax.tree.map(lambda leaf: leaf.reshape(size, *leaf.shape[rank:]), cursor)
+    # A history may serve many inputs, each of which then gets a copy of its state.
+    width = max(size, core.execution.cache // (4 * size_of(cursor) // max(size, 1) + 1), 1)
+
+    def laws(owners: Int[Array, " row"], x: Any) -> Any:
+        def piece(rows: Int[Array, " piece"]) -> Any:
+            now = jax.tree.map(lambda leaf: leaf[owners[rows]], each)
+            return ahead(core, now, law, jax.tree.map(lambda leaf: leaf[rows], x))
+
+        return (
+            ahead(core, each, law, x)
+            if len(owners) == size
+            else in_pieces(piece, len(owners), width)
+        )
+
+    owners = jnp.arange(size, dtype=jnp.int32).reshape(cursor.length.shape)
+    return flat(laws, shape, (owners, rank), (x, len(batch)))
 
 
 @compiled

@@ -280,7 +280,7 @@ class StepStream(Module):
 
         Args:
             x: The next input of each sequence, with the stream's batch axes in front. To try many
-                inputs, use `jax.vmap`. For regression they simply broadcast.
+                inputs, use `jax.vmap`. For a prior over points they simply broadcast.
 
         Returns:
             The tasks' laws, mixed by the posterior.

@@ -103,4 +103,6 @@ class Generalising(_AbstractRule):
         fits = gaps * (-items.dimension / (2 * variance * kept * (1 + kept)))
         usable = points.mask[None] & (places[None] < places[:, None])
         has = points.y[None] == jnp.arange(len(items.places), dtype=jnp.int32)[:, None]
-        return logsumexp(jnp.where(usable[:, None] & has[None], fits[:, None], -jnp.inf))
+        weights = logsumexp(jnp.where(usable[:, None] & has[None], fits[:, None], -jnp.inf))
+        is_spoilt = jnp.any(usable & ~has.any(axis=0)[None], axis=1)  # By a bad traced label.
+        return jnp.where(is_spoilt[:, None], jnp.nan, weights)

@@ -9,7 +9,7 @@ from .._arguments.limits import choice
 from .._arguments.points import UNKNOWN
 from .._evaluation.strategies import StrategyWeights, named, nearest_mixture
 from .._numerics.ties import tied_for_best
-from .._points.predictors import flat_points, known_outputs, predicts
+from .._points.predictors import flat_points, known_outputs, require_predicts
 from .._predictors.foreign import shape_of
 from .._predictors.predictor import relative_entropy
 from .._statistics.intervals import with_intervals
@@ -57,12 +57,12 @@ def loss_curves(
     exact = np.asarray(prior.predict(*points, throw=False).log_probs, float)
     for name, predictor in predictors.items():
         laws = known_outputs(predictor, points, prior.num_labels)
-        loss, right = scores(laws, points.y)
+        (loss, right), kl = scores(laws, points.y), np.asarray(relative_entropy(exact, laws))
         tables[name] = (
             {"examples": np.arange(points.y.shape[1])}
             | with_intervals("loss", loss.T, confidence, within=(0, np.inf))
             | with_intervals("accuracy", right.T, confidence, hits=True)
-            | with_intervals("kl", relative_entropy(exact, laws).T, confidence, within=(0, np.inf))
+            | with_intervals("kl", kl.T, confidence, within=(0, np.inf))
         )
     return combine("predictor", tables)
 
@@ -99,11 +99,13 @@ def strategy_weights(
 
 def count_labels(model: Any, x: np.ndarray, y: np.ndarray) -> int:
     """A predictor need not state it, so it is shown the first prompt."""
-    if not predicts(model) or isinstance(model, type):
-        return 2  # It is refused where it is called.
-    result = model.predict(x[:1], y[:1].astype(np.int32))
+    name, result = require_predicts(model), model.predict(x[:1], y[:1].astype(np.int32))
     shape = shape_of(getattr(result, "log_probs", result))
-    return 2 if isinstance(shape, str) or len(shape) != 3 else shape[2]
+    if isinstance(shape, str) or len(shape) != 3:
+        raise ValueError(
+            f"{name}.predict must give .log_probs [prompt, point, label], not {shape}."
+        )
+    return shape[2]
 
 
 def counted(where: Any) -> slice:

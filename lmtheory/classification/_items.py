@@ -4,6 +4,7 @@ import math
 from typing import Any, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,6 +13,8 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from .._arguments.limits import check_size, count
 from .._arguments.parameters import LAWS, Lawful
 from .._arguments.tables import (
+    Table,
+    as_array,
     as_known_table,
     as_parameter,
     check_shape,
@@ -23,17 +26,20 @@ from .._arguments.tables import (
 from .._numerics.logspace import HIGHEST, float_dtype, log_normalize, logsumexp
 from ..extend import Categorical
 
-LEAST_VARIANCE = 1e-6
-"""Below this, float32 would round a point by more than a thousandth of its noise."""
+LEAST_VARIANCE = 1e-12
+"""Below this, the noise would be lost in float32's rounding of a point."""
 _MOST_LABELS, _MOST_PLACES = 2**16, 2**26
-_SLACK = 16
+_EPS = float(np.finfo(np.float32).eps)
+_ERROR = 2**8 * _EPS
+"""The rounding of a log-density that a matmul may leave."""
 
 
 @final
 class JointLaw(Categorical):
     """The law of a point and its label, as a stream predicts it.
 
-    Its `log_probs` are those of the label given x, and its `log_prob(y)` is that of both.
+    Its `log_probs` are those of the label given x, and its `log_prob(y)` is that of both. Where
+    no item explains x, they are all `-inf`.
     """
 
     log_density: Float[Array, " *batch"]
@@ -94,25 +100,24 @@ class Items(Lawful):
         With no noise it is 0 for an item that x equals, and `-inf` for the others.
         """
         variance = abs(self.variance.astype(float))  # An optimiser may have taken it past 0.
-        centres = self.items.astype(float) / jnp.sqrt(1 + variance)
-        # The distances come from one matmul, which would cancel far from the origin.
-        middle = lax.stop_gradient(jnp.mean(centres, axis=0))
-        centres = (centres - middle[None])[self.places]
-        x = x - lax.broadcast_to_rank(middle, x.ndim)
-        sizes, own = jnp.sum(centres**2, axis=-1) / 2, jnp.sum(x**2, axis=-1) / 2
-        sizes = lax.broadcast_to_rank(sizes, x.ndim + 1)
-        near = jnp.matmul(x, centres.reshape(-1, self.dimension).T, precision=HIGHEST)
-        near = near.reshape(*x.shape[:-1], *self.places.shape) - sizes
+        centres = (self.items.astype(float) / jnp.sqrt(1 + variance))[self.places.ravel()]
+        is_close = self.suits_matmul(self.items, variance, float_dtype())
+        gaps, common = lax.cond(is_close, _by_matmul, _by_differences, x, centres)
         precision = self.dimension * (1 + variance) / jnp.where(variance > 0, variance, 1.0)
         height = self.dimension / 2 * jnp.log(precision / (2 * math.pi))
-        fits, shared = precision * near, height - precision * own
-        if not self.noiseless:
-            return fits, shared
-        # The rounding of the matmul, and that of an item which was kept in float32.
-        far = (own[..., None, None] + sizes) * _SLACK * jnp.finfo(float_dtype()).eps
-        far += (sizes + jnp.sum(middle**2)) * (_SLACK * np.finfo(np.float32).eps.item()) ** 2
-        same = jnp.where(own[..., None, None] - near <= far, 0.0, -jnp.inf)
-        return jnp.where(variance > 0, fits, same), jnp.where(variance > 0, shared, 0.0)
+        fits, shared = gaps * (-precision / 2), height - precision / 2 * common
+        if self.noiseless:  # x may have been rounded to float32, whatever the precision is now.
+            far = lax.broadcast_to_rank((2 * _EPS) ** 2 * jnp.sum(centres**2, axis=1), x.ndim)
+            fits = jnp.where(variance > 0, fits, jnp.where(gaps > far, -jnp.inf, 0 * gaps))
+            shared = jnp.where(variance > 0, shared, 0.0)
+        return fits.reshape(*x.shape[:-1], *self.places.shape), shared
+
+    @staticmethod
+    def suits_matmul(items: Table, variance: Any, dtype: Any) -> Any:
+        """Whether the items lie so close together that `_by_matmul` keeps enough digits."""
+        reach = ((items - items.mean(axis=0, keepdims=True)) ** 2).sum(axis=1).max()
+        rounding = items.shape[1] * reach.astype(variance.dtype) * float(jnp.finfo(dtype).eps)
+        return rounding < _ERROR * abs(variance)
 
     def read(self, x: Float[Array, "*batch dimension+1"]) -> tuple[Array, Array, Array]:
         """`log_fits` for a process's input, and its last entry, which says if it is a query."""
@@ -121,9 +126,35 @@ class Items(Lawful):
         return *self.log_fits(x[..., :-1]), x[..., -1] > 0
 
 
+def _by_matmul(x: Array, centres: Float[Array, "item dimension"]) -> tuple[Array, Array]:
+    """The squared distances `[*batch, item]` less a common part, and that part."""
+    middle = lax.stop_gradient(jnp.mean(centres, axis=0))
+    x, centres = x - lax.broadcast_to_rank(middle, x.ndim), centres - middle[None]
+    # The squared lengths are one more column, which spares a pass over the result.
+    table = jnp.hstack([-2 * centres, jnp.sum(centres**2, axis=1, keepdims=True)])
+    longer = jnp.concatenate([x, jnp.ones_like(x[..., :1])], axis=-1)
+    return jnp.matmul(longer, table.T, precision=HIGHEST), jnp.sum(x**2, axis=-1)
+
+
+def _by_differences(x: Array, centres: Float[Array, "item dimension"]) -> tuple[Array, Array]:
+    """The same with nothing to cancel, a coordinate at a time to keep the memory small."""
+
+    def add(gaps: Array, own: tuple[Array, Array]) -> tuple[Array, None]:
+        return gaps + (own[0][..., None] - lax.broadcast_to_rank(own[1], x.ndim)) ** 2, None
+
+    zeros = jnp.zeros((*x.shape[:-1], len(centres)), x.dtype)
+    return lax.scan(jax.checkpoint(add), zeros, (jnp.moveaxis(x, -1, 0), centres.T))[0], zeros[
+        ..., 0
+    ]
+
+
 def _by_label(labels: Any, items: int, size: Any) -> tuple[Array, Array]:
     if is_traced(labels):
         raise TypeError("labels fix the shapes of tables, so they must be known outside jit.")
+    if as_array(labels, "labels").dtype.kind in "OUS":
+        raise TypeError(
+            "labels must be whole numbers from 0. pandas.factorize turns names into such."
+        )
     table = as_known_table(labels, "labels")
     check_shape(table, "labels", item=items)
     most = _MOST_LABELS if size is None else count(size, "num_labels", 2)

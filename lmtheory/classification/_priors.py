@@ -3,6 +3,7 @@
 import math
 from typing import Any, ClassVar, final
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
@@ -10,8 +11,16 @@ from .._arguments.limits import check_size, choice, count, positive, require, sp
 from .._arguments.module import replaced
 from .._arguments.ours import built_in
 from .._arguments.parameters import lawful
-from .._arguments.points import UNKNOWN, as_labels, as_pairs
-from .._arguments.tables import Logs, TableLike, is_traced, namespace, on_device, probability
+from .._arguments.points import UNKNOWN, as_labels, as_pairs, last_of
+from .._arguments.tables import (
+    Logs,
+    TableLike,
+    as_array,
+    is_traced,
+    namespace,
+    on_device,
+    probability,
+)
 from .._numerics.draws import as_key
 from .._reader.errors import ImpossibleEvidence
 from ..extend import Categorical, Reader, Steps, saved_as
@@ -46,24 +55,29 @@ class AbstractClassificationPrior(Reader):
         """The law of each label, given the pairs before it and its own x.
 
         Args:
-            x: `[..., points, dimension]`. The last point is the query, whatever the mask says.
+            x: `[..., points, dimension]`. The last point is the query.
             y: The labels, `[..., points]`. The query's is not read, and may be -1.
-            mask: False at the points to leave out of the context.
+            mask: False at the points to leave out, such as padding. The query is then the last
+                point that is True, and the rows after it are NaN.
             throw: Whether a prompt that no items explain is an error, or gives NaN.
 
         Returns:
             The `.log_probs` and `.probs`, `[..., points, label]`.
         """
-        x, y, mask, _ = as_pairs(x, y, mask, self.dimension)
-        y, last = as_labels(y, self.num_labels), _is_last(y)
-        law = super().predict(x, y, mask & ~last, throw=throw).law
-        xp = namespace(*(z if is_traced(z) else None for z in (law.log_probs, mask)))
-        lawless = xp.isneginf(xp.asarray(law.log_density))
-        if throw and xp is np and (lawless & last).any():
-            *prompt, point = np.argwhere(lawless & last)[0].tolist()
+        # The reader would also refuse a query's impossible label, which is not to be read.
+        law = super().predict(x, y, mask, throw=False).law
+        xp = jnp if is_traced(law) else np
+        log_density = xp.asarray(law.log_density)
+        counted = np.ones(log_density.shape, bool) if mask is None else as_array(mask, "mask")
+        is_query, known = last_of(counted), log_density > -np.inf
+        if throw and xp is np and (bad := is_query & ~known).any():
+            *prompt, query = np.argwhere(bad)[0].tolist()
+            point = min(int(np.sum(~np.isnan(log_density[*prompt]))) - 1, query)
             message = self.impossible.format(step=point, sequence=prompt or [0])
             raise ImpossibleEvidence(message, tuple(prompt), point)
-        return Categorical(on_device(xp.where(lawless[..., None], np.nan, law.log_probs)))
+        known &= counted | (xp.cumsum(is_query, axis=-1, dtype=np.int32) == 0)
+        laws = xp.where(known[..., None], xp.asarray(law.log_probs), np.nan)
+        return Categorical(on_device(laws))
 
     @property
     def _items(self) -> Items:
@@ -72,8 +86,16 @@ class AbstractClassificationPrior(Reader):
     def _marked(self, x: Any, y: Any, mask: Any, query: bool) -> Steps:
         """A process is told which point is the query by one more entry of x."""
         x, y, mask, _ = as_pairs(x, y, mask, self.dimension)
-        y, xp = as_labels(y, self.num_labels, query=query), namespace(x)
-        x = xp.concatenate([x, (_is_last(y) & query)[..., None].astype(x.dtype)], axis=-1)
+        marks, xp = last_of(mask) & query, namespace(x, mask)
+        is_known = not is_traced(mask) and mask.size and mask.shape[-1] > 1
+        if is_known and marks[..., -2].all():  # In regression, that is how a query is hidden.
+            raise ValueError(
+                "The mask hides the last point of every prompt, which would make the one before it "
+                f"the query. If the last is the query, leave it unmasked, with the label "
+                f"{UNKNOWN}. If it is padding, cut it off."
+            )
+        y = as_labels(y, self.num_labels, marks)
+        x = xp.concatenate([x, marks[..., None].astype(x.dtype)], axis=-1)
         return Steps(x, namespace(y).maximum(y, 0), mask & (y != UNKNOWN))
 
     def _sample(self, key: Any, num: int, points: int, burst: int, test: Test) -> LabelledPrompts:
@@ -87,10 +109,6 @@ class AbstractClassificationPrior(Reader):
                 what = "items" if test == "unshown item" else "labels"
                 raise ValueError(f"The test {test!r} needs a pool that has two {what} or more.")
         return drawn(items, self.log_prior, as_key(key), shape, burst, test)
-
-
-def _is_last(y: Any) -> np.ndarray:
-    return np.broadcast_to(np.arange(y.shape[-1]) == y.shape[-1] - 1, y.shape)
 
 
 @saved_as(
@@ -189,7 +207,8 @@ class Pool(AbstractClassificationPrior):
 
     @property
     def variance(self) -> Float[Array, ""]:
-        return self._items.variance
+        own = self._items.variance  # An optimiser may have taken it past 0.
+        return own if not is_traced(own) and own >= 0 else abs(own)
 
     @property
     def log_probs(self) -> Float[Array, " item"]:
@@ -230,8 +249,8 @@ class Bursty(AbstractClassificationPrior):
     Args:
         pool: The items, which those papers call classes.
         burst: How often an item is shown. It must divide `pairs`.
-        pairs: The points in a context. The reader sums over the ways to group them, so that any
-            burst will do up to 14 pairs.
+        pairs: The points in a context. The reader sums over the ways to group them, which for
+            most bursts are too many beyond 14 pairs.
         share: The probability that a prompt is bursty.
 
     Example:
@@ -260,11 +279,11 @@ class Bursty(AbstractClassificationPrior):
         if (ways := count_groupings(pairs, burst)) > (most := _MOST_GROUPS * burst // pairs):
             raise ValueError(
                 f"There are {spell(ways)} ways to group {pairs} pairs into bursts of {burst}, and "
-                f"the limit is {most:,}. Use at most 14 pairs, or a burst of 1."
+                f"the limit is {most:,}. Use fewer pairs, or a burst nearer to 1 or to pairs."
             )
         items, chance = pool.process.items, probability(share, "share")
         shape = math.comb(pairs, burst), max(items.places.shape)
-        remedy = "Use fewer pairs, or fewer items for each label."
+        remedy = "Use fewer pairs, or a smaller pool."
         check_size(shape, "One prompt's table of groups by items", remedy, _MOST_STATE)
         prior = namespace(chance).stack([chance, 1 - chance])
         Reader.__init__(self, Bursts(items, pairs, burst), prior)

@@ -14,9 +14,6 @@ from .._numerics.logspace import log_normalize, logaddexp, logsumexp
 from ..extend import AbstractProcess, Execution, Request, RowsSolver, Solution, Solver, Steps
 from ._items import Items, JointLaw
 
-_MILD = 2**8
-"""Up to this size of a log-density, its rounding in float32 stays near 1e-5."""
-
 
 class _Seen(NamedTuple):
     log_counts: Float[Array, "label place"]
@@ -72,8 +69,7 @@ class _AtOnce(RowsSolver):
 
     def suits_float32(self, want: Any) -> bool:
         items = self.process.items
-        spread, variance = np.var(np.asarray(items.items), axis=0).sum(), np.asarray(items.variance)
-        return bool(items.dimension * (spread + variance) <= _MILD * variance)
+        return bool(items.suits_matmul(*jax.device_get((items.items, items.variance)), np.float32))
 
     def _laws(self, steps: Steps) -> JointLaw:
         items, places = self.process.items, jnp.arange(len(steps.y), dtype=jnp.int32)

@@ -12,7 +12,7 @@ from .._predictors.predictor import relative_entropy
 from ..nn._training.feed import training_data
 from ._baselines import require_prior
 from ._evaluation import counted, scores
-from ._priors import AbstractClassificationPrior
+from ._priors import AbstractClassificationPrior, Bursty
 
 
 @training_data.register(AbstractClassificationPrior)
@@ -31,6 +31,7 @@ class ClassificationData(PointData):
             require_prior(reference, "reference")
         self.selection = "query" if where is None else where
         self.rows, self.num_labels = counted(self.selection), prior.num_labels
+        length = prior.pairs + 1 if length is None and isinstance(prior, Bursty) else length
         super().__init__(prior, model, length, batch_size, targets)
 
     def targets_of(self, x: Array, y: Array) -> Array:

@@ -1,6 +1,6 @@
 """Learning in context and in the weights, over training (Reddy, 2024; Singh et al., 2023)."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from jax import random
 
@@ -10,7 +10,7 @@ from .._text.columns import Columns, combine, rows_where
 from ._report import Experiment, Result, Section, averaged, figure, lines
 
 _MODEL, _READER = "transformer", "exact reader"
-_TESTS = {"in context": "new items", "in weights": "unshown item"}
+_TESTS: dict[str, Any] = {"in context": "new items", "in weights": "unshown item"}
 
 
 def context_or_weights(

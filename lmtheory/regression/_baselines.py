@@ -205,6 +205,9 @@ class GreedyTree(_AbstractRule):
         def split(inside: Array, place: Array) -> Array:
             """The points of the child that holds this place. No other branch need be grown."""
             held, centred = inside[order], jnp.where(inside, points.y - mean(inside), 0.0)
+            # Whatever the units of y, its squares must stay in range, and ties must stay ties.
+            centred /= jnp.maximum(jnp.abs(centred).max(), jnp.finfo(x.dtype).tiny)
+            centred = jnp.where(inside, centred - jnp.mean(centred, where=inside), 0.0)
             left, sums = jnp.cumsum(held.astype(x.dtype), 1), jnp.cumsum(centred[order], 1)
             later = jnp.pad(
                 jnp.where(held, rising, jnp.inf)[:, 1:], ((0, 0), (0, 1)), constant_values=jnp.inf
@@ -223,6 +226,8 @@ class GreedyTree(_AbstractRule):
         def guess(place: Array) -> Array:
             earlier = points.mask & (places < place)
             levels = min(self.depth, len(places))
-            return mean(lax.fori_loop(0, levels, lambda _, now: split(now, place), earlier))
+            leaf = lax.fori_loop(0, levels, lambda _, now: split(now, place), earlier)
+            read = (earlier | (places == place))[:, None]  # A traced x was not checked.
+            return jnp.where(jnp.isfinite(points.x).all(where=read), mean(leaf), jnp.nan)
 
         return lax.map(guess, places)

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.module import replaced
 from .._numerics.fast_log import fast_log
-from .._numerics.logspace import HIGHEST, float_dtype
+from .._numerics.logspace import HIGHEST, float_dtype, reciprocal
 from ..extend import AbstractProcess, Execution, Moments, RunningSum, Solver, Steps
 from ._roots import Matrix, Vector, before, observe, total, triangular, zeroed
 from ._rounding import SLACK, Margins, Rounding
@@ -265,7 +265,7 @@ def log_density(variance: Array, residual: Array, hit: Any = None, multiple: Any
     wide = 2 * math.pi * variance
     wide = wide if hit is None else jnp.where(variance == 0, multiple, wide)
     log_height = -0.5 * fast_log(wide)
-    term = log_height + residual**2 * (-math.pi / wide)
+    term = log_height + residual**2 * (-math.pi * reciprocal(wide))
     if hit is None:
         return term
     return jnp.where(variance == 0, jnp.where(hit, log_height, -jnp.inf), term)

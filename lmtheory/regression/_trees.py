@@ -65,7 +65,7 @@ def _sets(dimension: int, depth: int) -> _Sets:
 
 
 class _Leaves(NamedTuple):
-    count: Array
+    points: Array
     mean: Array
 
 
@@ -139,12 +139,15 @@ class AllTrees(AbstractNoisy):
                 child = sets.child[: len(own)].T
                 new, said = _at_tests(old, jax.tree.map(lambda x, i=child: take(x, i), said))
 
-            def write(table: Array, old: Array, new: Array, own: Array = own) -> Array:
+            def write(table: Array, old: Array, new: Array, own: Any = own) -> Array:
                 new = jnp.where(step.mask, new, old)
                 return table.at[own].set(new, unique_indices=True, mode="promise_in_bounds")
 
             after[level] = jax.tree.map(write, table, old, new)
         assert said is not None
+        # A traced x was not checked, and NaN would pass for a number that is not above 0.
+        spoilt = jnp.where(jnp.isfinite(step.x).all(), 0.0, jnp.nan)
+        said = said._replace(mean=said.mean + spoilt, log_density=said.log_density + spoilt)
         return tuple(after), RunningSum.of(said.log_density, said.hits), Moments(*said[:2])
 
     def _at_leaves(self, leaves: _Leaves, step: Steps) -> tuple[_Leaves, _Said]:

@@ -126,7 +126,8 @@ class AbstractModel(AbstractDecoder):
 
 def require_model(model: Any) -> None:
     if not isinstance(model, AbstractModel):
-        raise TypeError(f"model must be a Transformer or a Recurrent, not {kind_of(model)}.")
+        found = "a model of points" if hasattr(model, "max_points") else kind_of(model)
+        raise TypeError(f"model must be a Transformer or a Recurrent of text, not {found}.")
 
 
 def rows_of(model: AbstractModel, kernel: Rows, ids: Tokens, row_size: int) -> Array:

@@ -78,7 +78,7 @@ class Texts(Data):
         if hasattr(model, "max_points"):
             raise TypeError(
                 "A model of points is trained on a prior of lt.regression or lt.classification, "
-                "not on text."
+                "which draws its own prompts, and not on text or a sample."
             )
         self._vocab_size = size = _vocab_size(model)
         if isinstance(source, Predictor) and not isinstance(source, Language):
