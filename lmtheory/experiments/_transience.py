@@ -26,7 +26,7 @@ def context_or_weights(
     """Does a model label a query from its context, or from what it has memorised?
 
     It is trained on the query's label in `lt.classification.Bursty` prompts of 8 pairs, with 32
-    dimensions, 16 labels and a variance of 0.1. The test "in context" has new items, and the test
+    dimensions, 8 labels and a variance of 0.02. The test "in context" has new items, and the test
     "in weights" a query whose item is not shown.
 
     Args:
@@ -42,9 +42,9 @@ def context_or_weights(
         The `accuracy` on the query for each `test`, `predictor` and `step`.
     """
     model_key, data_key, test_key = random.split(random.key(seed), 3)
-    pool = classification.Pool.random(items, 32, 0.1, num_labels=16, zipf=zipf, seed=seed)
+    pool = classification.Pool.random(items, 32, 0.02, num_labels=8, zipf=zipf, seed=seed)
     prior = classification.Bursty(pool, burst, share=share)
-    shape = {"num_labels": 16, "width": 32, "depth": 2, "heads": 2}
+    shape = {"num_labels": 8, "width": 32, "depth": 3, "heads": 1}
     model = classification.Transformer(32, 9, key=model_key, **shape)
     options = {"targets": "exact", "records": 1, "snapshots": 24, "progress": False}
     models, tables = nn.train(model, prior, steps=steps, key=data_key, **options).snapshots, {}
@@ -116,10 +116,12 @@ def section(result: Result) -> Section:
         f"{context[-1]:.0%}, where the exact reader has {accuracy('in context', _READER)[0]:.0%}. "
         f"On an item that is not shown it ends at {weights[-1]:.0%}, and the reader has "
         f"{accuracy('in weights', _READER)[0]:.0%}.",
-        f"The prompts are Reddy's (2024), from {settings['items']:,} items with 16 labels, so "
-        f"chance is 6%. Of them, {settings['share']:.0%} show each of their items "
-        f"{settings['burst']} times and repeat one in the query. The model has two blocks, and "
-        f"is trained on exact targets. {result.seeds_note}",
+        f"The prompts are Reddy's (2024), from {settings['items']:,} items with 8 labels, so "
+        f"chance is 12.5%. Of them, {settings['share']:.0%} show each of their items "
+        f"{settings['burst']} times and repeat one in the query. The model has three blocks, and "
+        f"is trained on exact targets. On new items, picking any label of the context would score "
+        f"about {(1 + 7 * settings['burst'] / 8) / 8:.0%}. The two ways of learning race, and with "
+        f"some seeds the model never gets past that. {result.seeds_note}",
         [
             result.chart("Learning in context: the accuracy on new items.", test="in context"),
             result.chart(
