@@ -66,12 +66,17 @@ def _filled_jvp(plan: ChartPlan, time: int, ring: Semiring, primals: Any, tangen
     # Each entry is written once, so the last chart serves every step. JAX would keep one for each.
     chart = _filled(plan, time, ring, *primals)
 
-    def spans(tier: Tier, change: Array, width: Array) -> Array:
-        step = functools.partial(_spans, plan, tier, time, ring, width)
-        linear = jax.checkpoint(lambda *x: jax.jvp(step, (chart, primals[1]), x)[1])
-        return linear(change, tangents[1])
+    def changes(first: Array, weights: tuple) -> Array:
+        def spans(tier: Tier, change: Array, width: Array) -> Array:
+            step = functools.partial(_spans, plan, tier, time, ring, width)
+            return jax.checkpoint(lambda *x: jax.jvp(step, (chart, primals[1]), x)[1])(
+                change, weights
+            )
 
-    return chart, _by_width(plan, tangents[0], spans, "add")
+        return _by_width(plan, first, spans, "add")
+
+    # A linear map is its own derivative. JAX 0.7 can transpose a loop only if it comes from one.
+    return chart, jax.jvp(changes, jax.tree.map(jnp.zeros_like, primals), tangents)[1]
 
 
 def _by_width(plan: ChartPlan, chart: Array, spans: Any, write: str) -> Array:
