@@ -84,7 +84,7 @@ ON_THE_INTERFACE = [
     if module[0] == "_tasks"
     or module in [("regression", x) for x in ("_prior", "_priors", "_tasks", "_trees", "_points")]
     or module in [("classification", x) for x in ("_priors", "_items", "_repeats", "_bursts")]
-    or module == ("classification", "_sampling")
+    or module in [("classification", "_sampling"), ("regression", "_decision_tree")]
     or module in [("paths", "_tasks"), ("paths", "_ending")]
 ]
 """The built-in families, and the priors over points."""

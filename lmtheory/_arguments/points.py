@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Real
 
 from .._numerics.logspace import float_dtype
-from .series import as_numbers, finite_steps, require_one_order
+from .series import as_numbers, finite_steps, is_outcome, require_one_order
 from .tables import Table, namespace
 
 UNKNOWN = -1
@@ -54,7 +54,7 @@ def last_of(mask: Table) -> Table:
 def as_labels(y: Table, size: int, is_query: Table) -> Table:
     """A query's may be `UNKNOWN`. A bad traced label becomes `size`."""
     xp, open_ = namespace(y, is_query), (y == UNKNOWN) & is_query
-    bad = ~(((y >= 0) & (y < size) & (y == xp.floor(y))) | open_)
+    bad = ~(is_outcome(y, size) | open_)
     if xp is np and bad.any():
         hint = f", or {UNKNOWN} for the last point, which is the query" * bool(is_query.any())
         raise ValueError(

@@ -19,6 +19,11 @@ def as_numbers(values: Any, name: str) -> Table:
     return array
 
 
+def is_outcome(values: Table, size: int) -> Table:
+    """Which values are whole numbers from 0 to `size - 1`. NaN is not one."""
+    return (values >= 0) & (values < size) & (values == namespace(values).floor(values))
+
+
 def finite_steps(x: Table | None, y: Table, mask: Any) -> tuple[Any, Table, Table, Table]:
     """x and y in the precision of inference, the mask, and the rounding error that they came with.
 

@@ -93,7 +93,9 @@ class PointData(Data):
 
     def evaluation(self, reference: Any, key: PRNGKeyArray) -> Measure:
         reference = reference or self.prior
-        (x, y), fresh = (z.sample(key, PROMPTS, self.length)[:2] for z in (self.prior, reference))
+        x, y, _ = self.prior.sample(key, PROMPTS, self.length)
+        is_own = reference is self.prior
+        fresh = (x, y) if is_own else reference.sample(key, PROMPTS, self.length)[:2]
 
         def outputs(predictor: Any, x: Any, y: Any) -> np.ndarray:
             return np.asarray(outputs_of(predictor, x, y, self.num_labels), float)
@@ -104,7 +106,7 @@ class PointData(Data):
             if not isinstance(model, Transformer):
                 require_causal_points(model, x, y, self.num_labels)
             first = outputs(model, x, y)
-            second = first if reference is self.prior else outputs(model, *fresh)
+            second = first if is_own else outputs(model, *fresh)
             return self.record(first, np.asarray(y), second, exact)
 
         return measure

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._arguments.series import as_numbers, finite_steps, require_one_order
+from .._arguments.series import as_numbers, finite_steps, is_outcome, require_one_order
 from .._arguments.tables import Table, is_traced, namespace
 from .._execution.compiling import compiled
 from .._interface.laws import AbstractLaw, Categorical, Moments
@@ -109,7 +109,7 @@ def _tried(process: AbstractProcess, step: Steps) -> Float[Array, " task"] | Non
 def _as_outcomes(y: Table, size: int) -> Table:
     """int32 ids. A traced one that is no outcome becomes -1, to which no law gives any mass."""
     xp = namespace(y)
-    bad = ~((y >= 0) & (y < size) & (y == xp.floor(y)))
+    bad = ~is_outcome(y, size)
     if xp is np and bad.any():
         raise ValueError(
             f"y is {y[bad][0]:g} at {locate(np.argwhere(bad)[0])}, but the outcomes are the whole "

@@ -56,7 +56,8 @@ def loss_curves(
         raise ValueError(f"A query has the label {UNKNOWN}. To score it, give its true label.")
     exact = np.asarray(prior.predict(*points, throw=False).log_probs, float)
     for name, predictor in predictors.items():
-        laws = known_outputs(predictor, points, prior.num_labels)
+        is_known = predictor is prior and not np.isnan(exact).any()
+        laws = exact if is_known else known_outputs(predictor, points, prior.num_labels)
         (loss, right), kl = scores(laws, points.y), np.asarray(relative_entropy(exact, laws))
         tables[name] = (
             {"examples": np.arange(points.y.shape[1])}

@@ -12,6 +12,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arguments.limits import check_size, count
 from .._arguments.parameters import LAWS, Lawful
+from .._arguments.series import is_outcome
 from .._arguments.tables import (
     Table,
     as_array,
@@ -143,9 +144,8 @@ def _by_differences(x: Array, centres: Float[Array, "item dimension"]) -> tuple[
         return gaps + (own[0][..., None] - lax.broadcast_to_rank(own[1], x.ndim)) ** 2, None
 
     zeros = jnp.zeros((*x.shape[:-1], len(centres)), x.dtype)
-    return lax.scan(jax.checkpoint(add), zeros, (jnp.moveaxis(x, -1, 0), centres.T))[0], zeros[
-        ..., 0
-    ]
+    gaps, _ = lax.scan(jax.checkpoint(add), zeros, (jnp.moveaxis(x, -1, 0), centres.T))
+    return gaps, zeros[..., 0]
 
 
 def _by_label(labels: Any, items: int, size: Any) -> tuple[Array, Array]:
@@ -160,7 +160,7 @@ def _by_label(labels: Any, items: int, size: Any) -> tuple[Array, Array]:
     most = _MOST_LABELS if size is None else count(size, "num_labels", 2)
     if most > _MOST_LABELS:
         raise ValueError(f"num_labels is {most:,}, and the limit is {_MOST_LABELS:,}.")
-    if (bad := ~((table >= 0) & (table < most) & (table == np.floor(table)))).any():
+    if (bad := ~is_outcome(table, most)).any():
         raise ValueError(
             f"Item {np.argmax(bad)} has the label {table[bad][0]:g}, but labels are whole numbers "
             f"from 0 to {most - 1:,}."

@@ -9,7 +9,6 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._arguments.limits import WORKING_ELEMENTS
 from .._execution.compiling import compiled
 from .._numerics.draws import categorical, normal
-from .._numerics.logspace import safe_log
 from ._items import Items
 
 Test: TypeAlias = Literal["new items", "swapped labels", "unshown item"] | None
@@ -40,16 +39,14 @@ def drawn(
     if test == "unshown item":
         ids, source = _without_last(test_key, pool, ids), source.at[:, -1].set(points - 1)
     centres, labels = pool.items[ids], pool.labels[ids]
-    used = safe_log(jnp.any(pool.log_shares > -jnp.inf, axis=1).astype(float))
+    used = jnp.any(pool.log_shares > -jnp.inf, axis=1)
     if test == "new items":
         label_key, centre_key = random.split(test_key)
-        centres, labels = (
-            normal(centre_key, centres.shape) / size**0.5,
-            categorical(label_key, used, shape),
-        )
+        centres = normal(centre_key, centres.shape) / size**0.5
+        labels = categorical(label_key, jnp.where(used, 0.0, -jnp.inf), shape)
         ids = jnp.broadcast_to(-1 - own, shape)
     elif test == "swapped labels":
-        labels = _rotated(test_key, labels, used > -jnp.inf)
+        labels = _rotated(test_key, labels, used)
     shown, variance = (jnp.arange(num)[:, None], source), abs(pool.variance.astype(float))
     x = centres[shown].astype(float) + jnp.sqrt(variance / size) * normal(noise_key, (*shape, size))
     return LabelledPrompts(x / jnp.sqrt(1 + variance), labels[shown], ids[shown])

@@ -16,10 +16,11 @@ from ._baselines import (
     NearestNeighbours,
     Ridge,
 )
+from ._decision_tree import DecisionTree
 from ._evaluation import ErrorWeights, error_curves, strategy_weights
 from ._points import Prediction, Prompts
 from ._prior import AbstractRegressionPrior
-from ._priors import DecisionTree, Gaussian, Mixture, Pool, Sparse, Trees
+from ._priors import Gaussian, Mixture, Pool, Sparse, Trees
 
 __all__ = [
     "AbstractRegressionPrior",
