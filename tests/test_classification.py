@@ -133,6 +133,13 @@ def test_the_query_s_label_is_never_read(name):
             np.testing.assert_array_equal(predictor.predict(x, other).log_probs, wanted)
 
 
+def test_a_large_batch_of_bursts_is_sized_by_its_result_and_not_by_its_groupings():
+    prior = cl.Bursty(cl.Pool.random(64), 2, pairs=14)
+    x = jax.ShapeDtypeStruct((1024, 15, prior.dimension), float)
+    found = jax.eval_shape(prior.predict, x, jax.ShapeDtypeStruct((1024, 15), int))
+    assert found.log_probs.shape == (1024, 15, 2)
+
+
 @slow
 @pytest.mark.parametrize("name", CASES[:2], ids=str)
 def test_jit_tiles_and_streams_keep_the_law(name):

@@ -7,7 +7,8 @@ Many groupings share a group, which is therefore read only once.
 import functools
 import itertools
 import math
-from typing import ClassVar, NamedTuple, final
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._numerics.arrays import select, take
 from .._numerics.logspace import finite_max, log_normalize, logsumexp
-from ..extend import AbstractProcess, Steps
+from ..extend import AbstractProcess, Execution, Solver, Steps
 from ._items import Items, JointLaw
 
 
@@ -109,12 +110,12 @@ class Bursts(AbstractProcess):
     def allows_float64(self) -> bool:
         return True
 
+    def choose_solver(self, execution: Execution) -> Solver:
+        return _OverGroupings(self, execution)
+
     @property
     def law_size(self) -> int:
-        """With what it takes to make the law, by which the plain solver sizes its tiles."""
-        groupings = count_groupings(self.pairs, self.burst) * self.pairs // self.burst
-        labels = math.comb(self.pairs, self.burst) * len(self.items.places)
-        return (self.items.places.size + groupings + labels) // 2
+        return len(self.items.places) + 1
 
     def _read(self, state: _Groups, x: Array) -> tuple[Array, Array, Array]:
         fits, offset, is_query = self.items.read(x)
@@ -124,3 +125,21 @@ class Bursts(AbstractProcess):
     def _holds(self, state: _Groups) -> Bool[Array, " group"]:
         # The points are exchangeable, so those that a mask leaves out may be taken to come last.
         return jnp.asarray(_groupings(self.pairs, self.burst).holds)[state.points]
+
+
+@dataclass(frozen=True)
+class _OverGroupings(Solver):
+    """The plain solver, which knows that a law here is small and costs far more than it holds."""
+
+    def memory(self, want: Any, length: int) -> int:
+        return super().memory(want, length) + 3 * self._terms // 2
+
+    def operations(self, want: Any) -> int:
+        return 8 * self._terms
+
+    @property
+    def _terms(self) -> int:
+        """The items, the groups of every grouping, and the labels of every group."""
+        pairs, burst, places = self.process.pairs, self.process.burst, self.process.items.places
+        groupings = count_groupings(pairs, burst) * pairs // burst
+        return places.size + groupings + math.comb(pairs, burst) * len(places)
