@@ -117,10 +117,21 @@ def read_with(function: Callable[[Array], Array]) -> dict[str, Any]:
 
 def laws_over(*axes: int) -> dict[str, Any]:
     """The same for logs that sum to 1 over these axes, counted from the end."""
-    return read_with(functools.partial(as_laws, axes=axes))
+    return read_with(functools.partial(as_laws, axes=axes)) | {"axes": axes}
+
+
+def shown_as(views: Callable[[Any, str, np.ndarray], dict[str, np.ndarray]]) -> dict[str, Any]:
+    """More metadata, for a field that users know by other names or shapes than its own.
+
+    `views` takes the module, the field's name without `log_`, and an array of the field's shape. It
+    gives parts of that array by the names that `lt.fit` should use.
+    """
+    return {"views": views}
 
 
 LAWS = laws_over(-1)
+COINS = LAWS | shown_as(lambda _, name, table: {name: table[..., 1]})
+"""For log(1 - p) and log(p) on the last axis."""
 
 
 class Lawful(Module):

@@ -32,10 +32,33 @@ def could_share(rows: int) -> bool:
     return rows >= 2 * _LEAST_ROWS and jax.default_backend() == "cpu"
 
 
+def count_threads(effort: int) -> int:
+    """How many repay their cost on work of so many operations."""
+    is_cpu = jax.default_backend() == "cpu"
+    return max(min(cores(), _MOST_PARTS, effort // _LEAST_EFFORT), 1) if is_cpu else 1
+
+
 def count_parts(rows: int, effort: int) -> int:
     """Into how many equal parts to cut rows that take so many operations in all."""
-    most = min(cores(), _MOST_PARTS, rows // _LEAST_ROWS, effort // _LEAST_EFFORT)
+    most = min(count_threads(effort), rows // _LEAST_ROWS)
     return max((parts for parts in range(1, most + 1) if rows % parts == 0), default=1)
+
+
+def in_threads(function: Callable[[int], T], jobs: range, most: int | None = None) -> list[T]:
+    """The function of each job, in the caller's precision.
+
+    The programs that one thread starts run in turn, so each job gets a thread, up to `most`.
+    """
+    if len(jobs) == 1:
+        return [function(jobs[0])]
+    x64 = float_dtype() == np.float64
+
+    def run(job: int) -> T:
+        with with_x64(x64):  # A new thread is outside the caller's `with`.
+            return function(job)
+
+    with ThreadPoolExecutor(most or len(jobs)) as pool:
+        return list(pool.map(run, jobs))
 
 
 def _count_pieces(rows: int, parts: int, size: int) -> int:
@@ -49,28 +72,23 @@ def _count_pieces(rows: int, parts: int, size: int) -> int:
 
 
 def in_parts(function: Callable[[Any], T], rows: Any, parts: int, result_size: int) -> T:
-    """`function(rows)` for known arrays and a compiled function that treats each row alone.
-
-    The programs that one thread starts run in turn, so each part gets a thread.
-    """
+    """`function(rows)` for known arrays and a compiled function that treats each row alone."""
     if parts == 1:
         return function(rows)
-    rows, x64 = jax.device_get(rows), float_dtype() == np.float64
+    rows = jax.device_get(rows)
     total = len(jax.tree.leaves(rows)[0])
     pieces = _count_pieces(total, parts, result_size)
     size, whole, lock = total // pieces, [], threading.Lock()
 
     def run(start: int) -> None:
-        with with_x64(x64):  # A new thread is outside the caller's `with`.
-            result = function(jax.tree.map(lambda x: x[start : start + size], rows))
+        result = function(jax.tree.map(lambda x: x[start : start + size], rows))
         with lock:
             if not whole:
                 whole.append(jax.tree.map(lambda x: _empty(pieces * size, x), result))
         for into, leaf in zip(*map(jax.tree.leaves, (whole, result)), strict=True):
             into[start : start + size] = leaf
 
-    with ThreadPoolExecutor(parts) as pool:
-        list(pool.map(run, range(0, pieces * size, size)))
+    in_threads(run, range(0, pieces * size, size), parts)
     return jax.device_put(whole[0], may_alias=True)
 
 

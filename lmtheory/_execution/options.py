@@ -17,6 +17,9 @@ class Execution(NamedTuple):
     """Whether to read many steps at once where a solver can. None leaves it to the solver."""
     mesh: jax.sharding.Mesh | None = None
     """The devices over which the tasks are split."""
+    counting: bool = False
+    """Whether `lt.fit` will read the reverse gradient of the "scores" as expected counts. They are
+    counts if the solver adds up products of the tables' entries, and normalises none of them."""
 
     @property
     def room(self) -> int:

@@ -62,7 +62,7 @@ class TextCore(Core):
 @operation("predictions", lambda core: core.parts.vocab_size)
 def next_log_probs(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
     """The rows `[batch, time + 1, vocab]`, and which are possible."""
-    return _predicted(core, tokens)
+    return predicted(core, tokens)
 
 
 @operation("predictions", lambda core: core.parts.vocab_size)
@@ -72,7 +72,7 @@ def told_log_probs(
     """The same under each text's own task, at a cost that does not grow with the tasks."""
 
     def one(task: Array, text: Array) -> Any:
-        found = _predicted(replaced(core, told=task), text[None])
+        found = predicted(replaced(core, told=task), text[None])
         return jax.tree.map(lambda x: x[0], found)
 
     # Each text holds its own task's tables, and making a table takes some room again.
@@ -88,7 +88,7 @@ def told_log_probs(
     return in_pieces(lambda i: jax.vmap(one)(tasks[i], tokens[i]), len(tokens), max(at_once, 1))
 
 
-def _predicted(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
+def predicted(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
     steps, spoilt = core.screened(tokens)
     (found, possible), ok = operations.forecast_of(core, core.one_longer(steps), spoilt)
     log_probs = found.law.log_probs

@@ -394,7 +394,7 @@ class Language(AbstractBayes):
         Returns:
             One number for each pair of a prompt and a response.
         """
-        language = self._with_room(self._read(prompt).shape[-1] + self._read(response).shape[-1])
+        language = with_room(self, self._read(prompt).shape[-1] + self._read(response).shape[-1])
         return language.condition(prompt, task=task, throw=throw).response_log_prob(response)
 
     def all_response_log_probs(
@@ -415,7 +415,7 @@ class Language(AbstractBayes):
         """
         tokens = self.encode(prompt)
         length = responses.check_responses(self.vocab_size, length, tokens.shape[:-1])
-        language = self._with_room(tokens.shape[-1] + length)
+        language = with_room(self, tokens.shape[-1] + length)
         return language.condition(tokens, task=task, throw=throw).all_response_log_probs(length)
 
     def sample(
@@ -489,11 +489,6 @@ class Language(AbstractBayes):
     def _may_drift(self, *tokens: Any) -> bool:
         return may_drift(self._core(), *tokens)
 
-    def _with_room(self, length: int) -> "Language":
-        """For a stream whose length is known. Each room is a program, so there are few."""
-        room = 2 ** max(length.bit_length(), 8)
-        return replaced(self, _tasks=self._tasks.sized_for(room))
-
     def _by_task(self, values: Any, name: str) -> Any:
         return by_name(values, self._task_names, self.num_tasks, "task", name)
 
@@ -545,6 +540,12 @@ class Language(AbstractBayes):
             if isinstance(result, Posterior):
                 require_no_nan(result.log_evidence)
         return result
+
+
+def with_room(language: Language, length: int) -> Language:
+    """For a stream whose length is known. Each room is a program, so there are few."""
+    tasks = language._tasks  # noqa: SLF001  `tasks` would gather those that are sharded.
+    return replaced(language, _tasks=tasks.sized_for(2 ** max(length.bit_length(), 8)))
 
 
 def require_possible(

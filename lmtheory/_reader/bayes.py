@@ -133,6 +133,17 @@ def core_of(reader: AbstractBayes) -> Any:
     return reader._core()  # noqa: SLF001
 
 
+def unsharded(reader: B) -> B:
+    """The reader with all its arrays on the default device."""
+    if reader.mesh is None:
+        return reader
+    execution = reader.execution._replace(mesh=None)
+    whole = replaced(reader, _tasks=reader._whole, execution=execution, _placements=())  # noqa: SLF001
+    return jax.tree.map(
+        lambda x: jax.device_put(jax.device_get(x)) if eqx.is_array(x) else x, whole
+    )
+
+
 def _is_on(leaf: Any, mesh: Mesh) -> bool:
     return (
         isinstance(leaf, jax.Array)

@@ -57,6 +57,10 @@ def log_likelihoods(core: Core, rows: Any) -> tuple[Float[Array, "batch task"], 
 
 @operation("scores")
 def log_prob(core: Core, rows: Any) -> tuple[Float[Array, " batch"], Ok]:
+    return log_prob_of(core, rows)
+
+
+def log_prob_of(core: Core, rows: Any) -> tuple[Float[Array, " batch"], Ok]:
     steps, spoilt = core.screened(rows)
     total, ok = blocks.evidence(core.blocks(steps.y.shape[1]), "scores", steps)
     return total.where(steps.mask.any(axis=1)).only_if(~spoilt[:, -1]).value, ok

@@ -21,12 +21,13 @@ T = TypeVar("T")
 
 
 def operation(
-    want: Want, width: Callable[[Core], int] = lambda _: 0
+    want: Want, width: Callable[[Core], int] = lambda _: 0, *, by_row: bool = True
 ) -> Callable[[Callable[..., tuple[T, Ok]]], Callable[..., T]]:
     """Compile a function of a core and of rows that end with the steps, or with tokens.
 
     The function gives its result and which rows are `ok`. `width` is about how many numbers the
-    result has for each step.
+    result has for each step. A result that is not `by_row`, such as a gradient, is made again
+    whole if any row is not `ok`.
     """
 
     def decorate(function: Callable[..., tuple[T, Ok]]) -> Callable[..., T]:
@@ -45,7 +46,7 @@ def operation(
             shape = shape_of(rows[-1])
             route, *others = routes or _routes(core, want, shape[-1])
             program = as_it_is if route.widened_for is None else wider
-            alike = {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
+            alike = by_row and {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
 
             def effort() -> int:
                 return route.operations(want, None if want == "states" else shape[-1])

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from .._arguments.containers import require_no_names
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import COINS, LAWS, lawful
 from .._arguments.tables import SavedLogs, TableLike, as_table, is_traced, log_coins, log_table
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
@@ -65,7 +65,7 @@ class ChangePointTasks(AbstractBuiltInTasks):
     sums_out = "inner tasks"
 
     tasks: AbstractTasks
-    log_hazards: Float[Array, "task held 2"] = eqx.field(metadata=LAWS)
+    log_hazards: Float[Array, "task held 2"] = eqx.field(metadata=COINS)
     """log(1 - hazard) and log(hazard)."""
     log_prior: Float[Array, " inner"] = eqx.field(metadata=LAWS)
     _room: int = eqx.field(static=True, repr=False)

@@ -19,7 +19,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful, read_with
+from .._arguments.parameters import COINS, lawful, read_with
 from .._arguments.tables import (
     SavedLogs,
     as_parameter,
@@ -106,7 +106,7 @@ class ContextTreeTasks(AbstractBuiltInTasks):
     sums_out = "tree"
 
     log_alpha: Float[Array, " task"] = eqx.field(metadata=read_with(_in_range))
-    log_split: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
+    log_split: Float[Array, "task 2"] = eqx.field(metadata=COINS)
     """log(1 - split) and log(split)."""
     vocab_size: int = eqx.field(static=True)
     depth: int = eqx.field(static=True)

@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 from .._arguments.containers import require_no_names
 from .._arguments.limits import count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import COINS, LAWS, lawful
 from .._arguments.tables import (
     SavedLogs,
     TableLike,
@@ -66,9 +66,9 @@ class Delimited(AbstractBuiltInTasks):
     """
 
     tasks: AbstractTasks
-    log_rate: Float[Array, " 2"] | None = eqx.field(metadata=LAWS)
+    log_rate: Float[Array, " 2"] | None = eqx.field(metadata=COINS)
     """log(1 - rate) and log(rate)."""
-    log_carry: Float[Array, " 2"] | None = eqx.field(metadata=LAWS)
+    log_carry: Float[Array, " 2"] | None = eqx.field(metadata=COINS)
     """log(1 - carry) and log(carry), or None if `carry` is known to be 0."""
     every: int | None = eqx.field(static=True)
     token: int = eqx.field(static=True)

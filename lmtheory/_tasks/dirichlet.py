@@ -112,6 +112,11 @@ class DirichletTasks(AbstractBuiltInTasks):
         return self._order
 
     @property
+    def longest_context(self) -> int:
+        """The greatest `order`, which is known under a trace too."""
+        return self._orders[-1]
+
+    @property
     def alpha(self) -> Float[Array, " task"]:
         return jnp.exp(self.log_alpha)
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 
 from .._arguments.limits import count, require
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import COINS, lawful
 from .._arguments.tables import SavedLogs, log_coin, log_table, on_device, probability
 from .._interface.structure import TextStructure
 from .._numerics.logspace import float_dtype, log_matmul_exactly, logaddexp
@@ -49,7 +49,7 @@ class FoldTasks(AbstractBuiltInTasks):
 
     products: Int[Array, "vocab vocab"]
     positions: Int[Array, "task size"]
-    log_noise: Float[Array, " 2"] = eqx.field(metadata=LAWS)
+    log_noise: Float[Array, " 2"] = eqx.field(metadata=COINS)
     inputs: int = eqx.field(static=True)
     shows_steps: bool = eqx.field(static=True)
 

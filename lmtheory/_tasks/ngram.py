@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .._arguments.limits import count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import LAWS, lawful, shown_as
 from .._arguments.tables import (
     Table,
     TableLike,
@@ -30,6 +30,11 @@ from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
+def _views(tasks: "NGramTasks", _: str, rows: np.ndarray) -> dict[str, np.ndarray]:
+    first, shape = first_row(tasks.vocab_size, tasks.order), [tasks.vocab_size] * (tasks.order + 1)
+    return {"initial": rows[:, :first], "transitions": rows[:, first:].reshape(-1, *shape)}
+
+
 @saved_as("ngram", settings=["order"], logs=["log_rows"], optional=["_labels"])
 @final
 class NGramTasks(AbstractLookupTasks):
@@ -44,7 +49,7 @@ class NGramTasks(AbstractLookupTasks):
         order: k. Needed only for a square 2-D table, which could be one chain or V unigram tasks.
     """
 
-    log_rows: Float[Array, "task row vocab"] = eqx.field(metadata=LAWS)
+    log_rows: Float[Array, "task row vocab"] = eqx.field(metadata=LAWS | shown_as(_views))
     order: int = eqx.field(static=True)
 
     def __init__(

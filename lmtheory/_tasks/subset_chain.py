@@ -17,7 +17,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import check_size, count
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import COINS, lawful
 from .._arguments.tables import SavedLogs, log_coin, log_table, probability
 from .._interface.structure import TextStructure
 from .._numerics.arrays import in_blocks, select
@@ -70,7 +70,7 @@ class SubsetChainTasks(AbstractBuiltInTasks):
 
     sums_out = "subset"
 
-    log_noise: Float[Array, " 2"] = eqx.field(metadata=LAWS)
+    log_noise: Float[Array, " 2"] = eqx.field(metadata=COINS)
     bits: int = eqx.field(static=True)
     size: int = eqx.field(static=True)
 

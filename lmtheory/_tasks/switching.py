@@ -12,7 +12,7 @@ from jax import random
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
 from .._arguments.module import replaced
-from .._arguments.parameters import LAWS, lawful
+from .._arguments.parameters import COINS, LAWS, lawful
 from .._arguments.tables import SavedLogs, TableLike, log_coins, log_table, one_each
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
@@ -86,7 +86,7 @@ class SwitchingTasks(AbstractBuiltInTasks):
     sums_out = "inner tasks"
 
     tasks: AbstractTasks
-    log_rate: Float[Array, "task 2"] = eqx.field(metadata=LAWS)
+    log_rate: Float[Array, "task 2"] = eqx.field(metadata=COINS)
     """log(1 - rate) and log(rate)."""
     log_prior: Float[Array, " inner"] = eqx.field(metadata=LAWS)
 

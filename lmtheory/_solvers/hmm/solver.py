@@ -21,7 +21,7 @@ from ..._numerics.arrays import take
 from ..._numerics.backend import runs_in_turn
 from ..._numerics.logspace import float_dtype, log_matmul_exactly, log_normalize
 from ..._text.tokens import PAD
-from . import filtering, smoothing
+from . import counting, filtering, smoothing
 from .forms import EdgesEmit, Form, StatesEmit
 from .forward import MAX_UNROLLED_STATES, Space
 from .recursions import MAX_OPERATOR_ELEMENTS, ByEmitters, ByMatmul, ByWords
@@ -101,6 +101,9 @@ class HMMSolver(Solver):
             return self._in_windows(request, window)
         if want == "smoothed" and isinstance(form, StatesEmit) and not self.in_logs:
             return smoothing.smooth(form, tokens)
+        counts = want == "scores" and self.execution.counting and not self.in_logs
+        if counts and isinstance(form, StatesEmit) and not form.width:
+            return counting.scores(form, tokens)
         if not self._recurs(want, *tokens.shape):
             return super().solve(request)
         opens = want in ("scores", "predictions", "trajectory") and request.start is None

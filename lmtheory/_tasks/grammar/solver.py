@@ -106,10 +106,22 @@ class Parsing(RowsSolver):
             return _read_linearly(plan, tables, tokens)
 
         rows, ok = in_lanes(read, plan, self.execution, self.tables(), tokens)
-        rows = log_normalize(rows[:, :, : min(time, self.process.max_length)])
+        rows, ok = (
+            rows[:, :, : min(time, self.process.max_length)],
+            None if ok is None else ok.all(1),
+        )
+        counts = self.execution.counting and request.want == "scores"
         widths = (0, 0), (0, time - rows.shape[2]), (0, 0), (0, 0)
-        laws = jnp.pad(rows.swapaxes(1, 2), widths, constant_values=-jnp.inf)
-        return Solution(law=Categorical(laws), ok=None if ok is None else ok.all(axis=1))
+        rows = (rows if counts else log_normalize(rows)).swapaxes(1, 2)
+        law = Categorical(jnp.pad(rows, widths, constant_values=-jnp.inf))
+        if not counts:
+            return Solution(law=law, ok=ok)
+        # Before it is normalised, a token's weight is that of its whole sentence so far. So the
+        # last of each sentence is a sum over parses of products of rules, whose gradient counts.
+        ids = request.steps.y
+        weights, after = law.log_prob(ids[..., None]), jnp.roll(ids, -1, 1).at[:, -1].set(PAD)
+        last = ((ids == self.process.end) | (after == PAD))[..., None] | (weights == -jnp.inf)
+        return Solution(log_probs=RunningSum.of(jnp.where(last, weights, 0.0)), ok=ok)
 
     def fallback(self) -> Solver:
         return dataclasses.replace(self, in_logs=True)
