@@ -115,13 +115,17 @@ class Model:
         scores = self._scores(headers, [(text,) for text in texts], goes_on=False)
         return np.array([x.totals for x in scores]).reshape(len(texts), len(headers))
 
-    def as_predictor(self, vocabulary: Sequence[str], *, prefix: str = "") -> ModelPredictor:
+    def as_predictor(
+        self, vocabulary: Sequence[str], *, prefix: str = "", separator: str = ""
+    ) -> ModelPredictor:
         """This model as a predictor of a language's tokens, to hold against its Bayes reader.
 
         Args:
             vocabulary: One text for each of the language's tokens, in order, such as
                 `[" a", " b"]`. Each must be one token of the model.
             prefix: Text that the model reads before every sequence.
+            separator: Text that the model reads after every token, and does not have to predict.
+                With `["H", "T"]` and `", "`, it reads "H, T, H, ".
 
         Returns:
             A `Predictor` whose laws are the model's, renormalised over those tokens.
@@ -133,7 +137,8 @@ class Model:
             lt.kl(language, predictor, language.sample(jax.random.key(0), 4, 32).tokens).mean()
             ```
         """
-        return ModelPredictor(self.network, self._speller, self.context, vocabulary, prefix)
+        texts = vocabulary, prefix, separator
+        return ModelPredictor(self.network, self._speller, self.context, *texts)
 
     def _scores(
         self,

@@ -7,6 +7,7 @@ from typing import Any, final
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from .._arguments.limits import require
 from .._arguments.ours import built_in
 from .._arguments.tables import namespace, on_device
 from .._numerics.logspace import float_dtype
@@ -32,26 +33,35 @@ class ModelPredictor:
         context: int | None,
         vocabulary: Sequence[str],
         prefix: str,
+        separator: str,
     ) -> None:
         if isinstance(vocabulary, str | set | dict) or not isinstance(vocabulary, Iterable):
             raise TypeError('vocabulary must be a list of texts in order, such as [" a", " b"].')
         self.vocabulary = tuple(vocabulary)
-        if not self.vocabulary or not all(isinstance(x, str) for x in (*self.vocabulary, prefix)):
-            raise TypeError("vocabulary must hold at least one text, and prefix must be a text.")
-        self._network, self._ids = network, _one_token_each(speller, self.vocabulary)
-        apart = speller.header(prefix)[0], self._ids[:1]
-        self._context, _ = speller.together((prefix, self.vocabulary[0]), apart)
+        if not self.vocabulary or not all(isinstance(x, str) for x in self.vocabulary):
+            raise TypeError("vocabulary must hold at least one text, and nothing else.")
+        require(prefix, str, "prefix")
+        require(separator, str, "separator")
+        prefix, first, self._first = _after(speller, prefix, self.vocabulary)
+        separator, word, self._later = _after(speller, separator, self.vocabulary)
+        apart = speller.header(prefix)[0], self._first[:1]
+        self._network, self._context = network, speller.together((prefix, first), apart)[0]
+        self._between: Ids = ()
+        if separator:
+            apart = self._later[:1], speller.within(separator), self._later[:1]
+            self._between = speller.together((word, separator, word), apart)[1]
         self._latest: dict[Ids, Float[np.ndarray, "time+1 vocab"]] = {}
         if not self._context:
             raise ValueError("With no start token, the first token has no law. Give a prefix.")
-        self.max_length: int = (context or np.iinfo(np.int32).max) - len(self._context)
+        room = (context or np.iinfo(np.int32).max) - len(self._context)
+        self.max_length: int = room // (1 + len(self._between))
         if self.max_length < 0:
             raise TooLong(f"The prefix is longer than the model's context of {context:,} tokens.")
 
     @property
     def vocab_size(self) -> int:
         """The number of the language's tokens."""
-        return len(self._ids)
+        return len(self.vocabulary)
 
     def next_log_probs(
         self, tokens: Int[Array, "*batch time"], /
@@ -92,8 +102,7 @@ class ModelPredictor:
             raise TypeError("A pretrained model runs in torch, so call it outside jit and vmap.")
         tokens = np.asarray(tokens)
         *batch, time = tokens.shape
-        ids = np.array(self._ids)
-        texts = [tuple(ids[tokens[i][tokens[i] != PAD]].tolist()) for i in np.ndindex(*batch)]
+        texts = [tuple(tokens[i][tokens[i] != PAD].tolist()) for i in np.ndindex(*batch)]
         if (longest := max(map(len, texts), default=0)) > self.max_length:
             raise TooLong(
                 f"A text has {longest:,} tokens, and the model's context has room for "
@@ -101,10 +110,33 @@ class ModelPredictor:
             )
         found, distinct = self._latest, list(dict.fromkeys(texts))
         if distinct != list(found):
-            rows = _forward.next_log_probs(self._network, self._context, distinct, self._ids)
-            found = self._latest = dict(zip(distinct, rows, strict=True))
+            spelt, among = [self._spelt(text) for text in distinct], self._first + self._later
+            rows = _forward.next_log_probs(self._network, self._context, spelt, among)
+            found = self._latest = dict(zip(distinct, map(self._own_rows, rows), strict=True))
         padded = [found[text][np.minimum(np.arange(time + 1), len(text))] for text in texts]
         return np.array(padded).reshape(*batch, time + 1, self.vocab_size)
+
+    def _spelt(self, text: Ids) -> Ids:
+        words = [(self._later if place else self._first)[x] for place, x in enumerate(text)]
+        return tuple(x for word in words for x in (word, *self._between))
+
+    def _own_rows(self, rows: Float[np.ndarray, "row among"]) -> Float[np.ndarray, "time+1 vocab"]:
+        """The separators are given, so the model is asked only after each of them."""
+        first, later = np.split(rows[:: 1 + len(self._between)], 2, axis=1)
+        return np.concatenate([first[:1], later[1:]])
+
+
+def _after(speller: Speller, text: str, words: tuple[str, ...]) -> tuple[str, str, Ids]:
+    """A text, the first of the words that may follow it, and the id of each.
+
+    Most tokenizers join a space to the word after it, and a model has hardly seen the two apart.
+    Some keep it apart from a digit.
+    """
+    spaced = tuple(f" {word}" for word in words)
+    joins = text.endswith(" ") and not any(word[:1].isspace() for word in words)
+    if joins and all(len(speller.exactly(word) or ()) == 1 for word in spaced):
+        text, words = text[:-1], spaced
+    return text, words[0], _one_token_each(speller, words)
 
 
 def _one_token_each(speller: Speller, texts: tuple[str, ...]) -> tuple[int, ...]:
