@@ -11,6 +11,7 @@ from . import testing as testing
 from . import theory as theory
 from . import zoo as zoo
 from ._arguments.tables import Logs as Logs
+from ._evaluation.coherence import coherence as coherence
 from ._evaluation.coverage import coverage as coverage
 from ._evaluation.curves import few_shot_curves as few_shot_curves
 from ._evaluation.curves import first_errors as first_errors
@@ -20,6 +21,8 @@ from ._evaluation.strategies import StrategyWeights as StrategyWeights
 from ._evaluation.strategies import kl_curves as kl_curves
 from ._evaluation.strategies import strategy_weights as strategy_weights
 from ._execution.programs import cache_programs as cache_programs
+from ._fitting.fit import Fit as Fit
+from ._fitting.fit import fit as fit
 from ._grammars.constituents import open_constituents as open_constituents
 from ._grammars.parsing import parse as parse
 from ._grammars.reading import grammar as grammar
@@ -49,6 +52,8 @@ from ._reader.sharding import shard as shard
 from ._searches.belief_states import BeliefTree as BeliefTree
 from ._searches.belief_states import bayes_loss as bayes_loss
 from ._searches.belief_states import belief_tree as belief_tree
+from ._searches.eliciting import Elicited as Elicited
+from ._searches.eliciting import elicit as elicit
 from ._searches.histories import ExactError as ExactError
 from ._searches.histories import exact_error as exact_error
 from ._statistics.seeds import across_seeds as across_seeds
@@ -67,6 +72,7 @@ from ._tasks.product import ProductTasks as ProductTasks
 from ._tasks.signed import SignedTasks as SignedTasks
 from ._tasks.switching import SwitchingTasks as SwitchingTasks
 from ._tasks.table import TableTasks as TableTasks
+from ._tasks.tempered import TemperedTasks as TemperedTasks
 from ._tasks.union import UnionTasks as UnionTasks
 from ._text.prompt import Prompt as Prompt
 from ._text.tokens import PAD as PAD

@@ -24,7 +24,7 @@ LAYERS = [
     ["_language"],
     ["_grammars", "_predictors", "_statistics", "testing"],
     ["_searches", "_evaluation"],
-    ["paths", "markov", "nn"],
+    ["_fitting", "paths", "markov", "nn"],
     ["_points"],
     ["zoo", "pretrained", "regression", "classification"],
     ["theory"],

@@ -19,10 +19,9 @@ from .._language.language import Language
 from .._numerics.arrays import size_of
 from .._numerics.logspace import float_dtype
 from .._numerics.sums import RunningSum
-from .states import Search, cells
+from .states import MOST_NUMBERS, Search, cells, cells_to_a_unit, tolerance
 
 MAX_NODES = 2**21
-_MOST_NUMBERS = 2**27
 _AT_ONCE = 2**17
 _FEW = 16
 
@@ -91,7 +90,7 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     in_logs, nodes = has_log_beliefs(graph.tasks), np.arange(len(graph.search))
     found = graph.search.visit(_log_beliefs if in_logs else _beliefs, nodes, graph.widths)
     ids: dict[bytes, int] = {}
-    merged = np.array([ids.setdefault(key, len(ids)) for key in cells([found], _scale(0))])
+    merged = np.array([ids.setdefault(key, len(ids)) for key in cells([found], cells_to_a_unit(0))])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
     probs = [np.bincount(merged[nodes], weights, len(ids)) for nodes, weights in levels]
     first = np.unique(merged, return_index=True)[1]
@@ -108,9 +107,9 @@ def _explored(language: Language, length: int, depth: int, needs_beliefs: bool =
     except _TooManyStates:
         # A process that forgets also forgets what merging did, so larger cells may serve. They do
         # if the graph stays with the exact reader along some texts.
-        if _scale(0) < _scale(length):
+        if cells_to_a_unit(0) < cells_to_a_unit(length):
             graph = _Graph(language, length, 0).explore(depth)
-            if graph.drift(language, depth) <= _tolerance():
+            if graph.drift(language, depth) <= tolerance():
                 return graph
         raise
 
@@ -146,9 +145,9 @@ class _Graph:
         require_length(language.tasks, length)
         self.tasks = lawful(language.tasks).sized_for(length)
         start = self.tasks.initial_state(), as_laws(language.log_prior).astype(float_dtype()), False
-        self.search = Search(_expand, (self.tasks, language.eos), start, _scale(steps))
+        self.search = Search(_expand, (self.tasks, language.eos), start, cells_to_a_unit(steps))
         size = size_of(start) + 1
-        self._most = min(MAX_NODES, _MOST_NUMBERS // size)
+        self._most = min(MAX_NODES, MOST_NUMBERS // size)
         width = min(max(_AT_ONCE // (size * language.vocab_size), 1), 512)
         self.widths = min(width, _FEW), width  # A long chain adds only a node at each step.
         self.laws = _Growing(np.zeros((0, language.vocab_size)))
@@ -197,21 +196,6 @@ class _Graph:
             weights = np.append((probs[:, None] * laws)[laws > 0], probs[ended])
             nodes, places = np.unique(reached, return_inverse=True)
             probs = np.bincount(places, weights)
-
-
-def _tolerance() -> float:
-    """How far merging may move a log-probability in all."""
-    return 2.0**-20 if float_dtype() == np.float64 else 2.0**-10
-
-
-def _scale(steps: int) -> float:
-    """The cells to a unit.
-
-    Each of the `steps` moves a state to the first that was found in its cell. Where a belief drifts
-    slowly, those moves all go one way and add up, so the cells shrink as the steps grow.
-    """
-    least = 2.0**30 if float_dtype() == np.float64 else 2.0**15
-    return max(least, 2 ** max(steps - 1, 0).bit_length() / _tolerance())
 
 
 _Model = tuple[AbstractTasks, int | None]

@@ -9,6 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from .._execution.compiling import compiled
+from .._numerics.logspace import float_dtype
+
+MOST_NUMBERS = 2**27
+"""In all the states that a search holds."""
 
 Expand = Callable[[Any, Any], tuple[Any, Any, Bool[Array, " child"]]]
 """From a model and a state: a value there, the states one token on, and which of them count."""
@@ -88,6 +92,21 @@ class Search:
     def _unpacked(self, nodes: Nodes) -> list[np.ndarray]:
         records = np.frombuffer(b"".join([self._states[i] for i in nodes.tolist()]), self._record)
         return [np.ascontiguousarray(records[name]) for name in (self._record.names or ())[1:]]
+
+
+def tolerance() -> float:
+    """How far merging may move a log-probability in all."""
+    return 2.0**-20 if float_dtype() == np.float64 else 2.0**-10
+
+
+def cells_to_a_unit(steps: int) -> float:
+    """The cells to a unit.
+
+    Each of the `steps` moves a state to the first that was found in its cell. Where a belief drifts
+    slowly, those moves all go one way and add up, so the cells shrink as the steps grow.
+    """
+    least = 2.0**30 if float_dtype() == np.float64 else 2.0**15
+    return max(least, 2 ** max(steps - 1, 0).bit_length() / tolerance())
 
 
 def cells(leaves: list[np.ndarray], scale: float) -> list[bytes]:

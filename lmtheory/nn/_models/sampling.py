@@ -15,6 +15,7 @@ from ..._execution.options import Execution
 from ..._language.writing import Chooser, repeated
 from ..._numerics.arrays import size_of
 from ..._predictors.generate import Writer, generate, writer_of
+from ..._predictors.pairs import Pairs, pair_summaries
 from ..._predictors.parts import in_parts
 from ..._predictors.responses import cached_laws
 from ..._text.tokens import PAD, Tokens, lengths, screen
@@ -74,6 +75,23 @@ def _(model: AbstractDecoder, prompts: np.ndarray, length: int) -> np.ndarray:
     return in_parts(part, len(prompts), _at_once(model, time, time + length))
 
 
+@pair_summaries.register
+def _(model: AbstractDecoder, texts: np.ndarray, wanted: Pairs) -> np.ndarray:
+    last, places = int(wanted.positions[-1]), set(wanted.positions.tolist())
+    # The start token, and then padding that no row which counts will see.
+    ids = np.pad(texts[:, :last].clip(0), ((0, 0), (1, 0)), constant_values=PAD)
+
+    def part(rows: np.ndarray) -> np.ndarray:
+        caches, found = empty_caches(model, len(rows), last + 2), []
+        for place, tokens in enumerate(ids[rows].T):
+            pairs, caches = _step(model, caches, tokens, np.int32(place), place in places)
+            if pairs is not None:
+                found.append(wanted.summary(np.asarray(pairs, np.float64)))
+        return np.stack(found, axis=1)
+
+    return in_parts(part, len(texts), min(_at_once(model, 0, last + 2), wanted.at_once(0)))
+
+
 def _at_once(model: AbstractDecoder, prompt: int, total: int) -> int:
     kept = size_of(jax.eval_shape(lambda: empty_caches(model, 1, total)))
     check_size((kept,), "The cache of one text", "Write fewer tokens.")
@@ -87,6 +105,24 @@ def _read(
     with jax.default_matmul_precision("highest"):
         x, caches = forward(model, model.embedding[ids], caches=caches, start=start)
         return read_out(model, x[:, -1]), caches
+
+
+@compiled
+def _step(
+    model: AbstractDecoder, caches: list[Any], tokens: Any, place: Any, with_pairs: bool
+) -> tuple[Float[Array, "num vocab vocab"] | None, list[Any]]:
+    """Read one token, and give the law of the two after it."""
+    first, caches = _read(model, tokens[:, None], caches, place)
+
+    def branch(kept: list[Any], token: Array) -> tuple[list[Any], Array]:
+        log_probs, after = _read(model, jnp.full((len(tokens), 1), token), kept, place + 1)
+        # Keys and values are written over, which spares a copy for each token.
+        return after if isinstance(model.blocks[0], Block) else kept, log_probs
+
+    if not with_pairs:
+        return None, caches
+    caches, second = lax.scan(branch, caches, jnp.arange(model.vocab_size, dtype=jnp.int32))
+    return first[..., None] + second.swapaxes(0, 1), caches
 
 
 @compiled

@@ -1,0 +1,1 @@
+"""Fitting a language to text or to a model."""

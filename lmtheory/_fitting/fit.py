@@ -1,0 +1,276 @@
+"""`fit`: the language of a given shape that is nearest to some text, or to a model."""
+
+import math
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal, final
+
+import numpy as np
+
+from .._arguments.limits import count, positive, require
+from .._arguments.tables import is_traced
+from .._execution.progress import Show, progress_display
+from .._language.language import Language, require_possible
+from .._language.masks import Where
+from .._numerics.logspace import with_x64
+from .._predictors.predictor import Predictor
+from .._reader.errors import no_marking
+from .._text.columns import Columns
+from .._text.names import quote
+from .._text.tokens import longest
+from .._text.vocabulary import Text
+from . import targets, uncertainty
+from .descent import Descent
+from .objective import Objective
+from .parameters import Vector
+from .problem import Problem
+
+_MUCH_OUTSIDE = 0.01
+
+
+@final
+@dataclass(frozen=True, eq=False)
+class Fit:
+    """What `lt.fit` found. Losses are in nats for each token."""
+
+    language: Language = field(repr=False)
+    """The start, with the fitted numbers in it."""
+    history: Columns = field(repr=False)
+    """A table with a row for the start and for each step: `step`, `loss` and, if asked for,
+    `held_out`. With pseudo-counts, it is the column `penalised` that never rises."""
+    predictor: Language = field(repr=False)
+    """What has this loss. It is `language`, unless a temperature or forgetting was fitted."""
+    values: dict[str, np.ndarray] = field(repr=False)
+    """Each free parameter, by its name."""
+    low: dict[str, np.ndarray] = field(repr=False)
+    """With `high`, a 95% interval for each of the `values`. They are NaN in a fit to text, with
+    fewer than 16 texts, and with more than 256 free numbers."""
+    high: dict[str, np.ndarray] = field(repr=False)
+    loss: float
+    """The negative log-likelihood of the text, or in a fit to a model, the KL."""
+    kl: float | None
+    """The mean KL(model || predictor) that is left. If it is large, no such language explains the
+    model. It is None in a fit to text."""
+    held_out: float | None
+    """The same loss on the held-out texts."""
+    outside: float | None
+    """The mean probability that the model gave to tokens which the language lacks or rules out.
+    The fit is to what is left, scaled up."""
+    converged: bool
+    method: Literal["em", "gradient"]
+    start_losses: tuple[float, ...] = field(repr=False)
+    """The loss that each start ended with. The first is that of the given language."""
+
+
+def fit(
+    language: Language,
+    tokens: Text,
+    *,
+    to: Predictor | Sequence[Predictor] | None = None,
+    free: str | Sequence[str] | None = None,
+    where: Where = None,
+    held_out: Text | None = None,
+    pseudo_count: float = 0.0,
+    restarts: int = 0,
+    seed: int = 0,
+    tolerance: float = 1e-6,
+    max_steps: int = 2000,
+    progress: bool = True,
+) -> Fit:
+    """Fit a language to text, or to what a model predicts along it. Call it outside `jit`.
+
+    On text it raises the likelihood, by EM where the family allows and by L-BFGS elsewhere. With
+    `to`, it lowers the mean KL(model || language) over the prefixes of the texts. The answer to
+    "what prior does my model have?" is `fit(language, tokens, to=model, free="prior")`.
+
+    Args:
+        language: The start. It fixes the shape, and its zeros stay zeros.
+        tokens: Texts, in any form that `Language.encode` takes.
+        to: A model, or a list of the models of several seeds.
+        free: What may move, by name: "prior", "tasks", or a table such as "transitions" or "alpha".
+            By default it is all of these. "temperature" and "forgetting" move only if named.
+        where: Which tokens count, as in `kl`.
+        held_out: Texts on which the loss is measured at each step. They play no part in the fit.
+        pseudo_count: What is added to the count of each free entry of a law.
+        restarts: How many random starts are tried besides `language`. The best is kept.
+        seed: Fixes those starts.
+        tolerance: It stops when less than this is left to gain, in nats for each token.
+        max_steps: The most steps from each start. A fit that needs more gives a warning.
+        progress: Whether to show how far a long fit has come.
+
+    Returns:
+        The fitted `language`, the `history` of its loss, and for a model the `kl` and intervals.
+
+    Example:
+        ```python
+        coins = lt.Language(lt.NGramTasks([[0.9, 0.1], [0.2, 0.8]], order=0))
+        model = coins.with_prior([0.25, 0.75])
+        tokens = coins.sample(jax.random.key(0), 64, 8).tokens
+        print(lt.fit(coins, tokens, to=model, free="prior").language.prior.round(3))
+        # [0.25 0.75]
+        ```
+    """
+    require(language, Language, "language")
+    require(progress, bool, "progress")
+    restarts, rng = count(restarts, "restarts"), np.random.default_rng(count(seed, "seed"))
+    settings: dict[str, Any] = {
+        "pseudo_count": positive(pseudo_count, "pseudo_count", or_zero=True),
+        "tolerance": positive(tolerance, "tolerance", or_zero=True),
+        "max_steps": count(max_steps, "max_steps", 1),
+    }
+    models = None if to is None else list(to) if isinstance(to, list | tuple) else [to]
+    if models == []:
+        raise ValueError("to is an empty list. Give a model, or the models of several seeds.")
+    if is_traced((language, tokens, models)):
+        raise TypeError("A fit takes as many steps as it needs, so call it outside jit.")
+    problem = Problem(language, free)
+    own, by_rows = problem.parameters, where is not None or problem.is_tempered
+
+    def prepared(texts: Text, name: str) -> tuple[np.ndarray, Any, list[targets.Aim]]:
+        ids = _texts(problem.language, texts, name, needs_tokens=models is None)
+        if models is None:
+            return ids, targets.of_text(problem.language, ids, where) if by_rows else None, []
+        aims = targets.of_models(problem.language, models, ids, where)
+        return ids, sum(x.targets for x in aims) / len(aims), aims
+
+    ids, wanted, aims = prepared(tokens, "tokens")
+    apart = None if held_out is None else prepared(held_out, "held_out")
+    problem.check_laws(ids)
+    steps = settings["max_steps"] * (restarts + 1)
+    with with_x64(problem.in_float64), progress_display(steps, "Step", progress) as show:
+        objective, log = partial(Objective, problem.subject(), own), _Log(show, _entropy(aims))
+        main, test = objective(ids, wanted), apart and objective(*apart[:2])
+        settings["by_counts"] = wanted is None
+
+        def descend(start: Vector) -> tuple[Descent, list[float]]:
+            tested = []
+
+            def watch(vector: Vector, loss: float) -> None:
+                log.step(loss)
+                tested.extend([test.value(vector) - _entropy(apart[2])] if test and apart else [])
+
+            return Descent(main, start, watch=watch, **settings), tested
+
+        runs = [descend(own.start)]
+        if not math.isfinite(runs[0][0].losses[0]):
+            raise ValueError(
+                "The loss of the start is not finite. Look for NaN in the tasks' laws."
+            )
+        restarts = restarts or int(own.stayed_alike(runs[0][0].vector))
+        runs += [descend(own.drawn(rng)) for _ in range(restarts)]
+        # A start that gains nothing real would only put the tasks or states in another order.
+        ends = np.nan_to_num([x.penalised[-1] for x, _ in runs], nan=np.inf)
+        best, tested = runs[np.argmax(ends <= ends.min() + 2 * settings["tolerance"])]
+
+        unknown = np.full(len(own), np.nan)
+        found, alone = uncertainty.Intervals(unknown, unknown, np.zeros(len(own), bool)), []
+        if aims and len(own) <= uncertainty.MOST_FREE:
+            if len(aims) > 1:
+                each = (objective(ids, x.targets) for x in aims)
+                watch = partial(log.aside, "Fitting each seed alone")
+                alone = [Descent(x, best.vector, watch=watch, **settings) for x in each]
+            local = objective(ids, wanted, kept=2 * len(own) * language.vocab_size)
+            found = uncertainty.intervals(local, best.vector, len(ids), [x.vector for x in alone])
+
+    losses = np.maximum(np.array(best.losses) - _entropy(aims), 0.0)
+    history = {"step": np.arange(len(losses)), "loss": losses}
+    if settings["pseudo_count"]:
+        history["penalised"] = np.array(best.penalised) - _entropy(aims)
+    if tested:
+        history["held_out"] = np.maximum(tested, 0.0)
+    fitted, predictor = problem.languages(best.vector)
+    result = Fit(
+        language=fitted,
+        history=history,
+        predictor=predictor,
+        values=own.shown(best.vector),
+        low=problem.ends(found.low),
+        high=problem.ends(found.high),
+        loss=float(losses[-1]),
+        kl=float(losses[-1]) if aims else None,
+        held_out=float(history["held_out"][-1]) if tested else None,
+        outside=float(np.mean([1 - (1 - x.outside) * (1 - x.ruled_out) for x in aims]))
+        if aims
+        else None,
+        converged=all(x.converged for x in (best, *alone)),
+        method=best.method,
+        start_losses=tuple(max(x.losses[-1] - _entropy(aims), 0.0) for x, _ in runs),
+    )
+    for doubt in _doubts(result, problem, found.unsettled, aims):
+        warnings.warn(doubt, stacklevel=2)
+    return result
+
+
+def _texts(language: Language, texts: Text, name: str, needs_tokens: bool) -> np.ndarray:
+    ids = np.asarray(language.encode(texts))
+    flat = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
+    if not len(flat) or (needs_tokens and not longest(flat)):
+        raise ValueError(f"{name} holds no text.")
+    advice = (
+        f"So the start rules out a text of {name}, and a fit cannot mend that, because zeros stay "
+        "zeros. Give that token some probability in the start, or leave the text out."
+    )
+    with no_marking(advice):
+        require_possible(language, np.asarray(language.log_prob(ids)) != -np.inf, ids)
+    return flat
+
+
+def _entropy(aims: list[targets.Aim]) -> float:
+    return sum(x.entropy for x in aims) / max(len(aims), 1)
+
+
+class _Log:
+    """The progress of all the starts. A quick fit has no news, and so prints no line."""
+
+    def __init__(self, show: Show, entropy: float) -> None:
+        self._show, self._entropy, self._began = show, entropy, time.monotonic()
+        self._steps, self._news, self._due = -1, "", 5.0
+
+    def step(self, loss: float) -> None:
+        self._steps += 1
+        self.aside(f"loss {loss - self._entropy:.6g}")
+
+    def aside(self, news: str, *_: Any) -> None:
+        if (spent := time.monotonic() - self._began) > self._due:
+            self._news, self._due = news, 1.3 * spent
+        self._show(self._steps, self._news)
+
+
+def _doubts(
+    result: Fit, problem: Problem, unsettled: np.ndarray, aims: list[targets.Aim]
+) -> list[str]:
+    """What the user must hear before trusting the result."""
+    found, losses = [], result.history.get("penalised", result.history["loss"])
+    if not result.converged:
+        found.append(
+            f"The fit has not converged in {len(losses) - 1:,} steps: the last one still gained "
+            f"{-np.diff(losses[-2:]).sum():.2g} nats a token. Raise max_steps or tolerance, or fit "
+            "again from the result's .language."
+        )
+    if result.held_out == math.inf:
+        found.append(
+            "The fitted language rules out a held-out text, which has something that the other "
+            "texts lack. So the held-out loss is inf. Pass a pseudo_count, such as 0.1."
+        )
+    if (share := max((x.ruled_out for x in aims), default=0)) > _MUCH_OUTSIDE:
+        found.append(
+            f"The model puts {share:.0%} of its probability on tokens that the language rules out. "
+            "The fit is to the rest, scaled up, so its kl leaves that error out."
+        )
+    for name, marks in problem.parameters.by_name(unsettled.astype(float), 0.0).items():
+        if name == "prior" and marks.shape == (problem.language.num_tasks,) and marks.any():
+            tasks = [quote(problem.language.task_names[i]) for i in np.flatnonzero(marks)]
+            found.append(
+                f"These texts cannot tell priors apart that move weight among the tasks "
+                f"{', '.join(tasks[:12])}{', ...' * (len(tasks) > 12)}. Read their intervals, and "
+                "not their values. Longer texts, or texts from those tasks, may tell more."
+            )
+        elif marks.any():
+            found.append(
+                f"These texts do not settle {quote(name)}: other values predict almost the same. "
+                "Read its interval, or leave it out of free."
+            )
+    return found
