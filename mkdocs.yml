@@ -65,6 +65,8 @@ nav:
       - how-to/hierarchy.md
       - how-to/regression-threshold.md
       - how-to/context-or-weights.md
+      - how-to/suppressed-task.md
+      - how-to/coin-prior.md
       - how-to/steps-or-answers.md
       - how-to/own-reasoning-task.md
       - how-to/new-family.md
@@ -79,6 +81,7 @@ nav:
       - reasoning.md
       - transformers.md
       - studies.md
+      - beliefs.md
       - sweeps.md
       - interventions.md
       - regression.md

@@ -167,6 +167,16 @@ def change_points(rng, inner):
     return changing(lt.ChangePointTasks, oracles.change_points, inner, hazards, prior)
 
 
+def tempered(rng, zeros):
+    settings = [(1.0, 0.0), (0.5, 0.3), (2.0, 1.0)]
+
+    def build(tasks, settings, prior):
+        return lt.TemperedTasks(tasks, *map(list, zip(*settings, strict=True)), prior)
+
+    inner, prior = hmm(rng, 2, zeros), laws(rng, TASKS, zeros=0)
+    return changing(build, oracles.tempered, inner, settings, prior)
+
+
 RULES = {
     "S": [[0, "A"], ["S", "A"], ["A", 1, "S", 0], ["B"]],
     "A": [[], ["B"], [0]],
@@ -265,6 +275,7 @@ FAMILIES = {
     "chain": chain,
     "recall": recall,
     "automata": automata,
+    "tempered": tempered,
 }
 
 

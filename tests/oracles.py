@@ -283,6 +283,21 @@ def change_points(inner, hazards, prior):
     return Changing(inner, moves)
 
 
+def tempered(inner, settings, prior):
+    """Each setting is a temperature and a rate of forgetting."""
+
+    def law(task, history):
+        (temperature, rate), weights = settings[task], np.array(prior, float)
+        for (place, token), own in itertools.product(enumerate(history), range(len(prior))):
+            chance = inner(own, history[:place])[token] if weights[own] else 0
+            power = (1 - rate) ** (len(history) - 1 - place) / temperature
+            weights[own] *= chance**power if chance else 0
+        laws = sum(w * inner(own, history) for own, w in enumerate(weights) if w)
+        return laws / weights.sum() if weights.any() else inner(0, ())
+
+    return law
+
+
 def likelihood(law, task, tokens, start=0):
     """The probability of `tokens[start:]` after `tokens[:start]`."""
     tokens = tuple(int(t) for t in tokens if t >= 0)

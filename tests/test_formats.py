@@ -189,6 +189,9 @@ LANGUAGES = {
         )
     ),
     "automata": lambda: lt.zoo.regbench(3, lengths=(1, 4)),
+    "tempered": lambda: lt.Language(
+        lt.TemperedTasks(lt.DirichletTasks(2, [0, 1], 0.5), [0.5, 2], 0.25, [0.25, 0.75])
+    ),
 }
 
 

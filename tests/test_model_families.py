@@ -112,6 +112,39 @@ def test_the_logits_of_a_long_text_are_never_whole(tmp_path):
     assert max(sizes) <= 2**24 < sum(sizes) / 7
 
 
+@pytest.mark.parametrize("family", networks.TOKENIZERS)
+@pytest.mark.parametrize(
+    ("words", "prefix", "separator"),
+    [(["a", "b"], "walk: ", ", "), ([" a", " b"], "walk:", ","), (["a", "b"], "walk\n", "\n")],
+)
+def test_a_predictor_reads_its_separator(family, words, prefix, separator, tmp_path):
+    model, laws = networks.model(tmp_path, family=family), eager(tmp_path)
+    predictor, tokens = model.as_predictor(words, prefix=prefix, separator=separator), [0, 1, 1]
+    rows = predictor.next_log_probs([tokens, tokens[:1]])
+    for place in range(4):
+        before = prefix + "".join(words[x] + separator for x in tokens[:place])
+        texts = [ids_read(model, before + word, ".")[:-1] for word in words]
+        expected = np.array([taken(laws, ids)[-1] for ids in texts])
+        near(rows[0, place], expected - logsumexp(expected))
+    near(rows[1, 3], rows[0, 1])
+
+
+def test_separators_take_room_and_a_pretrained_model_can_be_asked_what_it_believes(tmp_path):
+    model = networks.model(tmp_path, max_position_embeddings=32)
+    predictor = model.as_predictor(["a", "b"], separator=", ")
+    assert predictor.max_length == 15
+    with pytest.raises(TypeError, match="separator"):
+        model.as_predictor(["a", "b"], separator=None)
+    coins, tokens = lt.zoo.markov_pool(2, 2), np.tri(4, 15, dtype=int)
+    outside = predictor.outside(tokens)
+    near(lt.coherence(predictor, tokens)["outside"], outside[:, :15].mean(axis=0))
+    near(lt.fit(coins, tokens, to=predictor, free="prior").outside, outside.mean())
+    best = lt.elicit(predictor, coins, 0, 3)
+    near(best.outside, predictor.outside(best.tokens)[-1])
+    assert best.exhaustive
+    assert not lt.elicit(predictor, coins, 0, 10, beam=2).exhaustive
+
+
 def test_a_predictor_serves_the_evaluations(tmp_path):
     model = networks.model(tmp_path, max_position_embeddings=32)
     language = lt.Language(lt.Delimited(lt.zoo.markov_pool(3, 2).tasks, every=2))

@@ -25,7 +25,7 @@ from lmtheory._cli.report.environment import code_digest, environment
 from lmtheory._cli.report.page import Page, write_report
 from lmtheory.experiments._report import Result, Section
 
-from . import compiler
+from . import compiler, networks
 from .families import exhaustive
 from .test_cli import HOSTILE, invoke
 from .test_theory_search import check_verdicts
@@ -144,19 +144,20 @@ def test_a_kept_result_serves_only_the_same_versions_and_a_failure_loses_no_othe
 
 
 @pytest.mark.parametrize("full", [False, True])
-def test_only_a_full_report_runs_every_section(full, tmp_path, monkeypatch):
+def test_only_a_full_report_runs_every_section_that_needs_no_network(full, tmp_path, monkeypatch):
     def stop(function, grid, folder):
         raise ValueError(" ".join(x["name"] for x in grid))
 
     monkeypatch.setattr(command, "Sweep", stop)
     names = invoke("report", "--out", tmp_path, *["--full"] * full).stderr.split()[1:]
     assert "three_prompts" in names
-    assert ("parity_learning" in names) == (set(names) == set(plan.EXPERIMENTS)) == full
+    offline = set(plan.EXPERIMENTS) - {"coin_prior", "coin_coherence"}
+    assert ("parity_learning" in names) == (set(names) == offline) == full
 
 
 def test_every_model_has_several_seeds_at_full_sizes():
     trains = [x for x, y in plan.FULL.items() if {"steps", "snapshots"} & set(y)]
-    assert len(trains) == 16
+    assert len(trains) == 17
     for name in trains:
         one, other = (plan.settings(name, seed, True) for seed in (0, 1))
         assert len(one) * one[0].get("runs", one[0].get("repeats", 1)) >= 3, name
@@ -171,7 +172,7 @@ def test_every_model_has_several_seeds_at_full_sizes():
         "diversity,beliefs",
         exhaustive("trained,composed,regression,information"),
         exhaustive("headline,parity,locality"),
-        exhaustive("factors,hierarchy,transience"),
+        exhaustive("factors,hierarchy,transience,suppression"),
     ],
 )
 def test_a_full_report_has_the_range_of_its_seeds(sections, tmp_path, monkeypatch):
@@ -237,6 +238,7 @@ SMALL = {
     "order_and_switch": {"num": 32, "steps": 2},
     "induction_circuit": {"num": 32, "steps": 2},
     "strategy_phases": {"pools": [2], "snapshots": [0, 2], "num": 32},
+    "suppressed_task": {"steps": 2, "tuning": [2], "length": 8, "num": 32},
     "regression_diversity": {"pools": [2], "steps": 2, "num": 32},
     "copying_deviations": {"lengths": [256, 262_144], "num": 32},
     "english_deviations": {"lengths": [256, 262_144], "num": 32},
@@ -252,12 +254,12 @@ SMALL = {
 @pytest.mark.parametrize("sizes", ["small", exhaustive("default")])
 def test_the_whole_report(sizes, tmp_path, monkeypatch):
     whole = tmp_path / "new" / "report"
-    sections = list(plan.SECTIONS) if sizes == "small" else plan.BY_DEFAULT
+    sections = plan.OFFLINE if sizes == "small" else plan.BY_DEFAULT
     assert sections[0] == "headline"
     if sizes == "small":
         monkeypatch.setattr(plan, "QUICK", SMALL)
         jax.config.update("jax_enable_x64", True)
-        result = invoke("report", "--out", whole, "--jobs", 1, "--only", ",".join(plan.SECTIONS))
+        result = invoke("report", "--out", whole, "--jobs", 1, "--only", ",".join(sections))
         assert result.exit_code == 0, result.stderr
     else:
         subprocess.run([*REPORT, "--out", whole], check=True, capture_output=True)
@@ -284,6 +286,20 @@ def test_the_whole_report(sizes, tmp_path, monkeypatch):
     record = json.loads((whole / "run.json").read_text())
     assert record["versions"]["jax"] == metadata.version("jax")
     assert set(record["experiments"]) == {x for name in sections for x in plan.SECTIONS[name]}
+
+
+@pytest.mark.slow
+@networks.needs_torch
+def test_the_coin_section_runs_where_the_extra_is_installed(tmp_path, monkeypatch):
+    sizes = {"model": str(networks.save(tmp_path / "model")), "sides": ["a", "b"], "num": 16}
+    monkeypatch.setattr(plan, "QUICK", dict.fromkeys(plan.SECTIONS["coin"], sizes))
+    result = invoke("report", "--out", tmp_path / "out", "--only", "coin", "--jobs", 1)
+    assert result.exit_code == 0, result.stderr
+    with (tmp_path / "out" / "coin_prior.csv").open() as file:
+        assert sum(float(row["prior"]) for row in csv.DictReader(file)) == pytest.approx(1)
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    result = invoke("report", "--out", tmp_path / "other", "--only", "coin", "--jobs", 1)
+    assert (result.exit_code, "the extra 'pretrained'" in result.stderr) == (1, True)
 
 
 @pytest.mark.slow

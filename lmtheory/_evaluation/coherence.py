@@ -126,8 +126,6 @@ def _places(
     if positions is None:
         return np.arange(min(longest, most) + 1)
     places = np.unique(counts(positions, "positions"))
-    if not len(places):
-        raise ValueError("positions is empty. Leave it out to test every prefix.")
     if places[-1] > min(longest, most):
         cause = "the texts go no further" if longest <= most else "two more tokens must fit"
         raise ValueError(

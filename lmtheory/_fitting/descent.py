@@ -15,6 +15,7 @@ _WINDOW = 10
 _PLAIN_STEPS = 100
 """EM leaps only after these, when it has as a rule settled on the maximum that it will climb."""
 _FIRST_REACH = 2.0
+_FLOORS = np.log(10) * np.arange(-2, -21, -2)
 _LOWEST = -40.0
 """Where L-BFGS takes up the log of an entry that EM has left at 0."""
 
@@ -50,9 +51,12 @@ class Descent:
         self.method: Literal["em", "gradient"] = "em"
         loss, penalised, slopes = self._at(start)
         self._accept(start, loss, penalised)
-        if math.isfinite(penalised) and not (by_counts and self._by_counts(slopes)):
-            self.method = "gradient"
-            self._by_gradient()
+        while math.isfinite(penalised) and self._goes_on:
+            if not (by_counts := by_counts and self._by_counts(slopes)):
+                self.method = "gradient"
+                self._by_gradient()
+            if self.converged and len(self.losses) <= max_steps:
+                slopes = self._revive()
 
     def _at(self, vector: Vector) -> tuple[float, float, Vector]:
         loss, slopes = self._objective.with_gradient(vector)
@@ -73,6 +77,25 @@ class Descent:
     def _rounding(self) -> float:
         return 16 * self._eps * max(abs(self.penalised[-1]), 1.0)
 
+    def _revive(self) -> Vector:
+        """Lift the tiny entries that are growing, and go on if that gains. It gives the slopes.
+
+        Both methods move an entry by factors. So one of 1e-20 that should be 0.01 gains nothing
+        for many steps, which looks like the end.
+        """
+        own, slopes = self._own, self._at(self.vector)[2]
+        growing = own.tied & (slopes < own.probs(self.vector) * own.totals(slopes))
+        for floor in _FLOORS:
+            if not (lifted := growing & (self.vector < floor - 2)).any():
+                break
+            vector = own.normalised(np.where(lifted, floor, self.vector))
+            loss, penalised, after = self._at(vector)
+            if penalised < self.penalised[-1] - self._tolerance - self._rounding:
+                self._accept(vector, loss, penalised)
+                self.converged = False
+                return after
+        return slopes
+
     def _by_counts(self, slopes: Vector) -> bool:
         """EM, and whether it served.
 
@@ -80,7 +103,7 @@ class Descent:
         their expected counts, and a step cannot lower it. Elsewhere a count comes out negative,
         such as where a family divides by a sum of its entries.
         """
-        path, reach = [], _FIRST_REACH
+        path, reach, first = [], _FIRST_REACH, len(self.losses) - 1
         while self._goes_on:
             if not self._own.tied.all() or not (slopes <= 2**10 * self._eps).all():
                 return False
@@ -93,7 +116,7 @@ class Descent:
                 return False
             if penalised <= self.penalised[-1]:
                 self._accept(vector, loss, penalised)
-            self.converged = self.vector is not vector or self._has_little_to_gain()
+            self.converged = self.vector is not vector or self._has_little_to_gain(first)
             path = [*path, vector] if len(self.losses) > _PLAIN_STEPS else []
             if len(path) == 3 and self._goes_on:
                 vector, length = self._leap(path, reach)
@@ -116,12 +139,12 @@ class Descent:
         change = (first + 2 * length * step + length**2 * bend - third).clip(-2, 2)
         return self._own.normalised(path[2] + change), length
 
-    def _has_little_to_gain(self) -> bool:
+    def _has_little_to_gain(self, first: int) -> bool:
         """EM's gains shrink by a steady factor near a maximum, so their sum can be foreseen.
 
         The last gain alone would stop a slow run far too early, and any run on a plateau.
         """
-        gains = -np.diff(self.penalised[-4:])
+        gains = -np.diff(self.penalised[max(first, len(self.losses) - 4) :])
         if gains[-1] <= self._rounding:
             return True
         if len(self.losses) > _PLAIN_STEPS:  # Leaps have no steady factor.
@@ -153,17 +176,9 @@ class Descent:
         # A line search fails where rounding hides every gain. It also fails after a poor guess at
         # the curvature, so the search begins afresh for as long as that gains anything.
         while self._goes_on:
-            before, start = (
-                self.penalised[-1],
-                np.where(self.vector == -np.inf, _LOWEST, self.vector),
-            )
-            options = {
-                "ftol": self._eps,
-                "gtol": 0.0,
-                "maxiter": 2**30,
-                "maxfun": 2**30,
-                "maxcor": 20,
-            }
+            before = self.penalised[-1]
+            start = np.where(self.vector == -np.inf, _LOWEST, self.vector)
+            options = {"ftol": self._eps, "gtol": 0, "maxcor": 20, "maxiter": 1e9, "maxfun": 1e9}
             optimize.minimize(
                 function, start, jac=True, method="L-BFGS-B", callback=after_step, options=options
             )

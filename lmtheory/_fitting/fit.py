@@ -43,12 +43,12 @@ class Fit:
     `held_out`. With pseudo-counts, it is the column `penalised` that never rises."""
     predictor: Language = field(repr=False)
     """What has this loss. It is `language`, unless a temperature or forgetting was fitted."""
-    values: dict[str, np.ndarray] = field(repr=False)
+    values: dict[str, Any] = field(repr=False)
     """Each free parameter, by its name."""
-    low: dict[str, np.ndarray] = field(repr=False)
+    low: dict[str, Any] = field(repr=False)
     """With `high`, a 95% interval for each of the `values`. They are NaN in a fit to text, with
     fewer than 16 texts, and with more than 256 free numbers."""
-    high: dict[str, np.ndarray] = field(repr=False)
+    high: dict[str, Any] = field(repr=False)
     loss: float
     """The negative log-likelihood of the text, or in a fit to a model, the KL."""
     kl: float | None
@@ -141,7 +141,10 @@ def fit(
     problem.check_laws(ids)
     steps = settings["max_steps"] * (restarts + 1)
     with with_x64(problem.in_float64), progress_display(steps, "Step", progress) as show:
-        objective, log = partial(Objective, problem.subject(), own), _Log(show, _entropy(aims))
+        objective, log = (
+            partial(Objective, problem.subject(), own),
+            _Log(show, steps, _entropy(aims)),
+        )
         main, test = objective(ids, wanted), apart and objective(*apart[:2])
         settings["by_counts"] = wanted is None
 
@@ -225,18 +228,18 @@ def _entropy(aims: list[targets.Aim]) -> float:
 class _Log:
     """The progress of all the starts. A quick fit has no news, and so prints no line."""
 
-    def __init__(self, show: Show, entropy: float) -> None:
+    def __init__(self, show: Show, most: int, entropy: float) -> None:
         self._show, self._entropy, self._began = show, entropy, time.monotonic()
-        self._steps, self._news, self._due = -1, "", 5.0
+        self._steps, self._most, self._news, self._due = -1, most, "", 5.0
 
     def step(self, loss: float) -> None:
         self._steps += 1
-        self.aside(f"loss {loss - self._entropy:.6g}")
+        self.aside(f"loss {max(loss - self._entropy, 0):.6g}")
 
     def aside(self, news: str, *_: Any) -> None:
         if (spent := time.monotonic() - self._began) > self._due:
             self._news, self._due = news, 1.3 * spent
-        self._show(self._steps, self._news)
+        self._show(min(self._steps, self._most), self._news)
 
 
 def _doubts(

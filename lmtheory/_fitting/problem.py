@@ -45,8 +45,9 @@ class Problem:
         # If a family has a prior or a temperature of its own, that is the one that is meant.
         every = tables_of(self._subject)
         inner = {x.name.rpartition(".")[2] for x in every if "." in x.name}
-        hidden = inner & {*_TEMPERING, *["prior"] * (own.num_tasks == 1)}
-        picked = chosen([x for x in every if x.name not in hidden], free, _TEMPERING)
+        others = *_TEMPERING, *["prior"] * (own.num_tasks == 1)
+        hidden = inner & {*others}
+        picked = chosen([x for x in every if x.name not in hidden], free, others)
         named = {x.name for x in picked} & {*_TEMPERING} - hidden
         self.is_tempered = bool(named)
         first = log_coin(np.array(_FIRST_FORGETTING)) if "forgetting" in named else none

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool
+from jaxtyping import Bool, Float
 
+from .._numerics.logspace import float_dtype
 from .._statistics import simplex
 from .._statistics.intervals import FEWEST
 from .objective import Objective
@@ -22,6 +23,9 @@ _SPAN = 50.0
 """A number that is in no row may go this far below its estimate, which for a log is for ever."""
 _PUSH, _LOOSE = 1e-5, 0.01
 """An entry is unsettled if a slope of so many nats a text moves it by so much."""
+_FLAT = 1e-3
+"""A curvature this small is lost in the differences, so the information stands for it."""
+_RATIOS = 0.1, 10.0
 
 
 class Intervals(NamedTuple):
@@ -49,7 +53,8 @@ def intervals(objective: Objective, best: Vector, texts: int, seeds: Sequence[Ve
     unit = 1 / np.sqrt(np.maximum(np.diag(near.curvatures.sum(axis=0)), 1.0))
     near = simplex.Local(near.slopes * unit, near.curvatures * np.outer(unit, unit))
     sums = (own.rows[None] == np.arange(own.rows.max() + 1)[:, None]) * unit
-    model = simplex.Quadratic(point / unit, near, sums)
+    true = _curvature(objective, best, unit) * objective.size / texts
+    model = simplex.Quadratic(point / unit, _bent(near, true, sums), sums)
 
     pushes = (
         sign * _PUSH * unit * (np.arange(len(own)) == i)
@@ -80,8 +85,42 @@ def _moved(own: Parameters, best: Vector, change: Vector) -> Vector:
         return np.where(own.tied, np.log((own.probs(best) + change).clip(0, 1)), best + change)
 
 
+def _curvature(objective: Objective, best: Vector, unit: Vector) -> Float[np.ndarray, "free free"]:
+    """That of the whole loss, from differences of its slope, which every family can give."""
+    own, size = objective.parameters, float(np.finfo(float_dtype()).eps) ** (1 / 3)
+
+    def slope(change: Vector) -> Vector:
+        with np.errstate(divide="ignore"):
+            moved = np.where(own.tied, np.log(own.probs(best) + change), best + change)
+        moved = own.normalised(moved)
+        slopes, probs = objective.with_gradient(moved)[1], np.where(own.tied, own.probs(moved), 1)
+        return unit * (slopes / probs - own.totals(slopes)) / (1 + own.totals(change))
+
+    here = slope(0 * unit)
+    found = np.array([slope(size * step) - here for step in np.diag(unit)]) / size
+    return (found + found.T) / 2
+
+
+def _bent(near: simplex.Local, true: np.ndarray, sums: np.ndarray) -> simplex.Local:
+    """Each text's information, stretched so that they add up to the true curvature.
+
+    The two agree only if the language explains the model. Where it does not, intervals from the
+    information alone covered as little as 80%.
+    """
+    from scipy import linalg
+
+    moves = linalg.null_space(sums / sums.max(axis=1, keepdims=True))
+    fisher, true = (moves.T @ x @ moves for x in (near.curvatures.sum(axis=0), true))
+    ridge = _FLAT * np.eye(len(true))
+    ratios, axes = linalg.eigh(true + ridge, fisher + ridge)
+    # Along a move that a weight of 0 forbids, the true curvature may even be negative.
+    stretch = axes * (np.sqrt(ratios.clip(*_RATIOS)) - 1) @ linalg.inv(axes)
+    stretch = np.eye(len(moves)) + moves @ stretch @ moves.T
+    return near._replace(curvatures=stretch.T @ near.curvatures @ stretch)
+
+
 def _local(objective: Objective, best: Vector, texts: int, scale: Vector) -> simplex.Local:
-    """The slope of the loss for a text, and Fisher's information in place of its curvature."""
+    """The slope of the loss for a text, and Fisher's information about the free numbers."""
     groups, size = min(texts, _GROUPS), len(best)
     slopes, curvatures = np.zeros((groups, size)), np.zeros((groups, size, size))
     for rows, targets, laws, changes in objective.changes(best):

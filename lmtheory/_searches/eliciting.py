@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from .._arguments.digits import restored
-from .._arguments.limits import WORKING_ELEMENTS, count, require
+from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import is_traced
 from .._execution.progress import progress_display
@@ -41,7 +41,9 @@ Prompts = Int[np.ndarray, "prompt time"]
 _LIMIT, _PRETRAINED_LIMIT = 2**16, 2**9
 _LEVELS = 32
 """The search that merges may visit this many times `limit` states, over all its lengths."""
-_MOST_TOKENS = 2**12
+_MOST_TOKENS = 2**10
+_MOST_READ = 2**29
+_POLISHED = 4
 
 
 class Elicited(NamedTuple):
@@ -73,9 +75,9 @@ def elicit(
 
     It minimises KL(the task's own law || the predictor's) for what follows the prompt, over the
     prompts of that length that the task can write. It tries them all if it can, and otherwise
-    makes a beam search. If the predictor is a `Language`, prompts that leave it in the same state
-    count as one, so that long ones can be tried too. Of prompts that tie, it gives the one that the
-    task is most likely to write.
+    makes a beam search, whose best it improves a token at a time. If the predictor is a `Language`,
+    prompts that leave it in the same state count as one, so that long ones can all be tried too. Of
+    prompts that tie, it gives the one that the task is most likely to write.
 
     Args:
         predictor: A model, a `Language` or any other predictor.
@@ -126,7 +128,7 @@ def elicit(
         prompts = _every_prompt(judge, length, limit)
     exhaustive = prompts is not None
     if prompts is None:
-        prompts = _beam_search(judge, length, beam, progress)
+        prompts = _polished(judge, _beam_search(judge, length, beam, progress), beam)
     kl = judge.kl(prompts)
     if np.isnan(kl).all():
         found = "There is no" if exhaustive else "The beam search found no"
@@ -278,7 +280,11 @@ def _beam_search(judge: _Judge, length: int, beam: int, progress: bool) -> Promp
     The KL after a short prompt is a poor guide where the next token tells nothing of the task. So
     the beam is shared with the best evidence for the task, and with its most typical texts.
     """
-    prompts = np.zeros((1, 0), np.int32)
+    prompts, size = np.zeros((1, 0), np.int32), judge.language.vocab_size
+    # Each length tries every token after every prompt, and so does each round of `_polished`.
+    shape = max(beam, 32), size**judge.response, length, length // 2
+    remedy = "Ask for a shorter prompt or response, or a narrower beam."
+    check_size(shape, "The texts that the beam search reads", remedy, _MOST_READ)
     with progress_display(length, "Token", progress) as show:
         for place in range(length):
             if len(prompts) > beam:
@@ -287,6 +293,30 @@ def _beam_search(judge: _Judge, length: int, beam: int, progress: bool) -> Promp
                 prompts = prompts[_kept(np.array(guides), beam)]
             prompts = _extended(prompts, judge.allowed(prompts))
             show(place + 1, "")
+    return prompts
+
+
+def _polished(judge: _Judge, prompts: Prompts, beam: int) -> Prompts:
+    """The best few, after changes of one token for as long as those help.
+
+    The beam fixed the early tokens before it could see what they do at the end.
+    """
+    length, size = prompts.shape[1], judge.language.vocab_size
+    places, tokens = np.divmod(np.arange(length * size), size)
+    kl, tried = judge.kl(prompts), set()
+    for _ in range(max(beam // 4, 1)):  # So that it costs less than the beam did.
+        order = np.argsort(kl, kind="stable")[:beam]
+        prompts, kl = prompts[order], kl[order]
+        fresh = next((x for x in prompts[:_POLISHED] if x.tobytes() not in tried), None)
+        if fresh is None or not length or kl[0] < float(np.finfo(float_dtype()).eps):
+            break
+        tried.add(fresh.tobytes())
+        near = np.where(places[:, None] == np.arange(length), tokens[:, None], fresh)
+        near = near[(tokens != fresh[places]) & _goes_on(judge.language)[tokens]].astype(np.int32)
+        known = {x.tobytes() for x in prompts}
+        near = near[np.array([x.tobytes() not in known for x in near], bool)]
+        near = near[np.asarray(judge.own.log_prob(near)) > -np.inf]
+        prompts, kl = np.concatenate([prompts, near]), np.append(kl, judge.kl(near))
     return prompts
 
 

@@ -18,6 +18,9 @@ from ._hierarchy import hierarchy_levels as hierarchy_levels
 from ._composed import order_and_switch as order_and_switch
 from ._circuit import induction_circuit as induction_circuit
 from ._phases import strategy_phases as strategy_phases
+from ._suppression import suppressed_task as suppressed_task
+from ._coin import coin_prior as coin_prior
+from ._coin import coin_coherence as coin_coherence
 from ._regression import regression_diversity as regression_diversity
 from ._transience import context_or_weights as context_or_weights
 from ._markov import copying_deviations as copying_deviations

@@ -2,8 +2,9 @@
 
 Such a file has, in this order, the runs with their helpers, a `@figure` for each, a list called
 `EXPERIMENTS`, and a function `section` that takes their results. With `BY_DEFAULT = False` the
-section is left to `--full` and `--only`. The report keeps its results
-across edits from the first `@figure` on, so a run must use nothing that stands there.
+section is left to `--full` and `--only`, and with `DOWNLOADS = True` as well to `--only` alone. The
+report keeps its results across edits from the first `@figure` on, so a run must use nothing that
+stands there.
 """
 
 import functools

@@ -10,6 +10,8 @@ from .._drawing.simplex import simplex
 from .._drawing.trajectory import trajectory
 from ..experiments._beliefs import draw as belief_probe
 from ..experiments._circuit import draw as induction_circuit
+from ..experiments._coin import draw_coherence as coin_coherence
+from ..experiments._coin import draw_prior as coin_prior
 from ..experiments._composed import draw as order_and_switch
 from ..experiments._counterexample import draw as printed_bound_failures
 from ..experiments._diversity import draw as task_diversity
@@ -30,6 +32,7 @@ from ..experiments._regression import draw as regression_diversity
 from ..experiments._separation import draw_paths as separated_paths
 from ..experiments._separation import draw_shells as hamming_shells
 from ..experiments._steps import draw as arithmetic_accuracy
+from ..experiments._suppression import draw as suppressed_task
 from ..experiments._theorems import draw as bounds_by_prompt
 from ..experiments._trained import draw_chain as trained_chain_of_thought
 from ..experiments._trained import draw_few_shot as trained_few_shot
@@ -40,6 +43,8 @@ __all__ = [
     "attention",
     "belief_probe",
     "bounds_by_prompt",
+    "coin_coherence",
+    "coin_prior",
     "context_or_weights",
     "copying_deviations",
     "curves",
@@ -63,6 +68,7 @@ __all__ = [
     "simplex",
     "steps_and_answers",
     "strategy_phases",
+    "suppressed_task",
     "task_diversity",
     "three_prompts",
     "trained_chain_of_thought",

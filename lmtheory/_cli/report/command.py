@@ -27,7 +27,7 @@ _MOST_WORKERS = 4
 def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None) -> None:
     for name in names:
         find(name, list(plan.SECTIONS), "section")
-    wanted = names or (plan.SECTIONS if full else plan.BY_DEFAULT)
+    wanted = names or (plan.OFFLINE if full else plan.BY_DEFAULT)
     chosen = {name: x for name, x in plan.SECTIONS.items() if name in wanted}
     needed = _in_order([name for each in chosen.values() for name in each])
     grid = [{"name": x, "arguments": y} for x in needed for y in plan.settings(x, seed, full)]

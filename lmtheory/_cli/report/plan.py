@@ -14,6 +14,7 @@ EXPERIMENTS: dict[str, Experiment] = {
     x.run.__name__: x for file in _FILES.values() for x in file.EXPERIMENTS
 }
 BY_DEFAULT = [name for name, file in _FILES.items() if getattr(file, "BY_DEFAULT", True)]
+OFFLINE = [name for name, file in _FILES.items() if not getattr(file, "DOWNLOADS", False)]
 QUICK = {name: x.quick for name, x in EXPERIMENTS.items()}
 FULL = {name: x.full for name, x in EXPERIMENTS.items()}
 FULL_SEEDS = 3
