@@ -270,6 +270,13 @@ def test_the_budget_and_the_order_of_the_texts_change_nothing():
     assert not fits[0].converged
 
 
+@pytest.mark.slow
+def test_a_fit_that_is_stuck_at_a_kink_says_so():
+    start = lt.Language(draw("signed")[0].tasks())
+    with pytest.warns(UserWarning, match="no step lowers it"):
+        assert not lt.fit(start, start.sample(KEY, 32, 24).tokens).converged
+
+
 class Unscaled(Urn):
     def next_log_probs(self, state):
         return jnp.log(self.balls)

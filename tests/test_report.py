@@ -289,7 +289,7 @@ def test_the_whole_report(sizes, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@networks.needs_torch
+@networks.needs_torch[1]
 def test_the_coin_section_runs_where_the_extra_is_installed(tmp_path, monkeypatch):
     sizes = {"model": str(networks.save(tmp_path / "model")), "sides": ["a", "b"], "num": 16}
     monkeypatch.setattr(plan, "QUICK", dict.fromkeys(plan.SECTIONS["coin"], sizes))

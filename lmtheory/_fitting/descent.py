@@ -16,6 +16,7 @@ _PLAIN_STEPS = 100
 """EM leaps only after these, when it has as a rule settled on the maximum that it will climb."""
 _FIRST_REACH = 2.0
 _FLOORS = np.log(10) * np.arange(-2, -21, -2)
+_STEEP = 1e-3
 _LOWEST = -40.0
 """Where L-BFGS takes up the log of an entry that EM has left at 0."""
 
@@ -28,6 +29,7 @@ class Descent:
         vector: The best point.
         losses: The loss at the start and after each step.
         penalised: The same with the cost of the pseudo-counts. This is what never rises.
+        is_stuck: Whether no step gains although the loss has a slope, as at a kink.
     """
 
     def __init__(
@@ -45,7 +47,7 @@ class Descent:
         self._prior = pseudo_count / objective.size * self._own.tied
         self._tolerance, self._max_steps = tolerance, max_steps
         self._eps = float(np.finfo(float_dtype()).eps)
-        self.vector, self.converged = start, False
+        self.vector, self.converged, self.is_stuck = start, False, False
         self.losses: list[float] = []
         self.penalised: list[float] = []
         self.method: Literal["em", "gradient"] = "em"
@@ -71,7 +73,7 @@ class Descent:
 
     @property
     def _goes_on(self) -> bool:
-        return not self.converged and len(self.losses) <= self._max_steps
+        return not (self.converged or self.is_stuck) and len(self.losses) <= self._max_steps
 
     @property
     def _rounding(self) -> float:
@@ -182,4 +184,7 @@ class Descent:
             optimize.minimize(
                 function, start, jac=True, method="L-BFGS-B", callback=after_step, options=options
             )
-            self.converged |= self._goes_on and before - self.penalised[-1] <= self._rounding
+            if self._goes_on and before - self.penalised[-1] <= self._rounding:
+                slope = np.abs(function(start)[1]).max()
+                self.is_stuck = slope > max(_STEEP, 30 * math.sqrt(self._rounding))
+                self.converged = not self.is_stuck

@@ -202,7 +202,7 @@ def fit(
         method=best.method,
         start_losses=tuple(max(x.losses[-1] - _entropy(aims), 0.0) for x, _ in runs),
     )
-    for doubt in _doubts(result, problem, found.unsettled, aims):
+    for doubt in _doubts(result, problem, found.unsettled, aims, best.is_stuck):
         warnings.warn(doubt, stacklevel=2)
     return result
 
@@ -243,11 +243,16 @@ class _Log:
 
 
 def _doubts(
-    result: Fit, problem: Problem, unsettled: np.ndarray, aims: list[targets.Aim]
+    result: Fit, problem: Problem, unsettled: np.ndarray, aims: list[targets.Aim], is_stuck: bool
 ) -> list[str]:
     """What the user must hear before trusting the result."""
     found, losses = [], result.history.get("penalised", result.history["loss"])
-    if not result.converged:
+    if is_stuck:
+        found.append(
+            "The fit has not converged: the loss still has a slope, but no step lowers it. So it "
+            "has a kink or a jump here, as where signed terms cancel. Try restarts, or free less."
+        )
+    elif not result.converged:
         found.append(
             f"The fit has not converged in {len(losses) - 1:,} steps: the last one still gained "
             f"{-np.diff(losses[-2:]).sum():.2g} nats a token. Raise max_steps or tolerance, or fit "

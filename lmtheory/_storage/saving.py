@@ -6,12 +6,14 @@ goes through the constructors, so a file is checked like any other input.
 """
 
 import abc
+import dataclasses
 import functools
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias, TypeVar, runtime_checkable
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -219,13 +221,26 @@ def _read(thing: Any, attributes: Mapping[str, str]) -> dict[str, Any]:
 
 def _require_same(thing: Any, again: Any) -> None:
     """Refuse to write a file from which the constructor would make something else."""
-    (old, structure), (new, rebuilt) = map(jax.tree.flatten, (thing, again))
+    (old, structure), (new, rebuilt) = (jax.tree.flatten(_by_field(x)) for x in (thing, again))
     same = (x is y or np.array_equal(x, y) for x, y in zip(old, new, strict=True))
     if structure != rebuilt or not all(same):
         raise ValueError(
             f"A {type(thing).__name__} made from what saved_as lists would differ from this one. "
             "List every field, or give the class a from_saved that takes them as they are."
         )
+
+
+def _by_field(tree: Any) -> Any:
+    """Equinox's own structure also tells whether a module has ever been flattened."""
+
+    def one(node: Any) -> Any:
+        if not isinstance(node, eqx.Module):
+            return node
+        return type(node), _by_field(
+            [getattr(node, x.name, None) for x in dataclasses.fields(node)]
+        )
+
+    return jax.tree.map(one, tree, is_leaf=lambda node: isinstance(node, eqx.Module))
 
 
 def _tuples(value: Any) -> Any:

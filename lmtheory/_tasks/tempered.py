@@ -66,7 +66,7 @@ class TemperedTasks(AbstractBuiltInTasks):
         ```python
         coin = lt.DirichletTasks(2, order=0, alpha=1.0)
         language = lt.Language(lt.TemperedTasks(coin, forgetting=0.5))
-        print(f"{np.exp(language.next_log_probs([0] * 100)[-1, 0]):.2f}")
+        print(f"{jax.numpy.exp(language.next_log_probs([0] * 100)[-1, 0]):.2f}")
         # 0.75
         ```
     """
