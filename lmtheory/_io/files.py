@@ -8,6 +8,7 @@ from .. import classification, extend, markov, nn, paths, regression, zoo  # noq
 from .._arguments.limits import PrecisionError
 from .._predictors import counts  # noqa: F401
 from .._storage import container, saving
+from .._tasks import tempered  # noqa: F401
 from . import handwritten
 
 

@@ -50,8 +50,8 @@ def suppressed_task(
     model = base = trained(dice, length, steps, keys[2])
     for more in 0, *lengths:
         if more:
-            options = DEFAULTS | {"learning_rate": 0.002}
-            model = nn.train(base, others, steps=more, key=keys[3], **options).model
+            run = nn.train(base, others, steps=more, key=keys[3], learning_rate=0.002, **DEFAULTS)
+            model = run.model
         # A small weight shows only late in a text, so the fit has to go on for small gains.
         found = fit(dice, texts, to=model, free="prior", tolerance=1e-8, progress=False)
         table = kl_curves(dice, {_MODEL: model, _READER: found.language}, shown, task=0)
