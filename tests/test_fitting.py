@@ -168,6 +168,24 @@ def test_a_weight_that_starts_near_zero_is_not_left_there(weight):
 
 
 @pytest.mark.slow
+def test_restarts_move_an_alpha_far_enough_to_find_its_task():
+    source, start = (lt.Language(lt.DirichletTasks(8, [0, 1, 2], [1, 0.25, x])) for x in (0.02, 10))
+    tokens = source.sample(KEY, 32, 200)
+    best, fit = lt.fit(source, tokens).loss, lt.fit(start, tokens, restarts=16)
+    assert fit.loss < best + 1e-4 < fit.start_losses[0]
+
+
+def test_an_ngrams_tables_have_the_shapes_that_built_it():
+    for order, names in (1, ["initial"]), (2, ["initial_1", "initial_2"]):
+        start = lt.Language(lt.NGramTasks(np.full([1, 2] + [2] * order, 0.5)), eos=1)
+        with pytest.warns(UserWarning, match="No text has the end token"):
+            fit = lt.fit(start, [0, 0, 0], pseudo_count=1.0)
+        assert list(fit.values) == [*names, "transitions"]
+        assert_close(fit.values[names[0]], [[2 / 3, 1 / 3]])
+        assert_close(fit.values["transitions"], fit.language.tasks.transitions)
+
+
+@pytest.mark.slow
 def test_only_the_tokens_that_count_are_fitted():
     start = lt.Language(lt.NGramTasks([[0.5, 0.5]], order=0))
     fit = lt.fit(start, [[0, 1], [0, 1], [0, 1], [0, 0]], where=lambda x: x * 0 + [0, 1] == 1)
@@ -292,6 +310,8 @@ def test_bad_input_is_named():
         (lambda: lt.fit(coins(), [0], free=[]), "nothing to fit"),
         (lambda: lt.fit(lt.zoo.mess3(), [0], free="prior"), "single task"),
         (lambda: lt.fit(coins(), [[], []]), "no text"),
+        (lambda: lt.fit(coins(), [0], held_out="heads"), "(?s)vocabulary=.*in held_out"),
+        (lambda: lt.fit(coins(), [0], to=[[coins()]]), "one model"),
         (lambda: lt.fit(coins(), [0], to=[]), "empty list"),
         (lambda: lt.fit(coins(), [0], to=DICE), "2 tokens"),
         (lambda: lt.fit(coins(), [0], to=broken), "NaN"),

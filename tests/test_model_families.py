@@ -135,6 +135,13 @@ def test_separators_take_room_and_a_pretrained_model_can_be_asked_what_it_believ
     assert predictor.max_length == 15
     with pytest.raises(TypeError, match="separator"):
         model.as_predictor(["a", "b"], separator=None)
+    assert repr(predictor).endswith("a, b,')")
+    with pytest.warns(UserWarning, match="reads two"):
+        spaced = model.as_predictor([" a", " b"], separator=", ")
+    with pytest.raises(ValueError, match="has the id"):
+        lt.kl(lt.Language(lt.NGramTasks([[0.5, 0.5]]), vocabulary=["b", "a"]), spaced, [0])
+    with pytest.raises(TypeError, match="as_predictor"):
+        lt.coherence(model, [0])
     coins, tokens = lt.zoo.markov_pool(2, 2), np.tri(4, 15, dtype=int)
     outside = predictor.outside(tokens)
     near(lt.coherence(predictor, tokens)["outside"], outside[:, :15].mean(axis=0))

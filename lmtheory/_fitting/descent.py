@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, final
+from typing import Any, Literal, NamedTuple, final
 
 import numpy as np
 
@@ -21,6 +21,12 @@ _LOWEST = -40.0
 """Where L-BFGS takes up the log of an entry that EM has left at 0."""
 
 
+class Rules(NamedTuple):
+    pseudo_count: float
+    tolerance: float
+    max_steps: int
+
+
 @final
 class Descent:
     """One run, which is made when this is built.
@@ -36,16 +42,12 @@ class Descent:
         self,
         objective: Objective,
         start: Vector,
-        *,
-        by_counts: bool,
-        pseudo_count: float,
-        tolerance: float,
-        max_steps: int,
-        watch: Callable[[Vector, float], None] = lambda *_: None,
+        rules: Rules,
+        watch: Callable[[Vector, float], None],
     ) -> None:
         self._objective, self._own, self._watch = objective, objective.parameters, watch
-        self._prior = pseudo_count / objective.size * self._own.tied
-        self._tolerance, self._max_steps = tolerance, max_steps
+        self._prior = rules.pseudo_count / objective.size * self._own.tied
+        self._tolerance, self._max_steps = rules.tolerance, rules.max_steps
         self._eps = float(np.finfo(float_dtype()).eps)
         self.vector, self.converged, self.is_stuck = start, False, False
         self.losses: list[float] = []
@@ -53,11 +55,12 @@ class Descent:
         self.method: Literal["em", "gradient"] = "em"
         loss, penalised, slopes = self._at(start)
         self._accept(start, loss, penalised)
+        by_counts = objective.counts
         while math.isfinite(penalised) and self._goes_on:
             if not (by_counts := by_counts and self._by_counts(slopes)):
                 self.method = "gradient"
                 self._by_gradient()
-            if self.converged and len(self.losses) <= max_steps:
+            if self.converged and len(self.losses) <= rules.max_steps:
                 slopes = self._revive()
 
     def _at(self, vector: Vector) -> tuple[float, float, Vector]:

@@ -13,20 +13,18 @@ import numpy as np
 from .._arguments.limits import count, positive, require
 from .._arguments.tables import is_traced
 from .._execution.progress import Show, progress_display
-from .._language.language import Language, require_possible
+from .._language.language import Language
 from .._language.masks import Where
 from .._numerics.logspace import with_x64
 from .._predictors.predictor import Predictor
-from .._reader.errors import no_marking
 from .._text.columns import Columns
 from .._text.names import quote
-from .._text.tokens import longest
 from .._text.vocabulary import Text
-from . import targets, uncertainty
-from .descent import Descent
-from .objective import Objective
+from . import uncertainty
+from .descent import Descent, Rules
 from .parameters import Vector
 from .problem import Problem
+from .targets import Corpus, read_corpus
 
 _MUCH_OUTSIDE = 0.01
 
@@ -52,8 +50,8 @@ class Fit:
     loss: float
     """The negative log-likelihood of the text, or in a fit to a model, the KL."""
     kl: float | None
-    """The mean KL(model || predictor) that is left. If it is large, no such language explains the
-    model. It is None in a fit to text."""
+    """The KL(model || predictor) that is left, on average over the prefixes and the models. If it
+    is large, no such language explains them. It is None in a fit to text."""
     held_out: float | None
     """The same loss on the held-out texts."""
     outside: float | None
@@ -116,113 +114,104 @@ def fit(
     require(language, Language, "language")
     require(progress, bool, "progress")
     restarts, rng = count(restarts, "restarts"), np.random.default_rng(count(seed, "seed"))
-    settings: dict[str, Any] = {
-        "pseudo_count": positive(pseudo_count, "pseudo_count", or_zero=True),
-        "tolerance": positive(tolerance, "tolerance", or_zero=True),
-        "max_steps": count(max_steps, "max_steps", 1),
-    }
+    rules = Rules(
+        positive(pseudo_count, "pseudo_count", or_zero=True),
+        positive(tolerance, "tolerance", or_zero=True),
+        count(max_steps, "max_steps", 1),
+    )
     models = None if to is None else list(to) if isinstance(to, list | tuple) else [to]
     if models == []:
         raise ValueError("to is an empty list. Give a model, or the models of several seeds.")
     if is_traced((language, tokens, models)):
         raise TypeError("A fit takes as many steps as it needs, so call it outside jit.")
     problem = Problem(language, free)
-    own, by_rows = problem.parameters, where is not None or problem.is_tempered
+    by_rows = where is not None or problem.is_tempered
+    read = partial(read_corpus, problem.language, models, where, by_rows)
+    corpus, apart = read(tokens, "tokens"), None if held_out is None else read(held_out, "held_out")
+    problem.check_laws(corpus.tokens)
 
-    def prepared(texts: Text, name: str) -> tuple[np.ndarray, Any, list[targets.Aim]]:
-        ids = _texts(problem.language, texts, name, needs_tokens=models is None)
-        if models is None:
-            return ids, targets.of_text(problem.language, ids, where) if by_rows else None, []
-        aims = targets.of_models(problem.language, models, ids, where)
-        return ids, sum(x.targets for x in aims) / len(aims), aims
-
-    ids, wanted, aims = prepared(tokens, "tokens")
-    apart = None if held_out is None else prepared(held_out, "held_out")
-    problem.check_laws(ids)
-    steps = settings["max_steps"] * (restarts + 1)
+    steps = rules.max_steps * (restarts + 1)
     with with_x64(problem.in_float64), progress_display(steps, "Step", progress) as show:
-        objective, log = (
-            partial(Objective, problem.subject(), own),
-            _Log(show, steps, _entropy(aims)),
-        )
-        main, test = objective(ids, wanted), apart and objective(*apart[:2])
-        settings["by_counts"] = wanted is None
+        log = _Log(show, steps, corpus.entropy)
+        best, history, ends = _best_start(problem, corpus, apart, rules, restarts, rng, log)
+        found, alone = _intervals(problem, corpus, best.vector, rules, log)
 
-        def descend(start: Vector) -> tuple[Descent, list[float]]:
-            tested = []
-
-            def watch(vector: Vector, loss: float) -> None:
-                log.step(loss)
-                tested.extend([test.value(vector) - _entropy(apart[2])] if test and apart else [])
-
-            return Descent(main, start, watch=watch, **settings), tested
-
-        runs = [descend(own.start)]
-        if not math.isfinite(runs[0][0].losses[0]):
-            raise ValueError(
-                "The loss of the start is not finite. Look for NaN in the tasks' laws."
-            )
-        restarts = restarts or int(own.stayed_alike(runs[0][0].vector))
-        runs += [descend(own.drawn(rng)) for _ in range(restarts)]
-        # A start that gains nothing real would only put the tasks or states in another order.
-        ends = np.nan_to_num([x.penalised[-1] for x, _ in runs], nan=np.inf)
-        best, tested = runs[np.argmax(ends <= ends.min() + 2 * settings["tolerance"])]
-
-        unknown = np.full(len(own), np.nan)
-        found, alone = uncertainty.Intervals(unknown, unknown, np.zeros(len(own), bool)), []
-        if aims and len(own) <= uncertainty.MOST_FREE:
-            if len(aims) > 1:
-                each = (objective(ids, x.targets) for x in aims)
-                watch = partial(log.aside, "Fitting each seed alone")
-                alone = [Descent(x, best.vector, watch=watch, **settings) for x in each]
-            local = objective(ids, wanted, kept=2 * len(own) * language.vocab_size)
-            found = uncertainty.intervals(local, best.vector, len(ids), [x.vector for x in alone])
-
-    losses = np.maximum(np.array(best.losses) - _entropy(aims), 0.0)
-    history = {"step": np.arange(len(losses)), "loss": losses}
-    if settings["pseudo_count"]:
-        history["penalised"] = np.array(best.penalised) - _entropy(aims)
-    if tested:
-        history["held_out"] = np.maximum(tested, 0.0)
     fitted, predictor = problem.languages(best.vector)
     result = Fit(
         language=fitted,
         history=history,
         predictor=predictor,
-        values=own.shown(best.vector),
+        values=problem.parameters.shown(best.vector),
         low=problem.ends(found.low),
         high=problem.ends(found.high),
-        loss=float(losses[-1]),
-        kl=float(losses[-1]) if aims else None,
-        held_out=float(history["held_out"][-1]) if tested else None,
-        outside=float(np.mean([1 - (1 - x.outside) * (1 - x.ruled_out) for x in aims]))
-        if aims
-        else None,
+        loss=float(history["loss"][-1]),
+        kl=None if models is None else float(history["loss"][-1]),
+        held_out=None if apart is None else float(history["held_out"][-1]),
+        outside=corpus.outside,
         converged=all(x.converged for x in (best, *alone)),
         method=best.method,
-        start_losses=tuple(max(x.losses[-1] - _entropy(aims), 0.0) for x, _ in runs),
+        start_losses=ends,
     )
-    for doubt in _doubts(result, problem, found.unsettled, aims, best.is_stuck):
+    for doubt in _doubts(result, problem, found.unsettled, corpus, best.is_stuck):
         warnings.warn(doubt, stacklevel=2)
     return result
 
 
-def _texts(language: Language, texts: Text, name: str, needs_tokens: bool) -> np.ndarray:
-    ids = np.asarray(language.encode(texts))
-    flat = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
-    if not len(flat) or (needs_tokens and not longest(flat)):
-        raise ValueError(f"{name} holds no text.")
-    advice = (
-        f"So the start rules out a text of {name}, and a fit cannot mend that, because zeros stay "
-        "zeros. Give that token some probability in the start, or leave the text out."
-    )
-    with no_marking(advice):
-        require_possible(language, np.asarray(language.log_prob(ids)) != -np.inf, ids)
-    return flat
+def _best_start(
+    problem: Problem,
+    corpus: Corpus,
+    apart: Corpus | None,
+    rules: Rules,
+    restarts: int,
+    rng: np.random.Generator,
+    log: "_Log",
+) -> tuple[Descent, Columns, tuple[float, ...]]:
+    """The best run, its history, and the loss that each run ended with."""
+    own, objective = problem.parameters, problem.objective(corpus.tokens, corpus.targets)
+    test = None if apart is None else problem.objective(apart.tokens, apart.targets)
+
+    def descend(start: Vector) -> tuple[Descent, list[float]]:
+        tested = []
+
+        def watch(vector: Vector, loss: float) -> None:
+            log.step(loss)
+            if test is not None:
+                tested.append(test.value(vector))
+
+        return Descent(objective, start, rules, watch), tested
+
+    runs = [descend(own.start)]
+    if not math.isfinite(runs[0][0].losses[0]):
+        raise ValueError("The loss of the start is not finite. Look for NaN in the tasks' laws.")
+    restarts = restarts or int(own.stayed_alike(runs[0][0].vector))
+    runs += [descend(own.drawn(rng)) for _ in range(restarts)]
+    # A start that gains nothing real would only put the tasks or states in another order.
+    ends = np.nan_to_num([x.penalised[-1] for x, _ in runs], nan=np.inf)
+    best, tested = runs[np.argmax(ends <= ends.min() + 2 * rules.tolerance)]
+
+    history = {"step": np.arange(len(best.losses)), "loss": corpus.excess(best.losses)}
+    if rules.pseudo_count:
+        history["penalised"] = corpus.excess(best.penalised)
+    if apart is not None:
+        history["held_out"] = apart.excess(tested)
+    return best, history, tuple(corpus.excess([x.losses[-1] for x, _ in runs]).tolist())
 
 
-def _entropy(aims: list[targets.Aim]) -> float:
-    return sum(x.entropy for x in aims) / max(len(aims), 1)
+def _intervals(
+    problem: Problem, corpus: Corpus, best: Vector, rules: Rules, log: "_Log"
+) -> tuple[uncertainty.Intervals, list[Descent]]:
+    """With the fit to each seed's model alone, if there are several."""
+    size, alone = len(problem.parameters), []
+    if not corpus.aims or size > uncertainty.MOST_FREE:
+        unknown = np.full(size, np.nan)
+        return uncertainty.Intervals(unknown, unknown, np.zeros(size, bool)), alone
+    if len(corpus.aims) > 1:
+        each = (problem.objective(corpus.tokens, x.targets) for x in corpus.aims)
+        watch = partial(log.aside, "Fitting each seed alone")
+        alone = [Descent(x, best, rules, watch) for x in each]
+    kept = 2 * size * problem.language.vocab_size
+    local = problem.objective(corpus.tokens, corpus.targets, kept)
+    return uncertainty.intervals(local, best, len(corpus.tokens), [x.vector for x in alone]), alone
 
 
 class _Log:
@@ -243,7 +232,7 @@ class _Log:
 
 
 def _doubts(
-    result: Fit, problem: Problem, unsettled: np.ndarray, aims: list[targets.Aim], is_stuck: bool
+    result: Fit, problem: Problem, unsettled: np.ndarray, corpus: Corpus, is_stuck: bool
 ) -> list[str]:
     """What the user must hear before trusting the result."""
     found, losses = [], result.history.get("penalised", result.history["loss"])
@@ -258,12 +247,18 @@ def _doubts(
             f"{-np.diff(losses[-2:]).sum():.2g} nats a token. Raise max_steps or tolerance, or fit "
             "again from the result's .language."
         )
+    eos = problem.language.eos
+    if eos is not None and corpus.targets is None and not (corpus.tokens == eos).any():
+        found.append(
+            f"No text has the end token {quote(problem.language.vocabulary[eos])}, so the fit has "
+            "learned that texts go on. If they are whole, end each with that token."
+        )
     if result.held_out == math.inf:
         found.append(
             "The fitted language rules out a held-out text, which has something that the other "
             "texts lack. So the held-out loss is inf. Pass a pseudo_count, such as 0.1."
         )
-    if (share := max((x.ruled_out for x in aims), default=0)) > _MUCH_OUTSIDE:
+    if (share := max((x.ruled_out for x in corpus.aims), default=0)) > _MUCH_OUTSIDE:
         found.append(
             f"The model puts {share:.0%} of its probability on tokens that the language rules out. "
             "The fit is to the rest, scaled up, so its kl leaves that error out."

@@ -89,7 +89,9 @@ class Objective:
         targets: Targets | None,
         kept: int = 0,
     ) -> None:
-        run = subject.execution._replace(counting=targets is None)
+        self.counts = targets is None
+        """Whether the gradient may be the expected counts."""
+        run = subject.execution._replace(counting=self.counts)
         self.parameters, self._subject = parameters, replaced(subject, execution=run)
         self._reads = tuple(
             {x.leaf: x.read for x in parameters.tables}[i] for i in parameters.places

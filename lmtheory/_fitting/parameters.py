@@ -156,8 +156,14 @@ class Parameters:
         return np.exp(np.where(self.tied, vector, -np.inf))
 
     def drawn(self, rng: np.random.Generator) -> Vector:
-        """Another start: each row uniform among all laws, and other numbers near their first."""
-        moved = self.start + rng.normal(0, 0.25, len(self)) * np.maximum(abs(self.start), 0.1)
+        """Another start: each row uniform among all laws, and other numbers near their first.
+
+        A positive number, such as an alpha, may move by a power of ten or two.
+        """
+        logs = {x.leaf for x in self.tables if x.holds_logs}
+        is_log = np.repeat([x in logs for x in self.places], list(map(len, self._cells)))
+        spread = np.where(is_log, 2.0, 0.25 * np.maximum(abs(self.start), 0.1))
+        moved = self.start + spread * rng.normal(size=len(self))
         return self.normalised(np.where(self.tied, np.log(rng.exponential(size=len(self))), moved))
 
     def stayed_alike(self, end: Vector) -> bool:

@@ -23,7 +23,7 @@ from .._reader.widening import allow_float64, widened
 from .._tasks.tempered import TemperedTasks
 from .._text.names import quote
 from .._text.tokens import PAD
-from .objective import Subject, with_leaves
+from .objective import Objective, Subject, Targets, with_leaves
 from .parameters import Parameters, Vector, chosen, tables_of
 
 _TEMPERING = "temperature", "forgetting"
@@ -62,10 +62,11 @@ class Problem:
         self.in_float64 = float_dtype() == np.float64 or allow_float64([own.tasks])
         """Over thousands of steps, the gains are soon below the rounding of float32."""
 
-    def subject(self) -> Subject:
+    def objective(self, tokens: np.ndarray, targets: Targets | None, kept: int = 0) -> Objective:
         """In the precision that is in force."""
         is_wide = float_dtype() == np.float64
-        return widened(restored(self._subject)) if is_wide else self._subject
+        subject = widened(restored(self._subject)) if is_wide else self._subject
+        return Objective(subject, self.parameters, tokens, targets, kept)
 
     def check_laws(self, tokens: Int[np.ndarray, "text time"]) -> None:
         """Refuse an array that the family does not normalise, which would grow without end."""

@@ -1,16 +1,19 @@
-"""What a fit to a model aims at: the model's laws, on the tokens that the language allows."""
+"""What a fit aims at: the texts' own tokens, or a model's laws on the tokens that are allowed."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._arguments.limits import check_size
-from .._language.language import Language
+from .._language.language import Language, require_possible
 from .._language.masks import Where, counted_rows
 from .._predictors.parts import in_parts
 from .._predictors.predictor import check_comparable, mass_outside, predictions
-from .._text.tokens import PAD, locate
+from .._reader.errors import no_marking
+from .._text.tokens import PAD, locate, longest
+from .._text.vocabulary import Text
 from .objective import Targets
 
 Ids = Int[np.ndarray, "text time"]
@@ -29,7 +32,58 @@ class Aim(NamedTuple):
     """The mean share of the rest that was on tokens which the language does not allow there."""
 
 
-def of_text(language: Language, tokens: Ids, where: Where) -> Targets:
+class Corpus(NamedTuple):
+    """Some texts, and what should be predicted along them."""
+
+    tokens: Ids
+    targets: Targets | None
+    """None if it is simply every token, whose likelihood has a faster route."""
+    aims: list[Aim]
+    """One for each model."""
+
+    @property
+    def entropy(self) -> float:
+        return sum(x.entropy for x in self.aims) / max(len(self.aims), 1)
+
+    @property
+    def outside(self) -> float | None:
+        kept = [(1 - x.outside) * (1 - x.ruled_out) for x in self.aims]
+        return 1 - float(np.mean(kept)) if kept else None
+
+    def excess(self, cross_entropies: list[float]) -> Float[np.ndarray, " step"]:
+        """The losses as users see them, which for a model are KLs."""
+        return np.maximum(np.array(cross_entropies) - self.entropy, 0.0)
+
+
+def read_corpus(
+    language: Language,
+    models: list[Any] | None,
+    where: Where,
+    by_rows: bool,
+    texts: Text,
+    name: str,
+) -> Corpus:
+    try:
+        ids = np.asarray(language.encode(texts))
+    except (TypeError, ValueError) as error:
+        error.add_note(f"That is in {name}.")
+        raise
+    flat = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])
+    if not len(flat) or (models is None and not longest(flat)):
+        raise ValueError(f"{name} holds no text.")
+    advice = (
+        f"So the start rules out a text of {name}, and a fit cannot mend that, because zeros stay "
+        "zeros. Give that token some probability in the start, or leave the text out."
+    )
+    with no_marking(advice):
+        require_possible(language, np.asarray(language.log_prob(ids)) != -np.inf, ids)
+    if models is None:
+        return Corpus(flat, _of_text(language, flat, where) if by_rows else None, [])
+    aims = _of_models(language, models, flat, where)
+    return Corpus(flat, np.mean([x.targets for x in aims], axis=0), aims)
+
+
+def _of_text(language: Language, tokens: Ids, where: Where) -> Targets:
     """Each token that counts, as a law that is sure of it."""
     check_size((*tokens.shape, language.vocab_size), "The texts' laws", _REMEDY, _MOST_NUMBERS)
     following = np.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD)
@@ -38,7 +92,7 @@ def of_text(language: Language, tokens: Ids, where: Where) -> Targets:
     return (following[..., None] == np.arange(language.vocab_size)).astype(np.float64)
 
 
-def of_models(language: Language, models: list[Any], tokens: Ids, where: Where) -> list[Aim]:
+def _of_models(language: Language, models: list[Any], tokens: Ids, where: Where) -> list[Aim]:
     shape = len(models), len(tokens), tokens.shape[1] + 1, language.vocab_size
     check_size(shape, "The models' laws", _REMEDY, _MOST_NUMBERS)
     for model in models:

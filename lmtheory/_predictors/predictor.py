@@ -215,6 +215,10 @@ def require_predictor(thing: Any) -> None:
         raise TypeError(f"{need}. Pass the {type(owner).__name__} itself, not one of its methods.")
     if isinstance(getattr(thing, "model", None), Predictor):
         raise TypeError(f"{need}, and {type(thing).__name__} has none. Pass its .model.")
+    if isinstance(getattr(thing, "model", thing), list | tuple):
+        raise TypeError(f"{need}. Pass one model here, and not several or the run that has them.")
+    if hasattr(thing, "as_predictor"):
+        raise TypeError(f"{need}. Pass what the model's as_predictor(words) returns.")
     way_round = (
         " Wrap a function from ids [batch, time] to log-probabilities [batch, time + 1, vocab] "
         "as types.SimpleNamespace(next_log_probs=function)."

@@ -31,8 +31,13 @@ from .lookup import AbstractLookupTasks, first_row, saved_levels
 
 
 def _views(tasks: "NGramTasks", _: str, rows: np.ndarray) -> dict[str, np.ndarray]:
-    first, shape = first_row(tasks.vocab_size, tasks.order), [tasks.vocab_size] * (tasks.order + 1)
-    return {"initial": rows[:, :first], "transitions": rows[:, first:].reshape(-1, *shape)}
+    """Above order 1, `initial` is a product of the laws of the first tokens, which move apart."""
+    size, order = tasks.vocab_size, tasks.order
+    names = ["initial"] if order == 1 else [f"initial_{n + 1}" for n in range(order)]
+    return {
+        name: rows[:, first_row(size, n) : first_row(size, n + 1)].reshape(-1, *[size] * (n + 1))
+        for n, name in enumerate([*names, "transitions"])
+    }
 
 
 @saved_as("ngram", settings=["order"], logs=["log_rows"], optional=["_labels"])

@@ -70,8 +70,12 @@ def require_same_ids(first: Any, second: Any, what: str, sides: tuple[str, str])
     """Refuse two lists of names that give one name two ids. Anything else counts as unnamed."""
     if not isinstance(first, list | tuple) or not isinstance(second, list | tuple):
         return
-    ids = _ids(first)
-    for label, index in _ids(second).items():
+    ids, others = _ids(first), _ids(second)
+    # A pretrained model's words carry a space, and may be the same names in spite of it.
+    bare = [{x.removeprefix(" "): index for x, index in own.items()} for own in (ids, others)]
+    if bare[0].keys() == bare[1].keys() and len(bare[0]) == len(ids) == len(others):
+        ids, others = bare
+    for label, index in others.items():
         if ids.get(label, index) != index:
             raise ValueError(
                 f"The {what} {quote(label)} has the id {ids[label]} in {sides[0]} and {index} in "

@@ -130,6 +130,8 @@ class Vocabulary(tuple[str, ...]):
             hint = suggest(word, self)
             if len(word) > 1 and ids.keys() >= set(word) and all(map(is_character, self)):
                 hint = 'Put spaces between the tokens, or read text with unit="characters".'
+            elif not word.isdigit() and len(self) > 1 and self == tuple(map(str, range(len(self)))):
+                hint = "This language's tokens are only numbered. Name them with vocabulary=."
             raise ValueError(f"Unknown token {quote(word)} at position {place}. {hint}")
         return tokens
 

@@ -1,6 +1,7 @@
 """A pretrained model as a predictor of a synthetic language's tokens."""
 
 import string
+import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, final
 
@@ -46,6 +47,7 @@ class ModelPredictor:
         separator, word, self._later = _after(speller, separator, self.vocabulary)
         apart = speller.header(prefix)[0], self._first[:1]
         self._network, self._context = network, speller.together((prefix, first), apart)[0]
+        self._decode = speller.decode
         self._between: Ids = ()
         if separator:
             apart = self._later[:1], speller.within(separator), self._later[:1]
@@ -57,6 +59,11 @@ class ModelPredictor:
         self.max_length: int = room // (1 + len(self._between))
         if self.max_length < 0:
             raise TooLong(f"The prefix is longer than the model's context of {context:,} tokens.")
+
+    def __repr__(self) -> str:
+        """With all that the model reads for one of each token."""
+        text = self._decode(self._context + self._spelt(tuple(range(self.vocab_size))))
+        return f"ModelPredictor({text!r})"
 
     @property
     def vocab_size(self) -> int:
@@ -132,6 +139,12 @@ def _after(speller: Speller, text: str, words: tuple[str, ...]) -> tuple[str, st
     Most tokenizers join a space to the word after it, and a model has hardly seen the two apart.
     Some keep it apart from a digit.
     """
+    if text.endswith(" ") and all(word.startswith(" ") for word in words):
+        warnings.warn(
+            f"{quote(text)} ends in a space and the words start with one, so the model reads two. "
+            "That changes its predictions. Drop one of them.",
+            stacklevel=4,
+        )
     spaced = tuple(f" {word}" for word in words)
     joins = text.endswith(" ") and not any(word[:1].isspace() for word in words)
     if joins and all(len(speller.exactly(word) or ()) == 1 for word in spaced):
