@@ -21,7 +21,7 @@ _LOWEST = -40.0
 """Where L-BFGS takes up the log of an entry that EM has left at 0."""
 
 
-class Rules(NamedTuple):
+class FitRules(NamedTuple):
     pseudo_count: float
     tolerance: float
     max_steps: int
@@ -42,7 +42,7 @@ class Descent:
         self,
         objective: Objective,
         start: Vector,
-        rules: Rules,
+        rules: FitRules,
         watch: Callable[[Vector, float], None],
     ) -> None:
         self._objective, self._own, self._watch = objective, objective.parameters, watch

@@ -21,7 +21,7 @@ from .._text.columns import Columns
 from .._text.names import quote
 from .._text.vocabulary import Text
 from . import uncertainty
-from .descent import Descent, Rules
+from .descent import Descent, FitRules
 from .parameters import Vector
 from .problem import Problem
 from .targets import Corpus, read_corpus
@@ -114,7 +114,7 @@ def fit(
     require(language, Language, "language")
     require(progress, bool, "progress")
     restarts, rng = count(restarts, "restarts"), np.random.default_rng(count(seed, "seed"))
-    rules = Rules(
+    rules = FitRules(
         positive(pseudo_count, "pseudo_count", or_zero=True),
         positive(tolerance, "tolerance", or_zero=True),
         count(max_steps, "max_steps", 1),
@@ -161,7 +161,7 @@ def _best_start(
     problem: Problem,
     corpus: Corpus,
     apart: Corpus | None,
-    rules: Rules,
+    rules: FitRules,
     restarts: int,
     rng: np.random.Generator,
     log: "_Log",
@@ -198,7 +198,7 @@ def _best_start(
 
 
 def _intervals(
-    problem: Problem, corpus: Corpus, best: Vector, rules: Rules, log: "_Log"
+    problem: Problem, corpus: Corpus, best: Vector, rules: FitRules, log: "_Log"
 ) -> tuple[uncertainty.Intervals, list[Descent]]:
     """With the fit to each seed's model alone, if there are several."""
     size, alone = len(problem.parameters), []

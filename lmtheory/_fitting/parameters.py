@@ -16,7 +16,7 @@ from .._text.names import in_order, quote, suggest
 Vector = Float[np.ndarray, " free"]
 
 
-class Table(NamedTuple):
+class NamedTable(NamedTuple):
     """An array, or the part of one that users know by a name of its own."""
 
     name: str
@@ -31,7 +31,7 @@ class Table(NamedTuple):
     """What a family passes a leaf through before it reads it, if that is not a table of laws."""
 
 
-def tables_of(tree: Any) -> list[Table]:
+def tables_of(tree: Any) -> list[NamedTable]:
     """Every array of real numbers that can move, each under the shortest name that is its alone."""
     found = []
     for leaf, (path, array) in enumerate(jax.tree.leaves_with_path(tree)):
@@ -53,12 +53,12 @@ def tables_of(tree: Any) -> list[Table]:
         for name, cells in views.items():
             if cells.size:
                 found.append(
-                    Table(".".join([*words[:-1], name]), leaf, cells, axes, holds_logs, read)
+                    NamedTable(".".join([*words[:-1], name]), leaf, cells, axes, holds_logs, read)
                 )
     return found
 
 
-def chosen(tables: Sequence[Table], free: Any, others: Sequence[str] = ()) -> list[Table]:
+def chosen(tables: Sequence[NamedTable], free: Any, others: Sequence[str] = ()) -> list[NamedTable]:
     """Those that `free` names, which are all but the `others` by default.
 
     A name stands for the table of exactly that path, or else for every table whose path starts or
@@ -91,7 +91,7 @@ class Parameters:
     other. Entries of one row are `tied`: their exponentials sum to 1.
     """
 
-    def __init__(self, tree: Any, tables: Sequence[Table]) -> None:
+    def __init__(self, tree: Any, tables: Sequence[NamedTable]) -> None:
         leaves = jax.tree.leaves(tree)
         self.tables = tables
         self.places = tuple(dict.fromkeys(x.leaf for x in tables))
@@ -183,7 +183,7 @@ class Parameters:
         return False
 
 
-def _movable(array: np.ndarray, tables: Sequence[Table]) -> tuple[np.ndarray, np.ndarray]:
+def _movable(array: np.ndarray, tables: Sequence[NamedTable]) -> tuple[np.ndarray, np.ndarray]:
     """The cells of one leaf that can move, and the row of each."""
     named = np.zeros(array.shape, bool)
     named.put(np.concatenate([x.cells.ravel() for x in tables]), True)
