@@ -137,7 +137,7 @@ def report(
         typer.Option(metavar="NAMES", help=f"Run only these sections: {_SECTIONS}."),
     ] = None,
     full: Annotated[
-        bool, typer.Option("--full", help="Run every section, at publication sizes.")
+        bool, typer.Option("--full", help="Run every section but coin, at publication sizes.")
     ] = False,
     jobs: Annotated[
         int | None,

@@ -140,7 +140,8 @@ class Descent:
         step, bend = second - first, third - 2 * second + first
         # Unused entries fall for ever, and would decide the length if all counted alike.
         probs = self._own.probs(path[2])
-        length = min(math.sqrt(probs @ step**2 / (probs @ bend**2 + 1e-300)), reach)
+        moved, bent = math.sqrt(probs @ step**2), math.sqrt(probs @ bend**2)
+        length = moved / bent if moved < reach * bent else reach
         change = (first + 2 * length * step + length**2 * bend - third).clip(-2, 2)
         return self._own.normalised(path[2] + change), length
 

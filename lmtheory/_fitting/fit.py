@@ -186,8 +186,8 @@ def _best_start(
     restarts = restarts or int(own.stayed_alike(runs[0][0].vector))
     runs += [descend(own.drawn(rng)) for _ in range(restarts)]
     # A start that gains nothing real would only put the tasks or states in another order.
-    ends = np.nan_to_num([x.penalised[-1] for x, _ in runs], nan=np.inf)
-    best, tested = runs[np.argmax(ends <= ends.min() + 2 * rules.tolerance)]
+    ends = np.array([x.penalised[-1] for x, _ in runs])
+    best, tested = runs[np.argmax(ends <= np.nanmin(ends) + 2 * rules.tolerance)]
 
     history = {"step": np.arange(len(best.losses)), "loss": corpus.excess(best.losses)}
     if rules.pseudo_count:

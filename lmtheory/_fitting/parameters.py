@@ -32,7 +32,7 @@ class NamedTable(NamedTuple):
 
 
 def tables_of(tree: Any) -> list[NamedTable]:
-    """Every array of real numbers that can move, each under the shortest name that is its alone."""
+    """Every array of real numbers that can move, each named by its path in the tree."""
     found = []
     for leaf, (path, array) in enumerate(jax.tree.leaves_with_path(tree)):
         if not eqx.is_inexact_array(array):

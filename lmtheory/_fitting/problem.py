@@ -9,17 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from .._arguments.digits import restored
 from .._arguments.module import replaced
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import Logs, as_parameter, log_coin
 from .._execution.compiling import compiled
 from .._language.language import Language
 from .._numerics.arrays import in_dtypes_of
-from .._numerics.logspace import float_dtype
 from .._reader.bayes import unsharded
 from .._reader.sharding import shard
-from .._reader.widening import allow_float64, widened
+from .._reader.widening import with_all_digits, works_in_float64
 from .._tasks.tempered import TemperedTasks
 from .._text.names import quote
 from .._text.tokens import PAD
@@ -59,14 +57,12 @@ class Problem:
                 f"{what} nothing to fit. A zero stays zero, so a law with only one outcome cannot "
                 "move, and nor can the prior of a single task or a rate of exactly 0."
             )
-        self.in_float64 = float_dtype() == np.float64 or allow_float64([own.tasks])
+        self.in_float64 = works_in_float64([own.tasks])
         """Over thousands of steps, the gains are soon below the rounding of float32."""
 
     def objective(self, tokens: np.ndarray, targets: Targets | None, kept: int = 0) -> Objective:
         """In the precision that is in force."""
-        is_wide = float_dtype() == np.float64
-        subject = widened(restored(self._subject)) if is_wide else self._subject
-        return Objective(subject, self.parameters, tokens, targets, kept)
+        return Objective(with_all_digits(self._subject), self.parameters, tokens, targets, kept)
 
     def check_laws(self, tokens: Int[np.ndarray, "text time"]) -> None:
         """Refuse an array that the family does not normalise, which would grow without end."""

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from .._arguments.digits import has_digits
+from .._arguments.digits import has_digits, restored
 from .._arguments.precision import warn_of_tokens
 from .._execution.compiling import is_tracing
 from .._interface.process import AbstractProcess
@@ -30,6 +30,16 @@ SHORT = 2**10
 
 def allow_float64(processes: Iterable[AbstractProcess]) -> bool:
     return jax.default_backend() in ("cpu", "gpu") and all(x.allows_float64() for x in processes)
+
+
+def works_in_float64(processes: Iterable[AbstractProcess]) -> bool:
+    """Whether a long search on the host, such as a fit, should run under `with_x64(True)`."""
+    return float_dtype() == np.float64 or allow_float64(processes)
+
+
+def with_all_digits(tree: Any) -> Any:
+    """Its tables in the precision that is in force, as they were before any rounding to float32."""
+    return widened(restored(tree)) if float_dtype() == np.float64 else tree
 
 
 def can_widen(core: Core) -> bool:

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._arguments.digits import restored
 from .._arguments.limits import WORKING_ELEMENTS, check_size, count, require
 from .._arguments.parameters import as_laws, lawful
 from .._arguments.tables import is_traced
@@ -31,7 +30,7 @@ from .._predictors.predictor import (
 )
 from .._predictors.responses import response_laws
 from .._reader.bayes import unsharded
-from .._reader.widening import allow_float64, widened
+from .._reader.widening import with_all_digits, works_in_float64
 from .._text.names import quote
 from .states import MOST_NUMBERS, Search, cells_to_a_unit
 from .teaching import log_mass_off
@@ -128,18 +127,17 @@ def elicit(
         prompts = _every_prompt(judge, length, limit)
     exhaustive = prompts is not None
     if prompts is None:
-        prompts = _polished(judge, _beam_search(judge, length, beam, progress), beam)
-    kl = judge.kl(prompts)
-    if np.isnan(kl).all():
+        prompts, kl = _polished(judge, _beam_search(judge, length, beam, progress), beam)
+    else:
+        kl = judge.kl(prompts)
+    if not len(able := np.flatnonzero(~np.isnan(kl))):
         found = "There is no" if exhaustive else "The beam search found no"
         name = quote(language.task_names[judge.task])
         raise ValueError(
             f"{found} prompt of {length:,} tokens that the task {name} can write and then follow "
             f"with {response:,} more. Ask for a shorter prompt."
         )
-    # An infinite KL still beats a prompt that the task cannot follow.
-    ranks = np.nan_to_num(-kl, nan=-np.inf, neginf=-1e300)
-    tied = np.flatnonzero(tied_for_best(ranks, 0.0, float_dtype()))
+    tied = able[tied_for_best(-kl[able], 0.0, float_dtype())]
     best = tied[first_maximum(np.asarray(judge.own.log_prob(prompts[tied])))]
     outside = mass_outside(prompts[[best]], predictor)
     outside = None if outside is None else float(outside[0, -1])
@@ -151,20 +149,14 @@ class _Judge:
     """What the task and the predictor make of some prompts."""
 
     def __init__(self, predictor: Any, language: Language, task: int, response: int) -> None:
-        self.predictor, self.language, self.task, self.response = (
-            predictor,
-            language,
-            task,
-            response,
-        )
+        self.predictor, self.language = predictor, language
+        self.task, self.response = task, response
         # Alone, the task costs the same however many others there are.
-        alone = unsharded(language).tasks.subfamily(np.array([task], np.int32))
-        prior = (np.arange(language.num_tasks) == task).astype(float)
-        self.own = (
-            unsharded(language).with_prior(prior)
-            if alone is None
-            else Language(alone, eos=language.eos)
-        )
+        whole = unsharded(language)
+        if (alone := whole.tasks.subfamily(np.array([task], np.int32))) is not None:
+            self.own = Language(alone, eos=language.eos)
+        else:
+            self.own = whole.with_prior((np.arange(language.num_tasks) == task).astype(float))
 
     def kl(self, prompts: Prompts) -> Float[np.ndarray, " prompt"]:
         """It is NaN where the task has no whole response, as after the end of its texts."""
@@ -222,7 +214,7 @@ def _one_for_each_state(judge: _Judge, length: int, limit: int) -> Prompts | Non
     """The likeliest prompt that leads to each state of the task and the predictor, or None."""
     readers = [judge.own, unsharded(judge.predictor)]
     # In float32, sums of the same terms in two orders are too far apart to be known as equal.
-    with with_x64(float_dtype() == np.float64 or allow_float64([x.tasks for x in readers])):
+    with with_x64(works_in_float64([x.tasks for x in readers])):
         search, work = _search(readers, length + judge.response), _LEVELS * limit
         limit = min(limit, MOST_NUMBERS // search.state_bytes)
         width = min(max(2**20 // (search.state_bytes * search.num_children), 1), 512)
@@ -252,8 +244,7 @@ def _one_for_each_state(judge: _Judge, length: int, limit: int) -> Prompts | Non
 
 def _search(readers: list[Language], length: int) -> Search:
     """Over the states of these readers side by side. The first says which tokens may come."""
-    if float_dtype() == np.float64:
-        readers = widened(restored(readers))
+    readers = with_all_digits(readers)
     families = [lawful(x.tasks).sized_for(length) for x in readers]
     start = [
         (tasks.initial_state(), as_laws(x.log_prior).astype(float_dtype()))
@@ -296,8 +287,8 @@ def _beam_search(judge: _Judge, length: int, beam: int, progress: bool) -> Promp
     return prompts
 
 
-def _polished(judge: _Judge, prompts: Prompts, beam: int) -> Prompts:
-    """The best few, after changes of one token for as long as those help.
+def _polished(judge: _Judge, prompts: Prompts, beam: int) -> tuple[Prompts, np.ndarray]:
+    """The best few with their KLs, after changes of one token for as long as those help.
 
     The beam fixed the early tokens before it could see what they do at the end.
     """
@@ -317,7 +308,7 @@ def _polished(judge: _Judge, prompts: Prompts, beam: int) -> Prompts:
         near = near[np.array([x.tobytes() not in known for x in near], bool)]
         near = near[np.asarray(judge.own.log_prob(near)) > -np.inf]
         prompts, kl = np.concatenate([prompts, near]), np.append(kl, judge.kl(near))
-    return prompts
+    return prompts, kl
 
 
 def _kept(guides: Float[np.ndarray, "guide prompt"], beam: int) -> Int[np.ndarray, " kept"]:
