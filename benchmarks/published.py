@@ -133,8 +133,8 @@ def classification(data):
 
     def readers(pool):
         return {
-            "memorizing": cl.Memorising(pool),
-            "generalizing": cl.Generalising(pool),
+            "memorizing": cl.Memorizing(pool),
+            "generalizing": cl.Generalizing(pool),
             "exact": pool,
         }
 

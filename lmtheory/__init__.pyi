@@ -21,19 +21,16 @@ from ._evaluation.strategies import StrategyWeights as StrategyWeights
 from ._evaluation.strategies import kl_curves as kl_curves
 from ._evaluation.strategies import strategy_weights as strategy_weights
 from ._execution.programs import cache_programs as cache_programs
-from ._fitting.fit import Fit as Fit
 from ._fitting.fit import fit as fit
 from ._grammars.constituents import open_constituents as open_constituents
 from ._grammars.parsing import parse as parse
 from ._grammars.reading import grammar as grammar
-from ._grammars.trees import Tree as Tree
 from ._grammars.trees import sample_trees as sample_trees
 from ._interface.structure import TextStructure as TextStructure
 from ._interface.tasks import AbstractTasks as AbstractTasks
 from ._interface.wrapped import AbstractWrappedTasks as AbstractWrappedTasks
 from ._io.files import load as load
 from ._io.files import save as save
-from ._language.batches import TrainingBatch as TrainingBatch
 from ._language.batches import batches as batches
 from ._language.language import Language as Language
 from ._language.sampling import Sample as Sample
@@ -52,7 +49,6 @@ from ._reader.sharding import shard as shard
 from ._searches.belief_states import BeliefTree as BeliefTree
 from ._searches.belief_states import bayes_loss as bayes_loss
 from ._searches.belief_states import belief_tree as belief_tree
-from ._searches.eliciting import Elicited as Elicited
 from ._searches.eliciting import elicit as elicit
 from ._searches.histories import ExactError as ExactError
 from ._searches.histories import exact_error as exact_error

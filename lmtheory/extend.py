@@ -13,33 +13,30 @@ from ._interface.steps import Request, Solution, Steps
 from ._interface.trellis import Trellis
 from ._numerics.sums import RunningSum
 from ._numerics.underflow import trusted
-from ._reader.operations import Forecast
-from ._reader.reader import Reader, StepStream
+from ._reader.reader import Reader
 from ._solvers.hmm.solver import HMMSolver
 from ._solvers.lookup import LookupSolver
-from ._solvers.rows import RowsSolver, sweep
+from ._solvers.rows import AbstractRowsSolver, scan_steps
 from ._storage.saving import saved_as
 
 __all__ = [
     "AbstractLaw",
     "AbstractProcess",
+    "AbstractRowsSolver",
     "Categorical",
     "Execution",
-    "Forecast",
     "HMMSolver",
     "LookupSolver",
     "Moments",
     "Normal",
     "Reader",
     "Request",
-    "RowsSolver",
     "RunningSum",
     "Solution",
     "Solver",
-    "StepStream",
     "Steps",
     "Trellis",
     "saved_as",
-    "sweep",
+    "scan_steps",
     "trusted",
 ]

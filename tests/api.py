@@ -10,6 +10,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import lmtheory as lt
+from lmtheory._reader.operations import Forecast
+from lmtheory.classification._items import JointLaw
+from lmtheory.markov._chain import Chain
+from lmtheory.nn._models.layers import Attention, Block
+from lmtheory.regression._decision_tree import DecisionTree
 
 NAMESPACES = (
     "extend",
@@ -27,8 +32,12 @@ NAMESPACES = (
 )
 MODULES = {"lt": lt} | {f"lt.{name}": getattr(lt, name) for name in NAMESPACES}
 
-_RECEIVED = lt.nn.Attention, lt.nn.Block, lt.markov.Chain
+_RECEIVED = Attention, Block, Chain
 """Beside the named tuples, the results that users do not make themselves."""
+
+
+_UNNAMED = Forecast, JointLaw, DecisionTree
+"""Results that no annotation names, as their class depends on the process."""
 
 
 class Member(NamedTuple):
@@ -61,9 +70,9 @@ def members(cls: type) -> dict[str, Member]:
     return found
 
 
-def unexported() -> dict[str, type]:
-    """The classes that public functions return, or that those hold, but that are not exported."""
-    reached = list(_public())
+def results() -> list[str]:
+    """Where the classes are that public functions return, or that those hold, unless exported."""
+    reached = [*_public(), *_UNNAMED]
     for thing in reached:
         parts = members(thing).values() if inspect.isclass(thing) else [(thing, _definition(thing))]
         for owner, node, *_ in parts:
@@ -72,7 +81,7 @@ def unexported() -> dict[str, type]:
                 internal = name == "Vocabulary" or name.startswith("Abstract")
                 if inspect.isclass(cls) and _is_ours(cls) and not internal and cls not in reached:
                     reached.append(cls)
-    return dict(sorted((cls.__name__, cls) for cls in reached if cls not in _public()))
+    return sorted(f"{x.__module__}.{x.__name__}" for x in reached if x not in _public())
 
 
 @functools.cache

@@ -15,12 +15,10 @@ from . import api
 from .families import coins
 
 
-def test_the_reference_has_every_name():
+def test_the_reference_has_every_name_and_every_returned_class():
     pages = Path(__file__).parents[1].glob("docs/reference/*.md")
-    listed = [
-        x for page in pages for x in re.findall(r"::: lmtheory\.(\w+)", page.read_text("utf-8"))
-    ]
-    assert sorted(listed) == sorted(lt.__all__)
+    listed = [x for page in pages for x in re.findall(r"::: (\S+)", page.read_text("utf-8"))]
+    assert sorted(listed) == sorted([f"lmtheory.{x}" for x in lt.__all__] + api.results())
     assert set(lt.__all__) - set(api.exported(lt)) == set(api.NAMESPACES)
 
 
@@ -32,9 +30,8 @@ def test_public_functions_give_their_arguments_and_returns():
             assert "Returns:" in doc or signature.return_annotation is None, name
 
 
-def test_every_returned_class_is_exported():
-    assert api.unexported() == {}
-    assert isinstance(coins().sample(jax.random.key(0), 1, 1), lt.Sample)
+def test_there_are_few_names_to_learn():
+    assert len(api.public_things()) <= 280
 
 
 def test_the_version_is_that_of_the_package():

@@ -104,7 +104,7 @@ def test_a_masked_point_of_a_pool_is_one_that_is_not_there():
         wanted = oracle(law_of_items(1, 1.0, 2), 0.5, *(z[::2] for z in one))[0]
         np.testing.assert_allclose(found[::2], wanted)
     alone = pool.predict(x, y, np.zeros_like(mask)).log_probs
-    np.testing.assert_allclose(alone, cl.Memorising(pool).predict(x, y).log_probs)
+    np.testing.assert_allclose(alone, cl.Memorizing(pool).predict(x, y).log_probs)
 
 
 def test_the_reader_and_the_model_take_one_padded_batch():
@@ -126,7 +126,7 @@ def test_the_query_s_label_is_never_read(name):
     prior = make(name)[0]
     x, y, _ = host(prior.sample(KEY, 8, 5))
     model = cl.Transformer(2, 5, num_labels=3, width=8, depth=1, heads=1, key=KEY)
-    for predictor in prior, cl.Memorising(prior), cl.Generalising(prior), model:
+    for predictor in prior, cl.Memorizing(prior), cl.Generalizing(prior), model:
         wanted = predictor.predict(x, y).log_probs
         for label in -1, 1:
             other = np.where(np.arange(5) == 4, label, y).astype(float)
@@ -193,7 +193,7 @@ def test_float32_tells_near_items_apart_beside_a_far_one(float32, variance):
     traced = jax.jit(lambda x: (pool.predict(x, y).probs[0], pool.log_prob(x, y)))(x)
     for found in (
         traced[0],
-        cl.Memorising(pool).predict(x, y).probs[0],
+        cl.Memorizing(pool).predict(x, y).probs[0],
         pool.condition().predict(x[0]).probs,
     ):
         np.testing.assert_allclose(found, wanted, atol=1e-5)
@@ -203,7 +203,7 @@ def test_float32_tells_near_items_apart_beside_a_far_one(float32, variance):
 @slow
 def test_bad_traced_input_gives_nan():
     pool, x = make("pool")[0], np.array([[1, 1], [1, 1], [np.nan, 1]])
-    for predictor in pool, cl.Bursty(pool, 2, pairs=2), cl.Generalising(pool):
+    for predictor in pool, cl.Bursty(pool, 2, pairs=2), cl.Generalizing(pool):
         laws = jax.jit(lambda *z, own=predictor: own.predict(*z).log_probs)
         assert np.isnan(laws(x, np.array([0, 0, -1]))[2]).all()
         assert np.isnan(laws(np.ones((3, 2)), np.array([0, 3, -1]))[2]).all()
@@ -220,8 +220,8 @@ def test_the_two_baselines_are_the_limits_of_the_reader():
     small, endless = cl.Pool.random(4, 2), cl.Pool.random(2**16, 2)
     x, y, _ = small.sample(KEY, 8, 5)
     independent = cl.Bursty(small, 1, pairs=4, share=0.0).predict(x, y).probs
-    np.testing.assert_allclose(cl.Memorising(small).predict(x, y).probs, independent)
-    found = cl.Generalising(small).predict(x, y).probs
+    np.testing.assert_allclose(cl.Memorizing(small).predict(x, y).probs, independent)
+    found = cl.Generalizing(small).predict(x, y).probs
     np.testing.assert_allclose(found[:, 4], endless.predict(x, y).probs[:, 4], atol=0.01)
     assert (found[:, 0] == 0.5).all()
 
@@ -231,7 +231,7 @@ def test_the_two_baselines_are_the_limits_of_the_reader():
 def test_each_test_is_passed_by_one_way_of_learning_alone(bursty):
     pool = cl.Pool.random(512, 32, 0.01, num_labels=8)
     prior = cl.Bursty(pool, 4, share=0.5) if bursty else pool
-    rules = {"weights": cl.Memorising(prior), "context": cl.Generalising(prior)}
+    rules = {"weights": cl.Memorizing(prior), "context": cl.Generalizing(prior)}
     wanted = {"new items": (1 / 8, 1), "swapped labels": (0, 1), "unshown item": (1, 1 / 8)}
     for test, accuracies in wanted.items():
         sample = prior.sample(KEY, 1024, 9, test=test)
@@ -256,7 +256,7 @@ def uniform(x, y):
 
 def test_curves_and_weights():
     pool = make("pool")[0]
-    sample, rules = pool.sample(KEY, 512, 5), {"m": cl.Memorising(pool), "g": cl.Generalising(pool)}
+    sample, rules = pool.sample(KEY, 512, 5), {"m": cl.Memorizing(pool), "g": cl.Generalizing(pool)}
     table = cl.loss_curves(
         pool, {"it": pool, "own": types.SimpleNamespace(predict=uniform)}, sample
     )
@@ -359,7 +359,7 @@ def train(prior, **options):
         (lambda p: p.predict(X, [0, -1, 0, 0, 0]), "y is -1"),
         (lambda p: p.predict(X, [0, 0, 0, 0, 0.5]), "y is 0.5"),
         (lambda p: p.condition(X, [0, 0, 0, 0, -1]), "y is -1"),
-        (lambda p: cl.Memorising(p).predict(X, Y + 3), "y is 3"),
+        (lambda p: cl.Memorizing(p).predict(X, Y + 3), "y is 3"),
         (lambda p: p.predict(X, Y, np.arange(5) < 4), "leave it unmasked"),
         (lambda p: p.predict(X[:, :1], Y), "x has 1 dimensions"),
         (lambda p: p.predict(X, [0, 0, 1, 0, 0]), "No item explains point 2"),

@@ -121,7 +121,9 @@ def drift(**changes):
 
 
 def solved_by(rows):
-    solver = dataclasses.dataclass(frozen=True)(type("Rows", (ex.RowsSolver,), {"rows": rows}))
+    solver = dataclasses.dataclass(frozen=True)(
+        type("Rows", (ex.AbstractRowsSolver,), {"rows": rows})
+    )
     return drift(choose_solver=lambda self, execution: solver(self, execution))
 
 
@@ -370,7 +372,7 @@ def doubting_urn(read):
             return super().solve(request)
 
     @dataclasses.dataclass(frozen=True)
-    class Counting(ex.RowsSolver):
+    class Counting(ex.AbstractRowsSolver):
         def rows(self, request):
             seen = jax.nn.one_hot(request.steps.y, 2)
             counts = (jnp.cumsum(seen, axis=1) - seen)[:, :, None] + self.process.balls[None, None]
@@ -422,7 +424,7 @@ def test_a_wrapper_that_only_names_a_solver_is_read_by_it():
 @slow
 def test_optional_methods_that_change_the_law_are_caught():
     @dataclasses.dataclass(frozen=True)
-    class Blind(ex.RowsSolver):
+    class Blind(ex.AbstractRowsSolver):
         """It lets a masked step count."""
 
         def rows(self, request):

@@ -212,8 +212,8 @@ def labelled():
 POINTS = {
     "trees": lambda: lt.regression.Trees(2, 2, 0.25),
     "greedy-tree": lambda: lt.regression.GreedyTree(2, signs=True),
-    "memorising": lambda: lt.classification.Memorising(labelled().pool),
-    "generalising": lambda: lt.classification.Generalising(labelled()),
+    "memorising": lambda: lt.classification.Memorizing(labelled().pool),
+    "generalising": lambda: lt.classification.Generalizing(labelled()),
     "bursty": labelled,
     "classifier": lambda: lt.classification.Transformer(
         2, 4, num_labels=3, width=4, depth=1, heads=1, key=jax.random.key(0)

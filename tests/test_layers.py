@@ -96,7 +96,7 @@ def test_families_and_priors_use_the_public_interface_alone():
     helpers = {"_numerics", "_arguments", "_text"}
     assert all(RANK[package] < RANK["_interface"] for package in helpers)
     used = [(a, b, name) for a, b, name in IMPORTS if a in ON_THE_INTERFACE and a[0] != b[0]]
-    assert {"HMMSolver", "RowsSolver", "Reader"} <= {name for _, _, name in used}
+    assert {"HMMSolver", "AbstractRowsSolver", "Reader"} <= {name for _, _, name in used}
     public.add("ImpossibleEvidence")
     public.add("compiled")  # `eqx.filter_jit`, with a limit on the programs that a process keeps.
     allowed = {*helpers, "_tasks"}  # A family may be made of others.
@@ -120,7 +120,7 @@ def test_the_interface_has_no_private_hook():
         extend.AbstractProcess,
         lmtheory.AbstractTasks,
         extend.Solver,
-        extend.RowsSolver,
+        extend.AbstractRowsSolver,
         extend.Reader,
     )
     for base in bases:

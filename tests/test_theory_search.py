@@ -271,7 +271,7 @@ def check_verdicts(records):
 
 
 def test_a_trial_with_no_cases_or_no_power_says_so(monkeypatch):
-    Trial, Evidence = lt.theory.Trial, lt.theory._trial.Evidence
+    Trial, Evidence = lt.theory._trial.Trial, lt.theory._trial.Evidence
     broken, strong = Trial.of([2.0], 1.0), Trial.of([0.6], 1.0, {"halved": ([0.6], 0.5)})
     weak, empty = Trial.of([0.4], 1.0, {"halved": ([0.4], 0.5)}), Trial.of([], 1.0)
     outcomes = [x.outcome for x in (broken, strong, weak, empty, Trial.of([0.9], 1.0))]

@@ -11,8 +11,8 @@ import numpy as np
 from .. import pretrained
 from .._searches.teaching import log_of_target
 from .._text.names import find
-from ..pretrained._reading import read_in_parts
-from ..pretrained._setting import counts_outputs
+from ..pretrained._reading import Reading, read_in_parts
+from ..pretrained._setting import Contributions, counts_outputs
 from ..pretrained._wording import written
 from .output import finite, print_table
 
@@ -68,14 +68,14 @@ def run(
     return list(reading.warnings)
 
 
-def _totals(spec: pretrained.Spec, parts: pretrained.Contributions) -> dict[str, list[float]]:
+def _totals(spec: pretrained.Spec, parts: Contributions) -> dict[str, list[float]]:
     inputs, outputs, query = (np.atleast_2d(x).sum(axis=0).tolist() for x in parts)
     if all(isinstance(x, str) for x in spec.demonstrations):
         return {"demonstrations": inputs, "query": query}
     return {"inputs": inputs, "outputs": outputs, "query": query}
 
 
-def _record(spec: pretrained.Spec, reading: pretrained.Reading) -> dict[str, Any]:
+def _record(spec: pretrained.Spec, reading: Reading) -> dict[str, Any]:
     names = reading.task_names
     posterior, evidence = jax.device_get((reading.posterior, reading.evidence))
     paths = None

@@ -4,8 +4,8 @@ import json
 from typing import Any
 
 from ..experiments._theorems import MEANING, verdict_rows, verdict_table
-from ..theory import Trial, Verdict
-from ..theory._verify import chosen, verdicts
+from ..theory._trial import Trial
+from ..theory._verify import Verdict, chosen, verdicts
 from .output import finite, print_table
 from .progress import tracked
 

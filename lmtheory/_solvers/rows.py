@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class RowsSolver(Solver, abc.ABC):
+class AbstractRowsSolver(Solver, abc.ABC):
     """Give `rows`, and the scores, the trajectories and the predictions are read off them.
 
     Override `memory` too if `rows` holds much more than its result.
@@ -86,7 +86,7 @@ def mixture(
     return law, before.plus(terms).summed().minus(before.summed())
 
 
-def sweep(step: Callable[[Any, Any], tuple[Any, T]], start: Any, inputs: Any) -> T:
+def scan_steps(step: Callable[[Any, Any], tuple[Any, T]], start: Any, inputs: Any) -> T:
     """A loop over every sequence of a batch, whose gradient keeps few of its states.
 
     Unlike the plain solver it never holds a state still, so XLA updates a large one in place.

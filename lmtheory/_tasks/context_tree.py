@@ -37,15 +37,15 @@ from .._numerics.loops import long_scan
 from .._numerics.sums import over_time
 from .._text.tokens import PAD
 from ..extend import (
+    AbstractRowsSolver,
     Categorical,
     Execution,
     Request,
-    RowsSolver,
     RunningSum,
     Solution,
     Solver,
     saved_as,
-    sweep,
+    scan_steps,
 )
 from .built_in import AbstractBuiltInTasks
 from .context_levels import Odds, by_levels, weighed
@@ -190,7 +190,9 @@ class ContextTreeTasks(AbstractBuiltInTasks):
         def probs(tokens: Int[Array, "batch time"]) -> Array:
             def one(alpha: Array, log_odds: Array) -> Array:
                 if not execution.avoids_loops:
-                    return sweep(lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens)
+                    return scan_steps(
+                        lambda *x: self._step(alpha, log_odds, *x), self._start(), tokens
+                    )
                 sizes = self.vocab_size, self.depth
                 laws = jax.vmap(lambda text: by_levels(text, *sizes, alpha, log_odds))(tokens)
                 return laws.at[:, self.max_length :].set(0.0)
@@ -256,7 +258,7 @@ class ContextTreeTasks(AbstractBuiltInTasks):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Weighting(RowsSolver):
+class _Weighting(AbstractRowsSolver):
     probs: Callable[[Int[Array, "batch time"]], Float[Array, "batch time task vocab"]]
     read: Callable[[_Tree, Int[Array, ""]], tuple[_Tree, Float[Array, " task"]]]
     """One text's trees after a token or padding, and the probability that each gave it."""

@@ -18,10 +18,10 @@ from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype
 from ..extend import (
+    AbstractRowsSolver,
     Categorical,
     Execution,
     Request,
-    RowsSolver,
     RunningSum,
     Solution,
     Solver,
@@ -244,7 +244,7 @@ def _ended(tasks: DirichletTasks, length: Array) -> Array:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Counting(RowsSolver):
+class _Counting(AbstractRowsSolver):
     """Counts by sorting or in one table, with no loop over the whole state."""
 
     orders: tuple[int, ...]

@@ -23,10 +23,10 @@ from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype, log_matmul
 from .._text.tokens import PAD, as_batch, as_tokens
 from ..extend import (
+    AbstractRowsSolver,
     Categorical,
     Execution,
     Request,
-    RowsSolver,
     RunningSum,
     Solution,
     Solver,
@@ -229,7 +229,7 @@ class ProductTasks(AbstractBuiltInTasks):
 
 
 @dataclass(frozen=True)
-class _ByFactor(RowsSolver):
+class _ByFactor(AbstractRowsSolver):
     """Finds each factor's laws first, and joins them outside any loop over the tokens."""
 
     careful: bool = False

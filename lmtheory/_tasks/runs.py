@@ -17,7 +17,15 @@ from .._numerics.logspace import float_dtype, logsumexp
 from .._numerics.ties import first_maximum
 from .._numerics.underflow import Faint, least_finite
 from .._text.tokens import PAD
-from ..extend import Categorical, Request, RowsSolver, RunningSum, Solution, Trellis, sweep
+from ..extend import (
+    AbstractRowsSolver,
+    Categorical,
+    Request,
+    RunningSum,
+    Solution,
+    Trellis,
+    scan_steps,
+)
 
 _MOST_NUMBERS = 2**28
 _DECODING_OPERATIONS = 48
@@ -67,7 +75,7 @@ class Runs(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ChangeSolver(RowsSolver):
+class ChangeSolver(AbstractRowsSolver):
     room: int
     runs: Callable[[], Runs]
     """Made on demand, since a solver is also asked for its cost outside any program."""
@@ -84,7 +92,7 @@ class ChangeSolver(RowsSolver):
             return runs.shifted(inner, token), runs.emitted(inner, token)
 
         # Entry [text, t, n, k] is log q(token t | inner task k, started n tokens earlier).
-        emitted = sweep(step, runs.inner_start(), jnp.maximum(tokens, 0))
+        emitted = scan_steps(step, runs.inner_start(), jnp.maximum(tokens, 0))
         too_long = jnp.arange(tokens.shape[1])[None, :, None, None] >= tasks.max_length
         emitted = jnp.where(too_long, -jnp.inf, emitted)
         if want == "best":
@@ -129,7 +137,7 @@ class ChangeSolver(RowsSolver):
 
         inner = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), runs.inner_start())
         start = inner, Faint.of(jnp.exp(runs.opening.mT))
-        masses, ok = sweep(step, start, jnp.maximum(request.steps.y, 0))
+        masses, ok = scan_steps(step, start, jnp.maximum(request.steps.y, 0))
         ended = jnp.arange(masses.shape[1])[None, :, None, None] >= self.process.max_length
         log_laws = jnp.where(ended, -jnp.inf, fast_log(masses))
         return Solution(law=Categorical(log_laws), ok=jnp.all(ok, axis=1))

@@ -25,7 +25,7 @@ from .._numerics.fast_log import fast_log
 from .._numerics.logspace import HIGHEST, float_dtype
 from .._numerics.loops import long_scan
 from .._text.axes import Order, with_saved_labels
-from ..extend import Categorical, Execution, Request, RowsSolver, Solution, Solver, saved_as
+from ..extend import AbstractRowsSolver, Categorical, Execution, Request, Solution, Solver, saved_as
 from .labelled import AbstractLabelledTasks, lined_up
 
 _ROUNDINGS = 64
@@ -157,7 +157,7 @@ class SignedTasks(AbstractLabelledTasks):
         return state / jnp.sum(state * self.final.astype(state.dtype), axis=1, keepdims=True)
 
 
-class _Filter(RowsSolver):
+class _Filter(AbstractRowsSolver):
     """The loop only moves the states. The texts are on their last axis, where that is fastest."""
 
     def rows(self, request: Request) -> Solution:

@@ -29,16 +29,16 @@ from .._numerics.logspace import (
 from .._numerics.underflow import Faint, least_finite
 from .._text.labelled import by_name
 from ..extend import (
+    AbstractRowsSolver,
     Categorical,
     Execution,
     Request,
-    RowsSolver,
     Solution,
     Solver,
     Steps,
     Trellis,
     saved_as,
-    sweep,
+    scan_steps,
     trusted,
 )
 from .built_in import AbstractBuiltInTasks, check_tasks
@@ -184,7 +184,7 @@ def _moved(tasks: SwitchingTasks, log_weights: Float[Array, "*batch task inner"]
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Switches(RowsSolver):
+class _Switches(AbstractRowsSolver):
     """A move is a multiple of the identity plus a matrix of rank 1, so none is ever built."""
 
     inner: Solver
@@ -210,7 +210,7 @@ class _Switches(RowsSolver):
 
         log_initial = _log_initial(self.process)
         start = family.initial_state(), Faint.of(jnp.exp(log_initial))
-        masses, ok = sweep(step, start, jnp.maximum(request.steps.y, 0))
+        masses, ok = scan_steps(step, start, jnp.maximum(request.steps.y, 0))
         ok = jnp.all(ok, axis=1) & trusted(0.0, least_finite(log_initial))
         return Solution(law=Categorical(fast_log(masses)), ok=ok)
 

@@ -8,18 +8,14 @@ are its *context*. Row k of a prediction is for `y[..., k]`, given the first k p
 
 from .._points.transformer import Transformer
 from . import _training  # noqa: F401  It registers the priors with `nn.train`.
-from ._baselines import Generalising, Memorising
+from ._baselines import Generalizing, Memorizing
 from ._evaluation import loss_curves, strategy_weights
-from ._items import JointLaw
 from ._priors import Bursty, Pool
-from ._sampling import LabelledPrompts
 
 __all__ = [
     "Bursty",
-    "Generalising",
-    "JointLaw",
-    "LabelledPrompts",
-    "Memorising",
+    "Generalizing",
+    "Memorizing",
     "Pool",
     "Transformer",
     "loss_curves",

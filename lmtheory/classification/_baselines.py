@@ -71,7 +71,7 @@ class _AbstractRule(Module):
 @saved_as("memorising", parts=["prior"])
 @built_in
 @final
-class Memorising(_AbstractRule):
+class Memorizing(_AbstractRule):
     """Knows the pool and ignores the context. It weighs the items by how well they fit x.
 
     Args:
@@ -85,7 +85,7 @@ class Memorising(_AbstractRule):
 @saved_as("generalising", parts=["prior"])
 @built_in
 @final
-class Generalising(_AbstractRule):
+class Generalizing(_AbstractRule):
     """Knows the context and ignores the pool. It weighs the earlier points by how near they are.
 
     On a query, it is the exact reader of an endless `Pool.random`. It takes every point for a

@@ -43,7 +43,7 @@ def loss_curves(
     Example:
         ```python
         prior = lt.classification.Pool.random(256)
-        rules = {"exact": prior, "memorising": lt.classification.Memorising(prior)}
+        rules = {"exact": prior, "memorising": lt.classification.Memorizing(prior)}
         table = lt.classification.loss_curves(prior, rules, prior.sample(jax.random.key(0), 999, 9))
         print(table["loss"][table["examples"] == 8].round(1))
         # [0.2 0.5]
@@ -79,7 +79,7 @@ def strategy_weights(
 
     Args:
         model: The predictor to explain.
-        predictors: The rules, each by a name, such as `Memorising` and `Generalising`.
+        predictors: The rules, each by a name, such as `Memorizing` and `Generalizing`.
         sample: The prompts.
         where: Which points count.
 
@@ -95,7 +95,7 @@ def strategy_weights(
             raise ValueError(f"The predictions of {name} hold NaN.")
     cells = np.exp(own) > 0
     each = dict(zip(predictors, (x[cells] for x in others), strict=True))
-    return nearest_mixture(own, cells, each, "label", "Memorising")
+    return nearest_mixture(own, cells, each, "label", "Memorizing")
 
 
 def count_labels(model: Any, x: np.ndarray, y: np.ndarray) -> int:

@@ -11,7 +11,15 @@ from jaxtyping import Array, Float, Int
 
 from .._numerics.arrays import select, take
 from .._numerics.logspace import log_normalize, logaddexp, logsumexp
-from ..extend import AbstractProcess, Execution, Request, RowsSolver, Solution, Solver, Steps
+from ..extend import (
+    AbstractProcess,
+    AbstractRowsSolver,
+    Execution,
+    Request,
+    Solution,
+    Solver,
+    Steps,
+)
 from ._items import Items, JointLaw
 
 
@@ -54,7 +62,7 @@ class Repeats(AbstractProcess):
 
 
 @dataclass(frozen=True)
-class _AtOnce(RowsSolver):
+class _AtOnce(AbstractRowsSolver):
     """No point of the context depends on another, so a prompt needs no loop. It has one query."""
 
     def rows(self, request: Request) -> Solution:

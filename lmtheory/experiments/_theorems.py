@@ -14,7 +14,7 @@ from .._tasks.ngram import NGramTasks
 from .._text.columns import Columns, cell, combine
 from .._text.prompt import Prompt
 from ..paths import Product, World
-from ..theory import Verdict
+from ..theory._verify import Verdict
 from ._report import Experiment, Result, Section, figure, lines
 
 

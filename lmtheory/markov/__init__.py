@@ -1,8 +1,7 @@
 """Learning from one long text: Markov sources, mixing times and uniform convergence."""
 
-from ._bounds import Guarantee, accuracy_for, tokens_for, tokens_to_learn
-from ._chain import Chain
-from ._coupling import Coupling, couple
+from ._bounds import accuracy_for, tokens_for, tokens_to_learn
+from ._coupling import couple
 from ._learners import fit_class, fit_model, fit_table
 from ._risk import empirical_risk, largest_deviation, risk
 from ._shift import NotConverged
@@ -10,9 +9,6 @@ from ._source import Source
 from ._windows import Windows, windows
 
 __all__ = [
-    "Chain",
-    "Coupling",
-    "Guarantee",
     "NotConverged",
     "Source",
     "Windows",

@@ -3,42 +3,26 @@
 from ._construction.contextual import ContextualMapping
 from ._construction.interpolate import interpolate
 from ._construction.memorize import MemorizationError, memorize
-from ._construction.paper_scales import PaperMapping, paper_mapping
-from ._construction.separation import (
-    Direction,
-    Separation,
-    Tokenwise,
-    separating_direction,
-    separation,
-)
-from ._inspection.editing import Edited, ablated, edited
-from ._inspection.inspecting import HeadScores, head_contributions, head_scores, logit_lens
+from ._construction.paper_scales import paper_mapping
+from ._construction.separation import separating_direction, separation
+from ._inspection.editing import ablated, edited
+from ._inspection.inspecting import head_contributions, head_scores, logit_lens
 from ._inspection.patching import patch
-from ._inspection.probe import Probe, probe
-from ._inspection.steering import Steering, steer
+from ._inspection.probe import probe
+from ._inspection.steering import steer
 from ._models.boltzmann import boltzmann
 from ._models.export import to_tokenizer, to_transformers
-from ._models.layers import Attention, Block, FeedForward
+from ._models.layers import FeedForward
 from ._models.recurrent import Recurrent
 from ._models.transformer import Transformer
 from ._training.result import Training, TrainingDiverged
 from ._training.train import train
 
 __all__ = [
-    "Attention",
-    "Block",
     "ContextualMapping",
-    "Direction",
-    "Edited",
     "FeedForward",
-    "HeadScores",
     "MemorizationError",
-    "PaperMapping",
-    "Probe",
     "Recurrent",
-    "Separation",
-    "Steering",
-    "Tokenwise",
     "Training",
     "TrainingDiverged",
     "Transformer",

@@ -10,24 +10,22 @@ from ._evidence_shift import evidence_shift
 from ._listed import Codebook, Stationary
 from ._markov import Markov
 from ._mixture import Mixture
-from ._posterior import PathPosterior, TopPaths
+from ._posterior import PathPosterior
 from ._prior import AbstractPrior
 from ._product import Product
 from ._separation import feasible, hamming, min_distance, separation
-from ._shift import CompositionalShift, compositional_shift, prior_mismatch
+from ._shift import compositional_shift, prior_mismatch
 from ._world import World, step_log_likelihoods
 
 __all__ = [
     "AbstractPrior",
     "Codebook",
-    "CompositionalShift",
     "Enumerated",
     "Markov",
     "Mixture",
     "PathPosterior",
     "Product",
     "Stationary",
-    "TopPaths",
     "World",
     "compositional_shift",
     "evidence_shift",

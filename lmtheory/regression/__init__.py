@@ -5,7 +5,6 @@ k of a prediction is for `y[..., k]`, given the first k pairs and `x[..., k, :]`
 anything with a method `predict(x, y)` whose result has such a `.mean`.
 """
 
-from .._points.predictors import PointEstimate
 from .._points.transformer import Transformer
 from . import _training  # noqa: F401  It registers the priors with `nn.train`.
 from ._baselines import (
@@ -16,26 +15,21 @@ from ._baselines import (
     NearestNeighbours,
     Ridge,
 )
-from ._decision_tree import DecisionTree
-from ._evaluation import ErrorWeights, error_curves, strategy_weights
-from ._points import Prediction, Prompts
+from ._evaluation import error_curves, strategy_weights
+from ._points import Prompts
 from ._prior import AbstractRegressionPrior
 from ._priors import Gaussian, Mixture, Pool, Sparse, Trees
 
 __all__ = [
     "AbstractRegressionPrior",
     "Averaging",
-    "DecisionTree",
-    "ErrorWeights",
     "Gaussian",
     "GradientDescent",
     "GreedyTree",
     "LeastSquares",
     "Mixture",
     "NearestNeighbours",
-    "PointEstimate",
     "Pool",
-    "Prediction",
     "Prompts",
     "Ridge",
     "Sparse",

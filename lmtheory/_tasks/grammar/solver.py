@@ -19,10 +19,10 @@ from ..._numerics.sums import over_time
 from ..._numerics.underflow import is_wide, least_safe_log
 from ..._text.tokens import PAD
 from ...extend import (
+    AbstractRowsSolver,
     Categorical,
     Execution,
     Request,
-    RowsSolver,
     RunningSum,
     Solution,
     Solver,
@@ -70,7 +70,7 @@ def in_lanes(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parsing(RowsSolver):
+class Parsing(AbstractRowsSolver):
     plan: ChartPlan
     tables: Callable[[], Tables]
     in_logs: bool = False

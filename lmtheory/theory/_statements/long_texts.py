@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from ...markov import (
-    Guarantee,
     Source,
     Windows,
     accuracy_for,
@@ -20,7 +19,7 @@ from ...markov import (
     tokens_for,
     windows,
 )
-from ...markov._bounds import printed_blocks
+from ...markov._bounds import Guarantee, printed_blocks
 from ...markov._hypotheses import Covers, log_patterns
 from ...paths._arrays import all_paths
 from .._trial import Evidence, Trial

@@ -7,17 +7,10 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from ...nn import (
-    ContextualMapping,
-    FeedForward,
-    PaperMapping,
-    Separation,
-    Tokenwise,
-    interpolate,
-    paper_mapping,
-    separation,
-)
+from ...nn import ContextualMapping, FeedForward, interpolate, paper_mapping, separation
 from ...nn._construction.contextual import all_sequences
+from ...nn._construction.paper_scales import PaperMapping
+from ...nn._construction.separation import Separation, Tokenwise
 from .._trial import Evidence, Trial
 
 _CASES = 1000
