@@ -1,21 +1,16 @@
 site_name: lmtheory
 site_description: Exact Bayesian inference about prompts, in JAX.
 strict: true
-exclude_docs: |
-  hooks.py
-  __pycache__
 validation:
   anchors: warn
-  omitted_files: warn
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
 extra_css: [site.css]
-hooks: [docs/hooks.py]
 markdown_extensions:
   - admonition
-  - pymdownx.arithmatex: { generic: true }
+  - attr_list
+  - l2m4m:LaTeX2MathMLExtension # Formulas become MathML when the site is built, so a page needs no script from elsewhere.
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: { permalink: true, toc_depth: 3 }
@@ -42,12 +37,14 @@ plugins:
             show_source: false
 nav:
   - Start: index.md
+  - Gallery: gallery.md
   - Concepts: concepts.md
   - Coming from other tools: coming-from.md
   - Lessons:
       - Ambiguity: notebooks/ambiguity.ipynb
       - Chain of thought: notebooks/chain_of_thought.ipynb
       - Transformers: notebooks/transformers.ipynb
+      - Grammars: notebooks/grammars.ipynb
       - Regression: notebooks/regression.ipynb
       - Theorems: notebooks/theorems.ipynb
       - One long text: notebooks/markov_text.ipynb

@@ -8,6 +8,6 @@ import lazy_loader
 
 from . import _forking  # noqa: F401  It must be there to see a fork.
 
-__version__ = "0.4.0"
+__version__ = "0.3.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -13,6 +13,7 @@ from . import compiler
 from .programs import DOCSTRINGS, ROOT, blocks, programs
 
 CURRENT = programs()
+GALLERY = "docs/gallery.md"
 RELEASED = json.loads((ROOT / "tests" / "data" / "programs-0.2.0.json").read_text("utf-8"))
 OUTDATED = [name for name, old in RELEASED.items() if not set(old) <= set(CURRENT.get(name, ()))]
 """The other released pages are still in the manual, block for block, and are run there."""
@@ -52,10 +53,36 @@ def shown(code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", CURRENT)
+@pytest.mark.parametrize("page", [x for x in CURRENT if x != GALLERY])
 def test_examples_print_what_they_show(page, printed):
     code = "\n".join(CURRENT[page])
     assert printed(code) == shown(code)
+
+
+def saved_by(code):
+    return re.findall(r'savefig\("(.*?\.png)"', code)
+
+
+def gallery():
+    """The experiments that train are run at small sizes by the tests of the report."""
+    for code in CURRENT[GALLERY][1:]:
+        marks = [pytest.mark.exhaustive] if "lt.experiments" in code else []
+        yield pytest.param(code, id=saved_by(code)[0], marks=marks)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", list(gallery()))
+def test_each_entry_of_the_gallery_stands_alone(code, printed, tmp_path):
+    printed(CURRENT[GALLERY][0] + code)
+    assert [path.name for path in tmp_path.glob("*.png")] == saved_by(code)
+
+
+def test_every_figure_is_shown_by_a_page_that_makes_it():
+    made = set()
+    for page in CURRENT.keys() - {DOCSTRINGS}:
+        shown_here = re.findall(r"figures/([\w-]+\.png)", (ROOT / page).read_text("utf-8"))
+        made |= set(shown_here) & set(saved_by("".join(CURRENT[page])))
+    assert made == {path.name for path in (ROOT / "docs" / "figures").glob("*.png")}
 
 
 @pytest.mark.slow

@@ -151,7 +151,7 @@ def test_a_trained_model_gives_the_numbers_that_it_gave():
 
 
 def test_a_reader_answers_as_what_it_was_saved_from():
-    found, made = lt.load(DATA / "reader-0.4.0.safetensors"), reader()
+    found, made = lt.load(DATA / "reader-0.3.0.safetensors"), reader()
     assert_close(*(x.posterior(P, P[0]).probs for x in (found, made)))
 
 
@@ -162,7 +162,7 @@ def reader():
 
 def test_recurrent_and_tied_models_give_the_numbers_that_they_gave():
     for name, recorded in RECORDED.items():
-        model = lt.load(DATA / f"{name}-0.4.0.safetensors")
+        model = lt.load(DATA / f"{name}-0.3.0.safetensors")
         np.testing.assert_allclose(reads(0, 2, 1, 1)(model)[-1], recorded, atol=1e-5)
 
 
@@ -176,7 +176,7 @@ REASONING = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", REASONING)
 def test_a_reasoning_task_opens_as_it_was_built(name):
-    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), REASONING[name]()
+    found, made = lt.load(DATA / f"{name}-0.3.0.safetensors"), REASONING[name]()
     texts = made.sample(jax.random.key(0), 4, 30).tokens
     assert_close(found.log_prob(texts), made.log_prob(texts))
 
@@ -198,7 +198,7 @@ LANGUAGES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", LANGUAGES)
 def test_a_language_opens_as_it_was_built(name):
-    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), LANGUAGES[name]()
+    found, made = lt.load(DATA / f"{name}-0.3.0.safetensors"), LANGUAGES[name]()
     texts = made.sample(jax.random.key(0), 4, 30).tokens
     assert (found.vocabulary, found.eos) == (made.vocabulary, made.eos)
     assert_close(found.log_prob(texts), made.log_prob(texts))
@@ -224,7 +224,7 @@ POINTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize("name", POINTS)
 def test_a_predictor_of_points_answers_as_what_it_was_saved_from(name):
-    found, made = lt.load(DATA / f"{name}-0.4.0.safetensors"), POINTS[name]()
+    found, made = lt.load(DATA / f"{name}-0.3.0.safetensors"), POINTS[name]()
     answers = (jax.tree.leaves(x.predict(P + Q, [2, 2, 2, 0]))[0] for x in (found, made))
     np.testing.assert_allclose(*answers, 1e-6)
 
@@ -232,7 +232,7 @@ def test_a_predictor_of_points_answers_as_what_it_was_saved_from(name):
 def test_a_sweep_finds_the_result_that_it_kept(tmp_path):
     exec("def trial(x): return {'y': x}", space := {})
     name = DIGEST if sys.version_info[:2] == (3, 11) else Parcel(space["trial"]).digest
-    shutil.copytree(DATA / "sweep-0.4.0", tmp_path / name)  # Its y is 0.25, which no new run gives.
+    shutil.copytree(DATA / "sweep-0.3.0", tmp_path / name)  # Its y is 0.25, which no new run gives.
     assert lt.sweep(space["trial"], {"x": [2]}, tmp_path)["y"].tolist() == [0.25]
 
 

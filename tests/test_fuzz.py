@@ -298,11 +298,11 @@ SAVED = {
     "counts": lambda: lt.CountPredictor([[0, 1], [1, 1]], 2, 0.5),
     "source": lambda: lt.markov.Source(CHAIN, vocabulary=["a", "b"]),
     "transformer": lambda: lt.load(DATA / "training-v1.safetensors").model,
-    "recurrent": lambda: lt.load(DATA / "linear-0.4.0.safetensors"),
-    "tied": lambda: lt.load(DATA / "tied-0.4.0.safetensors"),
-    "folds": lambda: lt.load(DATA / "folds-0.4.0.safetensors"),
-    "subset-chain": lambda: lt.load(DATA / "subset-chain-0.4.0.safetensors"),
-    "bayes-net": lambda: lt.load(DATA / "bayes-net-0.4.0.safetensors"),
+    "recurrent": lambda: lt.load(DATA / "linear-0.3.0.safetensors"),
+    "tied": lambda: lt.load(DATA / "tied-0.3.0.safetensors"),
+    "folds": lambda: lt.load(DATA / "folds-0.3.0.safetensors"),
+    "subset-chain": lambda: lt.load(DATA / "subset-chain-0.3.0.safetensors"),
+    "bayes-net": lambda: lt.load(DATA / "bayes-net-0.3.0.safetensors"),
     "training": lambda: lt.load(DATA / "training-v1.safetensors"),
 }
 

@@ -251,6 +251,14 @@ SMALL = {
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("default_settings")
+def test_the_headline_runs_in_the_default_precision_and_leaves_it_so():
+    table = lt.experiments.three_prompts(**SMALL["three_prompts"] | {"leaks": [1.0]})
+    assert not jax.config.jax_enable_x64
+    assert (table["Bayes reader's error"] <= table["bound"]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("default_settings")
 @pytest.mark.parametrize("sizes", ["small", exhaustive("default")])
 def test_the_whole_report(sizes, tmp_path, monkeypatch):
     whole = tmp_path / "new" / "report"

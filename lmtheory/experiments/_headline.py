@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 from jax import random
 from jaxtyping import Float, PRNGKeyArray
@@ -13,6 +14,7 @@ from .._drawing.style import Axes
 from .._evaluation.fewshot import PromptSet, sample_prompts
 from .._evaluation.task_laws import response_laws_alone
 from .._language.language import Language
+from .._numerics.logspace import with_x64
 from .._predictors.generate import generate
 from .._predictors.predictor import Predictor
 from .._predictors.responses import response_laws
@@ -43,7 +45,7 @@ def three_prompts(
     The transformer is pretrained on `zoo.arithmetic`, with the reader's laws as its targets. Half
     of the documents show every step, and the others show answers alone. It is then asked about
     paths that compose different maps. It writes greedily up to the delimiter, and its last token is
-    its answer. The bounds need float64.
+    its answer.
 
     Args:
         leaks: The shares of pretraining in which tasks are composed. Jiao et al. (2026) have 0.
@@ -72,7 +74,10 @@ def three_prompts(
 
     right, tables = np.asarray(chains.answers), {}
     for leak in leaks:
-        bounds, language = _bounds(leak, prompts, min(checked, num)), _pretraining(leak)
+        # The checks need float64, which a TPU lacks. Training keeps the caller's device.
+        with with_x64(True), jax.default_device(jax.devices("cpu")[0]):
+            bounds = _bounds(leak, jax.device_get(prompts), min(checked, num))
+        language = _pretraining(leak)
         model = trained(language, texts.shape[-1] + _STEPS, steps, model_key, width=48)
         table = dict(
             zip(("prompt", "demonstrations"), map(np.array, zip(*rows, strict=True)), strict=True)
