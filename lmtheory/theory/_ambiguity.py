@@ -90,7 +90,7 @@ def ambiguity_bounds(
 
     The mean ambiguity is the chance that the Bayes reader names the wrong task. The two bounds fall
     at the same, exact rate. The limit is 512 tasks. N-grams, and paths over them, allow long
-    examples; other families have theirs listed.
+    examples. Other families have their examples listed, in up to 2^25 numbers.
 
     Args:
         language: Tasks that a delimiter resets. A `World` stands for its `as_language()`, whose
@@ -121,9 +121,12 @@ def ambiguity_bounds(
     check_size(shape, "The sums over pairs of tasks", "Use fewer tasks.", MAX_WORK)
     each = jax.device_get(_each_pair(graph, pairs))
 
+    # Laws are equal if they agree on the examples that both allow, and those have all the mass. The
+    # first shows in the log-ratio and the second in Z, which is then 1.
     half = len(_TILTS) // 2
     squares = each.mean[:, half] ** 2 + each.variance[:, half]
     equal = (squares <= _ALIKE**2) & (each.log_total[:, half] > -_ALIKE)
+    # Equality is transitive, so each task's lowest equal partner names its group.
     group = np.arange(len(live))
     np.minimum.at(group, pairs[equal, 1], pairs[equal, 0])
     members = [np.flatnonzero(group == first) for first in np.unique(group)]
@@ -134,14 +137,16 @@ def ambiguity_bounds(
         kept = np.isin(pairs, group).all(axis=1)
         pairs, equal = np.searchsorted(np.unique(group), pairs[kept]), equal[kept]
         each, log_floor = _chernoff.Tilted(*(x[kept] for x in each)), -np.inf
-        covers += " Tasks that are alike count as one." * bool(alike)
+        remark = " Tasks that are alike count as one."
     else:  # All but the likeliest of a group keep their share for ever.
         losers = np.concatenate([np.sort(log_prior[tasks])[:-1] for tasks in members])
         log_floor = np.logaddexp.reduce(losers, initial=-np.inf)
-        covers += (
+        remark = (
             f" Some tasks are alike, so it stays above {math.exp(log_floor):.3g}; with merge=True "
             "they count as one."
-        ) * bool(alike)
+        )
+    covers += remark if alike else ""
+    # Moved once, as `demonstrations_for` calls `log_bounds` at each step of its bisection.
     log_prior, pairs, each = jax.device_put((log_prior, pairs, each))
 
     def log_bounds(shown: int) -> np.ndarray:
@@ -179,6 +184,7 @@ def _example_length(language: Language, length: int | None) -> int:
 def _each_pair(graph: Graph, pairs: Int[Table, "pair 2"]) -> _chernoff.Tilted:
     def one(pair: Array) -> _chernoff.Tilted:
         own = jnp.asarray(graph.log_probs)[..., pair], jnp.asarray(graph.successors)
+        # The best tilt gives the exponent. For a finite m another tilt may give a tighter bound.
         return _chernoff.tilted(*own, jnp.append(_TILTS, _chernoff.best_tilt(*own)))
 
     size = max(1, 2**18 // (graph.successors[0].size * len(_TILTS)))

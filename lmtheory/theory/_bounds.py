@@ -45,6 +45,7 @@ class Bounds(NamedTuple):
 def log_spread(log_weights: Float[Array, "*batch option"]) -> Float[Array, " *batch"]:
     """The log of the largest ratio between two positive weights."""
     least = jnp.min(jnp.where(jnp.isneginf(log_weights), jnp.inf, log_weights), axis=-1)
+    # With no positive weight the difference is -inf.
     return jnp.maximum(jnp.max(log_weights, axis=-1) - least, 0.0)
 
 
@@ -96,6 +97,7 @@ def in_context(
     log_joint, log_joints = log_prior + log_query, log_prior[None] + log_demonstrations
     query_odds, odds = log_odds(log_joint, task), log_odds(log_joints, task)
     imbalance, ambiguity = log_spread(log_prior), log_share(query_odds)
+    # `log_share` of the inverse odds is log(1 - A(x)), with no subtraction from 1.
     coefficient = _largest(odds, shown) - log_share(-query_odds)
     rate = 2 * sizes.length * sizes.phi + imbalance + coefficient
     rate = jnp.where(jnp.isinf(sizes.phi), jnp.inf, rate)  # Also where eps is 0.
@@ -154,6 +156,7 @@ def printed_paths(
     worst possible task's, as the proof needs.
     """
     before = jnp.broadcast_to(steps.log_task_prior[None, None], steps.log_steps.shape)
+    # A task that rules a query out is given log 1, so that it is never the least.
     floors = jnp.min(jnp.where(jnp.isneginf(steps.log_queries), 0.0, steps.log_queries), axis=1)
     if literal:
         earlier = jnp.concatenate([steps.log_queries[:-1, None], steps.log_steps[:, :-1]], axis=1)
@@ -165,6 +168,7 @@ def printed_paths(
     )
     floor = -_largest(-floors, jnp.append(steps.shown, True))
     coefficient = _largest(log_odds(after, jnp.argmax(after, axis=-1)), shown)
+    # The printed C is negative if c1 eps > 1, and has no log. So its sign is kept apart, in `room`.
     room = -jnp.expm1(imbalance + coefficient)
     m, distance, drift = sizes.demonstrations, steps.separation, 2 * sizes.length * sizes.phi
     scale = imbalance + drift * (len(path) - distance) - (m + 1) * floor - safe_log(jnp.abs(room))
@@ -192,6 +196,7 @@ def corrected_paths(steps: ChainTables, target: Int[Array, ""], sizes: Sizes) ->
     distance = jnp.min(jnp.where(supported & (distances > 0), distances, len(path) + 1))
     sums = log_symmetric_sums(log_odds(table, path))
     tail = logsumexp(jnp.where(jnp.arange(len(sums), dtype=jnp.int32) >= distance, sums, -jnp.inf))
+    # If the target has no weight, its odds are infinite, where -inf less -inf would be NaN.
     prior, query = (
         jnp.where(jnp.isneginf(x[target]), jnp.inf, _largest(x, supported) - x[target])
         for x in (steps.log_prior, steps.log_query_factors)
@@ -246,6 +251,7 @@ def section_7_1(shift: Shift, sizes: Sizes) -> Scalar:
 
 def corrected_shift(shift: Shift, sizes: Sizes) -> Scalar:
     """1 - (1 - v)^r + (Delta + 1 - (1 - v)^N_P) / max(q(P), q~(P))."""
+    # Rounding can put a TV above 1. `expm1` keeps the digits of 1 - (1 - v)^k for a tiny v.
     log_kept = jnp.log1p(-jnp.minimum(shift.token_shift, 1.0))
     response, prompt = (
         safe_log(-jnp.expm1(_power(log_kept, tokens))) for tokens in (sizes.response, sizes.written)

@@ -46,7 +46,9 @@ def over_tasks(
     total = float(mixture(weights[task, None], own[None], target))
     weights[task] = 0
     rivals = np.argsort(-weights, kind="stable")
+    # The mass that is not yet listed, summed from the lightest rival so that it keeps its digits.
     left = np.concatenate([np.cumsum(weights[rivals[::-1]])[::-1], [0.0]])
+    # Each rival costs another reading of the text, so a large language lists fewer.
     most = min(_MOST_TASKS, max(4, _MOST_WORK // (len(weights) * (len(tokens) + len(own)))))
     listed = 0
     while listed < most and left[listed] > RESOLUTION * total:

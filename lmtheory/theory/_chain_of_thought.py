@@ -39,7 +39,7 @@ def check_cot(
 
     Its terms are those of `check_compositional_shift`, `check_path_inference` and the history.
     If the two worlds differ in their tasks, Section 7.1's term takes the place of the first.
-    It lists the paths of both priors; paths times responses may be up to 2^26.
+    It lists the paths of both priors, up to 2^20. Paths times responses may be up to 2^26.
 
     Args:
         world: The inference world q~.
@@ -50,8 +50,10 @@ def check_cot(
             language's own tasks and prior.
         path: The target, by names or ids. By default it is the dominant path in `world`.
         step_lengths: The number of tokens in each step of the response.
-        reading: How the printed bound reads c1, c2 and eps. "stepwise" starts each step from the
-            prior and takes c2 as the proof needs it. "literal" follows the definitions' letter.
+        reading: How the printed bound reads eps, c1 (how uneven the prior is) and c2 (how likely a
+            query is). "stepwise" starts each step's posterior from the prior, and takes a query's
+            worst possible task. "literal" takes the posterior after all of the demonstration so
+            far, and a query's best task. `constants` has both readings.
 
     Returns:
         The error, both bounds, and whether each applies.
@@ -80,8 +82,8 @@ def check_path_inference(
     The error is the largest |p(y | prompt) - q~(y | prompt, path)| over the responses y.
 
     The printed bound is C (e^(2 n phi) c1 eps)^(m K). The corrected one is B / (1 + B), with
-    B = R G e^(2 phi T) (e_K + ... + e_L)(o_1, ..., o_L). The arguments are those of `check_cot`,
-    but p is by default the Bayes reader of `world` itself.
+    B = R G e^(2 phi T) (e_K + ... + e_L)(o_1, ..., o_L). Where queries depend on the whole path,
+    it leaves out the paths that they rule out. By default p is the Bayes reader of `world` itself.
 
     Args:
         world: The world that wrote the prompt.
@@ -116,7 +118,7 @@ def check_compositional_shift(
     reader q~ of `world`.
 
     The printed bound is M Delta. The corrected one, which is never larger, is the sum over paths of
-    |q - q~| q(prompt | path), over max(q(prompt), q~(prompt)). The arguments are `check_cot`'s.
+    |q - q~| q(prompt | path), over max(q(prompt), q~(prompt)).
 
     Args:
         world: The world that wrote the prompt.
@@ -149,8 +151,7 @@ def check_evidence_shift(
 
     Lemma 52 prints 2 r phi + 3 m M L Delta, and Section 7.1 prints 2 n phi + 3 m M (v + Delta);
     `printed` picks one. The corrected bound is 1 - (1 - v)^r + (Delta + 1 - (1 - v)^N) /
-    max(q(prompt), q~(prompt)), for N tokens of the prompt besides its delimiters. The other
-    arguments are those of `check_cot`.
+    max(q(prompt), q~(prompt)), for N tokens of the prompt besides its delimiters.
 
     Args:
         world: The world that wrote the prompt.
@@ -197,6 +198,7 @@ def _between(both: Comparison) -> _Whole:
     certificate = _certificates.two_mixtures(
         np.stack([before.posterior, after.posterior]), np.stack([before.laws, after.laws])
     )
+    # Laws that are equal in exact arithmetic still differ by rounding, on the rivals' mass.
     certificate += RESOLUTION * np.sort(before.posterior)[:-1].sum()
     return _Whole(before.law, both.gaps, certificate)
 
@@ -209,6 +211,7 @@ def _check(
     parts: Sequence[_Part],
     **notes: str,
 ) -> Check:
+    # Only the counts are wanted. `both.sizes` would search for phi, which Lemma 31 does not need.
     language, sizes = both.world.language, both.parts.sizes(both.length, 0.0)
     gaps, terms = _responses.distance(predictor, language, both.tokens, both.length, whole.reader)
     counts = {
@@ -252,6 +255,7 @@ def _ambiguity(both: Comparison, index: int, reading: str) -> _Part:
             printed_only=True,
         ),
         "c1 eps < 1 (25)": Assumption(
+            # Where c1 eps is exactly 1, rounding may leave a tiny room of either sign.
             chosen.room > _bounds.TIE,
             f"c1 eps is {1 - chosen.room:.4g}, so the printed C is infinite or negative.",
             printed_only=True,

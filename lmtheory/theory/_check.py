@@ -80,7 +80,7 @@ class Check:
     total_variation: float
     """Half the L1 distance. For the Bayes reader, `bound` covers this too."""
     log_printed_bound: float
-    """`inf` if an assumption of the printed statement failed."""
+    """A log, as the bound can overflow. `inf` if an assumption of the printed statement failed."""
     log_bound: float
     """The corrected bound. `inf` if an assumption that it needs failed."""
     terms: Mapping[str, float]
@@ -133,7 +133,10 @@ class Check:
 
     @property
     def printed_holds(self) -> bool | None:
-        """Whether the error is within the printed bound, or None if that does not apply."""
+        """Whether the error is within the printed bound, or None if that does not apply.
+
+        Rounding is allowed a relative 1e-9 and an absolute 1e-14.
+        """
         return self._within(self.log_printed_bound) if self.printed_applies else None
 
     @property
@@ -146,7 +149,7 @@ class Check:
         for rows in self._tables():
             widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
             lines += ["", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-        return "\n".join([*lines, *[""][: len(self.notes)], *self._remarks()])
+        return "\n".join([*lines, "", *self._remarks()] if self.notes else lines)
 
     def _repr_html_(self) -> str:
         def row(cells: list[str], tag: str) -> str:
@@ -165,10 +168,11 @@ class Check:
             f"{self.statement} {self._outcome(self.log_bound, self.unmet)}",
             f"In the paper's own form it {self._outcome(self.log_printed_bound, failed)}",
         ]
-        if self.certificate < math.inf:
-            size = _number(self.certificate)
-            lines.append(f"As a diagnostic, the exact posterior bounds this error by {size}.")
-        if distance := self.terms.get("pretraining") if self.certificate < math.inf else None:
+        if not self.certificate < math.inf:
+            return lines
+        size = _number(self.certificate)
+        lines.append(f"As a diagnostic, the exact posterior bounds this error by {size}.")
+        if distance := self.terms.get("pretraining"):
             lines.append(
                 f"Both bounds add the predictor's measured distance from the reader, "
                 f"{_number(distance)}. So they hold however bad it is, and are a diagnostic too."
@@ -226,6 +230,7 @@ def make_check(
 ) -> Check:
     """From the difference of the two laws, whose outcomes are on the last axis."""
     failed = {name: each for name, each in assumptions.items() if not each.held}
+    # A row is a `Term`. The printed bound needs every assumption, and the corrected one only some.
     parts = np.array(list(terms.values()), float)
     if failed:
         parts[:, 1] = np.inf

@@ -34,12 +34,14 @@ def tilted(
     def step(later: tuple, here: tuple[Array, Array]) -> tuple[tuple, None]:
         log_total, mean, variance = (x[here[1]] for x in later)
         shared = jnp.all(here[0] > -jnp.inf, axis=-1, keepdims=True)
+        # A token that either task rules out is masked before the subtraction, which would give NaN.
         first, second = jnp.split(jnp.where(shared, here[0], 0.0), 2, axis=-1)
         terms = second + tilts[None, None] * (first - second) + log_total
         terms, mean = jnp.where(shared, terms, -jnp.inf), mean + (first - second)
         total = logsumexp(terms, axis=1)
         weights = jnp.exp(terms - jnp.where(jnp.isneginf(total), 0.0, total)[:, None])
         centre = jnp.sum(weights * mean, axis=1)
+        # The law of total variance. Unlike E x^2 - (E x)^2, it adds only positive terms.
         spread = jnp.sum(weights * (variance + (mean - centre[:, None]) ** 2), axis=1)
         return (total, centre, spread), None
 
@@ -55,6 +57,7 @@ def best_tilt(log_probs: Array, successors: Array) -> Float[Array, " 1"]:
         tilt, low, high = now
         found = tilted(log_probs, successors, tilt)
         low, high = jnp.where(found.mean < 0, tilt, low), jnp.where(found.mean > 0, tilt, high)
+        # With no variance the guess is infinite or NaN, fails the test below, and so bisects.
         guess = tilt - found.mean / found.variance
         return jnp.where((low <= guess) & (guess <= high), guess, (low + high) / 2), low, high
 
@@ -67,9 +70,12 @@ def log_bounds(
     """The logs of a lower and an upper bound on the mean ambiguity after `shown` examples."""
     first, second = jnp.split(log_prior[pairs], 2, axis=1)
     log_upper = second + each.tilt * (first - second)
+    # Tasks that share no example have log Z = -inf, and 0 times that would be NaN.
     log_upper += shown * jnp.where(shown == 0, 0.0, each.log_total)
     mean, variance = first - second + shown * each.mean, shown * each.variance
+    # Jensen's inequality under the tilted law. docs/bounds.md proves this and the factor 2 / K.
     log_lower = jnp.max(log_upper - (each.tilt - 0.5) * mean - jnp.sqrt(mean**2 + variance) / 2, 1)
     lower = jnp.maximum(log_lower.max(), logsumexp(log_lower) + jnp.log(2 / len(log_prior)))
+    # Demonstrations never raise the mean ambiguity, so the prior's own is an upper bound.
     guessing = logsumexp(jnp.sort(log_prior)[:-1])
     return jnp.stack([lower, jnp.minimum(guessing, logsumexp(log_upper.min(axis=1)))])

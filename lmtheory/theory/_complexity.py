@@ -90,6 +90,7 @@ def dudley_bound(
     for _ in range(64):
         middle = (low + high) / 2
         low, high = (middle, high) if slope(middle) > 4 else (low, middle)
+    # `high` never moved, so the bound falls all the way to u = B / 2, where the integral is empty.
     if not high:
         return Dudley(4 * half, half)
     area, error = quad(
@@ -135,6 +136,7 @@ def covering_bound(
     if dimension >= samples:  # All of (1 + R / lambda)^n' but its first term.
         whole = samples * float(np.logaddexp(0, log_ratio))
         return Covering(whole + math.log1p(-math.exp(-whole)), closed)
+    # The largest term is at the binomial's mode. A float would misplace it for a huge n'.
     share = 1 / (1 + Fraction(scale) / (sides * Fraction(magnitude)))
     peak = min(dimension, math.floor((samples + 1) * share))
     return Covering(_log_binomial_sum(samples, dimension, log_ratio, peak), closed)
@@ -222,10 +224,12 @@ def _log_binomial_sum(samples: int, last: int, log_ratio: float, peak: int) -> f
     above = min(last - peak, math.ceil(reach))
     remedy = "A dimension of `samples` gives a larger sum, at no cost."
     check_size((below + above,), "The sum", remedy, 4 * WORKING_ELEMENTS)
+    # Each term is found from its neighbour's ratio, so only the largest needs a binomial itself.
     offsets = np.arange(-below, above, dtype=float)
     steps = np.log((float(samples - peak) - offsets) / (float(peak + 1) + offsets)) + log_ratio
     terms = np.concatenate([-np.cumsum(steps[:below][::-1]), np.cumsum(steps[below:])])
 
+    # The log-gammas are of size n' ln n' and mostly cancel, so the precision grows with n'.
     mp: Any = mpmath.mp.clone()
     mp.prec = samples.bit_length() + 80
     ways = mp.loggamma(samples + 1) - mp.loggamma(peak + 1) - mp.loggamma(samples - peak + 1)

@@ -42,7 +42,7 @@ def example_graph(tasks: AbstractTasks, live: Int[np.ndarray, " live"], length: 
         if position < length - 1:
             parts = zip(*search.expand(nodes, widths), strict=True)
             log_probs, children = map(np.concatenate, parts)
-        else:
+        else:  # The last tokens have no successors, so their states are never built.
             log_probs = search.values(nodes, widths)
             children = np.zeros(log_probs.shape[:2], int)
         if not (log_probs > -np.inf).any():
@@ -63,18 +63,21 @@ def _expand(model: tuple[AbstractTasks, Array], state: State) -> tuple[Array, St
 
 def _merged(levels: list[tuple[np.ndarray, np.ndarray]]) -> Graph:
     merged, names = [], np.zeros(1, np.int32)
+    # From the end, because two nodes can merge only once their successors have been merged.
     for log_probs, successors in reversed(levels):
         successors = np.where((log_probs > -np.inf).any(axis=2), names[successors], 0)
         kept, names = _distinct(log_probs, successors)
         merged.insert(0, (log_probs[kept], successors[kept]))
     most = max(len(log_probs) for log_probs, _ in merged)
     check_size((len(merged), most, *merged[0][0].shape[1:]), "The graph", _REMEDY, MAX_ENTRIES)
+    # A scan needs levels of one size. Nothing points to the repeated nodes that fill them.
     filled = [[x[np.arange(most) % len(x)] for x in level] for level in merged]
     return Graph(*map(np.stack, zip(*filled, strict=True)))
 
 
 def _distinct(*arrays: np.ndarray) -> tuple[Int[np.ndarray, " kept"], Int[np.ndarray, " row"]]:
     """One row of each kind, and each row's kind."""
+    # Each row becomes one string of bytes, so that floats and integers are compared together.
     rows = np.hstack([np.ascontiguousarray(x).reshape(len(x), -1).view(np.uint8) for x in arrays])
     whole = np.ascontiguousarray(rows).view(f"V{rows.shape[1]}")[:, 0]
     _, kept, kinds = np.unique(whole, return_index=True, return_inverse=True)

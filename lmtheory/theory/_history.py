@@ -31,6 +31,7 @@ class Measured(NamedTuple):
     @classmethod
     def of(cls, parts: Sequence[Supremum], length: int) -> "Measured":
         value = max((part.at(length) for part in parts), default=0.0)
+        # A lower bound of inf is exact, however many histories were left out.
         return cls(value, value == math.inf or all(part.exact_length >= length for part in parts))
 
 
@@ -44,7 +45,10 @@ def history_leak(language: Language | World, length: int) -> Measured:
     too. In a `Language`, `h ; s` must be possible under the task, and the task under the prior. In
     a `World` a task also reads what other tasks wrote, so every text counts.
 
-    Histories that lead to equal states are followed once, so n-grams allow any length.
+    Histories that lead to equal states are followed once, so n-grams allow any length. If the
+    distinct states pass 256 MiB, or their successors 4 GiB, a random few of each length are
+    followed, and the result is only a lower bound. `Delimited` without `carry` has phi = 0 by
+    construction, as do the languages of a `World` that is built on it.
 
     Args:
         language: A language or a world with a delimiter.
@@ -71,6 +75,7 @@ def leaks(
         language, families, expand = source, (source.tasks,), _after_possible
     else:
         raise TypeError(f"Expected a Language or a World, not {type(source).__name__}.")
+    # A world's paths may use a task that has no prior in its language.
     live = np.asarray(language.log_prior > -np.inf) | isinstance(source, World)
     return [
         supremum(
@@ -129,6 +134,7 @@ def _expand(
     family, delimiter, eos = model
     whole, recent = (family.next_log_probs(x).astype(float_dtype()) for x in now[:2])
     ended = jnp.all(jnp.isneginf(whole), axis=1)
+    # `!=` drops the tokens that both laws rule out, whose difference would be NaN.
     counted = (now.live & ~ended)[:, None] & (whole != recent)
     gap = jnp.max(jnp.where(counted, jnp.abs(whole - recent), 0.0))
 
@@ -140,6 +146,7 @@ def _expand(
         family.initial_state(),
     )
     live = now.live[None] & allowed.T[tokens] & (tokens != (-1 if eos is None else eos))[:, None]
+    # Left at 0 where examples have no fixed length, so that it keeps no equal states apart.
     position = jnp.zeros_like(tokens)
     every = example_length(family.text_structure())
     if every is not None:  # Elsewhere the delimiter's id is a word.

@@ -83,6 +83,9 @@ def check_icl(
     against the task after the query alone and after each demonstration alone. Only the printed
     bound needs the query and each demonstration to favour the task.
 
+    Only tasks with a positive prior count. If the prompt has several kinds of delimiter, phi is the
+    largest over them.
+
     Args:
         language: The tasks and their prior, with a delimiter.
         prompt: The demonstrations and the query x.
@@ -107,6 +110,7 @@ def check_icl(
     length = _responses.response_length(language, response_length)
     tokens, shown = parts.joined(), len(parts.demonstrations)
     task, notes = parts.intended(language, task)  # It raises before phi is searched for.
+    # The response's last token is predicted, but is never part of a history.
     longest = len(tokens) + length - 1
     leak = Measured.of(leaks(language, longest, sample=True, delimiters=parts.delimiters), longest)
     sizes = parts.sizes(length, leak.value)
@@ -114,20 +118,19 @@ def check_icl(
 
     target = _responses.law(language, parts.query, length, task)
     own, ambiguity = _against_task(language, tokens, length, task, target)
-    leaked = np.zeros_like(own) if leak == (0, True) else own - target
+    if leak == (0, True):  # The two laws are then equal, and any difference is rounding.
+        target = own
     gaps, terms = _responses.distance(predictor, language, tokens, length, own + ambiguity)
     evidence = max(parts.delimiter_evidence(language), default=0.0)
     dissent = f"demonstrations[{np.argmin(found.consistent)}]" if found.favoured else "the query"
-    certificate = _certificates.over_tasks(
-        language, tokens, length, task, own, own if leak == (0, True) else target
-    )
+    certificate = _certificates.over_tasks(language, tokens, length, task, own, target)
     return make_check(
         "In-context learning (Theorem 17)",
-        gaps + ambiguity + leaked,
+        gaps + ambiguity + (own - target),
         terms
         | {
             "ambiguity": Term(largest(ambiguity), *found.bounds),
-            "history": Term(largest(leaked), *history),
+            "history": Term(largest(own - target), *history),
         },
         {
             "demonstrations": shown,
@@ -193,6 +196,7 @@ class Parts(NamedTuple):
         structure = language.tasks.text_structure()
         every = example_length(structure)
         for index, tokens in enumerate(whole):
+            # One demonstration may hold several examples, with their delimiters.
             if every is not None and (len(tokens) + 1) % (every + 1):
                 remedy = " For examples of any length, use Delimited(rate=...)."
                 raise ValueError(
@@ -236,6 +240,7 @@ class Parts(NamedTuple):
     def sizes(self, response: int, phi: float) -> Sizes:
         lengths, shown = [*map(len, self.demonstrations), len(self.query)], len(self.demonstrations)
         counts = shown, sum(lengths) + shown + response, response, sum(lengths[1:]), sum(lengths)
+        # All are floats of one type, so that prompts of any size share a compiled program.
         return Sizes(*np.array([*counts, phi], float))
 
     def tables(self, language: Language) -> tuple[np.ndarray, ...]:
@@ -253,6 +258,8 @@ class Parts(NamedTuple):
         rows = np.asarray(language.posterior_trajectory(self.joined()).log_probs)
         ends = np.cumsum([len(tokens) + 1 for tokens in self.demonstrations])
         live = rows[ends - 1] > -np.inf
+        # Normalising adds the same to each task's move, so the moves' range is that of the
+        # log-odds.
         moves = rows[ends] - np.where(live, rows[ends - 1], 0.0)
         return [float(np.ptp(move[alive])) for move, alive in zip(moves, live, strict=True)]
 
@@ -288,6 +295,7 @@ def _against_task(
     log_mass = np.logaddexp.reduce(log_posterior[is_rival], initial=-np.inf)
     if log_mass == -np.inf:
         return own, np.zeros_like(own)
+    # With the task struck from the prior, the reader's law is the mixture of the rivals alone.
     log_prior = jax.device_put(np.where(is_rival, np.asarray(language.log_prior), -np.inf))
     rivals = eqx.tree_at(lambda language: language.log_prior, language, log_prior)
     return own, math.exp(log_mass) * (_responses.law(rivals, tokens, length) - own)

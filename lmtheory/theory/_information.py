@@ -46,7 +46,8 @@ def split_loss(
     Args:
         language: The law of the texts. It need not have a delimiter. Under `DirichletTasks`, alone
             or in a union, a text's task includes its table. Other families that sum out what a
-            text draws, such as a context tree, are refused.
+            text draws are refused. They include context trees, switches, change points, unlisted
+            parities, and `DirichletTasks` in a wrapper.
         length: The most tokens in a text.
         predictor: The model, by default the Bayes reader.
         num: How many texts to sample. By default all are listed, up to 2^18, which is exact.
@@ -81,6 +82,8 @@ def split_loss(
     if predictor is not None:
         parts = np.array_split(texts[:, :-1], parts_of(texts, language))
         own = np.concatenate([kl(language, predictor, part).nats for part in parts])
+    # For a reader who is told the table, what a token says of that table is not noise. So that part
+    # moves from `noise` to `information`.
     rows = {
         "noise": (noise - of_tables)[:, :-1],
         "information": (information + of_tables)[:, :-1],
@@ -139,6 +142,7 @@ def _concentrations(tasks: AbstractTasks, state: State) -> Float[Array, " task"]
 
 def _require_known_tasks(tasks: AbstractTasks, top: bool = True) -> None:
     """Else what the reader learns from the text would be booked as noise."""
+    # `_concentrations` looks through unions, but through no other wrapper.
     if top and isinstance(tasks, DirichletTasks):
         return
     if isinstance(tasks, AbstractBuiltInTasks) and tasks.sums_out:
@@ -149,6 +153,7 @@ def _require_known_tasks(tasks: AbstractTasks, top: bool = True) -> None:
         )
     if isinstance(tasks, GeneratedTasks):
         _require_known_tasks(tasks.make(tasks.indices[:1]), False)
+    # Any family that this one holds, in whatever field.
     parts = jax.tree.leaves(tasks, lambda x: x is not tasks and isinstance(x, AbstractTasks))
     for part in (x for x in parts if isinstance(x, AbstractTasks)):
         _require_known_tasks(part, top and isinstance(tasks, UnionTasks))
@@ -174,6 +179,7 @@ def _along(
         return jax.vmap(at_one)(log_joint.split()[0], state, law.log_probs.astype(float))
 
     def read(text: Array) -> Array:
+        # One more step, to observe the posterior's entropy after the last token.
         text = jnp.append(text, PAD)
         rows, drops = solver.along(Steps.of_tokens(text[None]), observe, log_prior)[2]
         return jnp.column_stack([rows[0], drops[0, jnp.arange(len(text)), text]])

@@ -47,14 +47,14 @@ def demonstrations_needed(
 
     The prompt's demonstrations are shown in order, and from the first again when they run out, up
     to `max_demonstrations`. The bounds are the ambiguity terms of `check_icl`, with n the prompt's
-    length plus 1. `task` is as there: by default the query's, with a tie broken by the prompt.
+    length plus 1.
 
     Args:
         language: The language.
         prompt: The prompt.
         target: The mass that may stay off the task.
         max_demonstrations: Where to give up.
-        task: The task to teach.
+        task: The task to teach. By default it is the query's, with a tie broken by the prompt.
 
     Returns:
         The exact number, and those that each bound asks for.
@@ -72,6 +72,7 @@ def demonstrations_needed(
     task, _ = prompts[min(len(pool), most)].intended(language, task)
 
     lengths = [int(each.sizes(1, 0).length) for each in prompts]
+    # One search serves every length. A sampled phi would certify nothing, so none is sampled.
     found = leaks(language, lengths[-1] - 1, sample=False, delimiters=parts.delimiters)
     measured = [Measured.of(found, length - 1) for length in lengths]
     sizes = [each.sizes(1, leak.value) for each, leak in zip(prompts, measured, strict=True)]
@@ -86,6 +87,7 @@ def demonstrations_needed(
     ]
     printed, corrected = np.where(applies, terms.bounds, np.inf)
     printed[~(terms.favoured & terms.consistent.all(axis=1))] = np.inf
+    # After a reset the demonstrations' log-likelihoods add up, so no prompt has to be read.
     if resets(language.tasks, language.delimiter):
         log_joints = np.cumsum([log_prior + query, *rows[:most]], axis=0)
     else:
@@ -108,7 +110,7 @@ def choose_demonstrations(
     """The demonstrations that leave the least posterior mass off a task.
 
     Every choice is tried, in the pool's order, if there are at most 2^16. Otherwise one
-    demonstration is added at a time, greedily. Ties go to the earliest.
+    demonstration is added at a time, greedily. Ties go to the earliest. At most 256 are chosen.
 
     Args:
         language: The tasks and their prior, with a delimiter.

@@ -186,6 +186,7 @@ def _refuse_a_large_tree(language: Language, length: int) -> None:
     for shown in range(length):
         padded = np.asarray(pad_to(tokens, min(bucket(shown), length)))
         possible = last_rows(language, padded) > -np.inf
+        # The cap keeps a long walk's product finite, and is far above any limit.
         products = np.minimum(products * possible.sum(axis=1), 1e100)
         if (estimate := np.sort(products)[_WALKS // 4]) > 2 * limit:
             raise ValueError(
@@ -216,6 +217,7 @@ def _separation(
 ) -> tuple[float, float]:
     """alpha and beta."""
     if embeddings is None and isinstance(predictor, Transformer):
+        # The last row is the start token's, which is not in the vocabulary.
         embeddings = np.asarray(predictor.embedding)[:-1]
     if embeddings is None:
         return 1.0, math.sqrt(2)

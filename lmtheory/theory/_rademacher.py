@@ -71,6 +71,8 @@ def memorizing_rademacher(corpus: Any, *, draws: int = 1000, seed: int = 0) -> E
     repeated, once = visits[visits > 1], int((visits == 1).sum())
 
     def suprema(rng: np.random.Generator, size: int) -> np.ndarray:
+        # Only a history's sum of signs matters. The histories with one visit each add 0 or 1, so
+        # one binomial serves them all.
         sums = 2 * rng.binomial(repeated, 0.5, (size, len(repeated))) - repeated
         return np.maximum(sums, 0).sum(axis=1) + rng.binomial(once, 0.5, size)
 
@@ -84,6 +86,7 @@ def _visits(documents: Int[np.ndarray, "document time"]) -> Int[np.ndarray, " hi
         real = tokens != PAD
         _, history[real], counts = np.unique(history[real], return_inverse=True, return_counts=True)
         visits.append(counts)
+        # `unique` has just renumbered the histories, so the id and a token always fit in 64 bits.
         history[real] = history[real] << 32 | tokens[real]
     return np.concatenate(visits)
 

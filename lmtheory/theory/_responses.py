@@ -59,6 +59,7 @@ def predicted(predictor: Predictor, language: Language, tokens: np.ndarray, leng
         with no_marking("That is in the predictor, which so has no law of the response."):
             predictor.posterior(tokens)
     probs = np.exp(response_laws(predictor, language, tokens[None], length)[0])
+    # Looser than in `require_whole`, as a model may work in float32. `not <` also catches NaN.
     if not abs(probs.sum() - 1) < 1e-3:
         raise ValueError(
             f"Over the responses to this prompt, the probabilities of {type(predictor).__name__} "

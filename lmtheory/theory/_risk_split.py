@@ -87,6 +87,7 @@ def split_risk(
         least, on_corpus = risks(reference, "reference")
     elif isinstance(predictor, Transformer | Recurrent):
         key = jax.random.key(count(seed, "seed"))
+        # The model is a member of its own class, so it is the reference until a copy does better.
         best, least, on_corpus = predictor, risk, empirical
         for more in _ROUNDS if steps is None else [count(steps, "steps", 1)]:
             options = {"length": documents.shape[1] - 1, "steps": more, "progress": False}

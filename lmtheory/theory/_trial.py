@@ -63,6 +63,7 @@ class Trial(NamedTuple):
             The trial.
         """
         error, bound = np.broadcast_arrays(*np.atleast_1d(errors, bounds))
+        # NaN fails every comparison, so such a case could pass unseen.
         if np.isnan(error).any() or np.isnan(bound).any():
             raise FloatingPointError("A case of a trial gave NaN.")
         wrong = tuple(Mutant(name, cls.of(*x).violated) for name, x in (mutants or {}).items())
@@ -77,6 +78,7 @@ class Trial(NamedTuple):
     @classmethod
     def merge(cls, *trials: "Trial") -> "Trial":
         """All their cases together. The witness is the first violation, or else the first."""
+        # A mutant is caught if any of the trials caught it.
         ordered, caught = sorted(trials, key=lambda trial: not trial.violated), {}
         for mutant in (mutant for trial in trials for mutant in trial.mutants):
             caught[mutant.change] = caught.get(mutant.change, False) or mutant.caught
@@ -135,4 +137,5 @@ def ratio(error: float, bound: float) -> float:
         return error / bound
     if error > bound:
         return math.inf
+    # Neither side is positive here, where the plain ratio would run the wrong way.
     return bound / error

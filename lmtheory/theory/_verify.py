@@ -90,6 +90,8 @@ class Verdict(NamedTuple):
     ratio: float
     """The largest error / bound, for the statement as printed."""
     witness: dict[str, Any] | None
+    """A case that breaks it, with the `reading` that it breaks and the `unbroken` ones. For a
+    vacuous statement, a case that shows it."""
     corrected: Trial | None
     """The same for the corrected statement, if there is one."""
     readings: dict[str, Trial]

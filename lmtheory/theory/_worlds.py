@@ -84,6 +84,7 @@ class Comparison:
     @functools.cached_property
     def gaps(self) -> Law:
         """The pretraining reader's law less the inference world's."""
+        # Both readers may be very near one path's law. Taking it from each keeps their difference.
         likeliest = self.before.laws[self.before.posterior.argmax()]
         return self.before.less(likeliest) - self.after.less(likeliest)
 
@@ -193,6 +194,7 @@ class View:
     def __init__(self, world: World, both: Comparison) -> None:
         self.prior, self.paths, self.table = world.prior, both.paths, None
         scorer = scorer_of(world)
+        # A query that depends on the whole path leaves no table of steps by tasks to add up.
         if scorer.roles.by_path:
             self.log_likelihoods = scorer.log_likelihoods(both.prompt, both.paths)
         else:

@@ -51,6 +51,7 @@ class Reals(NamedTuple):
     def fresh(self, noise: Noise) -> Any:
         from scipy.special import erf
 
+        # Uniform numbers come from normal noise too, so that the climb moves one kind of number.
         x = noise.normal(self.sizes)
         if self.normal:
             return x
@@ -58,6 +59,7 @@ class Reals(NamedTuple):
         return share * (self.high - self.low) + self.low
 
     def plain(self, noise: Noise) -> np.ndarray | None:
+        # Adding 0.0 turns -0.0 into 0.0, which would otherwise count as another case.
         return self.fit(np.asarray(np.round(4 * self.fresh(noise)) / 4 + 0.0))
 
     def fit(self, old: np.ndarray) -> np.ndarray | None:
@@ -113,6 +115,8 @@ class Laws(NamedTuple):
             rows = value[place]
             yield _with(value, place, 1 / rows.shape[-1])
             for size in _DENOMINATORS:
+                # Small entries may round to zero, or be kept positive where the violation needs
+                # them.
                 for least in (rows > 0,) if self.positive else (np.zeros_like(rows), rows > 0):
                     if (least.sum(axis=-1) <= size).all():
                         yield _with(value, place, _apportioned(rows, size, least) / size)
@@ -197,5 +201,6 @@ def _apportioned(rows: np.ndarray, total: int, least: np.ndarray) -> np.ndarray:
     spare = total - least.sum(axis=-1, keepdims=True)
     wanted = wanted * spare / np.maximum(wanted.sum(axis=-1, keepdims=True), 1e-300)
     whole = np.floor(wanted)
+    # The argsort of an argsort is each entry's rank, here by the largest remainder.
     ranks = np.argsort(np.argsort(whole - wanted, axis=-1, kind="stable"), axis=-1)
     return least + whole + (ranks < spare - whole.sum(axis=-1, keepdims=True))

@@ -195,6 +195,7 @@ class Draw:
         # The query is drawn first, so that it stays when shrinking drops a demonstration.
         picks = np.asarray(self._choose(Integers((shown + 1, every), 0, language.vocab_size)))
         text: list[int] = []
+        # Each row gets a pick for its delimiter. The cut drops the query's answer and delimiter.
         for pick in np.column_stack([picks, picks[:, 0]])[::-1].ravel()[: -steps - 1]:
             (possible,) = np.nonzero(np.asarray(language.next_log_probs(text))[-1] > -np.inf)
             text.append(int(pick if pick in possible else possible[pick % len(possible)]))

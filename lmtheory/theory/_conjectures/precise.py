@@ -56,6 +56,7 @@ class Machine:
     def __init__(self, digits: int, salt: int | None = None) -> None:
         import mpmath
 
+        # mpmath's precision is global. A clone leaves the user's, and each other machine's, alone.
         self.mp: Any = mpmath.mp.clone()
         self.mp.dps, self._salt = digits, salt
         mp = self.mp
@@ -130,6 +131,7 @@ class Machine:
             return self.run(eqn.params.get("call_jaxpr") or eqn.params["jaxpr"], *inputs)
         if name in _COMPARISONS:
             return each(_COMPARISONS[name], *inputs) if real else _COMPARISONS[name](*inputs)
+        # With no real input, as for indices and random bits, JAX's own result is used.
         if not real:
             return jax.tree.map(self.exactly, eqn.primitive.bind(*inputs, **eqn.params))
         if name in _BY_RANK:
@@ -146,15 +148,18 @@ class Machine:
             # Rounding fills the significand, so a number that uses half of it is taken as exact.
             if not self.mp.isfinite(x) or math.ldexp(math.frexp(x)[0], bits // 2).is_integer():
                 return x
+            # Seeded by the value, so that equal constants move alike and exact ties stay ties.
             rng = random.Random(hash((float(x), self._salt)))
             return x * (1 + self.mp.mpf(rng.choice([-1, 1]) * rng.uniform(0.5, 1)) / 2**bits)
 
         return each(moved, lifted)
 
     def _real(self, x: Any) -> Any:
+        # mpmath gives a complex log or root of a negative number, where JAX gives NaN.
         return self.mp.nan if isinstance(x, self.mp.mpc) else self.mp.mpf(x)
 
     def divide(self, x: Any, y: Any) -> Any:
+        # mpmath raises on a division by zero, where JAX gives inf or NaN.
         return x / y if y != 0 else x * self.mp.inf
 
     def _by_rank(self, eqn: Any, inputs: list[Any]) -> Any:

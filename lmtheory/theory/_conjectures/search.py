@@ -97,6 +97,10 @@ def search(
     Otherwise they run as plain Python, one case at a time, until the first violation. That must
     then exceed a relative 1e-9 and an absolute 1e-12. Finding no violation proves nothing.
 
+    In the recheck, an excess must survive more digits, and be 1,000 times what one rounding error
+    in each inexact constant does to it. Comparisons ignore their last 12 digits, so rounding breaks
+    no tie. A shrunk witness is rechecked with its fractions exact.
+
     Args:
         generate: From a `Draw` to a case, which may be anything. All its randomness must come from
             the `Draw`.
@@ -120,6 +124,7 @@ def search(
     cases = None if cases is None else count(cases, "cases", 1)
     steps, shrink, seed = count(steps, "steps"), count(shrink, "shrink"), count(seed, "seed")
     conjecture = Conjecture(generate, inequality, Random(np.random.default_rng(seed)))
+    # It has noise of its own, so that the search's draws do not depend on this check.
     _require_repeatable(conjecture._replace(noise=Random(np.random.default_rng(seed))))
     try:
         return _traced(conjecture, cases or _TRACED_CASES, steps, shrink, seed)
@@ -147,6 +152,7 @@ def _traced(conjecture: Conjecture, cases: int, steps: int, shrink: int, seed: i
     _require_cases(worst.cases, cases)
     witness = None
     if worst.violated:
+        # Shrinking works on the drawn values, so the noise is played back to get those.
         tape = Tape(jax.device_put(worst.noise))
         generate(tape.draw())
         first = conjecture.attempt(jax.device_get(tape.values))

@@ -22,6 +22,7 @@ def shrunk(conjecture: Conjecture, first: Tried, most: int) -> list[Tried]:
     shrinker = _Shrinker(conjecture, first, most)
     with contextlib.suppress(_SpentError):
         for _ in range(2):
+            # Sizes first, as a smaller case has fewer numbers to round.
             shrinker.each_choice(shrinker.resize)
             shrinker.restart()
             shrinker.each_choice(shrinker.simplify)
@@ -32,6 +33,7 @@ class _Shrinker:
     def __init__(self, conjecture: Conjecture, first: Tried, most: int) -> None:
         self.found, self._most, self._seen = [first], most, set()
         self._conjecture = conjecture
+        # Draws a case without running the inequality, to learn its cost first.
         self._only_drawn = conjecture._replace(inequality=lambda _: (0.0, 0.0))
 
     def each_choice(self, step: Callable[[int], bool]) -> None:

@@ -136,11 +136,13 @@ def search_each(
         return jnp.stack([_score(x, y, NOISE) for x, y in sides(noise)[0].values()])
 
     score_all = _run_once(lambda x: lax.map(scores, x, batch_size=min(cases, _AT_ONCE)))
+    # [case, inequality, damped or bare]. Damping keeps sides lost in rounding from ranking first.
     everything = np.asarray(score_all(noise))
     drawn = everything[:, [names.index(name) for name in judge.names]]
     ranks = np.argsort(-np.nan_to_num(drawn, nan=-np.inf), axis=0, kind="stable")
     starts = np.stack([_starts(ranks[:, i, 0], drawn[:, i, 0]) for i in range(drawn.shape[1])])
     tops = _climb(height, (noise[0][starts], noise[1][starts]), steps)
+    # The mutants also meet the cases that the climbs ended at.
     if tops is not None and names != judge.names:
         rows = np.arange(cases) % starts.size  # A batch of the same shape shares the program.
         climbed = tops[0].reshape(starts.size, -1)[rows], noise[1][starts.ravel()[rows]]
@@ -217,6 +219,7 @@ def _score(left: Array, right: Array, damping: float) -> Float[Array, ""]:
     nothing to try the score is `-inf`.
     """
     finite = jnp.isfinite(left) & jnp.isfinite(right)
+    # Masked before any arithmetic, as an inf in a branch not taken still makes the gradient NaN.
     x, y = (jnp.where(finite, side, 0.0) for side in (left, right))
     scale = jnp.abs(x) + jnp.abs(y) + damping
     score = (x - y - damping) / jnp.where(scale == 0, 1.0, scale)
@@ -241,11 +244,14 @@ def _climb(
         return None
     gradient = jax.jit(jax.value_and_grad(lambda x, integers, i: scores((x, integers))[i]))
     try:
+        # Traced once alone, to learn whether there is a gradient before the climb is compiled.
         gradient.trace(starts[0][0, 0], starts[1][0, 0], np.int64(0))
     except (ValueError, NotImplementedError) as error:
         if "differentiation" in str(error).lower():  # As for a while loop.
             return None
         raise
+    # The climb moves the noise behind the draws, so a law stays a law. The tiny eps lets Adam take
+    # whole steps where the score is nearly flat.
     optimizer = optax.adam(optax.cosine_decay_schedule(0.15, steps, 0.02), b2=0.9, eps=1e-100)
 
     def ascend(reals: Array, integers: Array, index: Array) -> tuple[Array, Array]:
@@ -275,6 +281,8 @@ class _Judge:
         self._jaxpr, shapes = jax.make_jaxpr(sides, return_shape=True)(example)
         self._fractions = fractions
         self._structure, self.names = jax.tree.structure(shapes), list(shapes[0])
+        # The first finds an excess. The others have more digits and move the rounded constants, so
+        # an excess that is due to either kind of rounding does not survive them.
         self._machines = Machine(60), Machine(80, salt=1), Machine(100, salt=2)
         if missing := self._machines[0].unsupported(self._jaxpr):
             raise NotImplementedError(f"mpmath has no rule for {', '.join(sorted(missing))}.")

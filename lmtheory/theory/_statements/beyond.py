@@ -221,6 +221,7 @@ def _exact_tails(
         later = np.where(hits[:, None], np.roll(laws[after], 1, axis=1), laws[after])
         laws = (chances[:, None] * later).reshape(len(laws), size, -1).sum(axis=1)
     tails = np.cumsum(laws[:, ::-1], axis=1)[:, ::-1].max(axis=0)
+    # Rarer tails are near float64's underflow, so their logs are not trusted.
     (reached,) = np.nonzero(tails > math.exp(-600))
     constants, logs = martingale(source, n), np.maximum(-np.log(tails[reached]), 0)
     excess = reached / total - source.window_law(n + 1)[counted].sum()

@@ -103,6 +103,7 @@ def sides(case: ExactCase, reading: str) -> Sides | None:
 
     # Definition 19: the posterior over single tasks, before and after each step.
     imbalance, coefficient, favoured = Fraction(1), Fraction(0), set()
+    # `of_queries` has one more row, for the prompt's own query.
     for (_, tokens), weights in zip(case.demonstrations, of_queries, strict=False):
         best = []
         for token in tokens:
@@ -114,6 +115,7 @@ def sides(case: ExactCase, reading: str) -> Sides | None:
             coefficient = max(coefficient, sum(weights) / max(weights) - 1)
             best.append(weights.index(max(weights)))
         favoured.add(tuple(best))
+    # The paper's target is the path that every demonstration favours, step by step.
     if len(favoured) > 1 or imbalance * coefficient >= 1:
         return None
     (target,) = favoured

@@ -72,20 +72,10 @@ def observation_2(seed: int) -> Evidence:
         source, n = _random_source(rng, 2, order), int(rng.integers(order + 1))
         tables = rng.dirichlet([1, 1], (10,) + (2,) * n)
         gaps = risk(source, tables, n, loss="distance") - risk(source, tables, n, loss="shifted")
-        trials.append(
-            Trial.of(
-                np.abs(gaps - risk_offset(source)),
-                _RISK_ROUNDING,
-                {
-                    "with (E F)^2 for E F^2": (
-                        np.abs(gaps - source.window_law(1)[1] ** 2),
-                        _RISK_ROUNDING,
-                    )
-                },
-                transitions=[source.transitions] * len(tables),
-                hypothesis=tables,
-            )
-        )
+        right, wrong = gaps - risk_offset(source), gaps - source.window_law(1)[1] ** 2
+        mutants = {"with (E F)^2 for E F^2": (np.abs(wrong), _RISK_ROUNDING)}
+        numbers = {"transitions": [source.transitions] * len(tables), "hypothesis": tables}
+        trials.append(Trial.of(np.abs(right), _RISK_ROUNDING, mutants, **numbers))
     return Evidence([Trial.merge(*trials)])
 
 
@@ -215,6 +205,7 @@ def _surely_above(hits: Int[np.ndarray, " event"], draws: int) -> Float[np.ndarr
     """The probability below which so many hits would be too rare to be chance."""
     from scipy.special import betaincinv
 
+    # The Clopper-Pearson lower limit.
     return np.where(hits, betaincinv(np.maximum(hits, 1), draws - hits + 1, _SIGNIFICANCE), 0.0)
 
 
@@ -271,6 +262,8 @@ def _printed_deviations(cases: Sequence[_Case]) -> Trial:
     for source, n, accuracy, delta in cases:
         block = max(source.order, n + 1 + int(source.mixing_time(n, accuracy * delta / 6)))
         blocks = printed_length(source, n, accuracy, delta, True) // block - 1
+        # For two hypotheses, Theorem 4 asks for hundreds of times the tokens that are provably
+        # enough. So only a mutant that drops a whole factor can be caught.
         fewer = math.ceil(blocks * accuracy**2 / 256)
         found.append([_deviation(source, block, x, delta) for x in (blocks, fewer)])
     numbers, (reached, without) = _described(cases), np.transpose(found)

@@ -42,6 +42,7 @@ def inequalities(case: Small) -> dict[str, Sides]:
         printed = jnp.where(found.favoured & found.consistent.all(), printed, jnp.inf)
         rivals = jnp.where(tasks == task, 0.0, weights).sum()
         balanced = jnp.exp(-sizes.demonstrations * found.log_prior_imbalance)
+        # The mutant drops c^m from B, so B is first recovered from B / (1 + B).
         odds = balanced * corrected / (1 - corrected)
         no_drift = jnp.exp(measured(sizes._replace(later=0.0)).bounds.corrected)
         return small_worlds.only_if(

@@ -110,6 +110,7 @@ def lemma_48(seed: int) -> Evidence:
         functions = rng.integers(-4, 5, (size, 2))
         first, second = functions.T[..., None] * sums
         complexity = chances @ (first[:, :, None] + second[:, None]).max(axis=0) @ chances / samples
+        # Values are whole numbers, so a cover of radius x depends only on the whole part of 2 x.
         logs = [math.log(cover(functions, spread)) for spread in range(5)]
         bound, without = (
             dudley_bound(lambda x, logs=logs, by=by: logs[int(2 * x)] / by**2, samples, magnitude=4)

@@ -46,6 +46,7 @@ def inequalities(case: Small) -> dict[str, Sides]:
     )
     both = small_worlds.sizes(case, case.log_laws, case.log_shifted)
 
+    # With no demonstration the factor m makes these bounds fail trivially, so m >= 1 is granted.
     def few_shot(log_bound: Array) -> Array:
         return jnp.where(case.shown[0], jnp.exp(log_bound), jnp.inf)
 

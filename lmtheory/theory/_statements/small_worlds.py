@@ -53,12 +53,14 @@ def generate(draw: Draw) -> Small:
 
     def nudged(log_laws: Array) -> Array:
         moves = jnp.exp(1.5 * draw.normal() - 3) * draw.normal((1, *log_laws.shape[1:]))
+        # Adding to a log keeps every zero, so phi stays finite.
         return jnp.where(coin(), log_normalize(log_laws + moves), log_laws)
 
     def log_prior(size: int) -> Array:
         return jnp.where(coin(), draw.log_law(size, positive=True), -jnp.log(size))
 
     first = draw.log_law((1, TASKS, TOKENS + 1, TOKENS))
+    # A traced case has fixed shapes, so fewer tasks or demonstrations are made by masks.
     log_laws, used = jnp.concatenate([first, nudged(first)]), draw.integers(2, TASKS + 1)
     log_task_prior = jnp.where(np.arange(TASKS, dtype=np.int32) < used, log_prior(TASKS), -jnp.inf)
     log_task_prior = log_normalize(log_task_prior)
