@@ -24,6 +24,7 @@ _has_compiled = threading.Event()
 
 def is_tracing(*inputs: Any) -> bool:
     """Whether the caller is being traced, even if it has closed over all these inputs."""
+    # Inside `jit`, even an operation on a constant gives a tracer.
     return is_traced((inputs, jax.device_put(0)))
 
 
@@ -36,6 +37,8 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     @eqx.filter_jit
     @functools.wraps(function)
     def traced(*args: P.args, **kwargs: P.kwargs) -> T:
+        # This body runs only while JAX traces. So the mappings are counted once after each new
+        # program, and not on every call.
         _has_compiled.set()
         return function(*args, **kwargs)
 

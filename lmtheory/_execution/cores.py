@@ -1,4 +1,7 @@
-"""Using every core of a CPU, where XLA would run a loop of small operations on one."""
+"""Using every core of a CPU, where XLA would run a loop of small operations on one.
+
+A known batch is cut into equal parts, and each gets a thread and a share of the memory budget.
+"""
 
 import math
 import os
@@ -41,6 +44,7 @@ def count_threads(effort: int) -> int:
 def count_parts(rows: int, effort: int) -> int:
     """Into how many equal parts to cut rows that take so many operations in all."""
     most = min(count_threads(effort), rows // _LEAST_ROWS)
+    # Equal parts have one shape, and so share one compiled program.
     return max((parts for parts in range(1, most + 1) if rows % parts == 0), default=1)
 
 
@@ -82,6 +86,8 @@ def in_parts(function: Callable[[Any], T], rows: Any, parts: int, result_size: i
 
     def run(start: int) -> None:
         result = function(jax.tree.map(lambda x: x[start : start + size], rows))
+        # The result's shapes are known only when the first piece is done. After that, each thread
+        # writes its own rows, and needs no lock.
         with lock:
             if not whole:
                 whole.append(jax.tree.map(lambda x: _empty(pieces * size, x), result))

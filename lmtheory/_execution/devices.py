@@ -20,6 +20,7 @@ Devices: TypeAlias = Mesh | Sequence[Any] | None
 def as_mesh(mesh: Devices) -> Mesh:
     """A mesh that XLA lays out itself, by default of all devices. Its axes are used as one."""
     if isinstance(mesh, Mesh):
+        # Made anew to drop its axis types, since `jax.make_mesh` may have made them explicit.
         return in_force(Mesh(mesh.devices, mesh.axis_names))
     devices = jax.devices() if mesh is None else mesh
     flat = np.ravel(np.asarray(devices, object))
@@ -61,6 +62,8 @@ def place(tree: T, mesh: Mesh | None, axis: int | None = None) -> T:
         if is_traced(leaf):
             return lax.with_sharding_constraint(leaf, sharding)
         host = np.asarray(leaf)
+        # A known array stays known, even inside a caller's `jit`. With the callback, each process
+        # supplies only the parts that are on its own devices.
         with jax.ensure_compile_time_eval():
             return jax.make_array_from_callback(host.shape, sharding, host.__getitem__)
 
@@ -70,6 +73,7 @@ def place(tree: T, mesh: Mesh | None, axis: int | None = None) -> T:
 def wait_for_all(mesh: Mesh | None) -> None:
     """Return once every process of the mesh has come here."""
     if mesh is not None and mesh.is_multi_process:
+        # A sum over every device cannot finish until every process has started it.
         _total(place(np.zeros(mesh.size, np.int32), mesh, 0)).block_until_ready()
 
 

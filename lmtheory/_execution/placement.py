@@ -44,6 +44,8 @@ class Placement(NamedTuple):
             ((list(self.axes), last, None, 1), axes),
             is_leaf=lambda axis: axis is None,
         )
+        # Results that were gathered are the same on every device. `check_vma` would have every loop
+        # in every solver declare which of its arrays vary.
         mapped = jax.shard_map(
             local, mesh=self.mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
         )
@@ -57,6 +59,8 @@ class Placement(NamedTuple):
 
 def placement_of(tasks: Any, mesh: Mesh) -> Placement | None:
     """None if the tasks cannot be taken apart. XLA then splits the work, with the tables whole."""
+    # No process declares which of its arrays have a task axis. They are those whose shape differs
+    # between a subfamily of one task and one of two.
     one, two = (eqx.filter_eval_shape(tasks.subfamily, np.zeros(n, np.int32)) for n in (1, 2))
     if one is None:
         return None

@@ -18,7 +18,9 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
     """Keep what JAX compiles on disk, so that later processes need not compile it again.
 
     Call it once, before the first computation. The commands and the notebooks do. It does nothing
-    if JAX already has a cache, or with `JAX_ENABLE_COMPILATION_CACHE=false` in the environment.
+    if JAX already has a cache, as from `JAX_COMPILATION_CACHE_DIR`, which is then neither pruned
+    nor split. It also does nothing with `JAX_ENABLE_COMPILATION_CACHE=false` in the environment.
+
     Each call drops the programs that were used longest ago, down to 512 MB, and any that a full
     disk or a killed job cut short. An unwritable cache costs time and nothing else.
 
@@ -46,6 +48,7 @@ def cache_programs(folder: str | os.PathLike[str] | None = None) -> Path | None:
     _drop_damaged(own)
     _prune(root)
     jax.config.update("jax_compilation_cache_dir", str(own))
+    # By default JAX keeps only programs that took a second to compile, and many here take less.
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     ignore_cache_errors()
     return own
@@ -82,6 +85,8 @@ def _drop_damaged(folder: Path) -> None:
                     decompress_executable(path.read_bytes())
             except Exception:  # Each codec has its own.
                 path.unlink(missing_ok=True)
+        # The stamp gets the time at which this pass began, so the next one reads any file that was
+        # written meanwhile.
         started.replace(stamp)
 
 

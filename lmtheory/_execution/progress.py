@@ -35,6 +35,7 @@ def progress_display(total: int, unit: str, enabled: bool) -> Iterator[Show]:
 
     def print_line(done: int, news: str) -> None:
         nonlocal shown
+        # A log file gets a line only when there is news, and not for every step.
         if news != shown:
             print(
                 f"{unit} {done:>{len(str(total))}} of {total}: {news}", file=sys.stderr, flush=True

@@ -1,4 +1,8 @@
-"""The one fallback: the rows that a fast route could not vouch for are read again by a slow one."""
+"""The one fallback: the rows that a fast route could not vouch for are read again by a slow one.
+
+The failed rows are gathered into small pieces, so that one bad text does not slow a whole batch.
+If over a quarter of a known batch fails, all of it is read again.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -24,6 +28,7 @@ def piece_size(rows: int, operations: int) -> int:
 
     A piece should keep a loop busy. One size for a batch means one more program.
     """
+    # A batch is cut into at most 32 pieces.
     return max(-(-rows // 32), _BUSY_STEP // max(operations, 1), 1)
 
 
@@ -46,12 +51,14 @@ def on_host(
     """The same for known rows, so that the slow route is compiled only if some row needs it."""
     # The slow route takes many more operations than the fast one, so fewer rows keep it busy.
     bad, size = np.flatnonzero(~ok), min(piece_size(1, operations), 8)
+    # Each piece is a call from the host, so many failures take larger pieces.
     if len(bad) > _FEW_PIECES * size:
         size = max(size, piece_size(len(ok), _BUSY_STEP))
     if 4 * max(len(bad), size) > len(ok):  # Pieces would save little, and keep to one core.
         return slow(rows)
     rows, whole = jax.device_get(rows), jax.tree.map(np.array, fast)
     for start in range(0, len(bad), size):
+        # The last piece repeats its rows, so that it needs no program of another shape.
         ids = np.resize(bad[start : start + size], size)
         piece = slow(jax.tree.map(lambda x, ids=ids: x[ids], rows))
         for into, leaf in zip(*map(jax.tree.leaves, (whole, piece)), strict=True):

@@ -88,6 +88,7 @@ def on_flat(function: Any, batch: Any, shape: tuple[int, ...]) -> Any:
     size = math.prod(shape)
     flat = jax.tree.map(lambda x: x.reshape(size, *x.shape[len(shape) :]), batch)
     if not size:
+        # One row of zeros gives the result's other axes, and `trimmed` then drops it.
         flat = jax.tree.map(lambda x: np.zeros((1, *x.shape[1:]), x.dtype), flat)
     elif not is_traced(batch) and size < row_bucket(size):
         flat = rows_of(flat, (size,), filled(np.arange(size)))

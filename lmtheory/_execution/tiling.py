@@ -46,6 +46,7 @@ class Tiling(NamedTuple):
             return placement.on_each(on_device, whole, axes=(None, 1))
 
         def across(tile: Tile, width: int) -> tuple[T, Any]:
+            # Without this, a gradient would keep the work of every tile, and break the budget.
             piece = jax.checkpoint(lambda ids: work(tile.of_tasks(ids)))
             return in_pieces(piece, tile.shape[1], width, axis)
 
@@ -64,6 +65,8 @@ class Tiling(NamedTuple):
             def step(so_far: T | Any, index: Array) -> tuple[T, None]:
                 new = part(index)
                 both = merge(rows, so_far, new)
+                # `merge` has no neutral element, so the first part replaces the zeros that start
+                # the loop.
                 return jax.tree.map(lambda *x: jnp.where(index == 0, *x), new, both), None
 
             nothing = jax.tree.map(jnp.zeros_like, jax.eval_shape(part, jnp.int32(0)))
@@ -73,6 +76,8 @@ class Tiling(NamedTuple):
 
             def on_device(own: Tile) -> T:
                 result = self._local.merged(work, merge, own)
+                # `merge` is not a plain sum, so every device gathers all the results and merges
+                # them itself, in the same order.
                 each = lax.all_gather(result, placement.mesh.axis_names)
                 return fold(
                     lambda i: jax.tree.map(lambda x: x[i], each), placement.mesh.size, own.rows
@@ -97,8 +102,10 @@ class Tiling(NamedTuple):
         room, cache = self.execution.room, self.execution.cache
         if size * ((table or 0) + batch * lane) <= room and size * batch * lane <= cache:
             return shape
+        # The tasks must stay together, so only the rows can be cut.
         if table is None:
             return _even(batch, cache // (size * lane)), size
+        # Choose the rows that fit beside the narrowest useful tile, and then widen it.
         least = min(size, _LEAST_WIDTH, max(1, room // (2 * (table + lane))))
         # Where one table is already too much, few rows would only make it again and again.
         spare = min(max(room // least - table, table), max(cache // least, table))

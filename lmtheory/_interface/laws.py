@@ -50,6 +50,7 @@ class Categorical(AbstractLaw):
     def log_prob(self, y: ArrayLike) -> Float[Array, "..."]:
         *shape, size = self.log_probs.shape
         ids = jnp.broadcast_to(jnp.asarray(y, jnp.int32), shape)
+        # A traced id cannot be refused, so one that is out of range gets probability zero.
         found = jnp.take_along_axis(self.log_probs, ids[..., None], axis=-1, mode="clip")[..., 0]
         return jnp.where((ids >= 0) & (ids < size), found, -jnp.inf)
 
@@ -87,6 +88,7 @@ class Moments(AbstractLaw):
     def mixed(self, log_weights: Float[Array, "*batch task"]) -> "Moments":
         weights = jnp.exp(log_weights - finite_max(log_weights))
         total = jnp.sum(weights, axis=-1)
+        # A tile may hold only tasks that are ruled out. Its 0 / 0 would spoil the other tiles' law.
         total = jnp.where(total > 0, total, 1.0)
         mean = jnp.sum(weights * self.mean, axis=-1) / total
         # About the mean, since a difference of second moments would cancel.

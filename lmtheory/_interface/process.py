@@ -134,6 +134,10 @@ class AbstractProcess(Module):
     def hidden_moves(self, state: State, step: Steps) -> Float[Array, "task hidden hidden"]:
         """How one step moves the hidden state. With this, a reader can smooth and decode.
 
+        Row 0 of the beliefs is the hidden state before any step, and `most_likely_states` sums that
+        state out. If your first hidden state makes no move, keep a flag in the state, and give the
+        first step a diagonal matrix.
+
         Args:
             state: The state of every task. Its beliefs must not be used, but the rest of it may.
             step: The input `.x` and the observation `.y`.
@@ -233,6 +237,7 @@ class AbstractProcess(Module):
 def map_parts(process: P, function: Callable[[Any], Any]) -> P:
     """The process with a function applied to each of the processes that it holds."""
 
+    # The root is a process too, and as a leaf it would end the walk at once.
     def is_part(node: Any) -> bool:
         return node is not process and isinstance(node, AbstractProcess)
 
@@ -249,6 +254,7 @@ def map_blocks(process: Any, function: Callable[[Any], Any]) -> Any:
 def count_beliefs(process: AbstractProcess) -> int:
     """The pairs of a task and a hidden state. Without hidden states it raises `TypeError`."""
     process = process.sized_for(1)
+    # The beliefs do not grow with the sequence, so the smallest state gives their shape.
     return jax.eval_shape(lambda: process.belief_vectors(process.initial_state())).size
 
 

@@ -29,6 +29,9 @@ class Solver:
 
     A subclass overrides `solve` for the requests that it can answer faster, and passes the others
     to `super()`. A solver is made inside a compiled function, so it may hold traced arrays.
+    It is also made outside, to be asked for its `operations`, so making one should compute nothing.
+    Where `execution.avoids_loops`, as on an accelerator, take a form with no loop over the steps if
+    you have one.
     """
 
     process: Any
@@ -80,9 +83,11 @@ class Solver:
         Returns:
             The number by which tiles are cut to fit the memory budget.
         """
+        # The factors are allowances for the copies that a step makes, and not exact counts.
         lane = 8 + 6 * self.state_size + 3 * self.process.law_size
         if want not in ("smoothed", "best"):
             return lane
+        # The default trellis stores a matrix of moves for every step.
         return lane + 3 * length * (self.hidden_size + 1) ** 2
 
     def operations(self, want: Want) -> int:
@@ -171,6 +176,7 @@ class Solver:
         plainly = float_dtype() == jnp.float64 and (relative or self.is_short)
 
         def advance(now: tuple[RunningSum, State], step: Steps) -> tuple[tuple, T]:
+            # Only differences between tasks enter a prediction, and small sums keep more of them.
             sums = now[0].add(-now[0].split()[1][:, None]) if relative else now[0]
             states, terms, law = self.step(now[1], step)
             sums = sums.plus(terms.where(step.mask[:, None]))
@@ -190,6 +196,7 @@ class Solver:
             start = self.process.initial_state()
             start = jax.tree.map(lambda x: jnp.broadcast_to(x, (batch, *jnp.shape(x))), start)
         sums = jnp.broadcast_to(log_prior, (batch, self.process.num_tasks))
+        # A loop's carry cannot change its structure, so any count of hits must start here.
         hits = jax.eval_shape(jax.vmap(self.process.step_hits), start, _first(steps))
         return RunningSum.of(sums, None if hits is None else jnp.zeros(sums.shape)), start
 
@@ -259,6 +266,7 @@ class Solver:
 
         end, _, rows = self.along(request.steps, observe, request.log_prior, relative=True)
         law, before, shifts = rows
+        # Such a law gives the probability of each observation itself: see `completed`.
         if isinstance(law, Categorical):
             return Solution(law=law)
         # A density is the ratio of two evidences. That needs no more exponentials than the mixing.
@@ -275,6 +283,7 @@ def solved(solver: Solver, request: Request) -> Solution:
 
     def again(rows: tuple[Steps, State]) -> Solution:
         some = request._replace(steps=rows[0], start=rows[1])
+        # Both branches of a conditional must have one structure and the same dtypes.
         return in_dtypes_of(fast, completed(slow.solve(some), some))
 
     # A piece must also fit the budget, which only the fast route did.

@@ -125,6 +125,7 @@ class AbstractTasks(AbstractProcess):
             The token, and the new carry.
         """
         token = categorical(key, self.next_log_probs(carry)[task])
+        # `select` computes both sides, so `advance` must get a valid id even after the end.
         return token, select(token != PAD, self.advance(carry, jnp.maximum(token, 0)), carry)
 
     def sampler_hidden(self, task: Int[Array, ""], carry: Any) -> Int[Array, ""]:

@@ -68,6 +68,7 @@ class Trellis(NamedTuple):
 
         def step(before: Weights, here: tuple) -> tuple[Weights, Array]:
             inputs, real, again, first, log_factors = here
+            # The factors are all 0. They are here only to be differentiated.
             before = before + log_factors
             after = self.total(before, inputs)
             if self.emitted is not None:
@@ -82,6 +83,8 @@ class Trellis(NamedTuple):
             inputs = self.inputs, *_places(mask, restarts), log_factors
             end, shifts = lax.scan(jax.checkpoint(step), log_initial, inputs)
             rest = logsumexp(end)
+            # Texts and tasks do not interact, so the gradient of one sum gives all their laws. The
+            # shifts have no gradient, so they can stay out of it.
             return jnp.sum(jnp.where(rest > -jnp.inf, rest, 0.0)), (rest, shifts)
 
         nothing = jnp.zeros((mask.shape[1], *log_initial.shape), log_initial.dtype)
@@ -101,6 +104,7 @@ class Trellis(NamedTuple):
                 opening = log_initial + self.emitted(inputs)
             after = jnp.where(real, jnp.where(first, opening, self.best(before, inputs)), before)
             top = jnp.max(after, axis=2, keepdims=True)
+            # The weights stay near 0, so that a long text does not round away their differences.
             after = after - jnp.where(top > -jnp.inf, top, 0.0)
             return after, (after, top[..., 0])
 

@@ -13,6 +13,7 @@ from .steps import State
 from .structure import TextStructure
 from .tasks import AbstractTasks
 
+# A wrapper that overrides any of these may have another law than the family inside it.
 _LAW = {
     *("num_tasks", "vocab_size", "text_structure", "initial_state", "advance", "next_log_probs"),
     *("token_log_probs", "log_likelihoods", "log_beliefs", "belief_vectors", "hidden_moves"),
@@ -29,6 +30,10 @@ class AbstractWrappedTasks(AbstractTasks):
 
     The inner `advance` takes each token as if the inner law had written it. So a wrapper that
     overrides `next_log_probs` has no hidden states, unless it gives its own `log_beliefs`.
+
+    An override might feed the inner family more tokens than the text has. So a wrapper with one
+    passes `sized_for` on only if the inner family has no state until it is sized. To size any other
+    family, give the wrapper a `sized_for` that sizes `self.tasks`.
 
     For example, to sharpen every task's law:
 
@@ -104,8 +109,6 @@ class AbstractWrappedTasks(AbstractTasks):
         return self.tasks.task_blocks() if _only_forwards(self) and not chooses else (self,)
 
     def sized_for(self, length: int) -> Any:
-        # An override might feed the inner family more tokens than the text has. So that family
-        # keeps its whole state, unless it has none until it is sized.
         if _only_forwards(self) or not _has_a_state(self.tasks):
             return replaced(self, tasks=self.tasks.sized_for(length))
         return self
@@ -134,6 +137,7 @@ def bare(tasks: AbstractTasks) -> AbstractTasks:
 
 def _only_forwards(wrapper: AbstractWrappedTasks) -> bool:
     classes = type(wrapper).__mro__
+    # Every class between the wrapper and this base counts, since an override may be inherited.
     return all(_LAW.isdisjoint(vars(x)) for x in classes[: classes.index(AbstractWrappedTasks)])
 
 

@@ -24,8 +24,8 @@ from .._text.characters import is_character
 from .._text.documents import check_keys, number, read_document, whole_number
 from .._text.names import as_names, canonical, find, quote
 from .._text.vocabulary import Vocabulary
-from .named_tables import MAX_ENTRIES
-from .simple_families import REMEDY, listed, simple_family
+from .named_tables import MAX_ENTRIES, REMEDY
+from .simple_families import listed, simple_family
 
 _FAMILY_KEYS = {  # At the top level, then required and optional in each task.
     "ngram": (["order"], ["transitions"], ["initial"]),
@@ -90,6 +90,7 @@ def _nested(
     def inside(
         node: Any, key: str, words: tuple[str, ...] = words, eos: str | None = eos
     ) -> tuple[AbstractTasks, dict[str, Any]]:
+        # One count for the whole file bounds both the depth of the nesting and its breadth.
         if next(seen) >= _MOST_FAMILIES:
             raise ValueError(f"A file may hold {_MOST_FAMILIES} families. {REMEDY}")
         check_keys(node, key, ["family", *_OWN_KEYS], required=["family"])
@@ -156,6 +157,7 @@ def _product(spec: dict[str, Any], size: int, inside: Callable) -> tuple[Abstrac
                 raise ValueError(
                     f"In a chain, {key} needs the tasks {', '.join(map(quote, before))}."
                 )
+            # In a chain, token i of the factor before chooses task i, whatever the file's order.
             family = family.subfamily(np.array([names.index(x) for x in before])) or family
         else:
             entries.append(named)
@@ -209,6 +211,7 @@ def _delimited(
         if not isinstance(kinds := options["kinds"], dict) or not kinds:
             raise ValueError('delimited.kinds must be a table such as {";" = 0.7, "|" = 0.3}.')
         names = _tokens(list(kinds), "delimited.kinds", words)
+        # Such delimiters take the next free ids, so none can be a token already.
         for name in set(names) & set(words):
             raise ValueError(f"With delimited.kinds, leave {name!r} out of the vocabulary.")
         more["kinds"] = [number(x, f"delimited.kinds.{name}") for name, x in kinds.items()]

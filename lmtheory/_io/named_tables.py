@@ -13,6 +13,7 @@ from .._text.vocabulary import Vocabulary
 
 MAX_ENTRIES = 2**24
 """The most probabilities in one hand-written language, counting the zeros that it leaves out."""
+REMEDY = "Build it in Python and use lt.save."
 
 Axes = Sequence[Sequence[str]]
 
@@ -25,7 +26,7 @@ def read_table(
     With no outcome axes it holds any numbers, and not laws.
     """
     shape = tuple(len(names) for names in axes)
-    check_size(shape, key, "Build it in Python and use lt.save.", MAX_ENTRIES)
+    check_size(shape, key, REMEDY, MAX_ENTRIES)
     table, given = np.zeros(shape), np.zeros(shape, bool)
     ids = [{name: i for i, name in enumerate(names)} for names in axes]
 

@@ -28,6 +28,7 @@ def read_sequences(file: BinaryIO, name: str, language: Language) -> list[Int[np
     """The tokens of every sequence in the file. Blank lines are skipped."""
     text = read_text(file, name, MAX_BYTES)
     found = _records(text, name) if _is_json(text, name, language) else _lines(text, language)
+    # One more than the limit shows that it is passed, without listing all the rest.
     texts = list(islice(found, MAX_SEQUENCES + 1))
     if len(texts) > MAX_SEQUENCES:
         raise ValueError(f"{name} holds more than the limit of {MAX_SEQUENCES:,} sequences.")
@@ -60,6 +61,7 @@ def _is_json(text: str, name: str, language: Language) -> bool:
 def _lines(text: str, language: Language) -> Iterator[tuple[str, str]]:
     number, counted = 1, 0
     for line in (_WHOLE_LINE if language.vocabulary.keeps_spaces else _LINE).finditer(text):
+        # Blank lines give no sequence, but an error must name the line as an editor counts it.
         number += text.count("\n", counted, line.start())
         counted = line.end()
         yield f"line {number}", line[0]

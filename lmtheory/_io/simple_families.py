@@ -15,9 +15,7 @@ from .._tasks.signed import SignedTasks
 from .._tasks.table import TableTasks
 from .._text.documents import whole_number
 from .._text.names import as_names, canonical, find
-from .named_tables import MAX_ENTRIES, Axes, read_table
-
-REMEDY = "Build it in Python and use lt.save."
+from .named_tables import MAX_ENTRIES, REMEDY, Axes, read_table
 
 
 def listed(spec: dict[str, Any], key: str) -> list[Any]:
@@ -69,6 +67,7 @@ def simple_family(
         if len(given) > 1:
             raise ValueError("Give final for every task or for none.")
         final = stack("final", [states], 0) if given.pop() else None
+        # A file lists (state, token, next state), and the families take the token first.
         edges = stack("edges", [states, words, states], 0).swapaxes(1, 2)
         return SignedTasks(stack("initial", [states], 0), edges, final)
     initial = stack("initial", [states])

@@ -54,6 +54,11 @@ def in_blocks(
     return jnp.pad(x, widths, constant_values=fill).reshape(blocks, size, *x.shape[1:])
 
 
+def from_blocks(tree: T, time: int) -> T:
+    """Undoes `in_blocks`: from `[block, size, batch, ...]` to `[batch, time, ...]`."""
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), tree)
+
+
 def in_pieces(
     function: Callable[[Int[Array, " piece"]], T], size: int, width: int, axis: int = 0
 ) -> T:
@@ -61,6 +66,7 @@ def in_pieces(
 
     Each piece is written in place, along `axis`. The last overlaps the one before it.
     """
+    # Under `jit`, the function is traced once for both its shape and the loop.
     ids, once = jnp.arange(min(width, size), dtype=jnp.int32), jax.jit(function)
     if width >= size:
         return function(ids)
@@ -74,6 +80,7 @@ def in_pieces(
     def empty(piece: Any) -> Array:
         return jnp.zeros((*piece.shape[:axis], size, *piece.shape[axis + 1 :]), piece.dtype)
 
+    # The overlap gives every piece one shape, with no index out of range.
     firsts = jnp.minimum(jnp.arange(0, size, width, dtype=jnp.int32), size - width)
     return lax.scan(write, jax.tree.map(empty, jax.eval_shape(once, ids)), firsts)[0]
 

@@ -40,6 +40,7 @@ def as_key(key: Any) -> PRNGKeyArray:
 
 def normal(key: PRNGKeyArray, shape: tuple[int, ...]) -> Array:
     """Standard normal draws."""
+    # A float64 draw would use other bits of the key, and give unrelated numbers.
     return jax.random.normal(key, shape, jnp.float32).astype(float_dtype())
 
 
@@ -56,6 +57,8 @@ def categorical(
     log_weights = lax.stop_gradient(log_weights).astype(float_dtype())
     weights = jnp.exp(log_weights - finite_max(log_weights))
     total, few = jnp.sum(weights), not shape and len(weights) <= _FEW_OUTCOMES
+    # The widths add up to about 2^63, which leaves a bit spare for their rounding. The largest
+    # weight is 1, so `total` is below 1 only if it is 0.
     scaled = weights * (2.0**31 / jnp.maximum(total, 1))
     whole = jnp.floor(scaled)
     widths = whole.astype(jnp.uint32), ((scaled - whole) * 2.0**32).astype(jnp.uint32)
@@ -67,6 +70,7 @@ def categorical(
         carries = (low < widths[1]).astype(jnp.uint32)  # The low half has just wrapped around.
         high = jnp.cumsum(widths[0] + carries, dtype=jnp.uint32)
     bits = jax.random.bits(key, (2, *shape), jnp.uint32)
+    # The draw is scaled to the widths' actual total, so it never falls past the last outcome.
     place = _share_of((high[-1], low[-1]), (bits[0], bits[1]))
     if few:
         outcome = jnp.sum(_at_most((high, low), place), dtype=jnp.int32)
@@ -102,6 +106,7 @@ def _share_of(total: Words, share: Words) -> Words:
     """`total * share / 2^64`, rounded down by less than 3, and so always below `total`."""
 
     def high_half(x: Array, y: Array) -> Array:
+        # The top 32 bits of a product, from 16-bit halves whose products cannot overflow.
         (a, b), (c, d) = (x >> 16, x & 0xFFFF), (y >> 16, y & 0xFFFF)
         middle = a * d + (b * d >> 16)
         return a * c + (middle >> 16) + (b * c + (middle & 0xFFFF) >> 16)

@@ -15,6 +15,7 @@ from .logspace import reciprocal, safe_log
 _MANTISSA_BITS = 52
 _HALF_ROOT = 0x3FE6A09E667F3BCD
 """The bits of sqrt(1 / 2)."""
+# The series has s^2 < 0.03, so the terms after these are below float64's rounding.
 _TERMS = 11
 _LEAST_SIZE = 2**10
 
@@ -30,6 +31,7 @@ def fast_log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 def _log(x: Array) -> Array:
     # With x = 2^e m and s = (m - 1) / (m + 1), log x = e log 2 + 2 (s + s^3 / 3 + s^5 / 5 + ...).
     bits = lax.bitcast_convert_type(x, jnp.int64)
+    # Counting from sqrt(1 / 2) puts m between that and sqrt(2), where s is smallest.
     exponent = (bits - _HALF_ROOT) >> _MANTISSA_BITS
     m = lax.bitcast_convert_type(bits - (exponent << _MANTISSA_BITS), jnp.float64)
     s = (m - 1) / (m + 1)
@@ -40,4 +42,5 @@ def _log(x: Array) -> Array:
     return jnp.where(jnp.isnan(x), x, whole + (2 * s + s * series))
 
 
+# JAX cannot differentiate through the bits.
 _log.defjvps(lambda change, _, x: change * reciprocal(x))

@@ -39,6 +39,7 @@ def safe_log(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
 
 def _log_or_minus_infinity(x: Array, log: Callable[[Array], Array] = jnp.log) -> Array:
     zero = x == 0
+    # The inner `where` is for the gradient. The outer one alone would give 0 * inf, which is NaN.
     return jnp.where(zero, -jnp.inf, log(jnp.where(zero, 1.0, x)))
 
 
@@ -72,6 +73,7 @@ def logaddexp(
 
 def log_normalize(x: Float[Array, "*batch outcome"]) -> Float[Array, "*batch outcome"]:
     """Log-weights scaled to sum to 1. A row of `-inf` stays so."""
+    # The shift comes off first. Added back to the total, a large one would round it.
     x = x - finite_max(x)
     total = logsumexp(x)[..., None]
     return x - jnp.where(jnp.isneginf(total), 0.0, total)
@@ -100,6 +102,7 @@ def log_matmul_exactly(
         return logsumexp(log_x[..., None] + log_table, axis=-2)
     rows = jnp.moveaxis(log_x, -1, 0)[..., None], jnp.moveaxis(log_table, -2, 0)
     nothing = jnp.full_like(rows[0][0] + rows[1][0], -jnp.inf)
+    # Two passes over the rows: one for each column's largest term, and one for the sum.
     top, _ = lax.scan(
         lambda top, row: (jnp.maximum(top, row[0] + row[1]), None), nothing, lax.stop_gradient(rows)
     )

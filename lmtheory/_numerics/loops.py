@@ -36,9 +36,12 @@ def long_scan(
     """
     time, size = len(jax.tree.leaves(xs)[0]), copies * size_of(start)
     levels = 1
+    # Each level costs a gradient one more forward pass, so one is added only if the carries that it
+    # would keep are too many.
     while levels < 3 and time > 32**levels and levels * time ** (1 / levels) * size > _KEPT:
         levels += 1
     width = math.ceil(time ** (1 / levels))
+    # Inside a scan, XLA cannot merge the two passes anyway, so the barrier against it is spared.
     body: Any = jax.checkpoint(step, prevent_cse=False)
     for _ in range(levels - 1):
         xs = jax.tree.map(lambda x, fill: in_blocks(x, width, fill), xs, idle)
@@ -58,6 +61,8 @@ def on_chosen(
 
     def piece(indices: Int[Array, " piece"]) -> T:
         part = jax.tree.map(lambda leaf: take(leaf, indices), rows)
+        # The chosen rows come first, so a piece has one only if it starts with one. Under `vmap`, a
+        # condition for each member would make `cond` run both branches.
         needed = unvmap_any(take(chosen, indices[0]))
         return lax.cond(needed, update, lambda part, _: part, part, indices)
 

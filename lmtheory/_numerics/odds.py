@@ -15,6 +15,7 @@ def log_odds(log_weights: Float[Array, "*batch option"], option: Int[Array, "...
     own = jnp.take_along_axis(log_weights, option, axis=-1)[..., 0]
     others = lax.broadcasted_iota(jnp.int32, log_weights.shape, log_weights.ndim - 1) != option
     rivals = logsumexp(jnp.where(others, log_weights, -jnp.inf))
+    # The inner `where` keeps -inf - -inf, which is NaN, out of the branch that is not taken.
     return jnp.where(jnp.isneginf(own), jnp.inf, rivals - jnp.where(jnp.isneginf(own), 0.0, own))
 
 

@@ -35,6 +35,7 @@ def update(
             grads, state.optimizer, state.weights, **extra
         )
         after = State(optax.apply_updates(state.weights, updates), moments)
+    # An optimiser may promote a dtype, and a loop could not carry that.
     return jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), after, state), updates
 
 

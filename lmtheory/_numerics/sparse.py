@@ -45,6 +45,7 @@ class Semiring(enum.Enum):
         self, terms: Float[Array, " term *rest"], groups: Ids, size: int
     ) -> Float[Array, " group *rest"]:
         """The sum of the terms of each of `size` groups."""
+        # With one term in each group, in order, there is nothing to add or to move.
         if np.array_equal(groups, np.arange(size)):
             return terms
         each = {"segment_ids": groups.astype(np.int32), "num_segments": size}
@@ -125,6 +126,8 @@ class Closure(NamedTuple):
         edges = Pattern(rows, columns, ids).among(inner)
         joined = np.eye(len(inner), dtype=bool)
         joined[edges.rows, edges.columns] = True
+        # Warshall's algorithm, on the pattern alone, so that only entries that can be above 0 are
+        # kept.
         for k in range(len(inner)):
             joined[joined[:, k]] |= joined[k]
         i, j = np.nonzero(joined & np.isin(np.arange(len(inner)), edges.rows)[:, None])

@@ -44,6 +44,7 @@ class RunningSum(NamedTuple):
         rounded = self.total + term
         old, new, term, error = lax.stop_gradient((self.total, rounded, term, self.error))
         taken, finite = new - old, jnp.isfinite(new)
+        # The brackets are the algorithm: in exact arithmetic this adds 0. At -inf it would be NaN.
         error = jnp.where(finite, error + ((old - (new - taken)) + (term - taken)), 0.0)
         if rounded.dtype != jnp.float64:
             # The error would grow until it was rounded itself, so it moves into the total.
@@ -58,6 +59,7 @@ class RunningSum(NamedTuple):
 
     def minus(self, other: "RunningSum") -> "RunningSum":
         """What this sum has gained since it was `other`, as one term. `-inf` stays."""
+        # Totals and errors are subtracted apart, so that the large parts cancel before rounding.
         change = jax.tree.map(jnp.subtract, self, other.where(self.total > -jnp.inf))
         return RunningSum.of(change.value, change.hits)
 
@@ -84,6 +86,7 @@ class RunningSum(NamedTuple):
     def split(self) -> tuple[Float[Array, "*batch task"], Float[Array, " *batch"]]:
         """`(relative, shift)`, which add up to the value; `relative` is near 0 where it counts."""
         shift = finite_max(self.leading)
+        # The error is added last, to a number that is small enough to take in its digits.
         return (self.leading - shift) + self.error, shift[..., 0]
 
     @property
@@ -103,6 +106,7 @@ class RunningSum(NamedTuple):
         """The hits of the leading tasks."""
         if self.hits is None:
             return None
+        # A task that is ruled out must not outrank the others by the hits that it had before.
         return jnp.max(jnp.where(self.total > -jnp.inf, self.hits, 0), axis=-1)
 
 
@@ -120,6 +124,13 @@ def over_time(terms: RunningSum, *, rows: bool = False, steps: int | None = None
 
     sums = add_up(total, terms.value, steps or terms.total.shape[1])
     return sums._replace(hits=None if terms.hits is None else total(terms.hits))
+
+
+def running(start: RunningSum, terms: Float[Array, " time *shape"]) -> RunningSum:
+    """The sum after 0, 1, ..., all of the terms, with no loop over them."""
+    rows = jnp.pad(terms, [(1, 0)] + [(0, 0)] * (terms.ndim - 1))
+    start = jax.tree.map(lambda x: jnp.broadcast_to(x, rows.shape), start)
+    return start.plus(add_up(lambda x: jnp.cumsum(x, axis=0), rows, len(terms)))
 
 
 def side_by_side(each: Sequence[RunningSum]) -> RunningSum:
@@ -142,9 +153,12 @@ def add_up(total: Callable[[T], Array], terms: T, tokens: int) -> RunningSum:
         return RunningSum.of(total(terms))
     largest, exact = _NATS * tokens, []
     while not exact or (largest > _NATS and len(exact) < 3):
+        # float32 has 24 bits, so it holds every multiple of this grid up to `largest` exactly.
         grid = 2.0 ** (math.ceil(math.log2(largest)) - 24)
         coarse = jax.tree.map(lambda x, grid=grid: _rounded(x, grid), terms)
         exact.append(total(coarse))
+        # Each remainder is at most half the grid. In a long text they still add up to much, and so
+        # get a finer grid of their own.
         terms, largest = jax.tree.map(jnp.subtract, terms, coarse), tokens * grid / 2
     result = RunningSum.of(total(terms))
     for part in exact:
@@ -154,4 +168,5 @@ def add_up(total: Callable[[T], Array], terms: T, tokens: int) -> RunningSum:
 
 def _rounded(x: Array, grid: float) -> Array:
     steps = lax.round(lax.stop_gradient(x) * (1 / grid), lax.RoundingMethod.TO_NEAREST_EVEN)
+    # An infinite term, like the gradient, stays whole in the remainder.
     return jnp.where(jnp.isfinite(steps), steps * grid, 0.0)

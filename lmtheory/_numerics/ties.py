@@ -24,6 +24,7 @@ def tied_for_best(
     top = values.max(axis=-1)
     magnitude = top if magnitude is None else magnitude
     eps = float(xp.finfo(values.dtype if dtype is None else dtype).eps)
+    # Without the cap, the large sums of a long float32 text would tie tasks that really differ.
     slack = xp.minimum(4 * eps * (1 + xp.abs(magnitude)), 1e-3)
     return values >= (top - slack)[..., None]
 

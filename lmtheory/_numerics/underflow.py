@@ -1,7 +1,9 @@
 """The one guard on work in linear space: when can underflow not have changed a sum?
 
-XLA flushes a product below the least normal number to zero. A mass is still right if none of its
-terms can have been that small, or if it is so large that the lost terms are below its rounding.
+XLA flushes a product below the least normal number to zero: about 1e-308, or 1e-38 in float32. A
+filter that loses a state this way can be wrong by hundreds of nats. A mass is still right if none
+of its terms can have been that small, or if it is so large that the lost terms are below its
+rounding.
 """
 
 import math
@@ -18,6 +20,7 @@ def range_of(dtype: DTypeLike) -> Any:
     """The `finfo` whose `tiny` and `max` hold for this dtype on the device.
 
     A TPU has no float64 of its own. It adds two float32s, for more digits and no more range.
+    `tests/test_narrow_float64.py` simulates that on a CPU, by flushing all below 1e-38 to zero.
     """
     return jnp.finfo(jnp.float32 if jax.default_backend() == "tpu" else dtype)
 
@@ -63,6 +66,7 @@ def trusted(
     """
     dtype = log_least.dtype
     eps = float(jnp.finfo(dtype).eps)
+    # The floor is `weight * exp(log_least)`. It is not formed, since it could itself underflow.
     intact = weight > jnp.exp(least_safe_log(dtype) - log_least)
     # From here up, a sum is right to one rounding error even if a million terms were flushed.
     large = 2.0**20 * float(range_of(dtype).tiny) / eps
@@ -83,6 +87,7 @@ class Faint(NamedTuple):
         return cls(values, jnp.zeros(values.shape, bool)).lifted()
 
     def lifted(self) -> "Faint":
+        # An exact zero is never lifted: what is impossible must stay so.
         low = (self.values > 0) & (self.values < self.floor)
         return Faint(jnp.where(low, self.floor, self.values), self.marked | low)
 
@@ -95,4 +100,5 @@ class Faint(NamedTuple):
 
     @property
     def floor(self) -> float:
+        # The other 0.4 of the range is left for the factors that multiply a weight in one step.
         return math.exp(0.6 * least_safe_log(self.values.dtype))

@@ -30,6 +30,7 @@ class AbstractBayes(Lawful):
     """A process, as it lies on the devices. Or a tuple of readers, for a mixture of them."""
     log_prior: Float[Array, " task"] = eqx.field(metadata=LAWS)
     """The parameter behind `prior`. It is normalised when read, so an optimiser may move it."""
+    # Static, because the budget and the mesh decide the shapes inside a compiled program.
     execution: Execution = eqx.field(static=True, repr=False, default=Execution(), kw_only=True)
     """What `with_execution` and `lt.shard` have set."""
     _placements: tuple[Placement | None, ...] = eqx.field(
@@ -154,6 +155,7 @@ def _is_on(leaf: Any, mesh: Mesh) -> bool:
 
 @compiled
 def _gathered(tasks: Any, placements: tuple[Placement | None, ...]) -> Any:
+    # `map_blocks` visits the blocks in the order of `task_blocks`, which is that of `placements`.
     each = iter(placements)
 
     def whole(block: Any) -> Any:

@@ -74,6 +74,7 @@ class TaskBlock(NamedTuple):
             stored = size_of(parts[1]) - size_of(parts[0])
             found.extend([6 * (table + abs(table - stored)), one.memory(want, length)])
 
+        # Only traced, so no table is made. The sizes are Python integers, and leave by `found`.
         jax.eval_shape(measure, np.zeros(2, np.int32))
         return Tiling(found[0], found[1] + kept, self.execution, self.placement)
 
@@ -83,6 +84,7 @@ class TaskBlock(NamedTuple):
         )
         solver = self.solver(tile.tasks)
         found = solved(solver, request) if self.attempt == "both" else solver.solve(request)
+        # Only after the fast route is there another that the host could try.
         return completed(found, request)._replace(ok=found.ok if self.attempt == "fast" else None)
 
     def per_task(self, want: Want, steps: Steps, start: State = None) -> Solution:
@@ -103,16 +105,13 @@ class TaskBlock(NamedTuple):
             )
             return (sums, found.hidden, ok), found.state
 
-        tile, tiling = (
-            Tile(self.process, self.log_prior, steps, start),
-            self.tiling(want, steps.y.shape[1]),
-        )
+        tile = Tile(self.process, self.log_prior, steps, start)
+        tiling = self.tiling(want, steps.y.shape[1])
         (sums, hidden, ok), states = tiling.per_task(work, tile, 1 + by_row)
         sums = jax.tree.map(lambda x: x[:, 0], sums) if once else sums
         sums = RunningSum.of(sums.total, sums.hits) if sums.error is None else sums
-        return Solution(
-            sums, states, hidden, ok=None if ok is None else ok.all(axis=range(1, ok.ndim))
-        )
+        ok = None if ok is None else ok.all(axis=range(1, ok.ndim))
+        return Solution(sums, states, hidden, ok=ok)
 
 
 def evidence(blocks: Sequence[TaskBlock], want: Want, steps: Steps) -> tuple[RunningSum, Ok]:
@@ -125,15 +124,16 @@ def evidence(blocks: Sequence[TaskBlock], want: Want, steps: Steps) -> tuple[Run
     def merge(_: Steps, *each: tuple[RunningSum, Ok]) -> tuple[RunningSum, Ok]:
         return stacked([x for x, _ in each]).summed(), all_ok([x for _, x in each])
 
-    return merged(
-        blocks, want, work, merge, steps, kept=4 * steps.y.shape[1] * (want == "trajectory")
-    )
+    # A tile's trajectory has a row for each step and task, until it is summed over the tasks.
+    kept = 4 * steps.y.shape[1] * (want == "trajectory")
+    return merged(blocks, want, work, merge, steps, kept=kept)
 
 
 def predictions(blocks: Sequence[TaskBlock], steps: Steps) -> Solution:
     """What the reader predicts. A set of tasks is known by its prior and its own predictions."""
 
     def work(block: TaskBlock, tile: Tile) -> tuple[Array, Solution]:
+        # Every result of a tile needs an axis for its rows, though this one is the same in all.
         log_mass = jnp.full(tile.shape[0], logsumexp(tile.log_weights))
         return log_mass, block.solve("predictions", tile)
 

@@ -41,6 +41,8 @@ class Core(Module):
         """Steps that are safe to read after `read` others, and the rows that cannot be reached."""
         if self.max_length is None:
             return rows, jnp.zeros((len(rows.y), rows.y.shape[1] + 1), bool)
+        # A traced length cannot be refused. The steps past the limit are masked, so that the state
+        # has room, and their rows are marked as impossible.
         over = jnp.cumsum(rows.mask, axis=1, dtype=jnp.int32) + read > self.max_length
         return rows._replace(mask=rows.mask & ~over), jnp.pad(over, ((0, 0), (1, 0)))
 
@@ -103,6 +105,7 @@ class Core(Module):
             ]
         processes = self.parts.task_blocks()
         placements = self.placements or (None,) * len(processes)
+        # A sharded process also counts the copies that even out the shares. Its placement does not.
         sizes = [(where or x).num_tasks for x, where in zip(processes, placements, strict=True)]
         execution = self.execution._replace(
             memory_budget=-(-self.execution.memory_budget // self.threads)
@@ -129,6 +132,7 @@ class Core(Module):
                 each.append(block.per_task(want, steps, start))
         hidden: Any = [x.hidden for x in each]
         if want in ("beliefs", "smoothed"):
+            # A block with fewer hidden states gives the others probability 0.
             most = max(x.shape[3] for x in hidden)
             hidden = [jnp.pad(x, [(0, 0)] * 3 + [(0, most - x.shape[3])]) for x in hidden]
         return Solution(

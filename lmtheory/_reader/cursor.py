@@ -63,9 +63,9 @@ def start(core: Core) -> Cursor:
     blocks = core.blocks(None)
     states = tuple(jax.tree.map(jnp.asarray, x.process.initial_state()) for x in blocks)
     log_prior = jnp.concatenate([x.log_prior for x in blocks])
-    return Cursor(
-        states, RunningSum.of(log_prior, jnp.zeros(len(log_prior))), jnp.int32(0), jnp.bool(False)
-    )
+    # Hits are counted from the start, so that a stream keeps one structure in a scan.
+    log_joint = RunningSum.of(log_prior, hits=jnp.zeros(len(log_prior)))
+    return Cursor(states, log_joint, jnp.int32(0), jnp.bool(False))
 
 
 @operation("states")
@@ -85,12 +85,14 @@ def extend(
 
     def extend_all(now: Cursor, rows: Any) -> tuple[tuple[Cursor, Array], Ok]:
         steps, spoilt = core.screened(rows, now.length[:, None])
+        # No step can follow `eos`.
         spoilt = spoilt[:, -1] | (now.ended & steps.mask[:, 0])
         found = core.per_task("states", steps, core.blocks(None), now.states)
         log_joint = now.log_joint.plus(found.log_likelihoods).only_if(~spoilt[:, None])
         length = now.length + steps.mask.sum(axis=1, dtype=jnp.int32)
         after = Cursor(found.state, log_joint, length, now.ended | core.ends(steps).any(axis=1))
         log_prob = log_joint.summed().minus(now.log_joint.summed()).value
+        # NaN marks a history that was impossible already, and -inf one that these steps made so.
         return (after, jnp.where(now.possible, log_prob, jnp.nan)), found.ok
 
     batch = shape_of(rows)[:-1]
@@ -163,11 +165,9 @@ def next_law(core: Core, cursor: Cursor, x: Any, batch: tuple[int, ...] = ()) ->
             now = jax.tree.map(lambda leaf: leaf[owners[rows]], each)
             return ahead(core, now, law, jax.tree.map(lambda leaf: leaf[rows], x))
 
-        return (
-            ahead(core, each, law, x)
-            if len(owners) == size
-            else in_pieces(piece, len(owners), width)
-        )
+        if len(owners) == size:
+            return ahead(core, each, law, x)
+        return in_pieces(piece, len(owners), width)
 
     owners = jnp.arange(size, dtype=jnp.int32).reshape(cursor.length.shape)
     return flat(laws, shape, (owners, rank), (x, len(batch)))

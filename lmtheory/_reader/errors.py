@@ -37,6 +37,7 @@ def no_marking(advice: str = "") -> Iterator[None]:
     try:
         yield
     except ImpossibleEvidence as error:
+        # This must match the wording of `raise_if_impossible`.
         cause = str(error).partition(" With throw=False")[0]
         where = error.sequence, error.position, error.token
         raise ImpossibleEvidence(f"{cause} {advice}".rstrip(), *where) from None

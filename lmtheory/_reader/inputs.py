@@ -30,6 +30,7 @@ def as_steps(processes: Sequence[AbstractProcess], x: Any, y: Any, mask: Any) ->
     if x is not None and not jnp.issubdtype(x.dtype, jnp.floating):
         if not is_traced(x) and np.abs(x).max(initial=0) >= 2**31:
             raise ValueError("x holds a whole number past int32. Pass it as a float.")
+        # One dtype in both precisions. The check above is needed because the cast would wrap.
         x = x.astype(np.int32)
     steps = Steps(*finite_steps(x, y, mask))
     # The first step that counts, on which each process is tried.

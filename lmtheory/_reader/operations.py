@@ -52,6 +52,7 @@ def _beliefs(core: Core) -> int:
 def log_likelihoods(core: Core, rows: Any) -> tuple[Float[Array, "batch task"], Ok]:
     steps, spoilt = core.screened(rows)
     found = core.per_task("scores", steps, core.blocks(steps.y.shape[1]))
+    # An empty text gets exactly 0, whatever a solver's rounding left.
     return found.log_likelihoods.where(steps.mask[:, :1]).only_if(~spoilt[:, -1:]).value, found.ok
 
 
@@ -63,6 +64,7 @@ def log_prob(core: Core, rows: Any) -> tuple[Float[Array, " batch"], Ok]:
 def log_prob_of(core: Core, rows: Any) -> tuple[Float[Array, " batch"], Ok]:
     steps, spoilt = core.screened(rows)
     total, ok = blocks.evidence(core.blocks(steps.y.shape[1]), "scores", steps)
+    # With no steps the sum is the log of the prior's total, which is 0 only up to rounding.
     return total.where(steps.mask.any(axis=1)).only_if(~spoilt[:, -1]).value, ok
 
 
@@ -113,6 +115,7 @@ def beliefs(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch pref
 def smoothed(core: Core, rows: Any) -> tuple[tuple[Array, Bool[Array, "batch prefix"]], Ok]:
     steps, spoilt = core.screened(rows)
     found = core.per_task("smoothed", core.one_longer(steps), core.blocks(steps.y.shape[1]))
+    # In hindsight every row has the same posterior over tasks, that of the whole text.
     sums = jax.tree.map(lambda x: x[:, None], found.log_likelihoods)
     joint, possible = _joint(core, sums, found.hidden, spoilt[:, -1:])
     return (joint, jnp.broadcast_to(possible, spoilt.shape)), found.ok
@@ -126,9 +129,8 @@ def decoded(core: Core, rows: Any) -> tuple[Decoding, Ok]:
     task = first_maximum(*log_joint.split(), core.result_dtype)
     log_prob = jnp.max(log_joint.value, axis=1)
     none, states = jnp.isneginf(log_prob), found.hidden[jnp.arange(len(task)), :, task]
-    return Decoding(
-        jnp.where(none, -1, task), jnp.where(none[:, None], PAD, states), log_prob
-    ), found.ok
+    task, states = jnp.where(none, -1, task), jnp.where(none[:, None], PAD, states)
+    return Decoding(task, states, log_prob), found.ok
 
 
 def marked(tree: Any, possible: Bool[Array, " *batch"]) -> Any:

@@ -41,10 +41,13 @@ def summarize(log_joint: RunningSum, dtype: Any = None) -> Posterior:
     """The posterior of log q(task, x). Ties are up to the rounding of `dtype`, if it is given."""
     log_weights, shift = log_joint.split()
     possible = ~jnp.all(jnp.isneginf(log_weights), axis=-1)
+    # An impossible row is worked through with stand-in weights, and marked at the end. A NaN here
+    # would reach the gradients of the other rows' tables.
     log_weights = jnp.where(possible[..., None], log_weights, 0.0)
     dominant = first_maximum(log_weights, shift, dtype)
     log_top = jnp.take_along_axis(log_weights, dominant[..., None], axis=-1)
     doubt = Doubt.of(log_odds(log_weights, dominant), possible)
+    # Normalised by the odds, so the dominant task's log keeps its digits however near 0 it is.
     log_probs = (log_weights - log_top) - doubt.log_total[..., None]
     probs = jnp.exp(log_probs)
     entropy = jnp.sum(probs * jnp.where(probs == 0, 0.0, -log_probs), axis=-1)
@@ -55,6 +58,7 @@ def summarize(log_joint: RunningSum, dtype: Any = None) -> Posterior:
         dominant=jnp.where(possible, dominant, -1),
         ambiguity=doubt.ambiguity,
         log_ambiguity=doubt.log_ambiguity,
+        # `abs` turns the -0.0 of a certain posterior into 0.0.
         entropy=jnp.where(possible, jnp.abs(entropy), jnp.nan),
         possible=possible,
     )

@@ -63,6 +63,7 @@ class Reader(AbstractBayes):
             for part in process:
                 require(part, Reader, "Each part of a mixture")
             self._tasks, size = tuple(process), len(process)
+            # If any part is sharded, the mixture must run on its mesh.
             self.execution = next((x for x in process if x.mesh), process[0]).execution
         elif isinstance(process, AbstractProcess):
             self._tasks, size = process, count(process.num_tasks, "num_tasks", 1)
@@ -207,6 +208,7 @@ class Reader(AbstractBayes):
         Returns:
             The task, a state for each step, and their joint log-probability with the observations.
         """
+        # Counting the beliefs raises the error for a reader that has no hidden states.
         steps, _ = self.as_steps(x, y, mask), self._count_beliefs()
         found = _each(self._core(), operations.decoded, steps, steps.y.shape[-1] * self.num_tasks)
         found = found._replace(states=found.states[..., : steps.y.shape[-1]])
@@ -360,16 +362,15 @@ def _each(core: Core, operation: Callable[[Core, Steps], Any], steps: Steps, wid
 def _readable(core: Core, steps: Steps, read: Any = 0) -> Steps:
     """At least one step, and no more than the process has room for."""
     if steps.y.shape[-1] > MOST_TOKENS:
-        most = (
-            steps.y.shape[-1] if is_traced(steps) else int(steps.mask.sum(axis=-1).max(initial=0))
-        )
-        warn_of_tokens(most, lambda: may_drift(core, steps))
+        most = steps.y.shape[-1] if is_traced(steps) else steps.mask.sum(axis=-1).max(initial=0)
+        warn_of_tokens(int(most), lambda: may_drift(core, steps))
     if core.max_length is not None and not is_traced((steps, read)):
         longest = int(np.max(np.asarray(read) + steps.mask.sum(axis=-1), initial=0))
         for process in core.processes:
             require_length(process, longest, "A sequence has {:,} steps")
     if steps.y.shape[-1]:
         return steps
+    # The solvers need a step to read, so an empty sequence becomes one masked step.
     time = steps.y.ndim - 1
     return jax.tree.map(
         lambda x: np.zeros((*x.shape[:time], 1, *x.shape[time + 1 :]), x.dtype), steps
@@ -389,6 +390,7 @@ def _require_possible(
         )
 
     start = None if now is None else own(now, now.length.ndim)
+    # Only this one sequence is read again to find its step, so calls that succeed pay nothing.
     rows = cursor.possible_rows(core_of(reader), own(steps, steps.y.ndim - 1), start)
     step = int(np.argmin(np.asarray(rows)[0])) - 1 + (0 if start is None else int(start.length[0]))
     raise ImpossibleEvidence(

@@ -41,11 +41,15 @@ def operation(
         @wraps(function)
         def call(core: Core, *rows: Any, routes: Sequence[Core] = ()) -> T:
             """By the first route, and by the others for the rows that it cannot vouch for."""
+            # Here the host cannot look at `ok` and run some rows again, so the program holds the
+            # fallback too, as `attempt="both"` asks.
             if core.execution.mesh or is_tracing(core, rows):
                 return as_it_is(core, *rows)[0]
             shape = shape_of(rows[-1])
             route, *others = routes or _routes(core, want, shape[-1])
             program = as_it_is if route.widened_for is None else wider
+            # The rows can be cut up only if every array has the same one batch axis. A stream that
+            # is broadcast against its input does not.
             alike = by_row and {np.shape(x)[:1] for x in jax.tree.leaves(rows)} == {shape[:-1]}
 
             def effort() -> int:
@@ -78,6 +82,7 @@ def _routes(core: Core, want: Want, length: int) -> list[Core]:
     if can_widen(core):
         if starts_narrow(core, want, length):
             routes.append(replaced(core, attempt="fast"))
+        # A row that fails in float32 goes to float64 before it goes to log space, which is slower.
         core = replaced(restored(core), widened_for=float_dtype())
     # Of several blocks, only those that failed should take their slow route.
     last = "careful" if len(core.task_blocks) == 1 else "both"

@@ -54,6 +54,7 @@ def starts_narrow(core: Core, want: Want, length: int) -> bool:
     # A stream may go on for any length.
     if float_dtype() == np.float64 or length > SHORT or want == "states":
         return False
+    # On a CPU, float32 is tried only if it is faster for every block and seldom fails the guard.
     return not runs_in_turn() or all(x.suits_float32(want) for x in core.solvers(length))
 
 

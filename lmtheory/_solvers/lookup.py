@@ -18,16 +18,17 @@ from jaxtyping import Array, Bool, Float, Int
 from .._interface.laws import Categorical
 from .._interface.solver import Solver
 from .._interface.steps import Request, Solution, State, Steps, Texts, Want
-from .._numerics.arrays import in_blocks, take
+from .._numerics.arrays import from_blocks, in_blocks, take
 from .._numerics.logspace import HIGHEST, finite_max, float_dtype, safe_log
 from .._numerics.loops import long_scan
-from .._numerics.sums import RunningSum, add_up
+from .._numerics.sums import RunningSum, add_up, running
 from .._numerics.underflow import is_wide, least_finite, trusted
 from .._text.tokens import PAD, lengths, repeat_last_row
 
 T = TypeVar("T")
 
 _LOG_TINY = -25.0
+"""About log(1e-11). With a smaller entry, predictions in float32 would often fail the guard."""
 _LEAST_WINDOW = 2**8
 _UNROLL = 8
 """Gathered terms added in one fused loop, so that the gathers are never written to memory."""
@@ -84,11 +85,7 @@ class LookupSolver(Solver):
         def step(sums: RunningSum, here: tuple[Array, Array]) -> tuple[RunningSum, T]:
             rows, tokens = here
             terms = take(by_row, rows, slice(None), jnp.maximum(tokens, 0))
-            terms = jnp.pad(
-                jnp.where(tokens[..., None] == PAD, 0.0, terms), [(1, 0), (0, 0), (0, 0)]
-            )
-            sums = jax.tree.map(lambda x: jnp.broadcast_to(x, terms.shape), sums)
-            sums = sums.plus(add_up(lambda x: jnp.cumsum(x, axis=0), terms, window))
+            sums = running(sums, jnp.where(tokens[..., None] == PAD, 0.0, terms))
             before, after = (jax.tree.map(lambda x, i=i: x[i], sums) for i in (slice(-1), -1))
             states = jnp.broadcast_to(rows[..., None], before.total.shape)
             return after, jax.vmap(observe)(before, states, Categorical(take(by_row, rows)))
@@ -96,8 +93,7 @@ class LookupSolver(Solver):
         rows = repeat_last_row(self._rows(steps.y, start), steps.y)
         windows = in_blocks(rows[:, :-1].T, window, 0), in_blocks(steps.y.T, window, PAD)
         sums, seen = long_scan(step, self.opening(steps, log_prior, start)[0], windows, (0, PAD))
-        seen = jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), seen)
-        return sums, jnp.broadcast_to(rows[:, -1:], sums.total.shape), seen
+        return sums, jnp.broadcast_to(rows[:, -1:], sums.total.shape), from_blocks(seen, time)
 
     def memory(self, want: Want, length: int) -> int:
         if self.execution.avoids_loops:
@@ -143,6 +139,7 @@ def _in_window(vocab_size: int) -> int:
 
 
 def _counts(cells: int, time: int) -> bool:
+    # Counting costs a matmul over all the table's cells, and gathering one read for each token.
     return cells <= 4 * time
 
 
@@ -202,12 +199,14 @@ def predict(
     """
     batch, positions = rows.shape
     num_tasks, num_rows, vocab_size = log_rows.shape
+    # The tokens in a block. float32's range holds the product of fewer probabilities.
     size = min(positions, 32 if is_wide(log_rows.dtype) else 8)
     groups = math.gcd(num_tasks, _UNROLL)
     log_cells = jnp.pad(log_rows.reshape(num_tasks, -1).T, ((0, 1), (0, 0)))
     log_least = least_finite(log_cells)
     cell_probs = jnp.exp(log_cells)
     laws = cell_probs[:-1].reshape(num_rows, vocab_size, groups, -1).transpose(2, 0, 1, 3)
+    # A token that no task allows has a true mass of 0, which the guard need not examine.
     allowed = jnp.any(log_rows > -jnp.inf, axis=0)
     ones = jnp.ones(num_tasks // groups, log_rows.dtype)
 
@@ -223,8 +222,10 @@ def predict(
         row, cell = here
         log_weights, _ = log_joint.split()
         log_weights = log_weights - finite_max(log_weights)
+        # The weights already count all earlier blocks, so the first step multiplies by padding's 1.
         last_cell = jnp.pad(cell[:-1], ((1, 0), (0, 0)), constant_values=len(log_cells) - 1)
         _, masses = lax.scan(step, jnp.exp(log_weights), (row, last_cell))
+        # No term is below the lightest live task's weight times the least entry at every token.
         least = least_finite(log_weights, axis=1) + size * log_least
         safe = jnp.all(trusted(masses, least[None, :, None]) | ~allowed[row], axis=(0, 2))
         return log_joint.plus(score(log_rows, cell.T)), (masses, safe)
@@ -232,8 +233,10 @@ def predict(
     start = RunningSum.of(jnp.broadcast_to(log_prior, (batch, num_tasks)))
     blocks = in_blocks(rows.T, size, 0), in_blocks(cells.T, size, len(log_cells) - 1)
     _, (masses, safe) = long_scan(block, start, blocks, (0, len(log_cells) - 1))
-    masses = masses.reshape(-1, batch, vocab_size)[:positions].swapaxes(0, 1)
+    masses = from_blocks(masses, positions)
     totals = jnp.sum(masses, axis=2, keepdims=True)
+    # Dividing first keeps the digits that a difference of two large logs would lose. The divisor is
+    # frozen, and `log_totals`, which is 0, carries its gradient.
     scale = lax.stop_gradient(jnp.where(totals > 0, totals, 1.0))
     log_totals = jnp.log(jnp.where(totals > 0, totals / scale, 1.0))
     return safe_log(masses / scale) - log_totals, jnp.all(safe, axis=0)

@@ -52,6 +52,7 @@ class AbstractRowsSolver(Solver, abc.ABC):
         if request.want != "predictions":
             return Solution(over_time(terms, rows=request.want == "trajectory"), ok=rows.ok)
         law, log_probs = mixture(jnp.asarray(request.log_prior)[None], rows.law, terms)
+        # `rows` may give anything after the first padding, so the last real row is repeated there.
         if isinstance(self.process, AbstractTasks):
             law = Categorical(repeat_last_row(law.log_probs, steps.y))
         return Solution(law=law, log_probs=log_probs, ok=rows.ok)
@@ -77,6 +78,7 @@ def mixture(
     `laws` and `terms` are the same for each task, `[batch, time, task]`. A categorical law holds
     the second result itself, which is then None.
     """
+    # With one task there is nothing to weigh, and no sum over time is needed.
     if log_prior.shape[1] == 1 and isinstance(laws, Categorical):
         return jax.tree.map(lambda x: x[:, :, 0], laws), None
     before = over_time(terms, rows=True).add(log_prior[:, None])

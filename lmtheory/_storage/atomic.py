@@ -23,6 +23,8 @@ def write_atomically(path: Path, data: bytes) -> None:
         raise FileNotFoundError(f"Cannot write {path.name}: there is no folder {path.parent}.")
     if path.is_dir():
         raise IsADirectoryError(f"Cannot write {path}: it is a folder.")
+    # In the same folder, since a rename is atomic only within one file system. The name is cut so
+    # that a long one still leaves room for the suffix.
     temporary = path.with_name(f".{path.name[:64]}.{uuid.uuid4().hex[:8]}.tmp")
     with _naming(path):
         try:
@@ -31,6 +33,7 @@ def write_atomically(path: Path, data: bytes) -> None:
                 file.flush()
                 os.fsync(file.fileno())
             with contextlib.suppress(FileNotFoundError):
+                # A file that was private stays private.
                 shutil.copymode(path, temporary)
             temporary.replace(path)
         finally:

@@ -105,6 +105,7 @@ def _check_version(path: Path, metadata: dict[str, str]) -> None:
 
 def _checksum(text: str, tensors: Tensors) -> str:
     crc = zlib.crc32(text.encode())
+    # Sorted, because a file need not give its tensors back in the order in which they were written.
     for name, tensor in sorted(tensors.items()):
         crc = zlib.crc32(f"{name} {tensor.dtype.name} {tensor.shape}".encode(), crc)
         crc = zlib.crc32(tensor.reshape(-1).view(np.uint8).data, crc)

@@ -171,6 +171,7 @@ class _Listed(Format):
         thing = lawful(thing) if isinstance(thing, Lawful) else thing  # It may have been trained.
         optional, parts = (_read(thing, _in_file(x)) for x in (self.optional, self.parts))
         settings = _read(thing, self.settings)
+        # 0 and False are values, and are written. Only None and what is empty are left out.
         settings |= {k: x for k, x in optional.items() if x or x == 0}
         tables = _read(thing, {name: name for name in (*self.logs, *self.arrays)})
         for name in (name for name, x in tables.items() if callable(x)):
@@ -178,6 +179,8 @@ class _Listed(Format):
             raise TypeError(f"{name} is a function, but files hold no code. Give it as a table.")
         description = {"settings": settings}
         tensors = {prefix + name: digits_of(x) for name, x in tables.items() if x is not None}
+        # Catches a field that was not listed, or a constructor that changes its arguments. The
+        # settings pass through JSON, as they will in a file.
         if not self.logs and not issubclass(self.cls, _Restored):
             again = self.cls(**_tuples(json.loads(json.dumps(settings))), **tables, **parts)
             _require_same(*lawful((thing, again)))

@@ -13,10 +13,12 @@ def read_text(file: BinaryIO, name: str, limit: int) -> str:
     data = file.read(limit + 1)
     check_bytes(len(data), name, limit)
     try:
+        # With no byte-order mark, this tells UTF-16 and UTF-32 by the zero bytes at the start.
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         before = error.object[: error.start].decode(error.encoding, "replace")
         raise _not_text(name, before) from None
+    # NUL is valid UTF-8, but it means a binary file or an encoding that was not detected.
     if "\0" in text:
         raise _not_text(name, text[: text.index("\0")])
     # Joining files leaves marks at the starts of lines, and old Windows tools end with Ctrl-Z.

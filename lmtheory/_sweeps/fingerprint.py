@@ -48,6 +48,8 @@ class Fingerprint:
         if thing is None or type(thing) in (bool, int, float, complex, str, bytes):
             self._hash.update(f"{thing!a},".encode())
             return
+        # Code can refer to itself. A repeat is written as its number in the order of visits, which
+        # is the same in every process, as an id is not.
         if id(thing) in self._seen:
             self._hash.update(f"<{self._seen[id(thing)][0]}>".encode())
             return
@@ -68,6 +70,7 @@ class Fingerprint:
         if isinstance(thing, ModuleType):
             return self._of_module(thing)
         if isinstance(thing, set | frozenset):
+            # A set's order varies between processes, so its items are hashed apart and then sorted.
             each = [Fingerprint(item, self._seen) for item in thing]
             self.imported |= {name: x for one in each for name, x in one.imported.items()}
             return sorted(one.digest for one in each)
@@ -78,6 +81,8 @@ class Fingerprint:
         is_own = is_users(space)
         self._note(function, is_own)
         yield code if is_own else (function.__module__, function.__qualname__)
+        # A library's top-level function is known by its name. One that it made inside a call
+        # differs by what it closed over.
         if not is_own and "<locals>" not in code.co_qualname:
             return
         yield function.__defaults__, function.__kwdefaults__
@@ -109,6 +114,7 @@ class Fingerprint:
 
     def _of_import(self, steps: list[dis.Instruction], place: int, space: Any) -> Iterator[Any]:
         """A module of the user's that is imported only when the function runs is imported now."""
+        # CPython loads the level and the list of names just before `IMPORT_NAME`.
         level, names, name = (step.argval for step in steps[place - 2 : place + 1])
         with contextlib.suppress(ImportError, ValueError):  # The function may expect it to fail.
             if level or _is_users_package(name.partition(".")[0]):
@@ -119,6 +125,7 @@ class Fingerprint:
         """One of the user's that is passed on, or read by `getattr`, counts whole."""
         yield module.__name__
         if _is_users_module(module):
+            # Names with "@" are those that pytest adds when it rewrites a module's assertions.
             for name in sorted(x for x in vars(module) if not x.startswith(("__", "@"))):
                 yield name, self._taken(module, name)
 
@@ -127,11 +134,8 @@ class Fingerprint:
         yield cls.__qualname__ if is_own else (cls.__module__, cls.__qualname__)
         if is_own:
             yield cls.__bases__
-            yield (
-                [x.metadata for x in dataclasses.fields(cls)]
-                if dataclasses.is_dataclass(cls)
-                else []
-            )
+            fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ()
+            yield [x.metadata for x in fields]
             for name, member in vars(cls).items():
                 # Python and dataclasses keep their books under such names.
                 is_code = callable(member) or isinstance(member, classmethod | property)
@@ -208,6 +212,7 @@ def is_users(space: Mapping[str, Any]) -> bool:
 
 @functools.cache
 def _is_users_file(file: str) -> bool:
+    # lmtheory counts as a library even when it is run from a checkout.
     installed = [sysconfig.get_path("stdlib"), *site.getsitepackages(), Path(__file__).parents[1]]
     path = Path(file).resolve()
     is_inside = any(path.is_relative_to(Path(x).resolve()) for x in installed)
@@ -220,6 +225,7 @@ def _of_code(code: CodeType) -> Iterator[Any]:
     yield code.co_varnames, code.co_names, code.co_freevars, code.co_cellvars
     for step in dis.get_instructions(code):
         yield step.opname
+        # The constant itself, since a docstring can shift the indices of all the others.
         yield code.co_consts[step.arg or 0] if step.opcode in dis.hasconst else step.arg
 
 
@@ -245,10 +251,12 @@ def _is_tensor(thing: Any) -> bool:
 def _of_array(array: Any) -> list[Any]:
     kind = str(array.dtype)
     if _is_tensor(array):
+        # NumPy has no bfloat16. `kind` keeps the original dtype.
         array = array.detach().cpu().double()
     elif jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key):
         array = jax.random.key_data(array)
     array = np.asarray(array.tolist() if np.ma.is_masked(array) else array)
+    # The bytes of such an array hold addresses.
     if array.dtype.kind in "OT":
         return [kind, array.tolist()]
     return [kind, array.shape, hashlib.sha256(array.tobytes()).digest()]

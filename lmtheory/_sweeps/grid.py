@@ -24,6 +24,7 @@ def settings_of(grid: Any, function: Callable[..., Any]) -> list[Setting]:
     if isinstance(grid, Mapping):
         axes = [_axis(name, values) for name, values in grid.items()]
         size = math.prod(map(len, axes)) if axes else 0
+        # Lazy, so that a grid that is too large is refused before it is built.
         each = (dict(zip(grid, values, strict=True)) for values in itertools.product(*axes))
     elif isinstance(grid, list | tuple) and all(isinstance(x, Mapping) for x in grid):
         size, each = len(grid), grid
@@ -33,6 +34,7 @@ def settings_of(grid: Any, function: Callable[..., Any]) -> list[Setting]:
         raise ValueError(f"The grid has {size:,} settings, and may have 1 to {MOST_SETTINGS:,}.")
     settings = [_plain(setting, "A setting") for setting in each]
     if signature := _signature(function):
+        # One setting for each list of names is enough, since binding ignores the values.
         for setting in {tuple(x): x for x in settings}.values():
             try:
                 signature.bind(**setting)
@@ -54,9 +56,8 @@ def as_json(value: Any) -> str:
 def as_columns(result: Any, setting: Setting) -> Columns:
     """What a function returned as a table. A single value is repeated beside any columns."""
     where = f"With {spelt(setting)}, the function"
-    if not (isinstance(result, Mapping) or len(labels_of(result) or ()) == 2) or not len(
-        result.keys()
-    ):
+    is_table = isinstance(result, Mapping) or len(labels_of(result) or ()) == 2  # A DataFrame.
+    if not is_table or not len(result.keys()):
         found = "nothing" if result is None or isinstance(result, Mapping) else kind_of(result)
         raise TypeError(
             f'{where} returned {found}. It must return a dict of numbers, such as {{"kl": 0.1}}, '
@@ -157,6 +158,7 @@ def _setting_column(values: list[Any]) -> np.ndarray:
     cells = list(map(cell, values))
     kinds = set(map(type, cells))
     is_plain = kinds in ({str}, {bool}) or kinds <= {int, float}
+    # `np.array` would turn mixed values into strings, and tuples into a second axis.
     return np.array(cells) if is_plain else np.fromiter(cells, object, len(cells))
 
 

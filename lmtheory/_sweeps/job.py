@@ -49,6 +49,7 @@ class Job:
     def run(self, wait: bool) -> Finished | Failed | Exception | None:
         """None if another sweep is at it, and an exception for a result that is no table."""
         with _claimed(self.path.with_name(f".{self.path.stem}.lock"), wait) as is_mine:
+            # Read under the lock, since another sweep may have finished while this one waited.
             if (kept := self.read()) or not is_mine:
                 return kept
             start = time.perf_counter()
@@ -68,9 +69,10 @@ class Job:
         """None if the file is missing or damaged."""
         with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
             saved = json.loads(self.path.read_bytes())
-            if saved.pop("crc32") == _checksum(saved) and as_json(saved["setting"]) == as_json(
-                self.setting
-            ):
+            # `pop` runs first, so the checksum is of the rest. The file's name is only a short
+            # hash, so the setting is compared too.
+            is_whole = saved.pop("crc32") == _checksum(saved)
+            if is_whole and as_json(saved["setting"]) == as_json(self.setting):
                 table = {k: np.array(x, saved["dtypes"][k]) for k, x in saved["result"].items()}
                 return Finished(table, saved["seconds"])
         return None
@@ -91,6 +93,7 @@ class Job:
             stack.callback(is_nested.reset, is_nested.set(True))
             if x64 != jax.config.jax_enable_x64:  # pyright: ignore[reportAttributeAccessIssue]
                 stack.enter_context(with_x64(x64))  # A thread is outside the caller's `with`.
+            # A function that changes a list in its setting must not change what is written.
             return function(**copy.deepcopy(self.setting))
 
 

@@ -54,6 +54,7 @@ def shares(jobs: int, workers: int | None, pinned: bool = True) -> list[Share]:
         ids = visible.split(",") if visible else [str(x.local_hardware_id) for x in devices]
         each = [{"CUDA_VISIBLE_DEVICES": ids[i % len(devices)]} for i in range(number)]
     own = [cores[i * len(cores) // number : (i + 1) * len(cores) // number] for i in range(number)]
+    # With more workers than cores, none is pinned.
     return [Share(x * (number <= len(cores)), common | y) for x, y in zip(own, each, strict=True)]
 
 
@@ -96,6 +97,8 @@ class LocalWorkers(Executor):
             with self._lock:
                 if index not in self._pools and self._is_open:
                     self._pools[index] = _pool(share)
+                    # A pool's first job gives the process id, which `shutdown` needs for its
+                    # signal.
                     self._ids[index] = self._pools[index].submit(os.getpid)
                 future = self._pools[index].submit(_interruptible, function, args, kwargs)
                 self._busy[index] = future
@@ -128,6 +131,7 @@ def _pool(share: Share) -> Any:
 
 
 def _interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    # SIGTERM then acts as Ctrl-C does, on which `train` writes its checkpoint.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         return function(*args, **kwargs)
@@ -141,6 +145,7 @@ def _set_up(cores: list[int], parent: int) -> None:
     """Leave Ctrl-C to the parent, never outlive it, and share what is compiled."""
 
     def follow_parent() -> None:
+        # When the parent dies, even by SIGKILL, the system gives this process another.
         while os.getppid() == parent:
             time.sleep(0.5)
         os._exit(1)

@@ -93,6 +93,7 @@ def _outcomes(jobs: dict[int, Job], executor: Any) -> Outcomes:
                     pending[i] = executor.submit(Job.run, jobs[i], True)
                 else:
                     yield i, _kept(jobs[i], outcome)
+            # Often at first, for a quick sweep, and at last every 2 seconds, to spare a cluster.
             time.sleep(min(0.005 + (time.monotonic() - start) / 500, 2) * bool(pending))
     finally:
         for future in reversed(pending.values()):  # Or each would make room for the next.
@@ -103,6 +104,7 @@ def _outcomes(jobs: dict[int, Job], executor: Any) -> Outcomes:
 def _kept(job: Job, outcome: Any) -> Finished | Failed:
     if isinstance(outcome, Exception):  # Every other setting would return the like.
         raise outcome
+    # The worker could not write to the folder, or cannot see it.
     if isinstance(outcome, Finished) and job.read() is None:
         job.write(outcome)
     return outcome

@@ -95,6 +95,7 @@ def _unpickled(data: bytes) -> Callable[..., Any]:
 
 
 def _pickled(thing: Any, home: ModuleType | None) -> bytes:
+    # cloudpickle's registry is global, so it is changed under a lock and then put back.
     with _registering:
         known = cloudpickle.list_registry_pickle_by_value()
         whole = [x for x in [home] if x and is_users(vars(x)) and x.__name__ not in known]

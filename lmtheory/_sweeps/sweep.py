@@ -52,9 +52,22 @@ def sweep(
     same call runs only what is missing. A result is reused only while the function's code, and the
     values that it refers to, are the same.
 
+    A module of yours counts whole if the function passes it on, reads it by `getattr` or has
+    `import module` in its body. A list that the function only appends to does not count. A
+    library's object counts by its fields, which an upgrade may change. The values `1` and `1.0` are
+    two settings.
+
+    Each version of the function has a folder inside yours, with a JSON file for each setting. That
+    holds the `setting`, the `result` as columns, their `dtypes`, the `seconds` that it took, and a
+    checksum. A damaged file is computed again.
+
+    Two sweeps may use one folder at once. They share the work, and both return the whole table.
+    On a file system without locks they may repeat each other's work, which does no other harm.
+
     Args:
         function: Called as `function(**setting)`. It returns a dict of numbers, or a table such as
-            `run.history`. It may be defined in a notebook.
+            `run.history`. A single value beside columns is repeated in every row. The function may
+            be defined in a notebook.
         grid: A dict of lists, whose product is taken, or a list of dicts. A value is a number, a
             string, None, a path, or a list or dict of these.
         folder: Where the results are kept.
@@ -62,7 +75,7 @@ def sweep(
             default there are local processes, which share the cache of compiled programs.
         workers: The number of those processes, by default one for each core or accelerator. With 0
             the settings run in this process, one after another.
-        progress: Whether to show progress on standard error.
+        progress: Whether to show progress on standard error. `train` shows none inside a sweep.
 
     Returns:
         A dict of columns: those of the settings and then those of the results, in the grid's order.
@@ -83,6 +96,7 @@ def sweep(
     """
     _check(function, folder, executor, workers)
     rows = settings_of(grid, function)
+    # A setting that is listed twice runs once, and has its rows twice in the table.
     settings = list({as_json(setting): setting for setting in rows}.values())
     work = Sweep(function, settings, Path(folder))
     done, failures = dict[int, tuple[Setting, Columns]](), dict[int, Failed]()
@@ -111,6 +125,7 @@ def sweep(
                     keep(index, outcome.table)
                 show(len(done) + len(failures), news)
     except KeyboardInterrupt:
+        # Workers write their own results, so the folder may hold more than has been reported.
         done |= {i: (settings[i], x.table) for i, x in work.read().items()}
         left = {i: failures.get(i, Failed("Not finished.", "")) for i in range(len(settings))}
         missing = _named(settings, {i: x for i, x in left.items() if i not in done})

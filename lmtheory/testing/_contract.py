@@ -85,6 +85,7 @@ def _read(tasks: AbstractTasks, tokens: Any) -> tuple[Array, Array]:
         return after, (tasks.next_log_probs(state), tasks.token_log_probs(state, token))
 
     start = jax.tree.map(jnp.asarray, tasks.initial_state())
+    # Any extra token will do. It only makes the scan give the law after the last real one.
     return jax.vmap(lambda text: jax.lax.scan(step, start, jnp.append(text, text[0]))[1])(tokens)
 
 
@@ -99,6 +100,7 @@ def _walk(tasks: AbstractTasks, length: int, rng: np.random.Generator) -> _Walk:
     authors = rng.integers(tasks.num_tasks, size=_TEXTS - 4)
     for t in range(length):
         log_laws = _along(tasks, tokens).log_laws[np.arange(len(authors)), t, authors]
+        # The argmax of logs plus Gumbel noise is a draw. The family's sampler is itself under test.
         tokens[: len(authors), t] = np.argmax(log_laws + rng.gumbel(size=log_laws.shape), axis=1)
     return _along(tasks, tokens)
 
@@ -149,6 +151,7 @@ def _check_structure(tasks: AbstractTasks, walk: _Walk) -> None:
 
 
 def _check_subfamily(tasks: AbstractTasks, walk: _Walk, rng: np.random.Generator) -> None:
+    # Out of order, perhaps repeated, and traced, as a tile's indices may be.
     indices = np.append(rng.integers(tasks.num_tasks, size=2), [tasks.num_tasks - 1, 0])
     part = eqx.filter_jit(lambda x, ids: x.subfamily(ids))(tasks, indices.astype(np.int32))
     if part is not None:
@@ -168,6 +171,7 @@ def _check_inference(language: Language, walk: _Walk, rng: np.random.Generator) 
     with np.errstate(invalid="ignore"):
         wanted = np.logaddexp.reduce(log_joint + walk.log_laws, axis=2)
         wanted -= np.logaddexp.reduce(log_joint, axis=2)
+    # A budget of one byte forces the smallest tiles, and so tests how they are merged.
     for run in (language, language.with_execution(memory_budget=1)):
         found = run.next_log_probs(walk.tokens, throw=False)
         _agree(found, wanted, "Language must predict the tasks' laws, weighed by Bayes' rule", walk)
@@ -253,6 +257,7 @@ def _check_draws(
     cued = places[:, places.shape[1] - cues.shape[1] :]
     groups += [cued[cues == token] for token in set(cues[:8, :1].ravel())]
     least = min(stats.ks_1samp(x, stats.uniform.cdf)[1] for x in groups if len(x))  # pyright: ignore[reportArgumentType]
+    # Bonferroni's correction, so that the chance of any false alarm stays below that rate.
     if least * len(groups) < _FALSE_ALARM:
         raise AssertionError(f"{claim}, but {len(drawn):,} samples have the p-value {least:.1g}.")
 

@@ -79,6 +79,7 @@ def _sums_to_one(totals: Any, what: str) -> None:
     np.testing.assert_allclose(totals, 1, 1e-3, err_msg=f"{what} must sum to 1.")
 
 
+# The reference: it forwards the methods that define the law, and none that only add speed.
 class _Plain(AbstractProcess):
     process: AbstractProcess
     explains_inputs = True  # `_check_law` looks at the sums, after every step.

@@ -67,7 +67,8 @@ def _forward(
         least = jnp.min(filtered, (0, 3), where=filtered > 0, initial=1)
         return trusted(0.0, log_least, weight=least)[..., None]
 
-    # A probability of 0 rules a task out only if it did not come from underflow.
+    # A probability of 0 rules a task out only if it did not come from underflow. That test passes
+    # over all the filtered laws, so it is skipped while every task is alive.
     ok = jnp.where(alive, _harmless(done), lax.cond(alive.all(), lambda: alive, none_flushed))
     return (fast_log(totals[..., 0]).sum(axis=0).T, ok.all(axis=(0, 2))), done
 
@@ -80,6 +81,7 @@ def _harmless(done: _Pass) -> Bool[Array, "task batch 1"]:
     state. This bounds that from above, by putting back whatever it may flush itself.
     """
     limits, back = range_of(done.moves.dtype), done.moves.mT
+    # The most that flushing can take from one sum over the states.
     lost = back.shape[1] * float(limits.tiny)
 
     def step(carry: tuple[Array, Array], here: tuple) -> tuple[tuple, None]:
@@ -94,6 +96,7 @@ def _harmless(done: _Pass) -> Bool[Array, "task batch 1"]:
 
 
 def _backward(done: _Pass, cotangents: Any) -> tuple[Array, Array, Array, None]:
+    # Each text's cotangent starts its backward pass, so the counts come out weighted and summed.
     weights, back = cotangents[0].T[..., None], done.moves.mT
 
     def step(carry: tuple, here: tuple) -> tuple[tuple, None]:
@@ -105,17 +108,14 @@ def _backward(done: _Pass, cotangents: Any) -> tuple[Array, Array, Array, None]:
         states = jnp.where(scale > 0, filtered * rest, 0.0)
         pairs += jnp.matmul(filtered.mT, later, precision=HIGHEST)
         emitted = emitted.at[:, token].add(states, mode="promise_in_bounds")
-        return (
-            rest * take(done.by_token, slice(None), token) * scale,
-            states,
-            pairs,
-            emitted,
-        ), None
+        later = rest * take(done.by_token, slice(None), token) * scale
+        return (later, states, pairs, emitted), None
 
     start = *[jnp.zeros_like(done.filtered[0])] * 2, *map(jnp.zeros_like, (back, done.by_token))
     is_last = jnp.pad(done.ids[1:], ((0, 1), (0, 0))) == 0
     steps = done.ids, done.scales, done.filtered, is_last
     _, first, pairs, emitted = lax.scan(step, start, steps, reverse=True)[0]
+    # The gradient with respect to the log of an entry is the expected count of its uses.
     return first.sum(axis=1), pairs * done.moves, emitted[:, 1:].mT, None
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 from ..._interface.laws import Categorical
 from ..._interface.steps import Solution
+from ..._numerics.arrays import from_blocks
 from ..._numerics.fast_log import fast_log
 from ..._numerics.logspace import finite_max, safe_log
 from ..._numerics.underflow import least_safe_log, trusted
@@ -31,7 +32,7 @@ def scores(
     end, _ = recursion.run(recursion.start(log_start))
     sums = jax.tree.map(
         lambda x: jnp.where(tokens[:, :1] == PAD, 0.0, recursion.by_text(x)),
-        end.finish(space, recursion.axis)[0],
+        end.finish(space, recursion.axis),
     )
     log_ends = None
     if ends:
@@ -61,14 +62,17 @@ def predictions(recursion: Recursion, log_prior: Float[Array, " task"]) -> Solut
         return log_probs, trusted(jnp.exp(smallest), log_least)
 
     def of_dense(log_least: Array, added: Array, masses: Array) -> tuple[Array, Array]:
+        # The tasks' weights may be 1e-400 apart, so each token's mixed mass needs the guard too.
         right = trusted(masses, log_least[None, :, None], added=added[None, :, None])
         totals = jnp.sum(masses, axis=2, keepdims=True)
+        # As in `lookup.predict`: the second log is 0, and carries the frozen divisor's gradient.
         scale = lax.stop_gradient(jnp.where(totals > 0, totals, 1.0))
         log_probs = fast_log(masses / scale) - fast_log(jnp.where(totals > 0, totals / scale, 1.0))
         return log_probs, jnp.all(right | ~allowed, axis=(0, 2))
 
     def watch(before: Filter) -> tuple[Any, Any]:
         least, sums = jax.tree.map(recursion.by_text, (before.least, before.log_likelihoods))
+        # A lane with no live state keeps a finite sum of scales, so it is ruled out by hand.
         log_weights, _ = sums.only_if(least < jnp.inf).add(log_prior[None]).split()
         log_weights = log_weights - finite_max(log_weights)
         # No term of a lane's masses in this block is below its weight times this.
@@ -84,7 +88,7 @@ def predictions(recursion: Recursion, log_prior: Float[Array, " task"]) -> Solut
 
     end, (log_probs, safe) = recursion.run(recursion.start(form.log_initial[None]), watch)
     ok = jnp.all(safe, axis=0) & _safe(recursion, end)
-    return Solution(law=Categorical(_by_position(recursion, log_probs)), ok=ok)
+    return Solution(law=Categorical(from_blocks(log_probs, recursion.tokens.shape[1])), ok=ok)
 
 
 def _lifted(
@@ -97,6 +101,7 @@ def _lifted(
     """
     log_floor = least_safe_log(log_weights.dtype) + 1 - log_terms
     light = (log_weights > -jnp.inf) & (log_weights < log_floor)
+    # A floor that is not itself tiny would add more weight than the guard could accept.
     lifted = light & has_zeros & (log_floor < least_safe_log(log_weights.dtype) / 4)
     log_weights = jnp.where(lifted, log_floor, log_weights)
     weights = jnp.exp(log_weights)
@@ -120,7 +125,7 @@ def trajectories(recursion: Recursion, with_beliefs: bool) -> Solution:
         return look, lambda seen: (shifts.add(fast_log(seen[0])), seen[1])
 
     end, seen = recursion.run(recursion.start(form.log_initial[None]), watch)
-    sums, laws = jax.tree.map(lambda x: _by_position(recursion, x), seen)
+    sums, laws = from_blocks(seen, recursion.tokens.shape[1])
     laws = form.beliefs(laws) if with_beliefs else None
     if recursion.lags:
         unread = _unread(recursion)[..., None]
@@ -133,11 +138,6 @@ def trajectories(recursion: Recursion, with_beliefs: bool) -> Solution:
 
 def _safe(recursion: Recursion, end: Filter) -> Bool[Array, " batch"]:
     return jnp.all(recursion.by_text(end.safe), axis=1) & recursion.suits
-
-
-def _by_position(recursion: Recursion, seen: Array) -> Array:
-    """From `[block, symbol, batch, ...]` to `[batch, time, ...]`."""
-    return lax.collapse(seen, 0, 2)[: recursion.tokens.shape[1]].swapaxes(0, 1)
 
 
 def _unread(recursion: Recursion) -> Bool[Array, "batch time"]:

@@ -30,6 +30,8 @@ class StatesEmit(NamedTuple):
 
         A token with fewer fills up with states that cannot emit it.
         """
+        # `top_k` takes the lowest indices among equals, so the emitters come in the states' order.
+        # `ByEmitters.by_state` relies on that.
         emits = (self.log_emissions.swapaxes(1, 2) > -jnp.inf).astype(jnp.float32)
         width = self.width or 0
         return lax.top_k(emits, width)[1], jnp.max(jnp.sum(emits, axis=2)) <= width

@@ -127,6 +127,8 @@ class Filter(NamedTuple):
                 return before._replace(vectors=vectors - shift, log_likelihoods=total), done(seen)
             top = jnp.max(frozen, axis, keepdims=True)
             scale = jnp.where(top > 0, top, 1.0)
+            # Every state is tested, and not only the total. A state that is lost now may be the
+            # only one that can explain a later token.
             safe = trusted(jnp.min(frozen, axis), log_least_block, weight=before.least)
             # The mask keeps an unreachable state's gradient from growing without bound.
             vectors = jnp.where(frozen > 0, vectors / scale, 0.0)
@@ -139,13 +141,13 @@ class Filter(NamedTuple):
 
         return long_scan(block, self, blocks, padding)
 
-    def finish(self, space: Space, axis: int) -> tuple[RunningSum, Bool[Array, " *lane"]]:
-        """The log-likelihoods, and whether each can be trusted."""
+    def finish(self, space: Space, axis: int) -> RunningSum:
+        """The log-likelihoods, with the mass that is still in the vectors."""
         if space.is_log:
             log_mass = logsumexp(self.vectors, axis)
         else:
             log_mass = safe_log(jnp.sum(self.vectors, axis))
-        return self.log_likelihoods.add(log_mass), self.safe
+        return self.log_likelihoods.add(log_mass)
 
 
 Watch: TypeAlias = Callable[[Filter], tuple[Callable[[Array, Array], Any], Callable[[Any], Any]]]

@@ -53,9 +53,11 @@ class Recursion(abc.ABC):
         """Whether the start holds the first token."""
         self.num_tasks, self.states = form.log_initial.shape
         time = tokens.shape[1]
+        # The fewest blocks that are short enough, made equal so that little of the last is padding.
         self.block = -(-time // -(-time // tokens_per_block(form.log_initial.dtype)))
         self.moves = tokens.at[:, 0].set(PAD) if self.lags else tokens
         """The tokens that the steps read."""
+        # One token takes a move and an emission, or else one edge.
         tables = form[1:3] if isinstance(form, StatesEmit) else [form.log_edges]
         self.log_least: Any = sum(map(least_finite, tables[1:]), least_finite(tables[0]))
         """No live path loses more than this with one token."""
@@ -185,12 +187,14 @@ class ByWords(Recursion):
                 and letters**length * states**3 * self.num_tasks <= MAX_OPERATOR_ELEMENTS
             )
         )
+        # Each pass multiplies all pairs of matrices, and so doubles the length of a word.
         for _ in range(word.bit_length() - 1):
             matrices = space.total(
                 space.times(matrices[:, None, :, i, None], matrices[None, :, None, i])
                 for i in range(states)
             ).reshape(-1, states, states, self.num_tasks)
         size, spelt = -(-self.block // word), in_blocks(self.moves.T + 1, word, 0)
+        # A word's index is its letters, read as the digits of a number. All padding is 0.
         words = sum(
             (spelt[:, i] * letters ** (word - 1 - i) for i in range(word - 1)), spelt[:, -1]
         )
@@ -242,6 +246,7 @@ class ByEmitters(Recursion):
         )
         if opens:
             log_moves = jnp.concatenate([log_moves, form.log_initial[:, None]], axis=1)
+            # The start law is used only once, and `run` multiplies by the block's length.
             self.log_least += least_finite(form.log_initial) / self.block
         self.moves_from = space.encode(log_moves)
         moves = jax.vmap(lambda table, columns: take(table, slice(None), columns))(
@@ -250,6 +255,7 @@ class ByEmitters(Recursion):
         table = space.times(moves, emitted[:, None]).reshape(-1, self.width)
         self.table = jnp.concatenate([table, space.identity(self.width, table.dtype)])
         """Row [task, state, token] leads to that token's emitters. The last are for padding."""
+        # One more token stands before the text, and its emitter is the state that opens.
         self.emitters = jnp.pad(emitters, ((0, 0), (0, 1), (0, 0)), constant_values=self.states)
         self.lanes = np.arange(len(tokens) * self.num_tasks, dtype=np.int32)
 
@@ -265,6 +271,7 @@ class ByEmitters(Recursion):
 
     def run(self, start: Filter, watch: Watch | None = None) -> tuple[Filter, Any]:
         short = self.tokens.shape[1] < 4 * _PROBE_TOKENS or len(self.lanes) <= _LANES_PER_CHUNK
+        # Rows need every lane at every position, and on an accelerator skipping needs a branch.
         if watch is not None or short or not runs_in_turn():
             return super().run(start, watch)
         blocks, probe = self._blocks(), _PROBE_TOKENS // self.block
@@ -312,9 +319,8 @@ class ByEmitters(Recursion):
                 return self.space.apply(laws.reshape(-1, self.vocab_size), own, rows)
 
             # XLA fuses the gathers only into a result that is stored, as that of a loop is.
-            each = (partial(lax.map, masses) if runs_in_turn() else jax.vmap(masses))(
-                (vectors, last)
-            )
+            over_time = partial(lax.map, masses) if runs_in_turn() else jax.vmap(masses)
+            each = over_time((vectors, last))
             shares = take(log_shares.reshape(time, -1), slice(None), lanes)
             return fast_log(each) + shares[..., None]
 
@@ -323,6 +329,7 @@ class ByEmitters(Recursion):
         ranks = jnp.cumsum(log_weights > -jnp.inf, axis=1, dtype=jnp.int32)
 
         def add(so_far: Array, rank: Int[Array, ""]) -> Array:
+            # Each text's live task of this rank, or `size` if it has no more.
             tasks = jnp.sum(ranks <= rank, axis=1, dtype=jnp.int32)
             terms = log_terms(self.lanes[::size] + jnp.minimum(tasks, size - 1))
             terms = jnp.where((tasks < size)[None, :, None], terms, -jnp.inf)

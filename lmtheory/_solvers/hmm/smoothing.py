@@ -34,6 +34,7 @@ def smooth(form: StatesEmit, tokens: Texts) -> Solution:
     def backward(later: Weights, here: tuple) -> tuple[Weights, Weights]:
         token, filtered, total, first = here
         later = later * take(emissions, token) * (1 / jnp.where(total > 0, total, 1.0))
+        # No move comes before the first token: the start state is the one that emits it.
         later = jnp.where(first, later, through(later, back))
         later = jnp.where(token[:, None, None] > 0, later, 1.0)
         later = jnp.where(filtered > 0, later, 0.0)  # An unreached state's could overflow.
@@ -53,5 +54,6 @@ def smooth(form: StatesEmit, tokens: Texts) -> Solution:
     # Where every state leads to every state, no filtered weight is below one move and one token.
     dense = trusted(0.0, jnp.minimum(form.log_transitions.min(), log_start) + log_token + log_step)
     ok = lax.cond(dense, lambda: jnp.ones(len(tokens), bool), checked)
+    # The first token's terms start from the initial law, and not from a filtered one.
     ok &= trusted(0.0, log_start + log_step)
     return Solution(added(fast_log(totals[..., 0])), hidden=laws.swapaxes(0, 1), ok=ok)

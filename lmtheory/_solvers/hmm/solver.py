@@ -1,4 +1,15 @@
-"""The solver of hidden Markov models, which picks an algorithm for the tables and the input."""
+"""The solver of hidden Markov models, which picks an algorithm for the tables and the input.
+
+| Tables | Recursion | Cost for each token and task |
+|---|---|---|
+| Few states can emit each token: at most 16, and a third of all | `ByEmitters` | width^2 |
+| At most 6 states, or edges that emit | `ByWords` | states^2 / word |
+| Any others | `ByMatmul` | states^2 |
+
+Scores, predictions, trajectories, beliefs and a stream's states are all read off that one
+recursion, by `filtering.py`. Sparsity is known only if the emissions are, so traced emissions take
+a dense recursion.
+"""
 
 import dataclasses
 from dataclasses import dataclass
@@ -68,9 +79,9 @@ class HMMSolver(Solver):
             The solver.
         """
         states = log_initial.shape[1]
-        is_sparse = states > _FEW_STATES and (width or states) <= min(
-            states // 3, MAX_UNROLLED_STATES
-        )
+        # Following the emitters alone takes gathers, which beat a matmul only if they are few.
+        widest = min(states // 3, MAX_UNROLLED_STATES)
+        is_sparse = states > _FEW_STATES and (width or states) <= widest
         form = StatesEmit(log_initial, log_transitions, log_emissions, width if is_sparse else None)
         return cls(process, execution, form=form)
 
@@ -106,6 +117,7 @@ class HMMSolver(Solver):
             return counting.scores(form, tokens)
         if not self._recurs(want, *tokens.shape):
             return super().solve(request)
+        # Beliefs and a stream's state need filtered laws, which a recursion that opens lacks.
         opens = want in ("scores", "predictions", "trajectory") and request.start is None
         recursion = self.algorithm(tokens.size)(form, Space(self.in_logs), tokens, opens)
         if want == "predictions":
@@ -193,6 +205,7 @@ class HMMSolver(Solver):
         )
 
     def restarting(self, process: Any) -> Solver:
+        # The windows rebuild a family's state from its vectors, and know nothing of restarts.
         execution, form = self.execution._replace(parallel_in_time=False), self.form.restarting()
         return dataclasses.replace(self, process=process, execution=execution, form=form)
 
@@ -225,12 +238,15 @@ class HMMSolver(Solver):
             return False
         if want in ("scores", "states"):
             return want == "scores" or (time > 1 and batch > 0)
+        # Rows are read off a recursion in linear space only, so their fallback is the plain solver.
         return not self.in_logs and batch * (time - 1) >= self._states // 8
 
     def _window(self, batch: int, time: int) -> int:
         """How many tokens are filtered at once, or 0 for one after another."""
         lanes, states = batch * self.process.num_tasks, self._states
         width = states if self.in_logs else self._width or states
+        # `_LONG` and `_IDLE` are estimates, and were not tuned on a card. A product of two matrices
+        # has width^3 terms, where a sparse model's width counts only the emitters of one token.
         suits = not runs_in_turn() and time >= _LONG and lanes * width**3 <= _IDLE
         asked = self.execution.parallel_in_time
         if time < 2 or not lanes or not (suits if asked is None else asked):

@@ -18,10 +18,10 @@ from jaxtyping import Array, Float, Int
 from ..._interface.solver import Solver
 from ..._interface.steps import Request, Solution, State, Steps, Texts
 from ..._interface.trellis import added
-from ..._numerics.arrays import in_blocks, take
+from ..._numerics.arrays import from_blocks, in_blocks, take
 from ..._numerics.logspace import finite_max, log_matmul, log_normalize, logsumexp
 from ..._numerics.loops import long_scan
-from ..._numerics.sums import RunningSum, add_up
+from ..._numerics.sums import RunningSum, running
 from ..._text.tokens import PAD, repeat_last_row
 from .forms import EdgesEmit, Form
 
@@ -106,7 +106,7 @@ class WindowSolver(Solver):
 
         windows, time = in_blocks(steps.y.T, self.window, PAD), steps.y.shape[1]
         end, seen = long_scan(step, self.opening(steps, log_prior, start), windows, PAD)
-        return *end, jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:time].swapaxes(0, 1), seen)
+        return *end, from_blocks(seen, time)
 
 
 def _smoothed(chain: Matrices, tokens: Texts, window: int) -> Solution:
@@ -117,6 +117,8 @@ def _smoothed(chain: Matrices, tokens: Texts, window: int) -> Solution:
     def forward(vector: Vector, pairs: tuple[Array, Array]) -> tuple[Vector, tuple[Array, Array]]:
         each = matrices(*pairs)
         vectors = jnp.concatenate([vector[None], _through(vector, each)])
+        # The products have lost their scale, so each token's probability is found again from the
+        # law before it.
         terms = logsumexp(logsumexp(vectors[:-1, ..., None] + each, axis=2))
         return vectors[-1], (vectors[:-1], terms)
 
@@ -152,6 +154,7 @@ def _prefixes(
     # A task that is ruled out has weight zero from there on, so any valid state will do.
     vectors = jnp.where(jnp.all(jnp.isneginf(vectors), axis=2, keepdims=True), start[None], vectors)
     before = jax.vmap(form.before_token)(jnp.concatenate([start[None], vectors]))
+    # With the law before each token known, the family's own step runs on all of them at once.
     after = jax.vmap(tasks.advance)(before, ids)
     last = jnp.pad(jnp.cumsum(real, dtype=jnp.int32), (1, 0))  # Padding repeats the last real row.
     states = jax.tree.map(
@@ -159,9 +162,7 @@ def _prefixes(
     )
 
     terms = jnp.where(real[:, None], jax.vmap(tasks.token_log_probs)(before, ids), 0.0)
-    terms = jnp.pad(terms, ((1, 0), (0, 0)))
-    sums = jax.tree.map(lambda x: jnp.broadcast_to(x, terms.shape), sums)
-    return sums.plus(add_up(lambda x: jnp.cumsum(x, axis=0), terms, len(tokens))), states
+    return running(sums, terms), states
 
 
 def _shifted(tokens: Int[Array, " time"]) -> Int[Array, " time"]:
@@ -181,6 +182,5 @@ def _product(
 ) -> Float[Array, "time task slot slot"]:
     """In log space, so that nothing underflows, and up to a factor, which the filter ignores."""
     product = logsumexp(first[..., None] + second[:, :, None], axis=3)
-    return (
-        product - finite_max(product.reshape(*product.shape[:2], first.shape[-1] ** 2))[..., None]
-    )
+    entries = product.reshape(*product.shape[:2], first.shape[-1] ** 2)
+    return product - finite_max(entries)[..., None]
