@@ -36,6 +36,7 @@ def unwrapped(values: Any, name: str, hidden: int | None = None) -> Any:
     Masked entries become `hidden`, and are refused if there is no such value.
     """
     if isinstance(values, list | tuple):
+        # A long list of plain numbers is passed without a call for each.
         if set(map(type, values)) <= _PLAIN:
             return values
         return [unwrapped(item, name, hidden) for item in values]

@@ -46,6 +46,7 @@ def restored(tree: Any) -> Any:
 
     def one(leaf: Any) -> Any:
         if isinstance(exact := _DIGITS.get(id(leaf), leaf), np.ndarray) and exact is not leaf:
+            # Otherwise `device_put` would round them to float32 again.
             with with_x64(True):
                 exact = _DIGITS[id(leaf)] = jax.device_put(exact)
         return exact

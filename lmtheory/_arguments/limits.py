@@ -24,6 +24,7 @@ class PrecisionError(ValueError):
 def count(value: Any, name: str, least: int = 0) -> int:
     """`value` as a Python integer of at least `least`."""
     try:
+        # `operator.index` would take True for 1.
         if isinstance(value, bool | np.bool_):
             raise TypeError
         number = operator.index(value)
@@ -113,6 +114,7 @@ def check_work(operations: int, what: str, remedy: str) -> None:
 
 def check_power(base: int, exponent: int, what: str, remedy: str, limit: int) -> int:
     """`base ** exponent`, refused without being computed if it passes `limit`."""
+    # The exponent is tested first, since a huge power would itself take too long to find.
     if base > 1 and (exponent > limit.bit_length() or base**exponent > limit):
         raise ValueError(
             f"There are {base}^{exponent} {what}, and the limit is {limit:,}. {remedy}"

@@ -34,6 +34,7 @@ _SOUND = object()
 def note(array: Array, fact: Any = _SOUND) -> Array:
     """Keep a fact for as long as the array lives. By default, that it can be read as it is."""
     if id(array) not in _NOTES:
+        # Python reuses the id of an object that has gone, so the note must go with the array.
         weakref.finalize(array, _NOTES.pop, id(array), None)
     _NOTES[id(array)] = fact
     return array
@@ -53,6 +54,8 @@ def as_laws(logs: Float[Array, "*shape"], axes: tuple[int, ...] = (-1,)) -> Floa
         return logs if known is _SOUND else known
     if isinstance(logs, Tracer):
         return _jitted_laws(logs, axes)
+    # Inside a user's `jit`, work on a known array would otherwise be traced, and could be neither
+    # checked nor noted.
     with jax.ensure_compile_time_eval():
         if isinstance(logs, np.ndarray) or len(logs.devices()) == 1:  # NumPy compiles nothing.
             laws, offset = _scaled(np.asarray(logs), axes)

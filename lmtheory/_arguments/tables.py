@@ -60,10 +60,12 @@ def as_table(values: TableLike, name: str, *, may_be_empty: bool = False) -> Tab
     table = as_array(values, name)
     if table.dtype.kind == "O" and not table.ndim:
         raise TypeError(f"{name} must be an array of real numbers, not a {type(values).__name__}.")
+    # NumPy does not know bfloat16 as a float, but JAX does.
     if table.dtype.kind not in "biuf" and not jnp.issubdtype(table.dtype, jnp.floating):
         raise TypeError(f"{name} must hold real numbers, but its dtype is {table.dtype}.")
     if table.size == 0 and not may_be_empty:
         raise ValueError(f"{name} is empty: its shape is {table.shape}.")
+    # Known values stay in float64 until their logs are taken, in either precision.
     return table.astype(float_dtype() if is_traced(table) else np.float64)
 
 
@@ -72,6 +74,7 @@ def finite(values: Any, name: str, *, may_be_empty: bool = False) -> Table:
     table = as_table(values, name, may_be_empty=may_be_empty)
     if (
         isinstance(table, np.ndarray)
+        # The test is negated so that it catches NaN too.
         and (bad := ~(np.abs(table) <= range_of(float_dtype()).max)).any()
     ):
         raise ValueError(f"{name} holds {table[bad][0]}, and must be finite in {float_dtype()}.")

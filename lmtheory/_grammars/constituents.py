@@ -83,6 +83,7 @@ def _counts(
 
         symbols = jnp.arange(tasks.vocab_size, rules_of(tasks).empty, dtype=jnp.int32)
         parts = -(-len(symbols) // _AT_ONCE)
+        # `resize` repeats symbols to fill the last part, and their counts are cut off again.
         even = jnp.resize(symbols, (parts, -(-len(symbols) // parts)))
         return lax.collapse(lax.map(jax.vmap(of_symbol), even), 0, 2)[: len(symbols)]
 

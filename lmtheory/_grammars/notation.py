@@ -37,6 +37,7 @@ _START = re.compile(
     r"%\s*start\s+(\S+)\s*(?:#.*)?"
     r"|Grammar with \d+ productions \(start state = (\S+)\)"
 )
+# The digits are bounded, since `Fraction` would work out a number such as 1e999999999 in full.
 _NUMBER = re.compile(
     r"\d{1,40}\s*/\s*\d{1,40}|(?:\d{1,40}\.?\d{0,99}|\.\d{1,99})(?:[eE][-+]?\d{1,3})?"
 )
@@ -87,6 +88,7 @@ def read_rules(text: str) -> Written:
             )
     if start is None:
         _warn_of_start(rules)
+    # A dict keeps a key where it first came, so naming the start twice moves it to the front.
     heads = [start.text, *rules] if start else rules
     return {head: _weighed(head, rules) for head in heads}
 
@@ -210,6 +212,7 @@ def _weighed(head: str, rules: dict[str, list[_Rule]]) -> dict[Body, float]:
         body = tuple(
             x.text if x.kind == "symbol" else Terminal(x.text)
             for x in rule.body
+            # This drops the two marks of an empty body: '', and an ε that has no rules of its own.
             if (x.text in rules if x.kind == "symbol" else x.text)
         )
         found[body] = found.get(body, 0.0) + weight / total

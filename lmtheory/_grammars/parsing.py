@@ -119,9 +119,11 @@ class _Chart:
             symbol, start, stop, depth, above = stack.pop()
             if symbol < g.rules.vocab_size or symbol == g.rules.empty:
                 continue
+            # Higher ids were added by binarising, and are no constituents.
             if symbol < g.rules.empty:
                 found.append((symbol, start, stop, depth))
                 depth += 1
+            # The chart keeps no pointers back, so the best rule and cut are found again from it.
             own, above = np.flatnonzero(g.head == symbol)[:, None], (*above, symbol)
             left, right, cuts = g.left[own], g.right[own], np.arange(start, stop + 1)[None]
             scores = self.value(left, start, cuts) + self.value(right, cuts, stop)
@@ -129,6 +131,7 @@ class _Chart:
             scores = np.where(again, -np.inf, scores + self.tables.rules[own])
             rule, cut = np.unravel_index(scores.argmax(), scores.shape)
             cut = start + int(cut)
+            # The right child goes on first, so that constituents come out from left to right.
             stack.append((int(right[rule, 0]), cut, stop, depth, above if cut == start else ()))
             stack.append((int(left[rule, 0]), start, cut, depth, above if cut == stop else ()))
         return found

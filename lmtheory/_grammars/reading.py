@@ -36,6 +36,10 @@ def grammar(
     recursion, unary cycles, empty rules and bodies of any length. If a symbol's rules have no
     probabilities, they are equally likely.
 
+    A symbol's probabilities must sum to 1 within 0.005. A rule that is written twice gets the sum
+    of its probabilities. A line that starts with a bar goes on with the rule above. A symbol may
+    end in a prime, as `E'` does, so put a space before a terminal.
+
     Args:
         *texts: Each grammar's rules, or the path of a file that holds them.
         max_length: The most tokens in a text, with the end token.
@@ -85,10 +89,12 @@ def merged(
     for whose, own in grammars.items():
         for name, *_ in (x for x in _children(own) if type(x) is Terminal and x not in ids):
             raise ValueError(f"In {whose}, {quote(name)} is not a token. {suggest(name, words)}")
+        # `GrammarTasks` checks this too, but its error could name neither the words nor the file.
         rules, probs = _table([own], ids)
         names = [*map(repr, words), *rules]
         require_finite(numbered(rules, len(words), end)[1], probs[0], names.__getitem__, whose)
     each = list(grammars.values())
+    # A family has one start symbol. A new one leads each grammar to its own, with probability 1.
     if len({next(iter(own)) for own in each}) > 1:
         each = [{START: {(next(iter(own)),): 1.0}, **own} for own in each]
     return GrammarTasks(*_table(each, ids), vocab_size=len(words), max_length=max_length, end=end)
@@ -131,6 +137,7 @@ def _source(text: Any, index: int, total: int) -> tuple[str, str, str | None]:
     if isinstance(text, str) and (not text.strip() or re.search(r"->|[→⟶|\n]|::=|'.*'", text)):
         return "the grammar" if total == 1 else f"grammar {index}", text, None
     path = Path(text).expanduser()
+    # `exists` raises an error of its own for a name that is too long.
     if isinstance(text, str) and (len(path.name) > 255 or not path.exists()):
         raise FileNotFoundError(f"{quote(text)} is no file, and no grammar, as it has no ->.")
     with path.open("rb") as file:

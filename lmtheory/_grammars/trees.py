@@ -56,6 +56,7 @@ class Tree:
     def __str__(self) -> str:
         words = [repr(x) if any(c in "()" or c.isspace() for c in x) else x for x in self.words]
         text, stops, done = [], [], 0
+        # A last, dummy root closes every open bracket. Its own opening is dropped below.
         for symbol, start, stop, depth in (*self.constituents, ("", len(words), 0, 0)):
             while len(stops) > depth:
                 text += [*(f" {x}" for x in words[done : stops[-1]]), ")"]
@@ -106,10 +107,8 @@ def sample_trees(
         (num, length), "The trees", "Draw them in parts, each with its own key.", _MOST_TOKENS
     )
     rng = np.random.default_rng(np.asarray(jax.random.key_data(as_key(key))))
-    probs, prior = (
-        as_known_table(tasks.probs, "The grammar"),
-        as_known_table(language.prior, "prior"),
-    )
+    probs = as_known_table(tasks.probs, "The grammar")
+    prior = as_known_table(language.prior, "prior")
     authors = rng.choice(len(prior), num, p=prior / prior.sum()).astype(np.int32)
     tokens, trees = np.full((num, length), PAD, np.int32), []
     most, first, bodies = min(length, tasks.max_length), tasks.vocab_size, rules_of(tasks).bodies

@@ -63,7 +63,9 @@ def batches(
         tokens = np.asarray(drawn.tokens)
         mask = (counted if number else require_counted)(where, tokens, language)
         laws = np.exp(np.asarray(language.next_log_probs(tokens))[:, :-1])
+        # These rows repeat the last real one, and would otherwise add to a loss with no mask.
         laws[tokens == PAD] = 0
+        # int64 is what PyTorch's losses take as targets.
         each = (np.split(x, together) for x in (tokens.astype(np.int64), laws, mask))
         return map(TrainingBatch, *each)
 

@@ -30,6 +30,7 @@ class TextCore(Core):
         size = self.parts.vocab_size
         if self.max_length is not None:  # A union's blocks need not know where its texts end.
             places = read + jnp.arange(rows.shape[1], dtype=jnp.int32)[None]
+            # `size` is out of range, so `screen` spoils the text from that token on.
             rows = jnp.where((places >= self.max_length) & (rows != PAD), size, rows)
         clean, spoilt = screen(rows, size, self.eos)
         return Steps.of_tokens(clean), spoilt
@@ -83,6 +84,7 @@ def told_log_probs(
             solver, tasks = block.solver(block.process), len(block.log_prior)
             held.append(6 * size_of(solver.process) + tasks * solver.memory("predictions", time))
 
+    # Only the sizes are wanted. Under `eval_shape` no table is made.
     jax.eval_shape(measure, tasks[0])
     at_once = core.execution.room // core.threads // (sum(held) + time * core.parts.vocab_size)
     return in_pieces(lambda i: jax.vmap(one)(tasks[i], tokens[i]), len(tokens), max(at_once, 1))
@@ -90,11 +92,13 @@ def told_log_probs(
 
 def predicted(core: TextCore, tokens: Texts) -> tuple[tuple[Array, Array], Ok]:
     steps, spoilt = core.screened(tokens)
+    # The reader gives the law before each step, so one more step gives that after the last token.
     (found, possible), ok = operations.forecast_of(core, core.one_longer(steps), spoilt)
     log_probs = found.law.log_probs
     if core.eos is not None or core.max_length is not None:
         length = steps.mask.sum(axis=1, keepdims=True, dtype=jnp.int32)
         closed = core.ends(steps).any(axis=1, keepdims=True) | core.is_full(length)
+        # An impossible text keeps its NaN, which `-inf` would pass off as a proper ending.
         closed &= possible & (jnp.arange(possible.shape[1], dtype=jnp.int32)[None] >= length)
         log_probs = jnp.where(closed[..., None], -jnp.inf, log_probs)
     return (log_probs, possible), ok
@@ -115,6 +119,7 @@ class Progress(eqx.Module):
 
     def after(self, tasks: AbstractTasks, token: Int[Array, ""]) -> "Progress":
         """One token on. Padding changes nothing."""
+        # The family sees a valid id even at padding, and its answer is then thrown away.
         real, token = token != PAD, jnp.maximum(token, 0)
         log_probs = jnp.where(real, tasks.token_log_probs(self.state, token), 0.0)
         state = select(real, tasks.advance(self.state, token), self.state)

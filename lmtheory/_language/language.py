@@ -15,13 +15,7 @@ from .._arguments.module import replaced
 from .._arguments.ours import built_in
 from .._arguments.parameters import lawful
 from .._arguments.precision import warn_of_evidence
-from .._arguments.tables import (
-    Table,
-    TableLike,
-    is_traced,
-    log_table,
-    namespace,
-)
+from .._arguments.tables import Table, TableLike, is_traced, log_table, namespace
 from .._execution.rows import joined, trimmed
 from .._interface.process import count_beliefs, require_length
 from .._interface.tasks import AbstractTasks
@@ -55,7 +49,7 @@ from . import naming, responses, sampling
 from .core import TextCore, next_log_probs, told_log_probs
 from .factors import showing
 from .sampling import Sample, StateSample
-from .stream import Stream
+from .stream import Stream, first_impossible
 
 T = TypeVar("T")
 
@@ -84,6 +78,14 @@ class Language(AbstractBayes):
 
     Conditioning on a sequence of probability zero raises `ImpossibleEvidence`. With `throw=False`,
     or under a trace, the rows from that token on are NaN and the rest are unaffected.
+
+    Each row of a table or a prior must be finite, not negative, and within 0.005 of summing to 1.
+    It is then scaled to sum to 1. A traced table cannot be checked, and is only scaled. Sets and
+    masked entries are refused.
+
+    In tables with labels, the hidden states take the order of the first table that labels them. So
+    do the tokens, if there is no `vocabulary`. A table with no labels is refused if the labelled
+    ones list its tokens or its states in two orders.
 
     Args:
         tasks: The family of tasks.
@@ -131,6 +133,7 @@ class Language(AbstractBayes):
         self.vocabulary, self.delimiter = naming.name_tokens(tasks, vocabulary, delimiter, unit)
         self._unit = None if self.unit == "words" else self.unit
         self._task_names = naming.name_tasks(tasks, task_names)
+        # Default names must not reorder labelled tables, so only the user's own are passed on.
         tokens = None if vocabulary is None else self.vocabulary
         self._tasks = naming.in_named_order(tasks, tokens, self._task_names)
         names = self._task_names or task_labels(tasks)
@@ -164,7 +167,15 @@ class Language(AbstractBayes):
         """Checked int32 tokens `[..., time]`, as a NumPy array unless they are traced.
 
         Takes ids, a string, a `Prompt`, or a possibly ragged list of these, which is padded. Of a
-        `Sample`, it takes the tokens. In a list, each string is a whole text.
+        `Sample`, it takes the tokens. In a list, each string is a whole text. A pandas Series or a
+        NumPy array of strings counts as a list, and a masked suffix counts as padding.
+
+        Several strings that are each one token could be one text or many, and are refused. For one
+        text, pass `" ".join(strings)`. For many, pass `[lt.Prompt(query=x) for x in strings]`.
+
+        Smoothing, decoding and fitting refuse a column of ids `[time, 1]` for the same reason. For
+        one text, pass `column[:, 0]`. For many, add a column of `PAD`. Everywhere else, a column
+        such as `tokens[:, :1]` is an ordinary batch.
 
         Args:
             text: What to turn into ids.
@@ -205,6 +216,7 @@ class Language(AbstractBayes):
         Returns:
             One number for each text.
         """
+        # The width is 1, so that the limit on a result's size does not count the tasks.
         return self._per_sequence(operations.log_prob, self._read(tokens), 1)
 
     def posterior(
@@ -283,6 +295,7 @@ class Language(AbstractBayes):
                 core = replaced(core, parts=lawful(self.tasks), execution=run, placements=())
             return told_log_probs(core, Batch.beside(tasks, texts), texts)
 
+        # It must not throw, since its error would ask whether any task can write the text.
         rows = self._per_position(told, tokens, self.vocab_size, False)
         if throw:
             require_own_tasks(self, namespace(rows).isnan(rows).any(axis=-1), tokens, task)
@@ -367,6 +380,7 @@ class Language(AbstractBayes):
         """
         language, subject = self, "No task can"
         if task is not None:
+            # A prior of one task keeps the stream's shapes, so the same compiled programs serve.
             log_prior = naming.point_mass(task, self._task_names, self.num_tasks)
             language = replaced(self, log_prior=log_prior)
             subject = f"Task {task!r} cannot"
@@ -385,6 +399,10 @@ class Language(AbstractBayes):
     ) -> Float[Array, " *batch"]:
         """How likely a response y is after a prompt x: log q(y | x). Batch axes broadcast.
 
+        A response that runs past the end of a `TableTasks` document has probability zero. If the
+        family has a `max_length` that you can raise, passing it is an error, as it is for a whole
+        text or a stream.
+
         Args:
             prompt: What has been read, in any form that `Language.encode` takes.
             response: The tokens that follow, in any form that `Language.encode` takes.
@@ -394,6 +412,7 @@ class Language(AbstractBayes):
         Returns:
             One number for each pair of a prompt and a response.
         """
+        # An open-ended stream is sized for `max_length`. Here the whole length is known.
         language = with_room(self, self._read(prompt).shape[-1] + self._read(response).shape[-1])
         return language.condition(prompt, task=task, throw=throw).response_log_prob(response)
 
@@ -426,6 +445,8 @@ class Language(AbstractBayes):
         tasks: Int[ArrayLike, " #num"] | int | str | Sequence[int | str] | None = None,
     ) -> Sample:
         """Draw documents: for each a task, and then its tokens. They are padded after `eos`.
+
+        One key gives the same draws in float32 and float64, up to rounding.
 
         Args:
             key: A JAX random key.
@@ -473,7 +494,7 @@ class Language(AbstractBayes):
         Returns:
             A language with the same tasks, names, budget and devices.
         """
-        return super().with_prior(self._by_task(prior, "prior"))
+        return super().with_prior(by_name(prior, self._task_names, self.num_tasks, "task", "prior"))
 
     def _sample(self, key: Any, num: int, length: int, tasks: Any, with_states: bool) -> Any:
         num, length = count(num, "num"), count(length, "length")
@@ -489,9 +510,6 @@ class Language(AbstractBayes):
     def _may_drift(self, *tokens: Any) -> bool:
         return may_drift(self._core(), *tokens)
 
-    def _by_task(self, values: Any, name: str) -> Any:
-        return by_name(values, self._task_names, self.num_tasks, "task", name)
-
     def _read(self, text: Text) -> Tokens | Ragged:
         return self._checked(naming.read(text, self._tasks, self.vocabulary, self.delimiter))
 
@@ -504,6 +522,7 @@ class Language(AbstractBayes):
         """`encode`, for hindsight, which has nothing to add to a text of one token."""
         tokens = self.encode(text)
         is_list = isinstance(text, list | tuple)
+        # A sample or a list of prompts is surely a batch, even if its texts have one token.
         if not (is_sample(text) or (is_list and any(isinstance(x, Prompt) for x in text))):
             require_no_column(tokens, "tokens")
         return tokens
@@ -559,8 +578,9 @@ def require_possible(
         return
 
     def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
+        # The one text is read again only after it has failed, so other calls keep no such rows.
         rows = cursor.possible_rows(core_of(language), Batch(tokens[sequence]).tokens)
-        return _first_impossible(np.asarray(rows)[0], tokens[sequence], language.eos)
+        return first_impossible(np.asarray(rows)[0], tokens[sequence], language.eos)
 
     raise_if_impossible(possible, culprit, language.vocabulary, subject)
 
@@ -577,18 +597,10 @@ def require_own_tasks(
     """Raise `ImpossibleEvidence` for the first text that its own task cannot have written."""
 
     def culprit(sequence: tuple[int, ...]) -> tuple[int, int, bool]:
-        return _first_impossible(~ruled_out[sequence], tokens[sequence], language.eos)
+        return first_impossible(~ruled_out[sequence], tokens[sequence], language.eos)
 
     subject = "The text's own task cannot" if np.ndim(task) else f"Task {task!r} cannot"
     raise_if_impossible(~ruled_out[..., -1], culprit, language.vocabulary, subject)
-
-
-def _first_impossible(
-    possible: Bool[Table, " row"], text: Tokens, eos: int | None
-) -> tuple[int, int, bool]:
-    """The position and the token that rule a text out, and whether `eos` came just before."""
-    position = int(np.argmin(possible)) - 1
-    return position, int(text[position]), position > 0 and int(text[position - 1]) == eos
 
 
 def _trajectory(core: TextCore, tokens: Array) -> tuple[Posterior, Array]:

@@ -22,6 +22,7 @@ def counted(where: Where, tokens: Tokens, language: Language | None) -> Bool[Tab
     if isinstance(where, str):
         chosen = np.broadcast_to(_in_layout(where, language, tokens.shape[-1]), tokens.shape)
     elif callable(where):
+        # The user's function gets a copy, which it may write to.
         chosen = _checked(where(tokens if is_traced(tokens) else np.array(tokens)), tokens.shape)
     else:
         raise TypeError(
@@ -52,6 +53,8 @@ def counted_rows(
 ) -> Bool[Table, "*batch time+1"]:
     """The rows of a result that count. Without `where`, that after the last token does too."""
     mask, before = require_counted(where, tokens, language), int(where is None)
+    # Row t predicts token t, so a mask of tokens leaves the last row out. Without `where`, row t +
+    # 1 is real if token t is, and row 0 always is.
     widths = [(0, 0)] * (tokens.ndim - 1) + [(before, 1 - before)]
     return namespace(mask).pad(mask, widths, constant_values=bool(before))
 

@@ -170,6 +170,7 @@ def encode_delimiters(
                 f"{' or '.join(map(repr, own))}. Delimited(kinds=...) adds more."
             )
         ids.append(int(tokens[0]))
+    # `default` is None only if there are no demonstrations, and the list is then empty.
     return ids or [default or 0] * len(prompt.demonstrations)
 
 

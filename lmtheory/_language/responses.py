@@ -26,6 +26,7 @@ def check_responses(vocab_size: int, length: int, batch_shape: tuple[int, ...]) 
     length = count(length, "length")
     remedy = "Score the responses that you need with response_log_prob."
     size = check_power(vocab_size, length, "responses", remedy, MAX_RESPONSES)
+    # With a vocabulary of one token, the count of responses alone sets no limit.
     if length > MAX_RESPONSE_LENGTH:
         raise ValueError(f"length is {length}, and the limit is {MAX_RESPONSE_LENGTH}. {remedy}")
     check_size((*batch_shape, size), "The law of the responses", "Pass fewer prompts at a time.")
@@ -44,6 +45,7 @@ def all_log_probs(
     ) -> Float[Array, " response"]:
         if not depth:
             return jnp.zeros(1, now.log_joint.total.dtype)
+        # After `eos` all the mass stays on `eos`, so an early ending is listed exactly once.
         stays = jnp.where(core.is_eos(tokens), 0.0, -jnp.inf)
         log_probs = jnp.where(core.is_full(read), -jnp.inf, now.next_log_probs(tasks))
         log_probs = jnp.where(ended, stays, log_probs)

@@ -46,6 +46,7 @@ def sample(
     def document(key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array | None]:
         def step(carry: tuple[Any, Array], position: Int[Array, ""]) -> tuple[tuple, tuple]:
             state, ended = carry
+            # A key for each position, so that a token's draw does not depend on `length`.
             token, state = family.sampler_step(random.fold_in(token_key, position), task, state)
             token, hidden = jnp.where(ended, PAD, token), None
             if with_states:
@@ -62,6 +63,7 @@ def sample(
     task_key, text_key = random.split(key)
     chosen = categorical(task_key, core.log_prior, (num,)) if tasks is None else tasks
     tasks = jnp.broadcast_to(chosen, (num,))
+    # The keys are split before the texts are cut into pieces, so the budget changes no draw.
     keys = random.split(text_key, num)
     width = max(1, core.execution.room // _numbers_held(family, key))
     tokens, states = in_pieces(lambda ids: jax.vmap(document)(keys[ids], tasks[ids]), num, width)
@@ -74,9 +76,8 @@ def _as_placed(core: TextCore, task: Int[Array, ""]) -> Int[Array, ""]:
     placed, first = task, 0
     for block in core.blocks(None)[:-1]:
         first += len(block.log_prior)
-        placed += (block.process.num_tasks - len(block.log_prior)) * (task >= first).astype(
-            task.dtype
-        )
+        copies = block.process.num_tasks - len(block.log_prior)
+        placed += copies * (task >= first).astype(task.dtype)
     return placed
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar, cast, final, runtime_checkable
 
 import numpy as np
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from .._arguments.module import Module
 from .._arguments.precision import warn_of_evidence
-from .._arguments.tables import is_traced
+from .._arguments.tables import Table, is_traced
 from .._execution.compiling import compiled
 from .._execution.rows import joined, on_rows, row_bucket, rows_of, stays_on_devices
 from .._interface.process import require_length
@@ -170,6 +170,7 @@ class Stream(Module, Generic[L]):
             return cursor.extend(core, self._cursor, pad_to(padded(texts), length))  # pyright: ignore[reportArgumentType]
         if texts.shape[:-1] != shape:
             texts = np.broadcast_to(padded(texts), (*shape, time))
+        # For each row of the broadcast batch, the row of this stream that it goes on from.
         places = np.broadcast_to(np.arange(math.prod(own)).reshape(own), shape).ravel()
         groups, batches = by_length(texts, exact_length=time <= 1)
         results = [
@@ -180,6 +181,7 @@ class Stream(Module, Generic[L]):
 
     def _after(self, texts: Tokens | Ragged, throw: bool) -> "Stream":
         after, _ = self._read(texts)
+        # The checks below wait for the device. They are skipped if they can neither raise nor warn.
         if is_traced(after) or not (throw or float_dtype() == np.float32):
             return Stream(self.language, after)
         log_before, log_after = (
@@ -194,11 +196,18 @@ class Stream(Module, Generic[L]):
             text = np.broadcast_to(padded(texts), (*shape, texts.shape[-1]))[sequence]
             start = rows_of(self._cursor, own, np.array([row]))
             rows = cursor.possible_rows(self._core, Batch(text).tokens, start)
-            offset = int(np.argmin(np.asarray(rows)[0])) - 1
-            ended = offset > 0 and int(text[offset - 1]) == self._core.eos
-            return int(start.length[0]) + offset, int(text[offset]), ended
+            offset, token, ended = first_impossible(np.asarray(rows)[0], text, self._core.eos)
+            return int(start.length[0]) + offset, token, ended
 
         if throw:  # A sequence that was let through as impossible before is not this call's fault.
             blameless = np.asarray(~np.isneginf(log_after) | np.isneginf(log_before))
             raise_if_impossible(blameless, culprit, self.language.vocabulary)
         return Stream(self.language, after)
+
+
+def first_impossible(
+    possible: Bool[Table, " row"], text: Tokens, eos: int | None
+) -> tuple[int, int, bool]:
+    """The position and the token that rule a text out, and whether `eos` came just before."""
+    position = int(np.argmin(possible)) - 1
+    return position, int(text[position]), position > 0 and int(text[position - 1]) == eos

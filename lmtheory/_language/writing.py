@@ -78,6 +78,7 @@ def write_on(
 
     def step(now: cursor.Cursor, _: None) -> tuple[cursor.Cursor, Array]:
         tokens = choose(log_probs_ahead(core, now), numbers.ravel(), now.length)
+        # `UNDEFINED` is read as padding here, and is reported to the caller in `tokens`.
         return cursor.extend(core, now, jnp.maximum(tokens, PAD)[:, None])[0], tokens
 
     return lax.scan(step, repeated(start, numbers.shape[1]), length=length)[1].T

@@ -44,6 +44,8 @@ class CountPredictor(Module):
         self.alpha = positive(alpha, "alpha", or_zero=True)
         documents = as_corpus(corpus, vocab_size)
         rows, edges, visits, total = np.zeros(len(documents), np.int64), [], [], 1
+        # The tree of prefixes grows a level at a time. `unique` sorts each level by parent and
+        # token, which is the order that `_look_up` relies on in place of stored links.
         for column in documents.T:
             real = column != PAD
             found, rank, times = np.unique(
@@ -53,6 +55,7 @@ class CountPredictor(Module):
             edges.append(found)
             visits.append(times)
             check_size((total, vocab_size), "The counts", "Use fewer or shorter documents.")
+        # At least one empty row ends the table, and corpora of like size share a compiled program.
         counts = np.zeros((bucket(total + 1), vocab_size), np.int32)
         counts.flat[np.concatenate(edges)] = np.concatenate(visits)
         self.counts = jnp.asarray(counts)

@@ -55,6 +55,7 @@ def call_plainly(
     Padding becomes token 0, which a row that is kept never sees.
     """
     size, time = math.prod(tokens.shape[:-1]), tokens.shape[-1]
+    # An empty batch is shown as one empty text, which still reveals the size of the vocabulary.
     flat = tokens.reshape(size, time) if size else np.full((1, time), PAD, np.int32)
     spoilt = None
     if namespace(flat) is np:
@@ -63,6 +64,7 @@ def call_plainly(
         flat, spoilt = screen(on_device(flat), vocab_size or np.iinfo(np.int32).max)
         rows = call(predictor, flat.clip(0), vocab_size)
     xp = namespace(rows, flat)
+    # Over padding, the last real row replaces whatever the predictor said.
     last = xp.minimum(np.arange(time + 1, dtype=np.int32)[None], lengths(flat)[:, None])
     rows = xp.asarray(rows)[np.arange(len(flat))[:, None], last]
     if spoilt is not None:

@@ -120,6 +120,7 @@ def continued(
     if not num or not length:
         return np.zeros((*batch, copies, length), np.int32)
     flat = prompts.reshape(num, prompts.shape[-1])[:, :time]
+    # A text's number fixes its draws, however the texts are cut into parts below.
     numbers = (first * copies + np.arange(num * copies, dtype=np.int32)).reshape(num, copies)
     writer = writer_of(predictor, flat, length, eos)
 
@@ -159,6 +160,7 @@ def writer_of(predictor: Any, prompts: Tokens, length: int, eos: int | None) -> 
 
         texts = pad_to(prompts, total - 1).repeat(numbers.shape[1], axis=0)
         carry = texts, ~_closed(texts, eos)
+        # A user's predictor may not be traceable, so outside a trace the loop is Python's.
         if is_tracing(predictor, prompts, chooser):
             return lax.scan(step, carry, length=length)[1].T
         written = np.full((len(texts), length), PAD, np.int32)
@@ -204,6 +206,7 @@ def _id_of(eos: int | str, predictor: Predictor, prompts: Tokens) -> int:
 def _closed(prompts: Tokens, eos: int | None) -> Any:
     """Which prompts end with `eos`."""
     last = np.arange(prompts.shape[1], dtype=np.int32)[None] == lengths(prompts)[:, None] - 1
+    # No prompt holds `UNDEFINED`, so without an `eos` none is closed.
     return (last & (prompts == (UNDEFINED if eos is None else eos))).any(axis=1)
 
 

@@ -52,6 +52,7 @@ def pair_summaries(
             if asked.any():
                 owners, tokens = np.nonzero(asked)
                 longer = np.column_stack([own[owners, :place], tokens]).astype(np.int32)
+                # Short prefixes are shared by many texts, and each is read once.
                 distinct, back = np.unique(longer, axis=0, return_inverse=True)
                 distinct = np.asarray(pad_to(distinct, min(bucket(place + 1), room_of(predictor))))
                 laws = last_rows(predictor, distinct, size, asked.size, wanted.run)

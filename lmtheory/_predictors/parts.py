@@ -23,6 +23,7 @@ def in_parts(function: Callable[[Int[np.ndarray, " part"]], T], num: int, most: 
     most = max(most, 1)
     if num <= most:
         return function(np.arange(num))
+    # The fewest parts that will do, and then the least size that covers `num` with so many.
     size = -(-num // -(-num // most))
     parts = [function(np.arange(i, i + size).clip(max=num - 1)) for i in range(0, num, size)]
     return jax.tree.map(lambda *each: namespace(*each).concatenate(each)[:num], *parts)

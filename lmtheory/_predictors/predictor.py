@@ -38,8 +38,9 @@ class Predictor(Protocol):
     """A `Language`, a baseline, a transformer or any other object with this one method.
 
     lmtheory calls a user's own with 2-D batches of valid ids and no padding, and scales each row
-    to sum to 1. If it has a `vocabulary`, a list of the tokens' names, that is checked against the
-    names of whatever it is compared with.
+    to sum to 1. A row that is more than 0.03 off, as logits would be, is refused. If the predictor
+    has a `vocabulary`, a list of the tokens' names, that is checked against the names of whatever
+    it is compared with. The default names "0", "1", ... count too.
     """
 
     def next_log_probs(
@@ -159,8 +160,11 @@ def kl(
         log_q = predictions(predictor, part, log_p.shape[-1], run=run)
         xp = namespace(part, log_p, log_q)
         if isinstance(predictor, Language):
+            # A language gives NaN once it has ruled the text out. As `-inf`, that makes the
+            # divergence infinite from there on.
             log_q = xp.where(xp.isnan(log_q), -np.inf, log_q)
         ruled_out = xp.isnan(log_p).any(axis=-1)
+        # The row after `eos` is all `-inf`. It predicts nothing, and must not count as a 0.
         mask = chosen[rows] & ~ruled_out & (log_p > -np.inf).any(axis=-1)
         outside = mass_outside(part, reference, predictor)
         fields: Any = relative_entropy(log_p, log_q), mask, chosen[rows] & ruled_out, outside
@@ -277,6 +281,7 @@ def require_laws(rows: Table, method: str) -> Any:
     if not isinstance(rows, np.ndarray):
         return log_normalize(rows)
     with np.errstate(over="ignore"):
+        # A row with no probability at all says that the text has ended, and passes.
         totals = np.where(np.isneginf(rows).all(axis=-1), 1, np.exp(rows).sum(axis=-1))
     wrong = np.abs(totals - 1) > _HALF_PRECISION
     if wrong.any():  # Logits or plain probabilities.
@@ -291,6 +296,7 @@ def relative_entropy(log_p: Table, log_q: Table) -> Table:
     """The sum of p log(p / q) over the last axis, with 0 log(0 / q) = 0."""
     xp = namespace(log_p, log_q)
     absent, denied = xp.isneginf(log_p), xp.isneginf(log_q)
+    # The infinities are taken out first. A `where` on the result would leave NaN in the gradient.
     log_ratio = xp.where(absent, 0.0, log_p) - xp.where(denied, 0.0, log_q)
     nats = xp.sum(xp.exp(log_p) * log_ratio, axis=-1)
     return xp.where(xp.any(denied & (log_p > -np.inf), axis=-1), np.inf, nats)

@@ -74,10 +74,12 @@ def _level_by_level(
     predictor: Predictor, language: Language, prompts: np.ndarray, length: int
 ) -> Float[np.ndarray, "num response"]:
     size, log_probs = language.vocab_size, np.zeros((len(prompts), 1))
+    # Every level is padded to the longest, so all share one compiled program.
     width = min(bucket(prompts.shape[1] + length - 1), room_of(predictor))
     most = len(prompts) * size ** (length - 1)
     for shown in range(length):
         owners, live = np.nonzero(log_probs > -np.inf)
+        # A prefix's index, written in base V, is its tokens.
         prefixes = (live[:, None] // size ** np.arange(shown)[::-1] % size).astype(np.int32)
         texts = np.asarray(pad_to(_joined(prompts[owners], prefixes), width))
         rows = np.zeros((*log_probs.shape, size))

@@ -135,6 +135,7 @@ def as_moves(
 def _coin(number: Int[Array, ""], bounds: tuple[int, int]) -> Float[Array, " 2"]:
     """The logs of going on and of stopping, at this number, if the last number is uniform."""
     left = jnp.maximum(bounds[1] - number, 0).astype(float_dtype())
+    # If `left + 1` last numbers are still possible, this is one of them.
     stop = jnp.where(number < bounds[0], 0.0, 1 / (left + 1))
     return safe_log(jnp.stack([1 - stop, stop]))
 

@@ -7,7 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax import lax, random
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from .._arguments.limits import count, real
@@ -132,11 +132,7 @@ class BayesNetTasks(AbstractBuiltInTasks):
             row = jnp.sum(weights * values, dtype=jnp.int32)
             return values.at[node].set(categorical(key, log_tables[node, row])), None
 
-        each = (
-            jnp.arange(nodes, dtype=jnp.int32),
-            jnp.asarray(weights),
-            jax.random.split(key, nodes),
-        )
+        each = jnp.arange(nodes, dtype=jnp.int32), jnp.asarray(weights), random.split(key, nodes)
         return lax.scan(draw, jnp.zeros(nodes, jnp.int32), each)[0], self.initial_state()
 
     def sampler_step(
@@ -152,11 +148,13 @@ class BayesNetTasks(AbstractBuiltInTasks):
         log_tables = lawful(self).log_tables.astype(float_dtype())
 
         def log_joint(value: Array) -> Array:
+            # Evidence enters by zeroing the entries of a node's table that contradict it.
             values = state.values.at[state.named].set(value)[:, None, None]
             allowed = (values == PAD) | (values == jnp.arange(2, dtype=jnp.int32)[None, None])
             return log_total(self.parents, jnp.where(allowed, log_tables, -jnp.inf))
 
         both = jax.vmap(log_joint)(jnp.arange(2, dtype=jnp.int32))
+        # After an impossible report the law must still be one, so it is then a fair coin.
         return log_normalize(jnp.where(jnp.isneginf(both).all(), 0.0, both))
 
     def _law(self, state: _Report, region: Array, log_values: Array) -> Float[Array, " vocab"]:

@@ -19,6 +19,7 @@ class AbstractBuiltInTasks(AbstractTasks, Lawful):
 
     def allows_float64(self) -> bool:
         def is_part(node: Any) -> bool:
+            # Flattening stops at the inner families, and must not stop at this one.
             return node is not self and isinstance(node, AbstractTasks)
 
         return all(x.allows_float64() for x in jax.tree.leaves(self, is_part) if is_part(x))

@@ -18,11 +18,7 @@ from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.logspace import float_dtype, log_normalize, logsumexp
 from .._text.tokens import PAD
-from ..extend import (
-    Execution,
-    Solver,
-    saved_as,
-)
+from ..extend import Execution, Solver, saved_as
 from .built_in import AbstractBuiltInTasks
 from .runs import ChangeSolver, Runs
 from .switching import log_inner_prior
@@ -46,6 +42,12 @@ class ChangePointTasks(AbstractBuiltInTasks):
     The reader does not know where the cuts are, and keeps an inner state for each place where the
     present segment may have begun. So a text costs the square of its length, and
     `most_likely_states` the cube. The hidden state is the inner task that emitted the token.
+
+    `smoothed_beliefs` costs the square too. `most_likely_states` sums over the cuts that keep the
+    same task. With two inner tasks, it can decode 2,048 tokens within the limit on work.
+
+    Every token ties all the inner tasks together. So the work is tiled by texts alone, and when it
+    is sharded, every device keeps all the inner tables.
 
     Args:
         tasks: The inner tasks.
@@ -87,6 +89,7 @@ class ChangePointTasks(AbstractBuiltInTasks):
         self.tasks, self._room = tasks, self.max_length
         longest = tasks.text_structure().max_length or self.max_length
         if longest < self.max_length and not is_traced(self.log_hazards):
+            # Inner tasks with short texts are fine if a hazard of 1 ends every segment in time.
             log_goes_on = np.asarray(self.log_hazards)[:, :longest, 0]
             if not np.isneginf(log_goes_on).any(axis=1).all():
                 raise ValueError(
@@ -144,6 +147,7 @@ class ChangePointTasks(AbstractBuiltInTasks):
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: tuple
     ) -> tuple[Int[Array, ""], tuple]:
         (*now, held, length), (end_key, start_key, token_key) = carry, random.split(key, 3)
+        # Before the first token no segment can end, and the index `held - 1` means nothing.
         ends = (held > 0) & (categorical(end_key, self.log_hazards[task, held - 1]) == 1)
         which, inner = select(ends, self._drawn(start_key), tuple(now))
         token, inner = self._inner.sampler_step(token_key, which, inner)

@@ -88,6 +88,9 @@ class ContextTreeTasks(AbstractBuiltInTasks):
     leaf draws its law from Dirichlet(alpha). The past before the text is token 0. The reader
     averages over all such trees exactly.
 
+    A token costs V * depth. If an optimiser moves `alpha`, it is still read as at least 1e-20 and
+    at most 1e20.
+
     Args:
         vocab_size: The number of tokens.
         depth: The longest context.
@@ -161,6 +164,7 @@ class ContextTreeTasks(AbstractBuiltInTasks):
         )
 
     def next_log_probs(self, state: _Tree) -> Float[Array, "task vocab"]:
+        # A step gives the law before its token, so any token will do.
         probs = jax.vmap(self._step, (0, 0, 0, None))(*self._parameters, state, jnp.int32(0))[1]
         return fast_log(probs)
 
@@ -247,10 +251,13 @@ class ContextTreeTasks(AbstractBuiltInTasks):
         after = [
             counts + is_token.astype(counts.dtype),
             jnp.where(is_token, (row + 1).astype(links.dtype), links),
+            # Bayes' rule: the odds of a leaf grow by how much better it predicted this token.
             gained + fast_log(at_token(own) / at_token(deeper)),
         ]
         after = jnp.hstack(after) if real is True else jnp.where(real, jnp.hstack(after), 0.0)
         nodes = lax.dynamic_update_index_in_dim(tree.nodes, after, row, 0)
+        # The new context of depth d is the old one of depth d - 1 and this token. So its latest
+        # copy is where that node's link points, and the root's is the row just written.
         rows = jnp.append(row, at_token(links)[:-1, 0].astype(jnp.int32))
         path = take(nodes, jnp.minimum(rows, len(nodes) - 1), jnp.arange(self.depth + 1))
         path, length = select(jnp.asarray(real), (path, tree.length + 1), tree[1:])

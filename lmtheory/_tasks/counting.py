@@ -28,6 +28,7 @@ def earlier_counts(
 ) -> Int[Array, "batch time+1 vocab"]:
     """The counts before each position. A position with under `order` tokens before it has none."""
     order = min(order, tokens.shape[1] + 1)
+    # The first test keeps the power from being a huge integer.
     few = order < 32 and size ** (order + 1) <= max(_CELLS_A_TOKEN * tokens.shape[1], 256)
     count = _by_table if few and not execution.avoids_loops else _by_sorting
     return jax.vmap(lambda text: count(text, order, size))(tokens)
@@ -117,6 +118,7 @@ def _by_table(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, 
 def _by_sorting(tokens: Int[Array, " time"], order: int, size: int) -> Int[Array, "time+1 vocab"]:
     places, firsts = grouped(_contexts(tokens, order), len(tokens) + 1)
     seen = jax.nn.one_hot(jnp.append(tokens, PAD)[places], size, dtype=jnp.int32)
+    # One running count serves all contexts, as each subtracts the count at its own start.
     before = jnp.cumsum(seen, axis=0, dtype=jnp.int32) - seen
     return jnp.zeros_like(seen).at[places].set(before - before[firsts])
 
@@ -130,6 +132,7 @@ def _contexts(tokens: Int[Array, " time"], order: int) -> list[Int[Array, " time
 def grouped(keys: list[Int[Array, " place"]], size: int) -> tuple[Array, Array]:
     """The places in the order of their keys, and where in that order each one's equals begin."""
     ranks = jnp.arange(size, dtype=jnp.int32)
+    # The place is the last key, so equal contexts stay in the order of the text.
     *keys, places = lax.sort([*keys, ranks], num_keys=len(keys) + 1)
     opens = ranks == 0
     for key in keys:

@@ -12,25 +12,14 @@ from .._arguments.containers import require_no_names
 from .._arguments.limits import count
 from .._arguments.module import replaced
 from .._arguments.parameters import COINS, LAWS, lawful
-from .._arguments.tables import (
-    SavedLogs,
-    TableLike,
-    log_coin,
-    log_table,
-    namespace,
-    probability,
-)
+from .._arguments.tables import SavedLogs, TableLike, log_coin, log_table, namespace, probability
 from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import select
 from .._numerics.draws import categorical
 from .._numerics.logspace import logaddexp
 from .._text.tokens import PAD
-from ..extend import (
-    Execution,
-    Solver,
-    saved_as,
-)
+from ..extend import Execution, Solver, saved_as
 from .built_in import AbstractBuiltInTasks, check_tasks
 from .segments import DelimitedState, Segments
 
@@ -51,6 +40,19 @@ class Delimited(AbstractBuiltInTasks):
     delimiters. With `carry = 0` this meets Assumptions 14 and 15 of Jiao et al. (2026) with
     phi = 0.
 
+    With `carry` above 0, a token may be possible for the fresh state and impossible for the unreset
+    one. The law after an impossible history then matters, and each family has its own. So one chain
+    that is written as two families can give two answers. After a token of probability zero:
+
+    - `NGramTasks` and `TableTasks` read the row of the history as it was written. Within the first
+      k tokens of an n-gram, that row is uniform.
+    - `GrammarTasks` start a new sentence, as they do after the end token.
+    - `HMMTasks`, `EdgeHMMTasks` and `SignedTasks` move the hidden state on as if the token had not
+      been seen.
+    - `SwitchingTasks` and `ChangePointTasks` move the law of the inner task on in that way, and the
+      inner tasks read the token.
+    - `GeneratedTasks` and your own families do whatever their `advance` does.
+
     Args:
         tasks: The family to wrap.
         every: The delimiter follows every so many tokens, and comes nowhere else.
@@ -59,7 +61,8 @@ class Delimited(AbstractBuiltInTasks):
         token: An existing id to use in place of the next free one. The state is then reset by
             position alone, so this needs `every`; elsewhere the id is an ordinary token.
         kinds: For several delimiter tokens, such as ";" and "|", the chance of each wherever one
-            falls. They take the next free ids, and all reset alike.
+            falls. They take the next free ids, and all reset alike. Sampled prompts use only the
+            language's `delimiter`.
         query_length: With `every`, the tokens of an example that come before its steps and its
             answer. It tells `where="responses"` and `sample_prompts` where they start, and does not
             change the law.
@@ -96,6 +99,7 @@ class Delimited(AbstractBuiltInTasks):
             raise ValueError("query_length needs every=, and must be below it, to leave an answer.")
         self.log_rate = None if rate is None else log_coin(probability(rate, "rate"))
         share = probability(carry, "carry")
+        # Only a known 0 can drop the unreset state, and so earn the fast solver.
         self.log_carry = None if namespace(share) is np and share == 0 else log_coin(share)
         self.token = tasks.vocab_size if token is None else count(token, "token")
         require_no_names(kinds, "kinds")
@@ -128,6 +132,8 @@ class Delimited(AbstractBuiltInTasks):
     ) -> "Delimited":
         check_tasks(tasks)
         added = token == tasks.vocab_size
+        # Any value inside (0, 1) gives the right structure. The saved logs then replace it, with no
+        # trip through probabilities to move their digits.
         some: dict[str, Any] = dict.fromkeys(coins, 0.5) | {"query_length": query_length}
         outline = cls(tasks, every=every, token=None if added else token, kinds=kinds, **some)
         return replaced(outline, **{f"log_{k}": log_table(x, k, side=2) for k, x in coins.items()})
@@ -197,8 +203,11 @@ class Delimited(AbstractBuiltInTasks):
         if self.every is None:
             reset, position = jnp.asarray(token >= self.token), state.position
         else:
+            # All tasks have the same position. It has a task axis so that tiles can slice the
+            # state.
             reset = state.position[0] == self.every
             position = jnp.where(reset, 0, state.position + 1)
+        # The inner family must see one of its own ids. At a delimiter its step is thrown away.
         token = jnp.minimum(token, self.tasks.vocab_size - 1)
         fresh = select(reset, self.tasks.initial_state(), self.tasks.advance(state.fresh, token))
         if self.log_carry is None:
@@ -246,6 +255,7 @@ class Delimited(AbstractBuiltInTasks):
         return jnp.where(position == 0, PAD, self.tasks.sampler_hidden(task, inner))
 
     def sized_for(self, length: int) -> AbstractTasks:
+        # An inner state that is reset never holds more than one example.
         resets = self.every is not None and self.log_carry is None
         return replaced(
             self, tasks=self.tasks.sized_for(min(length, self.every or 0) if resets else length)

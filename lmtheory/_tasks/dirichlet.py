@@ -60,6 +60,9 @@ class DirichletTasks(AbstractBuiltInTasks):
     (count + alpha) / (total + V alpha). The first `order` tokens are uniform. Several orders give
     a posterior over the order.
 
+    A token costs V to predict, and about the order to score. Only a stream builds a large table of
+    contexts.
+
     Args:
         vocab_size: The number V of tokens.
         order: The tokens of context: one number, or one for each task.
@@ -122,6 +125,8 @@ class DirichletTasks(AbstractBuiltInTasks):
 
     def initial_state(self) -> _Table | _History:
         zeros, cells = jnp.zeros(self.num_tasks, jnp.int32), self._cells
+        # The state is a table of counts or the text itself, whichever is smaller. A tiny table is
+        # always kept, and so is any that fits when the length is unknown.
         if cells <= (_MOST_CELLS if self._room is None else max(self._room, _FEW_CELLS)):
             shape = self.num_tasks, cells // self.vocab_size, self.vocab_size
             check_size(shape, "The counts of one text", "Pass max_length=, or use fewer tasks.")
@@ -155,8 +160,10 @@ class DirichletTasks(AbstractBuiltInTasks):
         if isinstance(state, _History):
             places, now = jnp.arange(state.tokens.shape[1], dtype=jnp.int32), state.length[:, None]
             tokens = jnp.where(places[None] == now, token, state.tokens)
+            # A match at one place grows by this token, and becomes the match of the next place.
             longer = jnp.where(tokens == token, state.matched + 1, 0)
             return _History(tokens, jnp.pad(longer[:, :-1], ((0, 0), (1, 0))), length)
+        # The first `order` tokens have no whole context, and are not counted.
         added = (state.length >= self._order).astype(jnp.int32)
         if not self._orders[-1]:
             table = (
@@ -202,6 +209,8 @@ class DirichletTasks(AbstractBuiltInTasks):
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Any
     ) -> tuple[Int[Array, ""], Any]:
+        # Drawing from the reader's own prediction (a Polya urn) gives the law of a new chain, with
+        # no table drawn.
         one = self.subfamily(task[None])
         token = categorical(key, one.next_log_probs(carry)[0])
         return token, one.advance(carry, jnp.maximum(token, 0))
@@ -276,6 +285,7 @@ class _Counting(AbstractRowsSolver):
     def linear_laws(self) -> Callable[[Any], tuple[Array, Array]]:
         tasks, log_alpha = self.process, self.process.log_alpha.astype(float_dtype())
         alpha = jnp.exp(log_alpha)[:, None]
+        # No probability is below alpha / (all the counts + V alpha), and the counts are int32.
         most = (self.room or 2.0**31) + tasks.vocab_size * alpha.max()
         log_least = jax.lax.stop_gradient(log_alpha.min() - jnp.log(most))
 

@@ -9,24 +9,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from .._arguments.digits import rearranged
 from .._arguments.module import replaced
 from .._arguments.parameters import LAWS, lawful, laws_over
-from .._arguments.tables import (
-    TableLike,
-    as_parameter,
-    check_shape,
-    entries,
-    log_laws,
-    log_table,
-)
+from .._arguments.tables import TableLike, as_parameter, check_shape, entries, log_laws, log_table
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._text.axes import Order
-from ..extend import (
-    Execution,
-    HMMSolver,
-    Solver,
-    saved_as,
-)
+from ..extend import Execution, HMMSolver, Solver, saved_as
 from .labelled import AbstractLabelledTasks, lined_up
 
 
@@ -58,6 +46,7 @@ class EdgeHMMTasks(AbstractLabelledTasks):
         tasks, states = self.log_initial.shape
         table = entries(edges, "edges")
         check_shape(table, "edges", task=tasks, token=None, state=states, state_=states)
+        # `log_laws` normalises the last axes, so the token is moved beside the next state.
         by_state = log_laws(table.swapaxes(1, 2), edges, "edges.swapaxes(1, 2)", outcome_axes=2)
         self.log_edges = as_parameter(by_state.swapaxes(1, 2))
 
@@ -94,6 +83,7 @@ class EdgeHMMTasks(AbstractLabelledTasks):
         log_edges = lawful(self).log_edges
         log_joint = log_matmul(state, log_edges[:, token])
         log_unseen = log_matmul(state, logsumexp(log_edges, axis=1))
+        # A task that is ruled out moves on as if it had not seen the token, as in `HMMTasks`.
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
         return log_normalize(jnp.where(ruled_out, log_unseen, log_joint))
 
@@ -109,6 +99,7 @@ class EdgeHMMTasks(AbstractLabelledTasks):
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
+        # One draw picks the token and the next state together.
         edge = categorical(key, take(self.log_edges, task, slice(None), carry).ravel())
         return jnp.divmod(edge, self.log_initial.shape[1])
 

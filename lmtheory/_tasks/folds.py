@@ -163,7 +163,5 @@ class FoldTasks(AbstractBuiltInTasks):
         with np.errstate(divide="ignore"):
             log_rest = log_each + np.log(others - 1.0).item()
         moves = jnp.array([[log_keep, log_each], [log_noise[1], logaddexp(log_keep, log_rest)]])
-        now = lax.scan(lambda x, _: (log_matmul_exactly(x, moves), None), moves[0], length=hidden)[
-            0
-        ]
+        now, _ = lax.scan(lambda x, _: (log_matmul_exactly(x, moves), None), moves[0], None, hidden)
         return now[0], now[1]

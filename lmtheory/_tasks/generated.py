@@ -16,9 +16,7 @@ from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_pieces, size_of
 from .._text.axes import labels_in
-from ..extend import (
-    saved_as,
-)
+from ..extend import saved_as
 from .built_in import AbstractBuiltInTasks, check_tasks
 
 
@@ -50,6 +48,7 @@ class GeneratedTasks(AbstractBuiltInTasks):
     ) -> None:
         num_tasks = count(num_tasks, "num_tasks", 1)
         check_size((num_tasks,), "The prior", "Use fewer tasks.")
+        # Two sizes, so that an axis cannot pass for the task axis by chance.
         for size in (3, 1):
             family = make(jnp.arange(size, dtype=jnp.int32) % num_tasks)
             check_tasks(family)
@@ -70,6 +69,7 @@ class GeneratedTasks(AbstractBuiltInTasks):
             self.vocab_size, self._limit = family.vocab_size, family.length_limit()
             self._structure = family.text_structure()
         is_pytree = isinstance(make, eqx.Module | jax.tree_util.Partial)
+        # A plain function would be a leaf that is no array, which `jit` cannot take.
         self.make = make if is_pytree else jax.tree_util.Partial(make)
         self.indices = jax.device_put(np.arange(num_tasks, dtype=np.int32))
 
@@ -108,6 +108,8 @@ class GeneratedTasks(AbstractBuiltInTasks):
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> Any:
         family = self._made(self.indices[task][None])
+        # The tables are made once for each text. A loop can carry only their arrays, so each step
+        # puts those back into the family's outline.
         arrays = eqx.filter(family, eqx.is_array)
         return arrays, family.sampler_start(key, jnp.zeros((), jnp.int32))
 

@@ -25,12 +25,7 @@ from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._numerics.logspace import log_matmul, log_normalize, logsumexp
 from .._text.axes import Order
-from ..extend import (
-    Execution,
-    HMMSolver,
-    Solver,
-    saved_as,
-)
+from ..extend import Execution, HMMSolver, Solver, saved_as
 from .labelled import AbstractLabelledTasks, lined_up
 
 _Pair = tuple[Float[Array, "task state"], Float[Array, "task state"]]
@@ -107,6 +102,8 @@ class HMMTasks(AbstractLabelledTasks):
 
     def advance(self, state: _Pair, token: Int[Array, ""]) -> _Pair:
         log_joint = state[1] + lawful(self).log_emissions[:, :, token]
+        # A task that is ruled out moves on as if it had not seen the token. Its state must stay a
+        # law, since `Delimited(carry=)` goes on reading it.
         ruled_out = jnp.all(jnp.isneginf(log_joint), axis=1, keepdims=True)
         log_last = log_normalize(jnp.where(ruled_out, state[1], log_joint))
         return (log_last, log_matmul(log_last, lawful(self).log_transitions))
@@ -121,6 +118,7 @@ class HMMTasks(AbstractLabelledTasks):
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Array, Array]:
         """The state that emitted the last token, and the one that will emit the next."""
+        # `categorical` takes weights that need not sum to 1, so the sampler can skip `lawful`.
         state = categorical(key, take(self.log_initial, task))
         return state, state
 
@@ -147,4 +145,5 @@ def sparse_width(log_emissions: Float[Table, "task state vocab"]) -> int | None:
     if is_traced(log_emissions):
         return None
     width = int((np.asarray(log_emissions) > -np.inf).sum(axis=1).max())
+    # Up to 6 states, the solver applies each token's matrix, and has no use for the width.
     return width if log_emissions.shape[1] > 6 and width <= log_emissions.shape[1] // 3 else None

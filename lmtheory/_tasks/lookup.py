@@ -18,11 +18,7 @@ from .._arguments.tables import SavedLogs
 from .._numerics.arrays import take
 from .._numerics.draws import categorical
 from .._text.axes import Order
-from ..extend import (
-    Execution,
-    LookupSolver,
-    Solver,
-)
+from ..extend import Execution, LookupSolver, Solver
 from .labelled import AbstractLabelledTasks
 
 
@@ -89,6 +85,7 @@ class AbstractLookupTasks(AbstractLabelledTasks):
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: Int[Array, ""]
     ) -> tuple[Int[Array, ""], Int[Array, ""]]:
         token = categorical(key, take(lawful(self).log_rows, task, carry))
+        # A row with no weight, as at the end of a `TableTasks` document, draws -1, which is `PAD`.
         return token, self._next_row(carry, jnp.maximum(token, 0))
 
     def choose_solver(self, execution: Execution) -> Solver:

@@ -20,12 +20,7 @@ from .._arguments.tables import (
     namespace,
 )
 from .._text.axes import rank_of, with_saved_labels
-from ..extend import (
-    Execution,
-    LookupSolver,
-    Solver,
-    saved_as,
-)
+from ..extend import Execution, LookupSolver, Solver, saved_as
 from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
@@ -73,6 +68,8 @@ class NGramTasks(AbstractLookupTasks):
             openings = [np.full(shape, np.log(1 / vocab_size))]
         else:
             openings = _opening_rows(initial, table.shape[:-1])
+        # The first k tokens have shorter histories, whose rows come first. So one look-up serves
+        # every position, and the start needs no rule of its own.
         levels = [level.reshape(num_tasks, -1, vocab_size) for level in (*openings, table)]
         self.log_rows = as_parameter(namespace(*levels).concatenate(levels, axis=1))
 
@@ -80,6 +77,7 @@ class NGramTasks(AbstractLookupTasks):
     def from_saved(cls, labels: Any = (), **saved: Any) -> "NGramTasks":
         rows, order = saved["rows"], saved["order"]
         tasks = cls(saved_levels(rows, count(order, "order") + 1)[-1], order=order)
+        # The opening rows are restored as they were saved, and not found again from a joint law.
         log_rows = log_table(rows, "rows", task_=None, row=tasks.log_rows.shape[1], token=None)
         return with_saved_labels(replaced(tasks, log_rows=log_rows), labels)
 
@@ -107,6 +105,7 @@ class NGramTasks(AbstractLookupTasks):
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
     ) -> Int[Array, "*shape"]:
         full = first_row(self.vocab_size, self.order)
+        # A row's digits in base V are its history, so the remainder drops the oldest token.
         longer = row * self.vocab_size + token + 1
         return jnp.where(
             longer < full, longer, full + (longer - full) % self.vocab_size**self.order

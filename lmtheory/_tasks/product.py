@@ -49,6 +49,12 @@ class ProductTasks(AbstractBuiltInTasks):
     task, and so is a hidden state. The reader keeps the factors apart, and forms the joint state
     only if you ask for its beliefs. `language.beliefs(tokens, factor=i)` gives those of one factor.
 
+    A token costs what it does in the factors, and a prediction also costs the product's vocabulary.
+
+    In a chain, the task that is picked for an `HMMTasks` factor moves the state and then emits from
+    it. There is no move before the first token. As always, a belief is about the state behind the
+    last token.
+
     Args:
         *families: The factors.
         chained: Whether each factor's token picks the task by which the next factor takes this
@@ -83,6 +89,7 @@ class ProductTasks(AbstractBuiltInTasks):
                     f"In a chain, factor {i} needs one task for each of the {self._sizes[i - 1]} "
                     f"tokens of factor {i - 1}, but has {family.num_tasks}."
                 )
+            # A family with `subfamily` has a task axis on its state, which `_shared` relies on.
             if family.subfamily(np.arange(1)) is None:
                 raise ValueError(
                     f"The tasks of factor {i} cannot share a state, because "
@@ -244,10 +251,8 @@ class _ByFactor(AbstractRowsSolver):
         laws, flags = [x.swapaxes(0, 1) for x in self.at_each_step(each_law, steps)], []
         for i, family in enumerate(tasks.families):
             if family.num_tasks == 1:  # Its own solver's prediction is then that task's law.
-                solver, own = (
-                    family.choose_solver(self.execution),
-                    jnp.where(steps.mask, digits[i], PAD),
-                )
+                solver = family.choose_solver(self.execution)
+                own = jnp.where(steps.mask, digits[i], PAD)
                 asked = Request("predictions", Steps.of_tokens(own), jnp.zeros(1, float_dtype()))
                 found = (solver.fallback() if self.careful else solver).solve(asked)
                 laws[i] = found.law.log_probs[:, :, None]
@@ -286,6 +291,7 @@ def _joint(tasks: ProductTasks, laws: list[Array]) -> Float[Array, "task vocab"]
     if not tasks.chained:
         return _outer(laws, jnp.add)
 
+    # A factor's token is the next factor's task, so it indexes the rows of the later laws.
     def lead(rest: Array, law: Array) -> Array:
         return (law[:, :, None] + rest[None]).reshape(len(law), -1)
 
@@ -317,6 +323,7 @@ def _digits(number: Any, sizes: Sequence[int]) -> list[Any]:
 
 def _number(digits: Sequence[Array], sizes: Sequence[int]) -> Int[Array, ""]:
     number = sum(x * math.prod(sizes[i + 1 :]) for i, x in enumerate(digits))
+    # The product's text ends as soon as one factor's does.
     return jnp.where(jnp.any(jnp.stack(digits) == PAD), PAD, number).astype(jnp.int32)
 
 

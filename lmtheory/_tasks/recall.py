@@ -82,5 +82,6 @@ class RecallTasks(AbstractBuiltInTasks):
         asked, value = state.key != _NONE, state.values[state.key]
         known = asked & (value != _NONE)
         allowed = jnp.where(known, tokens == value, (tokens >= self.keys) == asked)
+        # A uniform key, a uniform new value, or a known one. `0 -` gives 0.0 where `-` gives -0.0.
         each = jnp.asarray(0 - np.log([self.keys, self.values, 1]), float_dtype())
         return jnp.where(allowed, each[asked.astype(jnp.int32) + known.astype(jnp.int32)], -jnp.inf)

@@ -47,6 +47,8 @@ class Runs(NamedTuple):
     def aged(self, log_weights: Float[Array, "task held inner"]) -> Float[Array, "task held inner"]:
         """The weights for the next token, from those of the one that was just read."""
         log_goes_on, log_ends = self.log_hazards[..., :1], self.log_hazards[..., 1:]
+        # A segment that ends gives its weight to a new one, which holds 0 tokens. The others move
+        # up one place. The last place has a hazard of 1, so dropping it loses nothing.
         log_ended = logsumexp(lax.collapse(log_weights + log_ends, 1, 3))
         log_new = log_ended[:, None, None] + self.log_prior[None, None]
         return jnp.concatenate([log_new, (log_weights + log_goes_on)[:, :-1]], axis=1)
@@ -157,35 +159,22 @@ class ChangeSolver(AbstractRowsSolver):
         return 6 * length**2 * len(self.process.log_prior)
 
     def _check_cost(self, want: str, length: int) -> None:
-        tasks, remedy = (
-            self.process,
-            "With change points the cost is the {} of the length. Cut the text shorter.",
-        )
+        tasks = self.process
+        remedy = "With change points the cost is the {} of the length. Cut the text shorter."
         if want == "best":
             if self._kept(length) <= MAX_ELEMENTS:
                 remedy += " Or read each token's task off smoothed_beliefs, which costs the square."
             cube = length**2 * self.room * tasks.num_tasks * len(tasks.log_prior)
-            check_work(
-                _DECODING_OPERATIONS * cube, "Decoding a text of this length", remedy.format("cube")
-            )
+            what = "Decoding a text of this length"
+            check_work(_DECODING_OPERATIONS * cube, what, remedy.format("cube"))
         if want in ("smoothed", "best"):
-            check_size(
-                (self._kept(length),),
-                "Looking back over one text",
-                "Cut it shorter: the cost is quadratic.",
-            )
-        elif want == "predictions":
-            check_work(
-                length * tasks.num_tasks * self._size,
-                "Predicting along a text of this length",
-                remedy.format("square"),
-            )
+            remedy = "Cut it shorter: the cost is quadratic."
+            check_size((self._kept(length),), "Looking back over one text", remedy)
         else:
-            check_work(
-                4 * length * tasks.num_tasks * self.state_size,
-                "Reading a text of this length",
-                remedy.format("square"),
-            )
+            predicts = want == "predictions"
+            each = self._size if predicts else 4 * self.state_size
+            what = f"{'Predicting along' if predicts else 'Reading'} a text of this length"
+            check_work(length * tasks.num_tasks * each, what, remedy.format("square"))
 
 
 def _decode(
@@ -208,6 +197,7 @@ def _decode(
         ended, open_ = logsumexp(runs + log_ends, axis=1), logsumexp(runs, axis=1)
         later = [(ended + log_prior[None])[:, None], (runs + log_goes_on)[:, :-1]]
         best = jnp.max(ended, axis=0)
+        # A run follows a run of another task. A cut that keeps the task is summed in `later`.
         before = jnp.where(others, best[None], -jnp.inf)
         carry = jnp.concatenate(later, axis=1), jnp.max(before, axis=1) + log_prior
         closed = first_maximum(ended.T), first_maximum(before)

@@ -39,19 +39,18 @@ class Segments(Solver):
         if every is not None and want in ("scores", "smoothed", "best"):
             return self._by_example(want, tokens)
         if every is not None and want == "states" and request.start is None:
+            # The end state depends on the last example alone. The added padding makes sure that
+            # there is one, even if the text ends with a delimiter.
             last, position = jnp.divmod(lengths(tokens), every + 1)
             examples = self._cut(jnp.pad(tokens, ((0, 0), (0, 1)), constant_values=PAD))
             own = jax.vmap(lambda rows, i: rows[i])(examples, last)
-            end, scores = (
-                self.inner.solve(Request(want, Steps.of_tokens(own))),
-                self._by_example("scores", tokens),
-            )
+            end = self.inner.solve(Request(want, Steps.of_tokens(own)))
+            scores = self._by_example("scores", tokens)
             position = jnp.broadcast_to(position[:, None], scores.log_likelihoods.total.shape)
             flags = [x.ok for x in (end, scores) if x.ok is not None]
             ok = jnp.stack(flags).all(axis=0) if flags else None
-            return Solution(
-                scores.log_likelihoods, DelimitedState(end.state, None, position), ok=ok
-            )
+            state = DelimitedState(end.state, None, position)
+            return Solution(scores.log_likelihoods, state, ok=ok)
         return self._in_one_pass(request)
 
     def fallback(self) -> Solver:
@@ -110,18 +109,15 @@ class Segments(Solver):
         found = self.inner.solve(Request(want, Steps.of_tokens(lax.collapse(examples, 0, 2))))
         ok = None if found.ok is None else found.ok.reshape(len(tokens), -1).all(axis=1)
         each = jax.tree.map(lambda x: x.reshape(len(tokens), -1, x.shape[1]), found.log_likelihoods)
-        sums = over_time(RunningSum.of(each.total), steps=tokens.shape[1]).add(
-            each.error.sum(axis=1)
-        )
-        sums = sums.plus(over_time(self._layout(tokens)[1]))
+        # Each example's sum is two floats, and both are carried into the sum of the text.
+        sums = over_time(RunningSum.of(each.total), steps=tokens.shape[1])
+        sums = sums.add(each.error.sum(axis=1)).plus(over_time(self._layout(tokens)[1]))
         if want == "scores":
             return Solution(sums, ok=ok)
-        hidden = found.hidden.reshape(len(tokens), -1, *found.hidden.shape[2:])[
-            :, : tokens.shape[1]
-        ]
-        return Solution(
-            sums, hidden=repeat_last_row(hidden, tokens) if want == "smoothed" else hidden, ok=ok
-        )
+        hidden = found.hidden.reshape(len(tokens), -1, *found.hidden.shape[2:])
+        hidden = hidden[:, : tokens.shape[1]]
+        hidden = repeat_last_row(hidden, tokens) if want == "smoothed" else hidden
+        return Solution(sums, hidden=hidden, ok=ok)
 
     def _layout(
         self, tokens: Texts, position: Any = 0

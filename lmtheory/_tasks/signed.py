@@ -53,6 +53,15 @@ class SignedTasks(AbstractLabelledTasks):
     the row vector after the text, scaled so that its product with `final` is 1. It is no law, so
     there is no smoothing and no true hidden state. A probability within rounding of 0 counts as 0.
 
+    Terms that cancel leave a rounding error where the truth is 0. So "within rounding" means within
+    64 rounding errors of the terms. `Language.beliefs` weighs each belief by its task's posterior.
+
+    The constructor searches for a text that gives a negative probability, unless the matrices are
+    traced. If such a text turns up later, its law is NaN and it counts as impossible.
+
+    Unlike other families, this one stores its matrices as they are. After an optimiser has moved
+    them, only the laws that they give are normalised.
+
     Args:
         initial: `[task, state]`.
         edges: `[task, token, state, next state]`.
@@ -104,12 +113,15 @@ class SignedTasks(AbstractLabelledTasks):
         return self._scaled(self.initial.astype(float_dtype()))
 
     def next_log_probs(self, state: Float[Array, "task state"]) -> Float[Array, "task vocab"]:
+        # Scaled again, since rounding or an optimiser may have moved the sum off 1.
         probs = self._probs(state)
         return fast_log(probs / probs.sum(axis=1, keepdims=True))
 
     def advance(
         self, state: Float[Array, "task state"], token: Int[Array, ""]
     ) -> Float[Array, "task state"]:
+        # After an impossible token the state could not be scaled. So it moves by the sum of all the
+        # edges, as if the token had not been seen.
         possible = take(self._probs(state), slice(None), token)[:, None] > 0
         seen = _times(state, take(self.edges, slice(None), token))
         return self._scaled(jnp.where(possible, seen, _times(state, self._tables().any_token)))
@@ -208,6 +220,7 @@ def _fixed_vector(total: Float[Table, "task state state"]) -> Float[Table, "task
                 f"No final vector was found for task {task}. The sum of its edges over the tokens "
                 "must have the eigenvalue 1. If it has, pass the right eigenvector as final."
             )
+        # Whole entries are made exact. Adding 0.0 turns a -0.0 into 0.0.
         found = np.where(abs(found - found.round()) < 1e-12, found.round() + 0.0, found)
     return found
 
@@ -222,6 +235,7 @@ def _require_laws(initial: np.ndarray, edges: np.ndarray, final: np.ndarray) -> 
     terms = edges * final[:, None, None]
     readout, sizes = terms.sum(axis=3).swapaxes(1, 2), abs(terms).sum(axis=(2, 3))[:, None]
     width = int(np.clip(_WORK // (_DEPTH * tasks * vocab * size * max(size, vocab)), 1, _WIDTH))
+    # A fixed seed, so that the same matrices are always accepted or always refused.
     rng, each = np.random.default_rng(0), np.arange(tasks)[:, None]
     # Along some texts, rounding errors grow. So each state has a twin that is given errors, and
     # the most that the two have been apart says how far the state can be trusted.

@@ -183,14 +183,14 @@ class SubsetChainTasks(AbstractBuiltInTasks):
         """With the log of what the first step's weights ahead were divided by."""
 
         def back(log_later: Array, log_weights: Array) -> tuple[Array, tuple[Array, Array]]:
+            # Reversed, `_before` sums over the later positions, as a subset's positions must rise.
             log_ahead = _before((log_weights + log_later)[::-1])[::-1]
             return log_ahead - finite_max(log_ahead), (log_later, finite_max(log_ahead))
 
         last, log_weights = jnp.zeros(self.bits, float_dtype()), self._log_weights(misses, examples)
         first, (later, scales) = lax.scan(back, last, log_weights, reverse=True)
-        return _Past(
-            pair_misses, misses, jnp.concatenate([first[None], later]), examples
-        ), scales.sum()
+        log_ahead = jnp.concatenate([first[None], later])
+        return _Past(pair_misses, misses, log_ahead, examples), scales.sum()
 
     def _counted(self, past: _Past, example: Int[Array, " length"]) -> _Past:
         query, steps = example[: self.bits], example[self.bits :]

@@ -19,13 +19,7 @@ from .._interface.tasks import AbstractTasks
 from .._numerics.arrays import in_dtypes_of, take
 from .._numerics.draws import categorical
 from .._numerics.fast_log import fast_log
-from .._numerics.logspace import (
-    HIGHEST,
-    float_dtype,
-    log_normalize,
-    logaddexp,
-    logsumexp,
-)
+from .._numerics.logspace import HIGHEST, float_dtype, log_normalize, logaddexp, logsumexp
 from .._numerics.underflow import Faint, least_finite
 from .._text.labelled import by_name
 from ..extend import (
@@ -68,6 +62,10 @@ class SwitchingTasks(AbstractBuiltInTasks):
 
     The new draw may be the same task. Every inner task follows the whole text with its own state,
     also while it is not in force. The hidden state is the inner task that emitted the token.
+
+    A token costs what it does under the inner tasks. Every token ties all the inner tasks together.
+    So the work is tiled by texts alone, and when it is sharded, every device keeps all the inner
+    tables.
 
     Args:
         tasks: The inner tasks.
@@ -139,6 +137,7 @@ class SwitchingTasks(AbstractBuiltInTasks):
         return state.log_last
 
     def sampler_start(self, key: PRNGKeyArray, task: Int[Array, ""]) -> tuple[Any, Array]:
+        # The inner tasks' own samplers will not do: each must also read what the others write.
         return self.tasks.initial_state(), categorical(key, self.log_prior)
 
     def sampler_step(
@@ -201,12 +200,11 @@ class _Switches(AbstractRowsSolver):
             masses = jnp.matmul(weights.values, laws, precision=HIGHEST)
             mass = take(masses, slice(None), token)[:, None]
             taken = weights.values * take(laws, slice(None), token)[None]
+            # Dividing by the token's mass makes the weights sum to 1, so `drawn` needs no factor.
             after = Faint(taken * (stay / jnp.where(mass > 0, mass, 1.0)) + drawn, weights.marked)
             state = in_dtypes_of(state, family.advance(state, token))
-            return (state, after.lifted()), (
-                masses,
-                weights.harmless(masses, log_least + log_moves),
-            )
+            ok = weights.harmless(masses, log_least + log_moves)
+            return (state, after.lifted()), (masses, ok)
 
         log_initial = _log_initial(self.process)
         start = family.initial_state(), Faint.of(jnp.exp(log_initial))

@@ -14,9 +14,7 @@ from .._arguments.tables import TableLike, as_parameter, check_shape, entries, l
 from .._interface.structure import TextStructure
 from .._numerics.arrays import is_traced, namespace
 from .._text.axes import with_saved_labels
-from ..extend import (
-    saved_as,
-)
+from ..extend import saved_as
 from .labelled import lined_up
 from .lookup import AbstractLookupTasks, first_row, saved_levels
 
@@ -55,6 +53,7 @@ class TableTasks(AbstractLookupTasks):
             level = log_table(
                 table, f"tables[{length}]", task=num_tasks, **history, token=vocab_size
             )
+            # Joining the rounded float32 levels would lose their float64 digits.
             level = level if is_traced(level) else digits_of(level)
             levels.append(level.reshape(num_tasks, -1, vocab_size))
         levels.append(np.full((num_tasks, 1, vocab_size), -np.inf, levels[0].dtype))
@@ -82,4 +81,5 @@ class TableTasks(AbstractLookupTasks):
     def _next_row(
         self, row: Int[Array, "*shape"], token: Int[Array, "*#shape"]
     ) -> Int[Array, "*shape"]:
+        # Every history of the greatest length or more lands on the last row, which allows nothing.
         return jnp.minimum(row * self.vocab_size + token + 1, self.log_rows.shape[1] - 1)

@@ -55,6 +55,8 @@ class TemperedTasks(AbstractBuiltInTasks):
     The counts of `DirichletTasks` are weighted in the same way. Any other state of an inner task,
     such as an HMM's belief, takes every token in full.
 
+    A token costs what it does under the inner tasks.
+
     Args:
         tasks: The inner tasks.
         temperature: Above 1 the reader learns too slowly, and below 1 too fast. One number, or a
@@ -147,6 +149,7 @@ class TemperedTasks(AbstractBuiltInTasks):
         possible = jnp.any(alive & (self.log_prior[None] > -jnp.inf), axis=1, keepdims=True)
         return _Evidence(
             in_dtypes_of(state.blocks, blocks),
+            # A token that no inner task allows leaves the weights as they were, and still a law.
             jnp.where(possible, after - finite_max(after), old),
             state.length + int(self.text_structure().max_length is not None),
         )
@@ -216,6 +219,7 @@ class _Counts(_Block):
         return (counts, cell % size**order, jnp.minimum(length + 1, order)), terms
 
     def held(self, state: Any) -> Float[Array, "task inner"]:
+        # The Dirichlet-multinomial likelihood, which holds for counts that are not whole too.
         counts, alpha = state[0], self._alpha
         whole = self.tasks.vocab_size * alpha[..., 0]
         rows = (gammaln(counts + alpha) - gammaln(alpha)).sum(axis=3)

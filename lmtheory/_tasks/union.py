@@ -13,9 +13,7 @@ from .._interface.structure import TextStructure
 from .._interface.tasks import AbstractTasks
 from .._numerics.logspace import float_dtype
 from .._text.tokens import PAD
-from ..extend import (
-    saved_as,
-)
+from ..extend import saved_as
 from .built_in import AbstractBuiltInTasks, check_tasks
 
 
@@ -32,6 +30,8 @@ class UnionTasks(AbstractBuiltInTasks):
 
     Texts end where the first of the families would end them. If some have hidden states, the rest
     count as having one, and the beliefs are padded with zeros to the most states.
+
+    Each family costs what it would alone, and is tiled and sharded as it would be alone.
 
     Args:
         *families: Families on one vocabulary.
@@ -112,6 +112,7 @@ class UnionTasks(AbstractBuiltInTasks):
     def sampler_step(
         self, key: PRNGKeyArray, task: Int[Array, ""], carry: _Parts
     ) -> tuple[Int[Array, ""], _Parts]:
+        # The task is traced, so every family draws a token, and the task's own is then picked.
         each = zip(self.families, self._own(task), carry.states, strict=True)
         tokens, carries = zip(*(x.sampler_step(key, own, at) for x, own, at in each), strict=True)
         token = jnp.where(self._ended(carry.length), PAD, self._chosen(task, tokens))
@@ -139,6 +140,7 @@ class UnionTasks(AbstractBuiltInTasks):
 
     @property
     def _counts(self) -> int:
+        # With no greatest length the count stays 0, so that searches can merge equal states.
         return int(self.text_structure().max_length is not None)
 
     @property

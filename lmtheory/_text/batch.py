@@ -26,6 +26,7 @@ _FREE_TOKENS = 2**15
 def bucket(length: int) -> int:
     """16, 32, 64 or 128, and beyond that a size at most a quarter too long."""
     octave = 1 << max(4, (length - 1).bit_length())
+    # A length is over half its octave, so an eighth of the octave is under a quarter of it.
     step = octave if octave <= 128 else octave // 8
     return max(1, -(-length // step)) * step
 

@@ -62,6 +62,7 @@ def number(node: Any, key: str) -> float:
     try:
         if isinstance(node, str):
             return float(Fraction(node) if "/" in node else node)
+        # In Python a bool is an int, and `true` is no probability.
         if isinstance(node, int | float) and not isinstance(node, bool):
             return float(node)
     except (ValueError, ArithmeticError):

@@ -57,6 +57,7 @@ def by_name(
 def _filled(
     keys: list[Any], values: Any, names: Sequence[str], what: str, name: str, is_logs: bool
 ) -> list[Any]:
+    # A name that is left out has probability zero.
     ids, table = _ids(names), [-math.inf if is_logs else 0.0] * len(names)
     places = [ids[key] if key in ids else find(key, names, f"{what} in {name}") for key in keys]
     if len(set(places)) < len(places):

@@ -58,6 +58,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
             candidates,
             key=lambda x: len(letters.symmetric_difference(x)) + abs(len(x) - len(wanted)),
         )
+    # A few names can all be listed if none is near. Of many, the nearest is always offered.
     cutoff = 0.5 if len(known) <= _MOST_LISTED else 0
     if nearest := difflib.get_close_matches(wanted, candidates, n=1, cutoff=cutoff):
         return f"The nearest known name is {quote(folded[nearest[0]])}."

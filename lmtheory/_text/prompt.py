@@ -30,7 +30,8 @@ class Prompt:
             `None` hides a step. Each part is text, a token id or a list of either.
         query: The input whose answer is wanted.
         delimiters: The token after each demonstration, by name or id, or one token for all. By
-            default it is the language's own.
+            default it is the language's own. If the tasks have no delimiter of their own, any
+            token may serve as one.
     """
 
     demonstrations: tuple[tuple[Part | None, ...], ...]
@@ -46,6 +47,7 @@ class Prompt:
     ) -> None:
         require_order(demonstrations, "demonstrations")
         checked = tuple(_demonstration(parts, i) for i, parts in enumerate(demonstrations))
+        # The class is frozen, so plain assignment would raise.
         object.__setattr__(self, "demonstrations", checked)
         object.__setattr__(self, "query", _part(query, "The query"))
         object.__setattr__(self, "delimiters", _delimiters(delimiters, len(checked)))
@@ -90,6 +92,7 @@ def _part(part: Any, name: str) -> Part:
     if ids.ndim > 1:
         raise ValueError(f"{name} must be one sequence, but has shape {ids.shape}.")
     tokens = np.atleast_1d(ids).tolist()
+    # A part may be a row of a padded batch, and its padding must not land inside the prompt.
     while tokens and tokens[-1] == PAD:
         tokens.pop()
     return tuple(tokens)

@@ -36,6 +36,7 @@ def json_records(
     """
     decoder, end, counted, line = json.JSONDecoder(), 0, 0, 1
     while content := _CONTENT.search(text, end):
+        # Counted on from the last record, or a long file would take quadratic time.
         line += text.count("\n", counted, content.start())
         counted = content.start()
         try:
@@ -105,6 +106,7 @@ def csv_records(
     try:
         for row in rows:
             cells = [cell.strip() for cell in row]
+            # The header is skipped wherever it stands, as in files that were joined end to end.
             if any(cells) and list(map(folded, cells)) != header:
                 if len(cells) <= max(places) or any(cells[width:]):
                     raise ValueError(

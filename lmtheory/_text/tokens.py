@@ -133,6 +133,7 @@ def as_corpus(values: Any, vocab_size: int) -> Int[np.ndarray, "document time"]:
 
 def narrow(ids: Int[Array, "*shape"], size: int) -> Int[Array, "*shape"]:
     """Traced ids as int32, with any id that the cast would change kept out of range."""
+    # An id such as 2^32 would wrap round to a valid one, and an unsigned one to `PAD`.
     small = ids.astype(jnp.int32)
     changed = (small.astype(ids.dtype) != ids) | ((small < 0) != (ids < 0))
     return jnp.where(changed, size, small)
@@ -146,6 +147,7 @@ def screen(
     A token is invalid if it is out of range, or follows padding or `eos`. It and all that comes
     after it become padding.
     """
+    # `vocab_size` is neither padding nor `eos`, so the first token is never closed off.
     previous = jnp.pad(tokens, ((0, 0), (1, 0)), constant_values=vocab_size)[:, :-1]
     closed = previous == PAD if eos is None else (previous == PAD) | (previous == eos)
     invalid = (tokens < PAD) | (tokens >= vocab_size) | (closed & (tokens != PAD))

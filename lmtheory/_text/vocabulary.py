@@ -23,12 +23,14 @@ _ONE_TOKEN = "For no tokens, pass '', and for a single id, [id]."
 class Vocabulary(tuple[str, ...]):
     """The names of the tokens, in the order of their ids, and how a text spells them."""
 
+    # A tuple takes its items in `__new__`, which would otherwise be handed `unit` too.
     def __new__(cls, names: Iterable[str], unit: str = "words") -> "Vocabulary":
         return super().__new__(cls, names)
 
     def __init__(self, names: Iterable[str], unit: str = "words") -> None:
         self.unit = unit
         self.spellings = tuple(map(written, self) if unit == "characters" else self)
+        # A character is found as itself and by its visible name, such as <U+0020>.
         self._ids = {name: i for names in (self.spellings, self) for i, name in enumerate(names)}
         # Where no token can stand for white space, it only lays the text out, as between words.
         self.keeps_spaces = unit == "characters" and any(
@@ -61,17 +63,14 @@ class Vocabulary(tuple[str, ...]):
         if not isinstance(pieces, str):
             return pieces
         pieces = pieces if self.keeps_spaces else "".join(pieces.split())
+        # If "<" is a token, "<eos>" could be five characters, and is read as those.
         if "<" in self._ids or "<" not in pieces:
             return pieces
         found = MARKS_OR_CHARACTERS.findall(pieces)
         return [piece for x in found for piece in ([x] if x in self._ids else x)]
 
-    def encode(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens:
-        """Checked tokens `[..., time]`. `join` lays out a prompt."""
-        return padded(self.read(text, join))
-
     def read(self, text: Text, join: Callable[[Prompt], Tokens]) -> Tokens | Ragged:
-        """`encode`, without padding a list of known sequences."""
+        """Checked tokens. A list of known sequences is not padded. `join` lays out a prompt."""
         texts = self._read(text, join)
         self._require_one_reading(text)
         return texts

@@ -25,6 +25,8 @@ def arithmetic(
     All paths are listed, in lexicographic order, also those that `leak = 0` rules out. The other
     arguments are those of `arithmetic_world`.
 
+    By default there are three steps and four maps modulo 7, and so 64 paths.
+
     Args:
         show: "steps", or "answer" for the last step alone.
         leak: The share of pretraining that composes different maps.

@@ -71,6 +71,7 @@ def bayes_net(
     if hidden > len(apart):
         raise ValueError(f"held_out is {hidden:,}, but only {len(apart):,} pairs have no edge.")
     information = _mutual_information(parents, tables, rng)[*apart.T]
+    # Rounded, so that pairs which tie up to rounding keep their order.
     chosen = apart[np.argsort(-information.round(12), kind="stable")[:hidden]]
     names = [f"X{node}" for node in range(nodes)]
     return Language(

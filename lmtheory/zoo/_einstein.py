@@ -37,7 +37,8 @@ def einstein(
 ) -> Language:
     """Sentences such as `Tesla was inventor ;`, about a profession, a nationality or a trait.
 
-    Some answers fit several tasks, so one demonstration helps and a few settle the matter.
+    There are ten people. Some answers, such as `famous`, fit several tasks, so one demonstration
+    helps and a few settle the matter.
 
     Args:
         prior_imbalance: The prior of the first task over that of the last: c in Assumption 16.

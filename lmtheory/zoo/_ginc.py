@@ -128,6 +128,7 @@ class _Concepts(Lawful):
             Logs(moves.reshape(-1, size, size)),
             Logs(jnp.broadcast_to(emitted, (len(indices), *emitted.shape))),
         )
+        # The emissions are traced here, so the constructor could not see that they are sparse.
         return replaced(tasks, _width=self.width)
 
 
@@ -167,6 +168,7 @@ def ginc_prompts(
     shape = concepts, properties - 1, states, states + vocab_size
     check_size(shape, "The writers of prompts", "Draw prompts from fewer concepts.", 2**27)
     _, transitions, emissions = tables = _tables(*parts, vocab_size)
+    # One writer for each concept and start property, so that all of a prompt's examples share both.
     owners, starts = np.divmod(np.arange(concepts * (properties - 1)), properties - 1)
     initial = (np.arange(states) % properties == starts[:, None] + 1) / entities
     writers = HMMTasks(initial, transitions[owners], emissions[owners])
@@ -215,6 +217,7 @@ def _tables(
     initial: np.ndarray, slow: np.ndarray, fast: np.ndarray, memory: np.ndarray, vocab_size: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     emissions = memory[:, None] == np.arange(vocab_size)
+    # The entity and the property move independently, so the joint chain is a Kronecker product.
     return initial, np.kron(slow[None], fast), np.tile(emissions, (len(initial), 1, 1))
 
 

@@ -57,6 +57,7 @@ def markov_pool(
     rng = np.random.default_rng(count(seed, "seed"))
     rows = rng.dirichlet(np.full(vocab_size, alpha), (num_tasks, *[vocab_size] * order))
     tasks = NGramTasks(rows, order=order)
+    # With a small alpha NumPy gives exact zeros, and one such transition would rule a chain out.
     if not rows.all():
         logs, log_rows = _without_zeros(rows, alpha, rng), np.array(tasks.log_rows)
         log_rows[np.isneginf(log_rows)] = logs[rows == 0]

@@ -71,6 +71,7 @@ class _UnigramRetrieval(Module):
 
 @compiled
 def _retrieved(reader: _UnigramRetrieval, tokens: Array) -> Array:
+    # Row 0 of an n-gram's table is the empty history, and row v + 1 follows the token v.
     rows = repeat_last_row(jnp.pad(tokens + 1, ((0, 0), (1, 0))), tokens)
 
     def one(text: tuple[Array, Array]) -> Array:

@@ -62,6 +62,7 @@ def regbench(
 def _automaton(rng: np.random.Generator) -> dict[int, dict[str, int]]:
     size, letters = int(rng.integers(4, 13)), rng.permutation(18)[: rng.integers(4, 19)]
     used = rng.permuted(np.tile(letters, (size, 1)), axis=1).tolist()
+    # Distinct steps from 1 to size - 1 lead to distinct states, and never back to the same one.
     steps = rng.permuted(np.tile(np.arange(1, size), (size, 1)), axis=1).tolist()
     return {
         state: {_LETTERS[used[state][i]]: (state + steps[state][i]) % size for i in range(edges)}
@@ -117,6 +118,8 @@ def regbench_scores(
         p, q = (_given_a_letter(x) for x in (told, predictions(predictor, texts[rows], last + 2)))
         best = q >= q.max(axis=2, keepdims=True) * (1 - 1e-6)  # Tied letters share the guess.
         hits = np.sum(best & (p > 0) & (q > 0), axis=2) / best.sum(axis=2)
+        # Between two laws this is the total variation. If q allows no letter it is 1, where half
+        # the L1 distance would be 1 / 2.
         return np.maximum(p - q, 0).sum(axis=2), hits
 
     at_once = language.execution.room // (8 * (texts.shape[1] + 1) * language.vocab_size)

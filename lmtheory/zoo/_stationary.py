@@ -19,6 +19,7 @@ def log_stationary(
     moves = np.full((num, contexts, contexts), -np.inf)
     moves[:, sources, (sources * size + np.arange(size)) % contexts] = log_rows
     for last in range(contexts - 1, 0, -1):
+        # The chance to leave is summed from the other moves. 1 - the chance to stay would cancel.
         log_leaving = add(moves[:, last, :last], axis=1, keepdims=True)
         if np.isneginf(log_leaving).any():
             raise ValueError(

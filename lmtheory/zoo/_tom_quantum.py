@@ -27,6 +27,7 @@ def tom_quantum(a: TableLike = 1.0, b: TableLike = 3.0) -> Language:
         raise ValueError("a and b must be finite, and not both 0.")
     pull, rest = (x[:, None, None, None] for x in (2 * first * second, first**2 - second**2))
     along, across = np.zeros((2, 1, 4, 3, 3))
+    # A token mixes the leading 1 with the axis that it measures, and shrinks the other axis.
     for token, (axis, sign) in enumerate([(2, 1), (2, -1), (1, 1), (1, -1)]):
         along[0, token, 0, axis] = along[0, token, axis, 0] = sign
         across[0, token, 3 - axis, 3 - axis] = 1

@@ -60,9 +60,8 @@ class Binary:
     def least(self) -> Ids:
         """The fewest tokens that each symbol writes when it writes any, or a huge number."""
         least = np.where(np.arange(self.size) < self.rules.vocab_size, 1, _NEVER)
-        shortest, old = self._shortest, None
-        while not np.array_equal(least, old):  # pyright: ignore[reportArgumentType]
-            old = least.copy()
+        shortest = self._shortest
+        for old in _until_settled(least):
             np.minimum.at(least, self.head, _plus(old[self.left], shortest[self.right]))
             np.minimum.at(least, self.head, _plus(shortest[self.left], old[self.right]))
         return least
@@ -82,30 +81,33 @@ class Binary:
         part = _cycles(self.size, np.tile(head, 2), np.concatenate([left, right]))
         for child, other in ((left, right), (right, left)):
             most[head[(part[head] == part[child]) & self.writes[other]]] = _NEVER
-        old = None
-        while not np.array_equal(most, old):  # pyright: ignore[reportArgumentType]
-            old = most.copy()
+        for old in _until_settled(most):
             np.maximum.at(most, head, np.minimum(old[left] + old[right], _NEVER))
         return most
 
     @functools.cached_property
     def charted(self) -> Bool[np.ndarray, " symbol"]:
         """The symbols whose spans are needed: those that something follows, and all below them."""
-        found, old = np.zeros(self.size, bool), None
+        found = np.zeros(self.size, bool)
         found[self.left[self.writes[self.right]]] = True
-        while not np.array_equal(found, old):  # pyright: ignore[reportArgumentType]
-            old = found.copy()
+        for old in _until_settled(found):
             found[self.left[old[self.head]]] = found[self.right[old[self.head]]] = True
         return found & self.writes
 
     @functools.cached_property
     def _shortest(self) -> Ids:
-        shortest, old = np.where(np.arange(self.size) < self.rules.vocab_size, 1, _NEVER), None
+        shortest = np.where(np.arange(self.size) < self.rules.vocab_size, 1, _NEVER)
         shortest[self.rules.empty] = 0
-        while not np.array_equal(shortest, old):  # pyright: ignore[reportArgumentType]
-            old = shortest.copy()
+        for old in _until_settled(shortest):
             np.minimum.at(shortest, self.head, _plus(old[self.left], old[self.right]))
         return shortest
+
+
+def _until_settled(values: np.ndarray) -> Iterator[np.ndarray]:
+    """Copies of an array that the caller changes in place, until a pass leaves it as it was."""
+    old = None
+    while old is None or not np.array_equal(values, old):
+        yield (old := values.copy())
 
 
 def _plus(one: Ids, other: Ids) -> Ids:

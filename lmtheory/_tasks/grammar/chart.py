@@ -150,6 +150,7 @@ def predict(
         column, token, turn = here
         places = spans.entries.astype(np.int32) + turn * len(waiting)
         places -= jnp.where(places < reach * len(waiting), 0, reach * len(waiting))
+        # The chart knows nothing of sentences, so spans that start before this one are dropped.
         column = jnp.where(widths.astype(np.int32)[:, None] <= now.age[None] + 1, column, ring.zero)
         terms = ring.times(
             take(lax.collapse(now.heads, 0, 2), places), picked(column, spans.columns)
@@ -157,6 +158,7 @@ def predict(
         pairs = ring.sums(terms, spans.rows, int(spans.rows.max(initial=-1)) + 1)
         seeds = rules.times(tables.rules, pairs, plan.grammar.size, ring)
         weight = jnp.take_along_axis(now.tokens, token[None], axis=0, mode="clip")[0]
+        # After the end token, or one that was ruled out, a new sentence starts.
         over, row = (token == plan.grammar.rules.end) | (weight == ring.zero), (turn - 1) % reach
         new = *_predicted(plan, tables, seeds, over, ring), jnp.where(over, 0, now.age + 1)
         old = take(now.heads, row), now.tokens, now.age

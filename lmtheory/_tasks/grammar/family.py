@@ -17,11 +17,7 @@ from ..._arguments.tables import SavedLogs, TableLike, log_table
 from ..._numerics.arrays import is_traced
 from ..._numerics.logspace import log_normalize
 from ..._text.names import as_names
-from ...extend import (
-    Execution,
-    Solver,
-    saved_as,
-)
+from ...extend import Execution, Solver, saved_as
 from ..built_in import AbstractBuiltInTasks
 from . import chart, sampler
 from .binary import Rules
@@ -33,7 +29,8 @@ from .tables import Tables, tables_of
 MOST_NUMBERS = 2**28
 """In the chart of one text, and in the table of probabilities."""
 _MOST_SYMBOLS = 2**11
-"""Closing the left corners takes the cube of this."""
+"""Where n symbols start one another in a chain or a cycle, each call sums n^3 terms to close the
+left corners. That takes about five seconds for a thousand."""
 
 
 @saved_as(
@@ -47,6 +44,10 @@ class GrammarTasks(AbstractBuiltInTasks):
 
     A task writes a sentence and then the end token. After that, or after a token that it rules
     out, it starts a new sentence.
+
+    Probabilities that are traced or trained are not checked for endless derivations. The next
+    token's law is then that of a writer who goes from left to right and may never stop, given that
+    a token comes.
 
     Args:
         rules: For each symbol's name, a list of its bodies. A body is a list of symbols' names and

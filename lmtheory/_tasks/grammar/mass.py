@@ -35,6 +35,7 @@ def require_finite(
     means, ends, old = at(np.ones(size))[1], set(), None
     graph = (means > 0).astype(float)
     reached = np.sort(csgraph.breadth_first_order(graph, 0, return_predecessors=False))
+    # A symbol can end if all the children of one of its rules can.
     while ends != old:
         old, ends = ends, {head for head, _, children in used if ends.issuperset(children)}
     if stuck := [x for x in reached[::-1] if x not in ends]:
@@ -44,6 +45,8 @@ def require_finite(
         )
     part = csgraph.connected_components(graph, connection="strong")[1]
     cycles = (np.ix_(part == x, part == x) for x in set(part[reached]))
+    # The spectral radius of the mean numbers of children, in each group of symbols that write one
+    # another. Exactly 1 still ends, so rounding is allowed for.
     if max(abs(np.linalg.eigvals(means[x])).max() for x in cycles) <= 1 + 1e-6:
         return
     mass = np.zeros(size)
@@ -51,6 +54,8 @@ def require_finite(
         value, slope = at(mass)
         system = (np.eye(size) - slope)[np.ix_(reached, reached)]
         mass[reached] += np.linalg.lstsq(system, (value - mass)[reached], rcond=None)[0]
+    # Each rule, given that the derivation ends. That divides every sentence's probability by the
+    # same number, and so keeps their odds.
     mass, lines = np.append(np.ones(first), mass), []
     for head in (first + x for x in reached if mass[first + x] < 1 - 1e-9):
         each = [

@@ -126,6 +126,7 @@ class ChartPlan:
             return float(terms) * (last - after) * (self.room - after)
 
         extra = _TIER_TERMS + _TIER_SHARE * sum(map(cost, cuts, cuts[1:]))
+        # For each cut, the least cost of the widths up to it, and the cuts that give that cost.
         best = {1: (0.0, [1])}
         for last in cuts[1:]:
             options = [(x + cost(at, last) + extra, [*y, last]) for at, (x, y) in best.items()]

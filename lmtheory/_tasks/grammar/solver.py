@@ -65,6 +65,7 @@ def in_lanes(
         rest = jax.tree.map(lambda x: x[text, task], texts[1:])
         return lanes_first(read(*lanes_last((own, texts[0][text], *rest))))
 
+    # A gradient makes each piece's chart again, or it would keep the charts of all the pieces.
     found = in_pieces(jax.checkpoint(piece), batch * tasks, 2 ** (max(lanes, 1).bit_length() - 1))
     return jax.tree.map(lambda x: x.reshape(batch, tasks, *x.shape[1:]), found)
 
@@ -106,10 +107,8 @@ class Parsing(AbstractRowsSolver):
             return _read_linearly(plan, tables, tokens)
 
         rows, ok = in_lanes(read, plan, self.execution, self.tables(), tokens)
-        rows, ok = (
-            rows[:, :, : min(time, self.process.max_length)],
-            None if ok is None else ok.all(1),
-        )
+        rows = rows[:, :, : min(time, self.process.max_length)]
+        ok = None if ok is None else ok.all(1)
         counts = self.execution.counting and request.want == "scores"
         widths = (0, 0), (0, time - rows.shape[2]), (0, 0), (0, 0)
         rows = (rows if counts else log_normalize(rows)).swapaxes(1, 2)
@@ -153,17 +152,13 @@ def _read_linearly(
 ) -> tuple[Float[Array, "time+1 vocab lane"], Bool[Array, " lane"]]:
     """The same rows with no exponentials, which is faster, and whether they can be trusted."""
     tables = jax.tree.map(jnp.exp, log_tables)
-    filled, first = (
-        chart.inside(plan, tables, None, tokens, LINEAR),
-        chart.opening(plan, tables, LINEAR),
-    )
+    filled = chart.inside(plan, tables, None, tokens, LINEAR)
+    first = chart.opening(plan, tables, LINEAR)
     _, rows, heads = chart.predict(plan, tables, first, filled, tokens, LINEAR)
     # Every term is a span, a span or a head, a rule, and at most three steps of a closure. If the
     # least of each that was kept make no underflow, then none was lost.
-    spans, heads = (
-        jnp.log(chart.least(filled, LINEAR)),
-        jnp.log(jnp.minimum(heads, chart.least(first.heads, LINEAR))),
-    )
+    spans = jnp.log(chart.least(filled, LINEAR))
+    heads = jnp.log(jnp.minimum(heads, chart.least(first.heads, LINEAR)))
     rules, _, unary, corners = (chart.least(x, LOGS) for x in log_tables)
     log_least = spans + rules + jnp.minimum(spans + 3 * unary, heads + 3 * corners)
     return fast_log(rows), trusted(0.0, log_least) & jnp.isfinite(rows).all(axis=(0, 1))

@@ -31,6 +31,7 @@ class Tables(NamedTuple):
 def tables_of(
     plan: ChartPlan, log_probs: Float[Array, "symbol rule"], ring: Semiring = LOGS
 ) -> Tables:
+    # The appended log 1 is the probability of the rules that binarising added.
     rules = picked(jnp.append(log_probs.ravel(), 0.0), plan.grammar.origin).astype(float_dtype())
     empty, edges = _empty(plan.grammar, rules, ring), plan.unary_edges
     unary = plan.unary.weights(picked(rules, edges.rule) + picked(empty, edges.other), ring)
