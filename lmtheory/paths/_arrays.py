@@ -41,6 +41,7 @@ def score(
 ) -> Float[Array, " *batch"]:
     """The sum of each path's entries. A task id out of range makes it `-inf`."""
     steps = first_row + lax.broadcasted_iota(jnp.int32, paths.shape, paths.ndim - 1)
+    # By default JAX would clamp a large id and wrap a negative one, and score some other path.
     entries = table.at[steps, paths].get(
         mode="fill", fill_value=-jnp.inf, wrap_negative_indices=False
     )
@@ -59,6 +60,7 @@ def best(log_weights: Float[Array, "*batch option"], k: int) -> tuple[Array, Arr
     size = log_weights.shape[-1]
     widths = [(0, 0)] * (log_weights.ndim - 1) + [(0, max(k - size, 0))]
     values, indices = lax.top_k(jnp.pad(log_weights, widths, constant_values=-jnp.inf), k)
+    # The padding's indices are brought into range, as callers gather with them.
     return values, jnp.minimum(indices, size - 1)
 
 

@@ -22,9 +22,9 @@ def separated_codebook(
     """A uniform codebook whose paths differ in at least `distance` steps.
 
     The Singleton bound allows num_tasks^(steps - distance + 1) paths. Reed-Solomon codes reach it
-    when `num_tasks` is a prime power of at least `steps - 1`, and simpler codes do for distances 1,
-    2 and `steps`. Otherwise the result is the larger of a greedy search and a Reed-Solomon code on
-    fewer tasks.
+    when `num_tasks` is a prime power from `steps - 1` up to 1,024, and simpler codes do for
+    distances 1, 2 and `steps`. Otherwise the result is the larger of a greedy search, for at most
+    8,192 paths, and a Reed-Solomon code on fewer tasks.
 
     Args:
         num_tasks: The number of tasks.
@@ -43,6 +43,7 @@ def separated_codebook(
             f"Paths of {steps} steps cannot differ in {distance} (the Singleton bound)."
         )
     free = steps - distance + 1
+    # The cap keeps the integer small. With two tasks or more, it is still past every limit below.
     bound = num_tasks ** min(free, 1024)
     if size is not None and count(size, "size", 1) > bound:
         raise ValueError(
@@ -74,6 +75,7 @@ def _algebraic(num_tasks: int, steps: int, distance: int, size: int) -> Words:
         messages = counting(num_tasks, free, size)
         check = messages.sum(axis=1, keepdims=True) % num_tasks
         return np.hstack([messages, check.repeat(distance - 1, axis=1)])
+    # A field of q elements has q + 1 points, with infinity, so it needs q >= steps - 1.
     for order in range(min(num_tasks, _MAX_FIELD), max(steps - 2, 1), -1):
         if field := _field(order):
             return _reed_solomon(*field, steps, counting(order, free, min(size, order**free)))
@@ -105,6 +107,7 @@ def _field(order: int) -> tuple[np.ndarray, np.ndarray] | None:
         for n in range(1, order - 1):
             powers[n] = times_x[powers[n - 1]]
         if len(set(powers.tolist()) - {0}) == order - 1 and times_x[powers[-1]] == 1:
+            # x generates the field, so a product is a sum of discrete logs.
             logs, times = np.argsort(powers), np.zeros((order, order), int)
             times[1:, 1:] = powers[(logs[:, None] + logs[None]) % (order - 1)]
             return plus, times

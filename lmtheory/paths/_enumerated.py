@@ -53,6 +53,9 @@ class Enumerated(AbstractPrior):
     Building it, and each operation, visits all tasks^steps paths (at most 2^32) in chunks, so
     memory stays small. Outside a trace, a pass over more than 2^24 paths shows a progress bar.
 
+    The weights are summed once more after an optimiser has moved their arrays, and at every call
+    if the prior is an argument of `jit` or `grad`.
+
     Args:
         log_weight: A JAX function from one path, int32 `[steps]`, to a number. It may be `-inf`,
             and need not be normalised. A boolean gives the uniform law on the paths it accepts.
@@ -100,6 +103,8 @@ class Enumerated(AbstractPrior):
 
     def _twin(self) -> "Enumerated":
         leaves, structure = jax.tree.flatten(self.log_weight)
+        # The sum visits every path, so it is reused while the leaves are the very same objects. An
+        # optimiser or a trace replaces them.
         known = noted(self.log_normalizer)
         if known and known.structure == structure and all(map(operator.is_, known.leaves, leaves)):
             total = self.log_normalizer if known.total is None else known.total
@@ -168,6 +173,7 @@ class Enumeration(AbstractPathSolver):
         paths = jnp.concatenate(
             [jnp.broadcast_to(prefix, (size**free, len(prefix))), suffixes], axis=1
         )
+        # An outer sum costs about one addition a path, where a gather would cost one for each step.
         log_likelihoods = score(table[: len(prefix)], prefix)[None]
         for row in table[len(prefix) :]:
             log_likelihoods = (log_likelihoods[:, None] + row[None]).ravel()
@@ -176,6 +182,8 @@ class Enumeration(AbstractPathSolver):
 
     def _fold(self, merge: Callable[..., T], start: T, table: StepTable, *args: Any) -> T:
         """`merge(so_far, index, log_weights, paths, *args)` over all chunks."""
+        # The first chunk's result shows whether anything is traced, including what `log_weight`
+        # closes over.
         so_far = _merge_chunk(merge, self, start, table, np.zeros((), np.int32), args)
         if is_traced(so_far):  # The checkpoint spares a gradient from keeping every chunk.
             step = jax.checkpoint(lambda x, i: (_merge_chunk(merge, self, x, table, i, args), None))
@@ -263,6 +271,7 @@ def _add_summary(
 
     top = first_maximum(log_weights)
     rivals = jnp.stack([log_best, log_weights[top]])
+    # On a tie the earlier chunk keeps its path, which is the first in lexicographic order.
     overtaken = first_maximum(rivals) == 1
     log_best, dominant = select(overtaken, (log_weights[top], paths[top]), (log_best, old.dominant))
     return Summary(logsumexp(log_parts), marginals, dominant), log_best
@@ -273,6 +282,7 @@ def _add_top(top: tuple[Array, Array], index: Array, log_weights: Array, paths: 
         values, places = best(jnp.concatenate([top[0], log_weights]), len(top[0]))
         return values, jnp.concatenate([top[1], paths])[places]
 
+    # A chunk that cannot enter the top k is spared the sort.
     return lax.cond(jnp.max(log_weights) > top[0][-1], merge, lambda: top)
 
 

@@ -57,6 +57,7 @@ def shifts(
     if {len(first), len(second)} - {1, roles}:
         raise ValueError(f"One world has {len(first) - 1} steps and the other {len(second) - 1}.")
     first, second = ([x.sized_for(length + 1) for x in each] for each in (first, second))
+    # A world with a single family uses it in every role.
     pairs = [(first[role % len(first)], second[role % len(second)]) for role in range(roles)]
     return [
         supremum(_expand, pair, [tasks.initial_state() for tasks in pair], length, sample=sample)

@@ -145,6 +145,8 @@ class _Chain(AbstractPathSolver):
         return log_weights, jnp.concatenate([earlier, last[None] // k]).T
 
     def draw(self, table: StepTable, key: PRNGKeyArray, num: int) -> Int[Array, "num steps"]:
+        # With the weight of all ways to finish, each step is drawn from its exact law given those
+        # before.
         futures = self._log_futures(table)
 
         def step(log_next: Float[Array, " task"], here: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -173,6 +175,7 @@ class _Chain(AbstractPathSolver):
         # Every live entry lies on a path, so the nearest two paths part once and meet once (or
         # run to an end). `apart` marks the pairs of tasks that `distance` steps apart can reach.
         edges, live = self._graph(allowed)
+        # NumPy multiplies floats far faster than booleans, and only whether a sum is 0 matters.
         moves = edges.astype(np.float32)
         both = live[:, :, None] & live[:, None, :]
         differ = ~np.eye(len(edges), dtype=bool)

@@ -106,6 +106,7 @@ class _Leaking(AbstractPathSolver):
         listed, other = self.listed.summary(table), self.other.summary(table)
         log_parts = self.log_shares + jnp.stack([listed.log_total, other.log_total])
         shares = jnp.exp(log_normalize(log_parts))
+        # A path in both parts has the sum of its weights, so neither part's best need win.
         log_weights, paths = self._candidates(table, other.dominant[None])
         return Summary(
             logsumexp(log_parts),
@@ -144,6 +145,7 @@ class _Leaking(AbstractPathSolver):
         rivals = infer(self.other, np.where(allowed, 0.0, -np.inf))
         size = max(1, min(len(paths), WORKING_ELEMENTS // allowed.size))
         for start in range(0, len(paths) * (least > 1), size):
+            # The last part is filled up with repeats, so that all share one compiled program.
             part = np.resize(paths[start : start + size], (size, len(allowed)))
             reached = (np.asarray(rivals.log_shells(part))[:, 1:] > -np.inf).any(axis=0)
             least = int((np.flatnonzero(reached) + 1).min(initial=least))

@@ -123,6 +123,7 @@ class PathPosterior(Module):
         """
         key, num = as_key(key), count(num, "num")
         check_size((*self.dominant.shape, num), "The sample", "Draw it in parts.")
+        # As plain bits, each table's key is a vector that `_each` can batch like a path.
         keys = random.key_data(random.split(key, self.possible.shape))
         return self._each(_draw, (num, str(random.key_impl(key))), keys)
 
@@ -165,6 +166,8 @@ def _over_tables(
         return on_rows(lambda x: _vmapped(kernel, static, solver, *x), arrays, arrays[0].shape[:-2])
     shape = arrays[0].shape[:-2]
     flat = [jnp.asarray(x).reshape(math.prod(shape), *x.shape[len(shape) :]) for x in arrays]
+    # One table at a time, as a `vmap` would multiply the memory of a chunk. Known input stays in
+    # Python, where the solver can show its progress.
     if is_traced((solver, arrays)) or not math.prod(shape):
         results = lax.map(lambda one: kernel(solver, *one, *static), flat)
     else:
@@ -189,6 +192,7 @@ def _vmapped(
 def _infer(
     solver: AbstractPathSolver, table: Float[Array, "steps task"], offset: Array
 ) -> tuple[Any, ...]:
+    # Every path takes one entry of each row, so a row's shift changes only the evidence.
     shifts = finite_max(table)
     if len(table) > _MANY_STEPS and table.dtype == jnp.float32:
         # Sums that fall by a nat a step would lose the digits in which paths differ.
@@ -200,6 +204,7 @@ def _infer(
     # more, or where asking for them later would visit every path again.
     all_shells = len(table) <= _FEW_STEPS or solver.enumerates
     log_shells = solver.log_shells(table, dominant, len(table) if all_shells else 1)
+    # Shell 0 is the dominant path alone, so the rest is a sum of the losers, with no `1 - max`.
     log_top, log_rest = log_shells[0], logsumexp(log_shells[1:])
     possible = ~jnp.isneginf(log_top)
     doubt = Doubt.of(log_rest - jnp.where(possible, log_top, 0.0), possible)
@@ -226,6 +231,7 @@ def _log_shells(
     solver: AbstractPathSolver, table: Array, log_total: Array, reference: Array
 ) -> Array:
     log_shells = solver.log_shells(table, reference, len(table))
+    # A traced reference cannot be checked on the host, so a bad id gives NaN.
     known = jnp.all((reference >= 0) & (reference < table.shape[1]))
     return _normalized(log_shells, jnp.where(known, logsumexp(log_shells), -jnp.inf))
 

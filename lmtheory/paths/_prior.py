@@ -22,7 +22,10 @@ from ._solver import AbstractPathSolver
 
 
 class AbstractPrior(Lawful):
-    """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`."""
+    """A law q(path) over paths of `steps` tasks. For a law of your own, use `Enumerated`.
+
+    A prior stays a law when an optimiser moves its arrays.
+    """
 
     steps: eqx.AbstractVar[int]
     num_tasks: eqx.AbstractVar[int]
@@ -100,6 +103,7 @@ def as_step_tables(prior: AbstractPrior, values: TableLike) -> Table:
     name = "step_log_likelihoods"
     for axis in labels_in(prior, "task")[:1]:
         values = by_name(values, axis.names, prior.num_tasks, "task", name, rank=1)
+    # A long prompt's table comes with its float64 digits, which `infer` centres before it rounds.
     if isinstance(values, jax.Array) and values.dtype == np.float32 and has_digits(values):
         values = digits_of(values)
     tables = as_table(values, name, may_be_empty=True)
@@ -108,6 +112,7 @@ def as_step_tables(prior: AbstractPrior, values: TableLike) -> Table:
             f"{name} must have shape [..., steps={prior.steps}, task], not {tables.shape}."
         )
     require_tasks(prior, tables.shape[-1])
+    # The comparison fails for NaN as well as for +inf.
     if isinstance(tables, np.ndarray) and not (tables < np.inf).all():
         index = np.argwhere(~(tables < np.inf))[0]
         raise ValueError(f"{name}{index.tolist()} is {tables[tuple(index)]}, not a log-likelihood.")

@@ -68,6 +68,7 @@ class _Independent(AbstractPathSolver):
     def summary(self, table: StepTable) -> Summary:
         log_joint = self.log_probs + table
         log_total = self.log_total(table)
+        # One impossible step rules out every path, though the other rows could be normalised.
         marginals = jnp.where(jnp.isneginf(log_total), 0.0, jnp.exp(log_normalize(log_joint)))
         return Summary(log_total, marginals, first_maximum(log_joint))
 
@@ -91,6 +92,7 @@ class _Independent(AbstractPathSolver):
             return choices[ranks] % k, choices[ranks] // k
 
         empty = jnp.full(k, -jnp.inf, table.dtype).at[0].set(0.0)
+        # From the last step to the first, so that ties come out in lexicographic order.
         log_weights, choices = lax.scan(extend, empty, self.log_probs + table, reverse=True)
         return log_weights, lax.scan(follow, jnp.arange(k, dtype=jnp.int32), choices)[1].T
 
@@ -109,6 +111,7 @@ class _Independent(AbstractPathSolver):
         return paths.astype(np.int32)
 
     def separation(self, allowed: Allowed) -> int:
+        # If any step has two options, two paths differ at that step alone.
         return 1 if math.prod(map(len, self._options(allowed))) > 1 else len(allowed)
 
     def _options(self, allowed: Allowed) -> list[np.ndarray]:

@@ -57,6 +57,8 @@ class PromptScorer:
     ) -> Float[np.ndarray, "path response"]:
         """q(y | prompt, path) with every step shown, also if the path cannot give the prompt."""
         (text,) = self.pieces(prompt, lengths)
+        # The prompt moves the tasks' states but is not scored, so no division by its likelihood is
+        # needed.
         whole = self.with_response(Layout.of(text.tokens, IGNORED), prompt, lengths)
         kept = range(sum(lengths))
         return np.exp(_scoring.path_log_likelihoods(self.roles, whole, paths, kept)).T
@@ -67,6 +69,8 @@ class PromptScorer:
         examples = self._examples(prompt, step_lengths(lengths, steps))
         if not self.roles.resets:
             return [Layout.join(examples)]
+        # After a reset, examples are independent given the path. So each one's holes cost a sum of
+        # their own, and not a factor in one joint sum.
         whole = [example for example in examples if not len(example.holes)]
         return [*(example for example in examples if len(example.holes)), Layout.join(whole)]
 

@@ -121,6 +121,7 @@ class Roles(Lawful):
             return xp.where(paths[:, self.query_step, None] == xp.arange(size)[None], 0.0, -xp.inf)
         if self.query_step == EVERY_PATH:
             return xp.asarray(law).reshape(*[size] * self.steps, size)[tuple(paths.T)]
+        # Independent queries have a single row, which serves every path.
         return xp.asarray(law)[xp.minimum(paths[:, self.query_step], len(law) - 1)]
 
     def among(self, paths: Int[Table, "path steps"]) -> "Roles":
@@ -152,9 +153,11 @@ class Roles(Lawful):
 
     def pick(self, values: Sequence[Array], role: Int[Array, ""]) -> Array:
         """The value that belongs to the role's family."""
+        # Family 0 is the queries'. The clip also sends every role there if there is only one.
         return jnp.stack(values)[jnp.clip(role + 1, 0, len(values) - 1)].astype(float_dtype())
 
     def after(self, now: Tally, token: Int[Array, ""], role: Int[Array, ""]) -> Tally:
+        # Padding is read as token 0, and `select` then throws that step away.
         real, token = token != PAD, jnp.maximum(token, 0)
         pairs = list(zip(self.families, now.states, strict=True))
         log_probs = self.pick(
@@ -188,6 +191,7 @@ class Roles(Lawful):
 
     def table(self, now: Tally) -> RunningSum:
         """The step table of all that has been read, queries included."""
+        # The last query has no delimiter after it, so `after` has not counted it.
         return now.table.add(self._query_terms(now.log_query))
 
     def queries(self, now: Tally) -> RunningSum | None:

@@ -105,6 +105,7 @@ def _count_fillings(roles: Roles, layout: Layout) -> int:
 def _split(layout: Layout) -> tuple[Layout, Layout, Int[np.ndarray, " hole"]]:
     """The text before the first hole, which is read once; the rest; and the holes in the rest."""
     first = int(layout.holes.min(initial=len(layout.tokens)))
+    # Padded to a bucket, prompts of similar lengths share one compiled program.
     head = Layout(*(np.asarray(pad_to(column[:first], bucket(first))) for column in layout))
     return head, Layout(*(column[first:] for column in layout)), layout.holes - first
 
@@ -159,10 +160,12 @@ def _path_log_likelihoods(
                 hidden
             )
             scores = jax.vmap(roles.log_likelihoods, (0, None))(ends, paths)
+            # The last batch runs past the number of fillings.
             scores = jnp.where(hidden[:, None] < summed, scores, -jnp.inf)
             return logaddexp(log_total, logsumexp(scores, axis=0)), None
 
         nothing = jnp.full(len(paths), -jnp.inf, start.log_query.dtype)
+        # A running total, so that memory does not grow with the number of hidden fillings.
         return lax.scan(add, nothing, jnp.arange(0, summed, width, dtype=jnp.int32))[0]
 
     size = max(1, _batch_size(start, paths) // width)

@@ -57,8 +57,9 @@ def feasible(
 ) -> Int[np.ndarray, "path steps"]:
     """The paths with positive prior and positive likelihood, if there are at most 2^20.
 
-    The paper's set S(P) asks for the likelihood alone. From a step table that is one path, or it
-    has K = 1; only the prior's support can separate paths further.
+    The paper's set S(P) asks for the likelihood alone. If a query's task depends on at most one
+    step, that is a product set, so it is one path or has K = 1. Only the prior's support can then
+    separate paths further.
 
     Args:
         prior: A prior over paths.

@@ -60,6 +60,7 @@ def compositional_shift(
     )
     gaps = np.abs(first - second)
     log_bound = (math.log(mismatch) if mismatch else -math.inf) - log_evidence
+    # Lemma 31 lets only the priors differ, so otherwise it promises nothing.
     if not eqx.tree_equal(*(scorer_of(world).roles for world in worlds), rtol=1e-12):
         log_bound = math.inf
     return CompositionalShift(
@@ -113,6 +114,8 @@ def prior_mismatch(
         try:
             supports.append(part.choose_solver().support(allowed))
         except TooManyPaths:
+            # Off the list, the differences of two such parts could have either sign, and their
+            # total would not give the sum of absolute values.
             if unlisted:
                 raise
             unlisted.append((weight, part))
@@ -134,6 +137,7 @@ def _difference(first: AbstractPrior, second: AbstractPrior) -> list[tuple[float
 
     def add(weight: float, prior: AbstractPrior) -> None:
         if isinstance(prior, Mixture):
+            # 1 - leak would round a tiny leak away, so its two terms stay apart until `fsum`.
             leaked = weight * math.exp(prior.log_shares[1])
             for share, part in [
                 (weight, prior.listed),

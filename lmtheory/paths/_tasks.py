@@ -98,10 +98,13 @@ class PathTasks(AbstractBuiltInTasks):
         roles, role = lawful(self.roles), self._role(state)
         pairs = zip(roles.families, state.reading.states, strict=True)
         laws = roles.pick([family.next_log_probs(inner) for family, inner in pairs], role)
+        # A query with no law of its own is written by the task of `query_step`. For a delimiter,
+        # any step will do, as its law is replaced below.
         own = laws[self.paths[:, jnp.where(role < 0, max(roles.query_step, 0), role)]]
         log_prior: Any = roles.log_query_probs
         if log_prior is not None:  # The query's own task is inferred from it so far.
             log_joint = log_prior + state.reading.log_query[None]
+            # A path that the query has ruled out still needs a law, so it falls back on the prior.
             ruled_out = jnp.isneginf(logsumexp(log_joint))[:, None]
             mixed = log_matmul(
                 log_normalize(jnp.where(ruled_out, log_prior, log_joint)), laws[None]
@@ -146,6 +149,8 @@ class _BySteps(Solver):
 
         labels = jnp.broadcast_to(tasks.labels(tokens.shape[1]), tokens.shape)
         tables, queries = _scoring.read_sums(tasks.roles, tokens, labels)
+        # The sums and their rounding errors are gathered apart, so that paths keep the digits in
+        # which they differ.
         sums = add_up(by_path, tables.total, tokens.shape[1]).add(by_path(tables.error))
         sums = sums if queries is None else sums.plus(queries)
         return Solution(sums.only_if(~tasks.misplaces_delimiter(tokens)[:, None]))
@@ -173,6 +178,7 @@ class HiddenPathTasks(AbstractBuiltInTasks):
         levels, log_prefixes = [], log_joint.T.reshape(full.num_tasks, *[size] * length)
         for _ in range(length):  # Sum out the last token, to find the law of each given the others.
             log_shorter = logsumexp(log_prefixes)
+            # Any law will do after an impossible prefix, and it gets the uniform one.
             unseen = jnp.isneginf(log_shorter)[..., None]
             levels.insert(0, Logs(log_normalize(jnp.where(unseen, 0.0, log_prefixes))))
             log_prefixes = log_shorter

@@ -97,6 +97,7 @@ def _read_documents(tasks: PathTasks, tokens: Array) -> Float[Array, "batch step
     impossible = spoilt[:, -1] | tasks.misplaces_delimiter(clean)
     labels = jnp.broadcast_to(without_queries(tasks.labels(tokens.shape[1])), tokens.shape)
     tables = _scoring.read_sums(tasks.roles, clean, labels)[0].value
+    # No task scores a delimiter, so a missing one would leave no trace in the table.
     return jnp.where(impossible[:, None, None], -jnp.inf, tables)
 
 
@@ -106,20 +107,26 @@ class World(Module):
     """Atomic tasks and a prior over their paths: Equation 6 of Jiao et al. (2026).
 
     All demonstrations of a prompt, and the response, follow one path. Each query has a task of its
-    own. Delimiters come only between demonstrations, and have probability 1 there.
+    own. Delimiters come only between demonstrations, and have probability 1 there, whatever the
+    `rate` or the `kinds` of a `Delimited` family. A world stays a law when an optimiser moves its
+    arrays.
 
     Methods take `step_lengths`, one number or one for each step: the number of tokens in a hidden
     step and in a step of the response. If the language has an `eos`, a response may end with it at
-    any token, and is then filled up with it.
+    any token, and is then filled up with it. So a long last step gives answers of any length up to
+    that. No demonstration can hold `eos`, and a hidden step is summed over the ways that do not
+    write it.
 
     Args:
         language: The atomic tasks, with their names and a delimiter.
-        prior: The law of the path.
+        prior: The law of the path. If its tables have labels, as a DataFrame does, they are matched
+            to the language's `task_names`.
         query_step: Tie each query's task to the task of this step. By default it is independent.
             With "all" it depends on the whole path, and the prior's paths are then listed.
         query_probs: The law of a query's task. If independent, `[task]`, by default the language's
             prior. If tied, `[the step's task, task]`, by default the identity. With "all", a table
-            with one axis for each step before the task's, or a JAX function of the path.
+            with one axis for each step before the task's, or a JAX function of the path. Only the
+            table can be saved.
         step_tasks: A family for each step, in place of the language's own (Assumption 27).
     """
 
@@ -192,6 +199,8 @@ class World(Module):
 
         Hidden steps, and queries that depend on the whole path, tie the steps together. Each path
         is then scored in turn, which takes one prompt at a time and a prior of at most 2^20 paths.
+        If the tasks reset at the delimiter, each demonstration's hidden tokens are summed out
+        alone. If not, those of the whole prompt are summed out jointly.
 
         Args:
             prompt: A `Prompt` whose demonstrations have steps.
@@ -205,6 +214,7 @@ class World(Module):
         scorer, hides = scorer_of(self), isinstance(prompt, Prompt) and _layout.hides_steps(prompt)
         if isinstance(prompt, Prompt) and (hides or scorer.roles.by_path):
             listed = self._reweighted(scorer.pieces(prompt, step_lengths))
+            # The list's weights hold the likelihood already, so the step table adds nothing.
             result = infer(listed, np.zeros((self.prior.steps, self.language.num_tasks)))
         else:
             table = scorer.step_tables(prompt, with_queries=True)
@@ -258,6 +268,8 @@ class World(Module):
             told = self._told(path)
             return told.all_response_log_probs(prompt, step_lengths=step_lengths, throw=throw)
         scorer, lengths = scorer_of(self), _layout.step_lengths(step_lengths, self.prior.steps)
+        # The earlier pieces are independent of the response given the path, so they are summed
+        # once, into the prior, and not for each response.
         *earlier, last = scorer.pieces(prompt, lengths)
         whole = scorer.with_response(last, prompt, lengths)
         if len(last.holes) or scorer.roles.by_path:  # No step table holds all that a path scores.
@@ -345,6 +357,7 @@ class World(Module):
         if self.language.eos is not None:
             families = tuple(Ending(family, self.language.eos) for family in families)  # pyright: ignore[reportCallIssue]
         log_probs = self._log_query_probs
+        # Tied to a step, None stays None, which `Roles` reads as that step's own task.
         if log_probs is None and self._query_step is None:
             log_probs = as_laws(self.language.log_prior)[None]
         return Roles(families, log_probs, self._query_step or 0, self.prior.steps)
@@ -361,6 +374,8 @@ class World(Module):
         if roles.by_path:
             if step == LISTED_PATHS or len(log_probs) != _count_paths(*sizes[::2]):
                 raise ValueError("The queries need one law for every path.")
+        # A file holds the derived roles. Undoing the default lets the queries follow the language's
+        # prior again.
         elif log_probs is not None and np.array_equal(log_probs, language.log_prior[None]):
             log_probs, step = None, None
         elif log_probs is not None and len(log_probs) < language.num_tasks:
@@ -418,6 +433,8 @@ def _law_by_path(given: Any, size: int, steps: int) -> Any:
         ).shape
         if shape != (size,):
             raise ValueError(f"query_probs must return [task={size}], but returns shape {shape}.")
+        # A bare function would be a leaf that `jit` refuses. A `Partial` keeps it in the tree's
+        # structure.
         return given if isinstance(given, eqx.Module) else jax.tree_util.Partial(given)
     table = entries(given, "query_probs")
     if table.shape != (size,) * (steps + 1):
