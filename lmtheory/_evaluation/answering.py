@@ -71,6 +71,8 @@ class Answering:
 
         language = self.language
         listed = language.vocab_size ** (self._steps + 1) if self._listed else 0
+        # A part is bounded both by the tokens that its calls read and by the reader's state for
+        # each prompt.
         work = longest + self.samples * self._steps // 8 + listed // 8 + 1
         held = size_of(jax.eval_shape(core_of(language).parts.initial_state)) + language.num_tasks
         most = min(_TOKENS_PER_CALL // work, language.execution.room // (4 * held))
@@ -177,6 +179,8 @@ class Answering:
         log_joint = np.asarray(log_joint, np.float64)
         if not self._cuts.any():
             return log_joint
+        # A listed law is conditioned on the whole chain being uncut. A sampled chain can only ban
+        # the delimiter token by token.
         cut = self._cuts[np.indices(log_joint.shape[1:])].any(axis=0)
         log_joint, axes = np.where(cut, -np.inf, log_joint), tuple(range(1, log_joint.ndim))
         with np.errstate(invalid="ignore"):  # NaN is reported by the caller.
@@ -188,9 +192,9 @@ class Answering:
         if point.responses is not None:
             return None
         log_joint, shape = point.log_task[rows], (self.language.vocab_size,) * (self._steps + 1)
-        if self._steps and self._tasks is None:
-            return np.zeros((len(rows), *shape), bool)
-        if self._steps and self._tasks is not None:
+        if self._steps:
+            if self._tasks is None:  # Nothing says which steps are right, so `_at` reports NaN.
+                return np.zeros((len(rows), *shape), bool)
             family, run = lawful(self.language.tasks), self.language.execution
             queries, tasks = point.queries[rows], self._tasks[rows]
             log_joint = response_laws_alone(family, queries, tasks, self._steps, run)
@@ -207,6 +211,7 @@ class Answering:
             self._steps + 1,
             copies,
             self.language.eos,
+            # The part's first row keeps the draws the same however the prompts are cut.
             int(rows[0]),
         )
         right = self._right_tokens(point, rows, written[:, 0])
@@ -220,6 +225,7 @@ class Answering:
         texts = np.hstack([point.queries[rows], chain[:, :-1]])
         laws = self.language.next_log_probs(texts, task=self._tasks[rows], throw=False)
         laws = np.asarray(laws)[:, point.queries.shape[1] :]
+        # After a token that the task rules out, its laws are NaN, and no later token is right.
         best = chains.most_likely_tokens(np.where(self._cuts | np.isnan(laws), -np.inf, laws))
         return np.take_along_axis(best, chain[..., None], axis=-1)[..., 0] & (chain >= 0)
 

@@ -26,6 +26,7 @@ class ChainScores(NamedTuple):
 def most_likely_tokens(log_probs: Float[np.ndarray, "*batch vocab"], terms: int = 1) -> np.ndarray:
     """Which tokens tie for the best, where each number is a sum of so many rounded `terms`."""
     magnitude = terms * (1 + np.abs(log_probs.max(axis=-1))) - 1
+    # The numbers are float64 by now, but were rounded in JAX's precision.
     return tied_for_best(log_probs, magnitude, float_dtype()) & (log_probs > -np.inf)
 
 
@@ -88,6 +89,7 @@ def sampled_scores(
         accuracy = hits.any(axis=1) * 1.0
     elif answer_by in ("sum", "vote"):
         tallies = np.zeros((len(rows), max(written.max(), answers.max()) + 1), int)
+        # A chain that ended early has PAD for an answer, and casts no vote.
         np.add.at(tallies, (rows[:, None], written), written >= 0)
         own, tallies[rows, answers] = tallies[rows, answers], 0
         rival, level = tallies.max(axis=1), (tallies == own[:, None]).sum(axis=1)

@@ -8,7 +8,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from .._arguments.limits import check_size, counts, require
-from .._arguments.tables import is_traced
 from .._execution.options import Execution
 from .._language.language import Language
 from .._predictors.pairs import Pairs, pair_summaries
@@ -26,6 +25,7 @@ from .._statistics.intervals import check_confidence, with_intervals
 from .._text.columns import Columns
 from .._text.tokens import lengths, locate, longest
 from .._text.vocabulary import Text
+from .strategies import on_host
 
 _MOST_PAIRS = 2**24
 
@@ -74,15 +74,13 @@ def coherence(
     if language is not None:
         require(language, Language, "language")
     known = predictor if language is None and isinstance(predictor, Language) else language
-    ids = ids_for(known or predictor, tokens)
-    if is_traced((ids, predictor, language)):
-        raise TypeError("coherence returns a table on the host. Call it outside jit.")
-    if 0 in ids.shape[:-1]:
-        raise ValueError("There are no texts to average over.")
-    texts = np.asarray(ids).reshape(math.prod(ids.shape[:-1]), ids.shape[-1])[:, : longest(ids)]
+    refusal = "coherence returns a table on the host. Call it outside jit."
+    ids = on_host(ids_for(known or predictor, tokens), (predictor, language), refusal)
+    texts = ids.reshape(math.prod(ids.shape[:-1]), ids.shape[-1])[:, : longest(ids)]
     if known is not None:
         check_comparable(known, predictor, texts)
-    size, (eos, run) = vocab_size_of(predictor, texts), _settings(known)
+    eos, run = (None, Execution()) if known is None else (known.eos, known.execution)
+    size = vocab_size_of(predictor, texts)
     check_size((size, size), "The law of two tokens", "Use a smaller vocabulary.", _MOST_PAIRS)
 
     readers = {"": predictor} | ({} if language is None else {"reader_": language})
@@ -103,10 +101,6 @@ def coherence(
     if outside is not None:
         table["outside"] = outside.T[places].mean(axis=1, dtype=np.float64, where=counted)
     return table
-
-
-def _settings(language: Language | None) -> tuple[int | None, Execution]:
-    return (None, Execution()) if language is None else (language.eos, language.execution)
 
 
 def _last_place(predictor: Predictor) -> int:
@@ -141,6 +135,7 @@ def _gaps(
     if eos is not None:  # Whatever a model writes after the end, the text stays ended.
         first = 1 - np.delete(pairs, eos, axis=1).sum(axis=(1, 2))
         pairs[:, eos] = first.clip(0)[:, None] * (np.arange(pairs.shape[1]) == eos)
+    # Row i of the difference sums to p(first = i) - p(second = i), so it gives both distances.
     flow = pairs - pairs.mT
     return np.stack([np.abs(flow.sum(axis=2)).sum(axis=1), np.abs(flow).sum(axis=(1, 2))], 1) / 2
 

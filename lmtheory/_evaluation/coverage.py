@@ -81,6 +81,7 @@ def coverage(
         if np.isnan(log_q).any():
             raise ValueError(f"The law of {type(predictor).__name__} holds NaN after some prompt.")
         possible = log_p > -np.inf
+        # Or -inf minus -inf would be NaN where both rule a response out.
         log_p = np.where(possible, log_p, 0)
         # A ratio of exactly N counts, though each term of the two sums has been rounded.
         slack = 8 * np.finfo(float_dtype()).eps * (length + np.abs(log_p))
@@ -106,6 +107,8 @@ def coverage(
         each = texts.repeat(copies, axis=0)
         logs = (response_log_probs(x, language, each, drawn) for x in (language, predictor))
         hits = rare(*(x.reshape(len(texts), copies) for x in logs))
+        # Draws after one prompt depend on each other through that prompt, so with several prompts
+        # each counts as one sample.
         values = hits[0] if len(texts) == 1 else hits.mean(axis=1)
     shares = np.minimum(values.T, 1.0)
     return {"ratio": np.array(ratios)} | with_intervals("uncovered", shares, confidence, hits=True)

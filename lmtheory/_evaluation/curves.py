@@ -36,7 +36,7 @@ def few_shot_curves(
 
     If the queries lack steps, the predictor has to write them. Where there are at most 4,096 ways
     to do so, they are listed, and each prompt's score is an exact expectation. Longer chains are
-    sampled.
+    sampled, and a delimiter that falls by chance is then ruled out at each step of them.
 
     Args:
         language: The language whose Bayes reader is the reference.
@@ -95,6 +95,7 @@ def few_shot_curves(
             within=(0, 1) if name in _SHARES else within,
             hits=name in ("accuracy", "right_chain"),
         )
+    # A vote that is too close to call counts as wrong for the low end, and as right for the high.
     for name, score in ("accuracy_low", 0), ("accuracy_high", 1):
         either_way = np.where(undecided, score, values["accuracy"])
         table[name] = with_intervals("accuracy", either_way, confidence, hits=True)[name]

@@ -170,6 +170,16 @@ def sample_prompts(
     Where the delimiter resets the tasks, as `Delimited` does without `carry`, each example starts
     afresh. Elsewhere a demonstration can teach more than the task, so each prompt is one document.
 
+    If examples start afresh and have more than 4,096 chains of steps, the law of the answer is
+    found as follows.
+
+    - It is exact for a task with few states, such as a parity or a Markov chain on up to 11 tokens,
+      because chains that meet are merged. Otherwise it is estimated from 128 chains.
+    - The task's own greedy chain gives the right answer if that answer is within rounding of the
+      best, or within 0.1 in an estimate. So after many noisy steps, the answer without noise stays
+      right.
+    - A delimiter that falls by chance is ruled out at each step, and not for the chain as a whole.
+
     Args:
         language: A language with a delimiter, or one such as `recall` whose examples need none.
         key: A JAX random key.
@@ -206,6 +216,8 @@ def sample_prompts(
         )
     if afresh is not None:
         require(afresh, bool, "afresh")
+    # Such a language's one task is a mixture, so examples drawn afresh from it would not share a
+    # hidden task. Each prompt gets a draw of its own as its writer.
     if afresh is not False and tasks_behind(family, key, 1) is not None:
         key, ids, _ = _start(language, key, num, demonstrations, length, tasks)
         task_key, text_key = random.split(key)
@@ -251,6 +263,7 @@ def _afresh(
     if can_list(family, steps) and not with_chains:
         laws = answer_laws_alone(family, queries, ids, steps, run)
     else:
+        # Where the law cannot settle the best answer, the task's greedy chain does.
         laws, chains, decides = long_answers(family, key, queries, ids, steps, run)
         answers = jnp.where(decides, chains[:, -1], best_answers(laws))
         right = _Right(answers, chains if with_chains else None)
@@ -283,6 +296,7 @@ def _source_of(language: Language) -> Any:
     if (names := language._task_names) or is_traced(language):  # noqa: SLF001  As in `_start`.
         return names
     tables = trees.named(language.tasks).values()
+    # It goes in a static field, so it must be hashable and small.
     return tuple(zlib.crc32(np.ascontiguousarray(x).data) for x in tables)
 
 

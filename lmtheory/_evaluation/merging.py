@@ -41,6 +41,8 @@ def merged_law(
         states = in_dtypes_of(before, jax.vmap(advance)(before, tokens))
         first, second = jax.vmap(_digest, axis_size=WIDTH)(states).T
         same = (first[:, None] == first[None]) & (second[:, None] == second[None])
+        # Shapes are fixed, so a merge moves weight to the first equal state, and leaves 0 in the
+        # others.
         leaders = jnp.min(jnp.where(same, jnp.arange(WIDTH, dtype=jnp.int32)[None], WIDTH), axis=1)
         return (states, jnp.zeros_like(weights).at[leaders].add(weights)), fits
 
@@ -58,6 +60,7 @@ def _thinned(
     """All the possible pairs with their weights, or if they are too many, a systematic sample."""
     slots, possible = jnp.arange(WIDTH, dtype=weights.dtype), (weights > 0).astype(weights.dtype)
     fits = possible.sum() <= WIDTH
+    # One search serves both cases. If the pairs fit, each has a width of 1 and is hit exactly once.
     edges = jnp.cumsum(jnp.where(fits, possible, weights * WIDTH))
     places = slots + jnp.where(fits, 0.5, offset)
     chosen = jnp.minimum(jnp.searchsorted(edges, places, side="right"), len(weights) - 1)
@@ -69,6 +72,7 @@ def _digest(state: State) -> UInt32[Array, " 2"]:
     """64 bits that tell states apart, as comparing each with each would take too long."""
     words = [jnp.zeros(1, jnp.uint32)]
     for leaf in map(jnp.asarray, jax.tree.leaves(state)):
+        # A bitcast to 32 bits needs at least as many. float32 holds the narrower types exactly.
         if leaf.dtype.itemsize < 4:
             leaf = leaf.astype(jnp.float32)
         words.append(lax.bitcast_convert_type(leaf, jnp.uint32).ravel())

@@ -15,7 +15,7 @@ from .._statistics import simplex
 from .._statistics.intervals import with_intervals
 from .._text.columns import Columns, combine
 from .._text.labelled import require_same_tokens
-from .._text.tokens import as_batch, as_tokens
+from .._text.tokens import Tokens, as_batch, as_tokens
 from .._text.vocabulary import Text
 
 
@@ -148,6 +148,8 @@ def nearest_mixture(
             f"Every strategy rules out a {outcome} that the model allows, so each mixture is "
             f"infinitely far from it. Add one that allows all {outcome}s, such as {example}."
         )
+    # Each cell is scaled by its best strategy, so no mixture underflows. `starts` cuts the cells
+    # into texts, which are the independent samples.
     q, starts = np.exp(each - top), np.unique(np.nonzero(cells)[0], return_index=True)[1]
     p, log_ratio = np.exp(log_p[cells]) / cells.any(axis=2).sum(), log_p[cells] - top
 
@@ -157,6 +159,8 @@ def nearest_mixture(
 
     def local(weights: np.ndarray) -> simplex.Local:
         ratios = q / (weights @ q)
+        # The 1 is the same for every strategy, so it changes nothing on the simplex. It keeps the
+        # slopes near 0 at the optimum.
         slopes = np.add.reduceat(p * (1 - ratios), starts, axis=1).T
         parts = np.split(ratios * np.sqrt(p), starts[1:], axis=1)
         return simplex.Local(slopes, np.array([part @ part.T for part in parts]))
@@ -174,8 +178,14 @@ def named(predictors: Any) -> list[Any]:
 def _texts(first: Any, others: list[Any], tokens: Text) -> tuple[np.ndarray, Language | None]:
     language = next((x for x in (first, *others) if isinstance(x, Language)), None)
     ids = as_tokens(as_batch(tokens), 2**31 - 1) if language is None else language.encode(tokens)
-    if is_traced((ids, first, others)):
-        raise TypeError("This returns numbers on the host. Call it outside jit, or use lt.kl.")
+    refusal = "This returns numbers on the host. Call it outside jit, or use lt.kl."
+    return on_host(ids, (first, others), refusal), language
+
+
+def on_host(ids: Tokens, predictors: Any, refusal: str) -> np.ndarray:
+    """Texts to average over with NumPy, which can read nothing that is traced."""
+    if is_traced((ids, predictors)):
+        raise TypeError(refusal)
     if 0 in ids.shape[:-1]:
         raise ValueError("There are no texts to average over.")
-    return np.asarray(ids), language
+    return np.asarray(ids)

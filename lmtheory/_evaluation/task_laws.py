@@ -25,6 +25,7 @@ _ESTIMATE_ERROR = 0.1
 
 def can_list(tokens: Any, steps: int) -> bool:
     """Whether the ways to write so many steps are few, for a family or a language."""
+    # With two tokens or more, that many steps are already too many, and no huge power is made.
     return tokens.vocab_size ** min(steps, MOST_CHAINS.bit_length()) <= MOST_CHAINS
 
 
@@ -121,6 +122,7 @@ def _response_law(
     log_probs, size = within_example(family, state, task), family.vocab_size
     if not steps:
         return log_probs[None]
+    # `lax.map` traces its body once, so the program grows with the steps and not with the chains.
     later = lax.map(
         lambda token: _response_law(family, family.advance(state, token), task, steps - 1),
         np.arange(size, dtype=np.int32),
@@ -141,6 +143,7 @@ def _after_queries(
     queries, tasks = jnp.asarray(queries), jnp.asarray(tasks)
 
     def one(row: Array) -> Any:
+        # Otherwise each prompt would advance the states of all the tasks.
         own, task = narrowed(family, tasks[row])
 
         def read(state: State, token: Array) -> tuple[State, None]:

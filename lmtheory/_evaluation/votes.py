@@ -27,6 +27,7 @@ def majority(
 
     own = probs[np.arange(len(probs)), answers]
     rivals = np.where(np.arange(probs.shape[1]) == answers[:, None], 0, probs)
+    # The rivals' order does not matter, so columns that are 0 in every row can be dropped.
     rivals = -np.sort(-rivals, axis=1)[:, : (rivals > 0).sum(axis=1).max()]
     silent = np.maximum(1 - probs.sum(axis=1), 0)
     # Totals that differ by `size` are confused, and they are too rare to show in float64.
@@ -44,13 +45,16 @@ def majority(
             chance = stats.poisson.pmf(wins, votes * own[rows])
             live, reading = chance > 1e-18, halves / roots ** (votes - wins)
             ties = min(rivals.shape[1], votes // wins - 1)
+            # The integrand is a polynomial in u of degree `ties`, so this quadrature is exact.
             nodes, shares = np.polynomial.legendre.leggauss(ties // 2 + 1)
             for u, share in zip((nodes + 1) / 2, shares / 2, strict=True):
                 others = (below[live] + u * level[live]).prod(axis=1) * rest[live]
                 total[live] += share * chance[live] * (others @ reading).real
             below += level
+        # This conditions the Poisson counts on their total.
         return total / stats.poisson.pmf(votes, votes)
 
     most = WORKING_ELEMENTS // (64 * len(roots) * max(rivals.shape[1], 1))
+    # More than half of the votes win, whatever the rivals get.
     outright = stats.binom.sf(votes // 2, votes, own.clip(0, 1))
     return (outright + in_parts(contested, len(probs), most)).clip(0, 1)

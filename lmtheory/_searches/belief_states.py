@@ -61,6 +61,7 @@ def bayes_loss(language: Language, length: int) -> Float[np.ndarray, " length"]:
     for t, (nodes, probs) in zip(range(length), graph.levels(), strict=False):
         laws = graph.laws.rows[nodes]
         logs = np.log(laws, where=laws > 0, out=np.zeros_like(laws))
+        # A text that has ended has a law of zeros, so the divisor is the mass that goes on.
         losses[t] = -probs @ (laws * logs).sum(axis=1) / ((probs @ laws).sum() or 1)
     return losses
 
@@ -89,6 +90,7 @@ def belief_tree(language: Language, length: int) -> BeliefTree:
     levels = [level for _, level in zip(range(length + 1), graph.levels(), strict=False)]
     in_logs, nodes = has_log_beliefs(graph.tasks), np.arange(len(graph.search))
     found = graph.search.visit(_log_beliefs if in_logs else _beliefs, nodes, graph.widths)
+    # States that differ in something else, such as a position, can hold the same beliefs.
     ids: dict[bytes, int] = {}
     merged = np.array([ids.setdefault(key, len(ids)) for key in cells([found], cells_to_a_unit(0))])
     check_size((length + 1, len(ids)), "The probabilities", "Lower the length.")
@@ -158,6 +160,7 @@ class _Graph:
         for read in range(depth + 1):
             if not len(new := np.arange(len(self.laws.rows), len(self.search))):
                 break
+            # The last level needs no children, which would be the largest level of all.
             if read == depth:
                 log_laws = self.search.visit(_log_law, new, self.widths)
                 self.laws.extend(np.exp(log_laws.astype(np.float64)))
@@ -222,6 +225,7 @@ def _expand(model: _Model, node: _Node) -> tuple[Array, Any, Bool[Array, " vocab
 
     def child(token: Array) -> _Node:
         after = Progress(node[0], RunningSum.of(node[1])).after(tasks, token)
+        # The posterior is normalised, so that texts of unlike probability can reach one node.
         return after.state, after.log_posterior, token == (-1 if eos is None else eos)
 
     log_law, tokens = _log_law(model, node), jnp.arange(tasks.vocab_size, dtype=jnp.int32)

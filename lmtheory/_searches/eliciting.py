@@ -118,6 +118,7 @@ def elicit(
     judge = _Judge(predictor, language, int(task_of_each(language, task, empty)[0]), response)
     if limit is None:
         limit = _LIMIT if mass_outside(empty, predictor) is None else _PRETRAINED_LIMIT
+        # A longer response multiplies the texts that are read for each prompt.
         limit //= language.vocab_size ** (response - 1)
 
     limit, prompts = count(limit, "limit"), None
@@ -228,6 +229,8 @@ def _one_for_each_state(judge: _Judge, length: int, limit: int) -> Prompts | Non
             log_laws, children = map(np.concatenate, zip(*parts, strict=True))
             owners, tokens = np.nonzero((children >= 0) & _goes_on(judge.language))
             log_probs = log_probs[owners] + log_laws[owners, tokens]
+            # Of the prompts that reach one state, the likeliest stays. Rounding and the stable sort
+            # send a tie to the first.
             order = np.argsort(-log_probs.round(6), kind="stable")
             first = np.sort(order[np.unique(children[owners, tokens][order], return_index=True)[1]])
             if (work := work - len(first)) < 0:
@@ -235,6 +238,7 @@ def _one_for_each_state(judge: _Judge, length: int, limit: int) -> Prompts | Non
             if not len(first):
                 return np.zeros((0, length), np.int32)
             steps.append((owners[first], tokens[first]))
+            # Only the newest level is expanded again, so the earlier states need no memory.
             nodes, log_probs = search.keep(children[steps[-1]]), log_probs[first]
     prompts, rows = np.zeros((len(nodes), length), np.int32), np.arange(len(nodes))
     for place, (owners, tokens) in reversed(list(enumerate(steps))):

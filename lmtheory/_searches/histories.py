@@ -91,6 +91,7 @@ def exact_error(reference: Predictor, predictor: Predictor, length: int) -> Exac
     return ExactError(
         float(gaps.max()),
         float(np.average(tv, weights=weights)),
+        # A weight may have underflowed, and 0 times inf would be NaN.
         float(np.inf if np.isposinf(kl).any() else np.average(kl, weights=weights)),
         float(tv.max()),
         float(kl.max()),
@@ -107,6 +108,7 @@ def possible_histories(predictor: Predictor, length: int, limit: int = MAX_HISTO
     levels, total = [], 1
     while len(tokens):
         shown = tokens.shape[1]
+        # Padded to a bucket, several lengths share one compiled program.
         log_probs = last_rows(predictor, np.asarray(pad_to(tokens, min(bucket(shown), length))))
         alive = _has_law(log_probs, tokens, type(predictor).__name__)
         levels.append((pad_to(tokens, length)[alive], log_weights[alive], log_probs[alive]))

@@ -50,6 +50,7 @@ def supremum(expand: Expand, model: Any, start: Any, length: int, *, sample: boo
         if len(rest := frontier[done:]):  # Their values count, though no child of theirs is kept.
             largest = max(largest, float(search.values(rest, widths).max()))
         values.append(largest)
+        # A state that was seen at a lesser depth has nothing new to give, so only new ones go on.
         if not len(frontier := np.arange(known, len(search))):
             break
     return Supremum(values, exact_length)

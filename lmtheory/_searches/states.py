@@ -85,6 +85,8 @@ class Search:
         states, known = records.view(f"V{self._record.itemsize}").tolist(), len(self)
         keys = states if self._scale is None else cells(leaves, self._scale)
         found = np.array([self._ids.setdefault(key, len(self._ids)) for key in keys], int)
+        # New ids rise in the order of discovery, so sorted by id, each state lands at its own
+        # index.
         distinct, first = np.unique(found, return_index=True)
         self._states += [states[i] for i in first[distinct >= known].tolist()]
         return found

@@ -67,6 +67,8 @@ def teach(
         joints = log_joints(np.array(subsets, np.intp).reshape(len(subsets), -1))
         off = log_mass_off(joints, task)
         ranks = np.where(np.isnan(off), -np.inf, -off)  # A prompt that no task gives comes last.
+        # The ranks are differences of the joints, so they carry the rounding of the largest of
+        # those.
         first = int(first_maximum(ranks, joints.min(where=np.isfinite(joints), initial=0)))
         return _Choice(subsets[first], float(off[first]))
 
@@ -92,12 +94,16 @@ def teach(
     for more in range(1, most + 1):
         if size is None and choices[-1].log_mass <= log_target:
             break
+        # Sizes are listed in full while the budget lasts, and greedy steps go on from the last
+        # best.
         limit -= number_of(more)
         if size is None and limit >= 0:
             choices.append(all_of(listed := more))
         else:
             choices.append(one_more(choices[-1].indices))
     chosen, last = choices[-1], len(choices) - 1
+    # More demonstrations can do harm, so the last choice need not be the best. `not <=` also holds
+    # for NaN.
     if size is None and not chosen.log_mass <= log_target:
         chosen = min(choices, key=lambda x: math.inf if math.isnan(x.log_mass) else x.log_mass)
     every = f"every choice of up to {listed} in the pool's order"
@@ -122,4 +128,5 @@ def log_mass_off(log_joint: Float[np.ndarray, "*batch task"], task: int) -> np.n
     """log q(another task | evidence), which is NaN where the evidence is impossible."""
     rivals = np.logaddexp.reduce(np.delete(log_joint, task, axis=-1), axis=-1, initial=-np.inf)
     with np.errstate(invalid="ignore"):
+        # From the odds, since 1 - q(task) would round a small mass to 0.
         return -np.logaddexp(0.0, log_joint[..., task] - rivals)

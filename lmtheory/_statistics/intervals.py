@@ -48,6 +48,7 @@ def with_intervals(
                 least = counted.min(axis=1, where=mask, initial=np.inf)
                 ends = ends.clip(least, counted.max(axis=1, where=mask, initial=-np.inf))
             else:
+                # Values with any greater share would, at this level, have been drawn at least once.
                 ends = _inside(ends, mean, within, 1 - ((1 - confidence) / 2) ** (1 / num))
             # An infinite mean is certain. Rounding may put a finite one past equal values.
             ends = np.where(np.isfinite(mean), ends, mean)
@@ -115,5 +116,6 @@ def _clopper_pearson(
     from scipy import stats
 
     tail, misses = (1 - confidence) / 2, num - hits
+    # With no hits, or no misses, that beta law does not exist, and the end is 0 or 1.
     low = np.where(hits > 0, stats.beta.ppf(tail, hits, misses + 1), 0.0)
     return np.array([low, np.where(misses > 0, stats.beta.isf(tail, hits + 1, misses), 1.0)])

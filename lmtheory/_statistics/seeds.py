@@ -97,6 +97,7 @@ def _runs(tables: Any, run: str) -> list[Columns]:
 def _inferred_keys(each: list[Columns]) -> tuple[list[str], list[list[_Key]]]:
     """The columns that are surely settings, and what names each row of each run."""
     floats = [x for x in each[0] if any(table[x].dtype.kind == "f" for table in each)]
+    # A float may be a setting or a measurement, so floats are tried only if the rest fall short.
     settings = [name for name in each[0] if name not in floats]
     keys = [_keys(table, settings) for table in each]
     if not _are_unique(keys):

@@ -39,6 +39,7 @@ def fit(
     alike = _alike(names, near.curvatures.sum(axis=0) / unit)
     for _ in range(_MOST_STEPS):
         step = Quadratic(weights, near).pushed() - weights
+        # Both ends of the step are on the simplex, so every part of it is too.
         trials = (weights + step / 2**halvings for halvings in range(40))
         better = next(((x, found) for x in trials if (found := loss(x)) < value), None)
         if better is None or np.abs(step).max() < 1e-10:
@@ -84,6 +85,8 @@ class Quadratic:
         weights, sums, slope = self._weights, self._sums, self._slope + push
         totals = sums @ weights
         slope = slope - ((sums > 0) @ (slope * weights) / totals) @ sums
+        # With the matrix as R'R, the quadratic is |R w - target|^2 / 2 up to a constant, which
+        # non-negative least squares solves exactly.
         target = self._root @ weights - linalg.solve_triangular(
             self._root, slope / self._scale, trans=1
         )
@@ -133,6 +136,7 @@ def _alike(names: Sequence[str], curvature: np.ndarray) -> Bool[np.ndarray, " st
     """The strategies whose weights the data cannot settle, which a warning names."""
     from scipy import linalg
 
+    # Only moves that keep the sum count. Those that cost almost nothing name the strategies.
     moves = linalg.null_space(np.ones((1, len(names))))
     costs, directions = np.linalg.eigh(moves.T @ curvature @ moves)
     involved = np.abs(moves @ directions[:, costs < _ALIKE]).max(axis=1, initial=0) > 0.1
