@@ -60,6 +60,8 @@ def martingale(source: Source, n: int) -> Martingale:
         values[np.arange(len(possible)), own[possible]] += 1
         gaps, law = _distances(values, values), law[possible]
         step = max(step, gaps.max())
+        # A variance is half the mean squared gap between two draws, and at most a quarter of the
+        # squared range.
         variance = max(variance, min(law @ gaps**2 @ law / 2, gaps.max() ** 2 / 4))
     return Martingale(step, variance, _diameter(solution))
 
@@ -113,4 +115,5 @@ def _diameter(rows: np.ndarray) -> float:
 def _distances(first: np.ndarray, second: np.ndarray) -> Float[np.ndarray, "first second"]:
     from scipy.spatial.distance import cdist
 
+    # The rows differ by a vector that sums to 0, so half its L1 norm is its largest sum over a set.
     return cdist(first, second, "cityblock") / 2

@@ -85,12 +85,16 @@ def tokens_for(
     if method == "all windows":
         at = problem.all_windows()
         lengths = range(n + 1, 2**63 - 1)
+        # The accuracy only improves with the length, so the first length that is enough is
+        # bisected.
         first = bisect.bisect_left(lengths, True, key=lambda tokens: at(tokens) <= accuracy)
         tokens = lengths[first] if first < len(lengths) else math.inf
         return Guarantee(tokens, accuracy, None, 0.0, method)
     if method != "corrected":
         return problem.printed(accuracy)
     room = accuracy / RANGE
+    # A shorter gap leaves no room for the sampling error. Once xi is a thousandth of the room, a
+    # longer gap has next to nothing to gain.
     least, most = source.mixing_time(n, room), source.mixing_time(n, max(room / 1000, LEAST_XI))
     best = Guarantee(math.inf, accuracy, math.inf, room, method)
     for gap, xi in problem.curve(least, most):
@@ -219,6 +223,7 @@ class _Problem:
         if source.vocab_size != 2:
             raise ValueError(f"Theorem 4 is for 2 tokens, and this source has {source.vocab_size}.")
         if dimension is None and class_size is not None:
+            # It takes 2^d hypotheses to shatter d points.
             dimension = class_size.bit_length() - 1
         if dimension is None:
             raise ValueError("Theorem 4 needs dimension, or class_size to bound it.")
@@ -226,6 +231,7 @@ class _Problem:
 
     def spaced(self, blocks: int, xi: float) -> float:
         """The accuracy of so many windows, each within xi of stationary."""
+        # That holds given the whole past, so Azuma's inequality applies, and then a union bound.
         return RANGE * self.covers.deviation(lambda c: xi + np.sqrt(c / (2 * blocks)))
 
     def all_windows(self) -> Callable[[int], float]:
@@ -242,6 +248,7 @@ class _Problem:
         return accuracy
 
     def printed(self, accuracy: float) -> Guarantee:
+        # Theorem 4's own choice of xi.
         source, xi = self.source, accuracy * self.delta / 6
         if xi < LEAST_XI:
             raise ValueError(

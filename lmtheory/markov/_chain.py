@@ -28,6 +28,8 @@ class Analysis:
 
     @cached_property
     def classes(self) -> Classes:
+        # Then any context leads to any other in exactly m steps, so no search of the graph is
+        # needed.
         if self.table.all():
             zeros = np.zeros(len(self.table), np.int64)
             return Classes(zeros, zeros, np.ones(1, np.int64))
@@ -115,6 +117,7 @@ class Chain:
                 f"This chain has {len(periods):,} recurrent classes, each with its own stationary "
                 "law. Pass a start, or see chain.stationary_laws()."
             )
+        # Transient states have the label -1, and so fall in the bin that is dropped.
         shares = np.bincount(labels + 1, self._absorbed(law))[1:]
         return (shares[labels] / shares.sum() * self._laws).reshape(self._shape)
 
@@ -161,6 +164,7 @@ class Chain:
         mass, loop = law[transient].sum(), np.zeros((len(transient) + 1,) * 2)
         if mass == 0:
             return law
+        # State 0 stands for all the recurrent ones, and sends the chain back to its start.
         loop[0, 1:] = law[transient] / mass
         loop[1:, 0], loop[1:, 1:] = rows @ recurrent.astype(float), rows[:, transient].toarray()
         visits = gth(loop)

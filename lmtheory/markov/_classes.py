@@ -38,6 +38,7 @@ def find_classes(matrix: "csr_array") -> Classes:
     rows, columns = matrix.nonzero()
     _, components = csgraph.connected_components(matrix, connection="strong")
     leaves = components[rows] != components[columns]
+    # A strongly connected component is recurrent if no move leaves it.
     recurrent = ~np.isin(components, components[rows[leaves]])
     labels, first = _renumbered(components, recurrent)
     # The period is the gcd of how far each transition strays from a breadth-first layering.

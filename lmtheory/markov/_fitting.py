@@ -23,6 +23,7 @@ def commonest(pieces: Sequence[str], most: int | None) -> tuple[str, ...]:
     counts = Counter(pieces)
     if most is None or len(counts) <= most:
         return tuple(sorted(counts))
+    # The text may hold that token itself, which must not be listed twice.
     counts.pop(UNKNOWN, None)
     kept = sorted(counts, key=lambda piece: (-counts[piece], piece))[: most - 1]
     return (*sorted(kept), UNKNOWN)
@@ -37,6 +38,8 @@ def smoothed_counts(
         cells = cells[:-1] * vocab_size + tokens[k:] if k else cells
         counts = np.bincount(cells, minlength=vocab_size ** (k + 1)).astype(np.float64)
         counts = counts.reshape((vocab_size,) * (k + 1))
+        # The shorter table broadcasts over the oldest token. An unseen context takes it even with
+        # no smoothing.
         counts += np.where(counts.any(axis=-1, keepdims=True), smoothing, 1.0) * table
         table = np.divide(counts, counts.sum(axis=-1, keepdims=True), out=counts)
     return table
@@ -56,6 +59,8 @@ def cut(predictor: Predictor, order: int) -> Float[np.ndarray, "*context token"]
     missing = np.arange(len(table))
     for dropped in range(order):
         table[missing] = np.exp(last_rows(predictor, contexts[missing, dropped:], vocab_size))
+        # `~(> 0)` catches the NaN of an impossible context, as well as the zeros of one that has
+        # ended.
         missing = missing[~(table[missing].sum(axis=1) > 0)]
         if not len(missing):
             break

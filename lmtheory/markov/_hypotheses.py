@@ -39,6 +39,8 @@ def covers(
     log_windows = (n + 1) * math.log(vocab_size)
     # Where a float would overflow, no text is long enough.
     log_events = math.exp(log_windows) * math.log(2) if log_windows < 600 else math.inf
+    # Any class is covered by the 2^(V^(n+1)) sets of windows. A finite one has two tails for each
+    # member.
     if class_size is not None:
         log_events = min(log_events, math.log(2 * class_size))
     logs, rounding = np.array([log_events]), np.zeros(1)
@@ -58,6 +60,7 @@ def log_patterns(points: int, dimension: int, cells: int | np.ndarray) -> np.nda
     log_others = np.log(np.asarray(cells, float) - 1)
     if dimension > _MOST_TERMS:  # The sum is at most (e D (k - 1) / d)^d.
         return dimension * (1 + math.log(points) - math.log(dimension) + log_others)
+    # `points` may be past float64's range, but `math.log` takes any integer.
     steps = [math.log(points - i) - math.log(i + 1) for i in range(dimension)]
     return np.asarray(
         logsumexp(

@@ -35,6 +35,7 @@ def fit_class(windows: Windows, hypotheses: TableLike) -> Int[Table, " *batch"]:
     risks = empirical_risk(windows, hypotheses)
     if risks.ndim != as_windows(windows).ndim - 1:
         raise ValueError("hypotheses must be a stack of tables, [hypothesis, c1, ..., cn, token].")
+    # A risk is a sum of terms of about 1, whose rounding sets what ties, however small the sum.
     return first_maximum(-risks, 1.0).astype(int)
 
 

@@ -75,6 +75,7 @@ class Powers:
         size, vocab_size = self._analysis.table.shape
         if vocab_size < _MANY_TOKENS or size == 1:
             return self._analysis.matrix @ values
+        # The contexts (a, r) that share r all move to the contexts (r, v): one V x V block.
         blocks = self._analysis.table.reshape(vocab_size, -1, vocab_size).swapaxes(0, 1)
         result = np.empty((vocab_size, len(blocks), values.shape[1]))
         np.matmul(blocks, values.reshape(len(blocks), vocab_size, -1), out=result.swapaxes(0, 1))
@@ -144,6 +145,8 @@ class Mixing:
         together = max(_WORKING // (2 * len(self._table)), 1)
         for start in range(0, len(self._law), together):
             windows = np.arange(start, min(start + together, len(self._law)))
+            # Q keeps a constant column as it is, so pi W can be taken off first. Small distances
+            # then do not come from a difference of large numbers.
             yield next_windows(self._table, self._length, windows) - self._law[windows]
 
     def _descend(self, xi: float) -> int:

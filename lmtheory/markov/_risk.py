@@ -1,13 +1,7 @@
 """Population risk, empirical risk, and the largest gap between them.
 
-A hypothesis G is a table `[c1, ..., cn, token]`, and a class is a stack of them. The losses are:
-
-- "brier": |G - the next token as a unit vector|^2;
-- "shifted": |G|^2 - 2 G(next token), from Observation 2 of Snoeck (2025);
-- "distance": |F - G|^2, the paper's first form, where F is the source's own law.
-
-With two tokens, the paper's two forms take F and G to be the probability of token 1 alone, as the
-paper does. All three have the same minimisers.
+A hypothesis G is a table `[c1, ..., cn, token]`, and a class is a stack of them. `risk` defines the
+losses.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -41,13 +35,20 @@ def risk(
 ) -> Float[Table, " *class"]:
     """er(f, g): the exact expected loss under the stationary law.
 
+    The three losses of a hypothesis's law G have the same minimisers.
+
+    - "brier" is |G - the next token as a unit vector|^2.
+    - "distance" is |F - G|^2, where F is the source's own law. It is the paper's first form.
+    - "shifted" is |G|^2 - 2 G(next token), which needs only the text. It is from Observation 2 of
+      Snoeck (2025).
+
     Args:
         source: The target.
         hypotheses: A table `[c1, ..., cn, token]` or a stack of them. Or a model: a `Predictor`,
             or a function from n ids to logits.
         n: The context length, which is needed for a stack or a model.
         loss: "brier", "shifted" or "distance". With two tokens, the last two compare only the
-            probability of token 1, as the paper does.
+            probability of token 1, as the paper does. So "distance" is then half of |F - G|^2.
         start: As for `Source.stationary`.
 
     Returns:
@@ -134,6 +135,8 @@ def largest_deviation(
     choice(loss, "loss", "brier", "shifted")
     seen = frequencies(tokens, size)
     law = source.window_law(tokens.shape[-1], start).reshape((1,) * (seen.ndim - 2) + (-1, size))
+    # Both risks are linear in the law of the windows, so only the difference of the two laws
+    # matters.
     gaps = seen - law.astype(seen.dtype)
     xp = namespace(gaps, hypotheses)
     if hypotheses is not None:
@@ -207,6 +210,8 @@ def _distance(weights: Float[Table, "*batch context"], source: Source, tables: T
     """E |F - G|^2 = E |F - B|^2 + E |B - G|^2, where B is the mean of F given G's context."""
     xp, contexts = namespace(weights, tables), tables.shape[-2]
     truth = source.transitions.reshape(-1, source.vocab_size)
+    # A context that is longer than the source's has the law of its last m tokens, the lowest
+    # digits.
     truth = _scored(truth[np.arange(weights.shape[-1]) % len(truth)])
     batch, classes = weights.shape[:-1], tables.shape[:-2]
     weights = weights.reshape(-1, len(truth) // contexts, contexts, 1)

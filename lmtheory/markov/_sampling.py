@@ -30,6 +30,8 @@ class Edges(NamedTuple):
     def of(cls, weights: Float[Table, "row outcome"]) -> "Edges":
         require_threads()  # Every draw starts here, with its first use of the device.
         sums = np.cumsum(np.asarray(weights), axis=1)
+        # 63 bits and not 64, so that the last edge, which is exactly 1, fits. JAX may have no
+        # 64-bit integers, hence two words.
         edges = (sums / sums[:, -1:] * 2.0**63).astype(np.uint64)
         with jax.ensure_compile_time_eval():  # The result may be kept beyond a trace.
             return cls(*(jnp.asarray(x.astype(np.uint32)) for x in (edges >> 32, edges)))

@@ -35,8 +35,10 @@ def sparse_matrix(table: Float[np.ndarray, "context token"]) -> "csr_array":
     size, vocab_size = table.shape
     if size == 1:
         return csr_array(np.ones((1, 1)))
+    # Entry i of the flat table moves to context i % size, which drops the oldest token.
     columns = np.tile(np.arange(size, dtype=np.int32), vocab_size)
     starts = np.arange(0, table.size + 1, vocab_size, dtype=np.int32)
+    # A stored zero would count as an edge of the graph. Removing it works in place, hence the copy.
     has_zeros = not table.all()
     matrix = csr_array((table.ravel(), columns, starts), (size, size), copy=has_zeros)
     if has_zeros:

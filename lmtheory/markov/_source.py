@@ -87,6 +87,7 @@ class Source:
         self.unit = unit
         self.vocabulary = _names(vocabulary, self.vocab_size, self.unit)
         self.max_steps = None if max_steps is None else count(max_steps, "max_steps", 1)
+        # Read-only, because `transitions` hands out a view, and results that depend on it are kept.
         rows = np.ascontiguousarray(normalized(table, "transitions")).reshape(-1, self.vocab_size)
         rows.flags.writeable = False
         self._analysis, self._mixings = Analysis(rows, self.max_steps), {}
@@ -223,8 +224,8 @@ class Source:
             key: A JAX random key.
             num: The number of texts.
             length: The tokens in each.
-            start: The law of the first context, or one context. It is needed where the chain has
-                several recurrent classes.
+            start: The law of the first context, or one context, which for m = 1 may be a single
+                token. It is needed where the chain has several recurrent classes.
 
         Returns:
             Ids `[num, length]`.
@@ -281,6 +282,8 @@ class Source:
         check_power(self.vocab_size, length, "windows", "Lower the length.", MAX_ENTRIES)
         law, table = self.stationary(start).ravel(), self._analysis.table
         for _ in range(length - self.order):
+            # The newest m tokens are the lowest digits of a window's number, and so are its
+            # context.
             law = (law.reshape(-1, len(table), 1) * table).ravel()
         # A window that is shorter than a context has the older tokens summed out.
         return law.reshape(-1, self.vocab_size**length).sum(0).reshape((self.vocab_size,) * length)
@@ -367,8 +370,10 @@ class Source:
     def spectral_gap(self) -> float:
         """1 minus the second largest modulus of an eigenvalue of the one-token chain.
 
-        A gap that rounding would hide raises `NotConverged`: one below about 1e-12, or that of a
-        chain so far from reversible that two runs differ in the first four digits.
+        A gap that rounding would hide raises `NotConverged`. That is a gap below 1e-12 times the
+        largest probability of a move, or below 1e-10 with more than 1,024 contexts. It is also the
+        gap of a chain so far from reversible that two runs, with different rounding, differ in the
+        first four digits.
 
         Returns:
             The gap. The smaller it is, the slower the source mixes.

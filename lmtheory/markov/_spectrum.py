@@ -52,6 +52,7 @@ def spectral_gap(analysis: Analysis) -> float:
     for states in _members(labels, sizes):
         rows = moves if len(states) == len(table) else moves[states]
         inner = moves if rows is moves else rows[:, states]
+        # A block that loses no move is closed, and its rows sum to 1.
         right = np.full(len(states), len(states) ** -0.5) if inner.nnz == rows.nnz else None
         found.append(_gap(_Block(inner, leaving[states], right)))
     gap, trusted = min(found)
@@ -105,6 +106,7 @@ def _balance(moves: "csr_array") -> Float[np.ndarray, " state"] | None:
         return None
     ratios = moves.copy()
     ratios.data = (np.log(moves.data) - np.log(back.data)) / 2
+    # Detailed balance fixes the law along a spanning tree. The other moves then test it.
     order, parents = csgraph.breadth_first_order(moves, 0)
     logs, later = np.zeros(len(order)), order[1:]
     for state, step in zip(later, ratios[parents[later], later], strict=True):
@@ -132,6 +134,7 @@ def _twice(block: _Block) -> tuple[float, bool]:
     runs = _leading(block) if len(block.leaving) > _ALWAYS_DENSE else None
     if runs is None:
         generator, scale = _generator(block), block.leaving.max()
+        # Noise of the size of rounding shows how far rounding itself has moved the eigenvalues.
         noise = np.random.default_rng(0).normal(0, 1e-15 * scale, generator.shape)
         gaps = [_least_gap(block, np.linalg.eigvals(x)) for x in (generator, generator + noise)]
         least, slack = 1e-12 * scale, 1e-14 * scale
@@ -162,6 +165,7 @@ def _leading(block: _Block) -> list[Complex[np.ndarray, " few"]] | None:
 
     def run(moves: "csr_array") -> np.ndarray:
         def deflated(x: np.ndarray) -> np.ndarray:
+            # Wielandt's deflation moves the eigenvalue 1 to 0, and leaves the others as they are.
             return moves @ x + staying * x - right * (right @ x)
 
         operator = linalg.LinearOperator(moves.shape, deflated, dtype=float)  # pyright: ignore[reportCallIssue]

@@ -69,6 +69,8 @@ def gth(matrix: Float[np.ndarray, "state state"]) -> Float[np.ndarray, " state"]
                 # Row and column k catch up with the states of this panel that are already gone.
                 matrix[k, :k] += matrix[k, k + 1 : high] @ matrix[k + 1 : high, :k]
                 matrix[:k, k] += matrix[:k, k + 1 : high] @ matrix[k + 1 : high, k]
+                # The sum stands for 1 - Q[k, k]. Never subtracting is the whole point of the
+                # method.
                 matrix[:k, k] /= matrix[k, :k].sum()
             matrix[:low, :low] += matrix[:low, low:high] @ matrix[low:high, :low]
         law = np.ones(len(matrix))
@@ -88,6 +90,7 @@ def _iterate(matrix: "csr_array", classes: Classes, steps: int) -> tuple[np.ndar
     a chance of about 1e-18 * sqrt(states) / e that an error of size e goes unseen.
     """
     labels, phases, periods = classes
+    # In a periodic class, Q^t f becomes flat only within each phase, so each has its own anchor.
     groups = (np.cumsum(periods) - periods)[labels] + phases
     _, first, sizes = np.unique(groups, return_index=True, return_counts=True)
     anchors = first[groups] if len(first) > 1 else 0
@@ -96,6 +99,7 @@ def _iterate(matrix: "csr_array", classes: Classes, steps: int) -> tuple[np.ndar
     moving = np.ones(len(law), bool)
     for step in range(steps):
         before, law, probe = law, forward @ law, matrix @ probe
+        # Without its constant, the probe can shrink below the rounding of that constant.
         probe -= probe[anchors]
         if step % 8 == 7 or step == steps - 1:
             allowed = 1e-13 * (law + _LEAST_NORMAL)

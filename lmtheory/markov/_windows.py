@@ -136,11 +136,14 @@ def frequencies(tokens: Tokens, vocab_size: int) -> Float[Table, "*batch context
     shape = *batch, cells // vocab_size, vocab_size
     if not isinstance(tokens, np.ndarray):
         real, bad = (tokens != PAD).all(-1), ((tokens < PAD) | (tokens >= vocab_size)).any((-1, -2))
+        # A window with padding gets a number past the end, which `jnp.bincount` drops.
         numbers = jnp.where(real, window_numbers(tokens, vocab_size), cells)
         tally = jnp.vectorize(lambda x: jnp.bincount(x, length=cells), signature="(w)->(c)")
         counts = jnp.where(bad[..., None], jnp.nan, tally(numbers).astype(float_dtype()))
         return (counts / counts.sum(axis=-1, keepdims=True)).reshape(shape)
     counts = np.zeros((*batch, cells))
+    # A text at a time: the windows are a view, and a copy of them all would be n + 1 times the
+    # texts.
     for index in np.ndindex(*batch):
         columns = tokens[index].T
         least, most = min(x.min() for x in columns), max(x.max() for x in columns)
@@ -158,6 +161,7 @@ def frequencies(tokens: Tokens, vocab_size: int) -> Float[Table, "*batch context
 
 def window_numbers(tokens: Tokens, vocab_size: int) -> Tokens:
     """Each window's place in lexicographic order."""
+    # int32 is enough, as callers refuse more than 2^27 possible windows.
     numbers = tokens[..., 0].astype(np.int32)
     for place in range(1, tokens.shape[-1]):
         numbers = numbers * vocab_size + tokens[..., place].astype(np.int32)
