@@ -42,6 +42,7 @@ class Chat:
                 "such as HuggingFaceTB/SmolLM2-135M-Instruct, or turn chat off."
             )
         template = speller.tokenizer.get_chat_template(tools=options.get("tools"))
+        # Jinja ignores a variable that it does not use, so a misspelt option would pass in silence.
         known = sorted(set(re.findall(r"[^\W\d]\w*", template)) - _OURS)
         for name in (name for name in options if name not in known):
             raise ValueError(
@@ -77,6 +78,7 @@ class Chat:
         same for every task, so it is read and not scored.
         """
         text = self._written(header, turns)
+        # A search for a turn's own text could find it in the header or in another turn.
         marked = self._written(header, tuple(map(_MARK.format, range(len(turns)))))
         places = _places(text, re.split(_MARK.format(r"\d+"), marked), turns)
         if places is None:

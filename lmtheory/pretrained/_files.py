@@ -26,6 +26,14 @@ def load_demonstrations(
     With no columns, the file has the columns "input" and "output", or is one JSON object that maps
     each input to its output.
 
+    Cells may be parted by commas, semicolons, tabs or bars. The header is the first of 20 lines
+    that has the named columns. Spaces around a cell are dropped. An empty cell, or a row that is
+    too long, is an error that names its line.
+
+    A file with tabs or bars may use no quoting at all, as GLUE's files do. Its quotes are kept as
+    text if they are not where a spreadsheet would put them, or if they would join complete rows. A
+    file with signs of both kinds is refused.
+
     Args:
         path: A CSV, TSV, JSON Lines or JSON file of up to 16 MiB.
         input: The column, or field, that holds each input. A number counts from 0, and says that

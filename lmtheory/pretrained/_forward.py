@@ -56,6 +56,7 @@ def next_log_probs(
 @torch.inference_mode()
 def looks_ahead(network: Any) -> bool:
     """Whether a later token changes an earlier prediction, as in a masked language model."""
+    # A masked model can load under the causal class without complaint, so the network is tested.
     logits = _floats(network(input_ids=_tensor(network, [(1, 2, 3), (1, 2, 0)])).logits)
     return not torch.allclose(logits[0, :2], logits[1, :2], rtol=1e-3, atol=1e-3)
 
@@ -143,6 +144,7 @@ def _common_opening(texts: Sequence[Ids]) -> Ids:
         node = -1
         for size, token in enumerate(text[:-1], 1):
             node = nodes.setdefault((node, token), len(nodes))
+            # Each earlier text with this opening would save `size` tokens.
             if size * seen[node] > most:
                 most, best = size * seen[node], (text, size)
             seen[node] += 1
@@ -175,6 +177,7 @@ def _in_batches(
             order.append(here := ((sources >= 0) & (sources < len(part))).nonzero()[:, 0])
             kept.append(keep(part, sources[here], targets[here]))
             sources = sources - len(part)
+        # The laws came in the order of the distinct prefixes, and go back to that of the places.
         found = _host(torch.cat(kept)[torch.cat(order).argsort()])
         results.update(
             zip(batch, np.split(found, wanted.sum(1).cumsum(0)[:-1].tolist()), strict=True)
@@ -258,8 +261,10 @@ def _tensor(network: Any, rows: Sequence[Ids]) -> torch.Tensor:
 
 
 def _floats(logits: torch.Tensor) -> torch.Tensor:
+    # A softmax in half precision would lose the differences between tasks.
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
 
 
 def _host(values: torch.Tensor) -> np.ndarray:
+    # Widened on the host, as Apple's GPUs have no float64.
     return values.cpu().numpy().astype(np.float64)

@@ -33,6 +33,7 @@ def load(name: str | os.PathLike[str], dtype: str) -> tuple[Any, Any]:
 
     folder = Path(name).expanduser()
     source = str(folder) if folder.is_dir() else os.fspath(name)
+    # transformers would take a missing folder for a name on the Hub, and report that instead.
     looks_local = not isinstance(name, str) or source.startswith((".", "/", "~")) or folder.exists()
     if looks_local and not (folder / "config.json").is_file():
         raise ValueError(f"{source} is not a model's folder: it has no config.json.")
@@ -44,6 +45,7 @@ def load(name: str | os.PathLike[str], dtype: str) -> tuple[Any, Any]:
                 quantization_config=_unpacking(config),
                 dtype=dtype,
                 trust_remote_code=False,
+                # A pickled checkpoint could run code too.
                 weights_only=True,
                 attn_implementation=None,  # A config could name a kernel to download instead.
                 # The grouped kernels for experts know only some dtypes and sizes.

@@ -35,7 +35,19 @@ class Model:
     """A causal language model from Hugging Face, which scores texts after headers.
 
     The model reads its start token, the header and the text. Their ids are those of the whole
-    text, unless a token would straddle the two. No code of the model's repository is run.
+    text, and decode to exactly what you wrote, also for SentencePiece tokenizers.
+
+    - A demonstration gets a newline, and is spelt as if more text followed it.
+    - A space at the end of a header, a step or a query is scored with the word after it.
+    - Where one token would straddle two parts, as for "walk" and "ing", the text is cut there.
+    - Accents are composed, and the spelling of a special token is read as that token.
+    - A tokenizer that cannot spell a text gets a warning, or an error if it lacks a character.
+    - Mistral's tokenizers get transformers' correction of their pattern, whether or not
+      `mistral-common` is installed.
+
+    No code of the model's repository is run. An MXFP4 or FP8 checkpoint is unpacked into plain
+    weights, so it takes the memory of `dtype`. For FP8, transformers needs the package
+    `accelerate`.
 
     Args:
         name: A name on the Hub, or a local folder.
@@ -58,6 +70,7 @@ class Model:
         start: str | int | None = None,
     ) -> None:
         choice(dtype, "dtype", "float32", "float64", "bfloat16", "float16")
+        # torch is optional, so `_forward`, which imports it, is loaded only after this check.
         _loading.require_extra()
         import torch
 
@@ -99,8 +112,9 @@ class Model:
     ) -> Float[np.ndarray, "text header"]:
         """log q(text | header) for every pair. An empty text has log-probability 0.
 
-        Each header is run once, and the texts follow its cache in batches. A space that ends a
-        header is scored with the text, because tokenizers join a space to the word after it.
+        Each header is run once, and the texts follow its cache in batches. A long opening that
+        several texts share is run once too. A model with a recurrent state, or with LongRoPE past
+        its switch, rereads the header for each batch.
 
         Args:
             headers: What the model reads first.
@@ -179,6 +193,7 @@ class Model:
         for context, rests in wanted.items():
             log_probs = _forward.token_log_probs(self.network, context, list(rests))
             for rest, values in zip(rests, log_probs, strict=True):
+                # The zeros line the scores up with the ids, so that the spans index both.
                 found[context, rest] = np.concatenate([np.zeros(len(context)), values])
 
         def pieces(ids: Ids, spans: list[slice]) -> list[np.ndarray]:

@@ -99,6 +99,8 @@ class ModelPredictor:
         Returns:
             One number for each prefix.
         """
+        # Rounding can put the mass inside just above 1, and `expm1` keeps the digits of a small
+        # rest.
         return -np.expm1(np.minimum(np.logaddexp.reduce(self._rows(tokens), -1), 0))
 
     def _rows(self, tokens: Any) -> Float[np.ndarray, "*batch time+1 vocab"]:
@@ -117,9 +119,12 @@ class ModelPredictor:
             )
         found, distinct = self._latest, list(dict.fromkeys(texts))
         if distinct != list(found):
+            # A word may be another token after the prefix than after a separator, so both are asked
+            # for.
             spelt, among = [self._spelt(text) for text in distinct], self._first + self._later
             rows = _forward.next_log_probs(self._network, self._context, spelt, among)
             found = self._latest = dict(zip(distinct, map(self._own_rows, rows), strict=True))
+        # The rows under padding repeat the last real one.
         padded = [found[text][np.minimum(np.arange(time + 1), len(text))] for text in texts]
         return np.array(padded).reshape(*batch, time + 1, self.vocab_size)
 

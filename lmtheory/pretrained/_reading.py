@@ -165,6 +165,7 @@ def _read(setting: Setting, path_prior: AbstractPrior | None) -> tuple[Reading, 
         posterior,
         alone,
         each,
+        # By value and not by index, so that a demonstration that ties is not flagged.
         log_each[:, dominant] < log_each.max(axis=1),
         _gap(apart, together[0], log_prior > -np.inf) if together else None,
         _answers(setting, np.asarray(posterior.log_probs)[-1], dominant),
@@ -193,6 +194,7 @@ def _paths(setting: Setting, scores: list[Scores], prior: AbstractPrior | None) 
     if prior is None:
         prior = Product(np.tile(np.exp(setting.log_prior), (steps, 1)))
     require(prior, AbstractPrior, "path_prior")
+    # The query and the inputs are dropped, as the step table leaves them out.
     return prior.posterior(totals[:-1].reshape(len(setting.examples), steps + 1, -1).sum(0)[1:])
 
 
@@ -203,6 +205,7 @@ def _conflicts(setting: Setting, separately: Contributions, jointly: Contributio
     def winners(first: np.ndarray, second: np.ndarray) -> tuple[str, str] | None:
         first, second = setting.log_prior + first, setting.log_prior + second
         one, other = np.argmax(first), np.argmax(second)
+        # A tie under the first is no disagreement, though `argmax` names one task.
         return (names[one], names[other]) if first[other] < first[one] else None
 
     if not setting.examples:

@@ -73,6 +73,7 @@ def by_scoring(
     """The work's result. By default scoring is whole, and falls back on separate if too long."""
     if scoring is not None:
         return work(Setting(spec, model, scoring, evidence))
+    # Only tokenising shows whether the prompt fits, so whole scoring is simply tried.
     with contextlib.suppress(TooLong):
         return work(Setting(spec, model, "whole", evidence))
     result = work(Setting(spec, model, "separate", evidence))

@@ -27,6 +27,15 @@ EXAMPLES = {"einstein": Path(__file__).with_name("einstein.toml")}
 class Spec:
     """Tasks, demonstrations and a query. Accents are composed, and the text is otherwise kept.
 
+    Chat templates differ, and these rules keep their scores comparable.
+
+    - If a template has no system role, as Gemma's, or moves that message to the last turn, as
+      Mistral's, the header opens the first turn.
+    - If it writes the last reply in its own way, as Qwen3's does with a thinking block, each reply
+      is written as the last one, under both scorings. Whole scoring then takes a pass for each
+      pair.
+    - If it writes today's date, as Llama 3.2's does, the date is 26 July 2024.
+
     Attributes:
         tasks: From each task's name to its header, which usually ends with a newline.
         demonstrations: Each is a text, or a pair `{"input": x, "output": y}`, or for a chain of
@@ -39,7 +48,8 @@ class Spec:
             is then an input, and each answer an output. By default a space joins a pair.
         chat: Whether to use the model's chat template. A header is then the system message, inputs
             and the query are the user's turns, and outputs and answers the assistant's.
-        chat_options: Variables for that template, such as `{"enable_thinking": False}`.
+        chat_options: Variables for that template, such as `{"enable_thinking": False}`. A name that
+            the template does not contain is an error.
     """
 
     tasks: Mapping[str, str]

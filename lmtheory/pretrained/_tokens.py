@@ -49,6 +49,7 @@ class Speller:
         self.tokenizer, self.name, self.size, self.context = tokenizer, name, size, context
         added = tokenizer.added_tokens_decoder
         self._special = {*tokenizer.all_special_ids, *(i for i in added if added[i].special)}
+        # The longest first, because a regular expression takes the first alternative that matches.
         names = sorted((token.content for token in added.values()), key=len, reverse=True)
         self._added = re.compile(f"({'|'.join(map(re.escape, names))})" if names else "(?!)")
         self._before = self._plainly("a")  # Ids decode after these as they do inside a text.
@@ -128,6 +129,7 @@ class Speller:
         return done
 
     def decode(self, ids: Ids) -> str:
+        # The clean-up would drop a space before punctuation, and no spelling of that would match.
         return self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False)
 
     def encode(self, text: str, **options: Any) -> Any:
@@ -153,6 +155,8 @@ class Speller:
 
     def _candidates(self, text: str) -> Iterator[Ids]:
         yield self._plainly(text)
+        # After an anchor, the piece gets no opening space. The anchor serves only if its own ids
+        # stay.
         for anchor in _ANCHORS:
             before, both = self._plainly(anchor), self._plainly(anchor + text)
             if both[: len(before)] == before:
