@@ -46,6 +46,8 @@ class Descent:
         watch: Callable[[Vector, float], None],
     ) -> None:
         self._objective, self._own, self._watch = objective, objective.parameters, watch
+        # Pseudo-counts are a penalty of -count * log p on each entry, here for each token as the
+        # loss is.
         self._prior = rules.pseudo_count / objective.size * self._own.tied
         self._tolerance, self._max_steps = rules.tolerance, rules.max_steps
         self._eps = float(np.finfo(float_dtype()).eps)
@@ -89,6 +91,7 @@ class Descent:
         for many steps, which looks like the end.
         """
         own, slopes = self._own, self._at(self.vector)[2]
+        # An entry grows if its share of the row's counts is above its probability.
         growing = own.tied & (slopes < own.probs(self.vector) * own.totals(slopes))
         for floor in _FLOORS:
             if not (lifted := growing & (self.vector < floor - 2)).any():
@@ -110,6 +113,7 @@ class Descent:
         """
         path, reach, first = [], _FIRST_REACH, len(self.losses) - 1
         while self._goes_on:
+            # A count is minus a slope, so a slope above rounding shows that these are no counts.
             if not self._own.tied.all() or not (slopes <= 2**10 * self._eps).all():
                 return False
             counts = np.maximum(-slopes, 0.0)
@@ -117,7 +121,7 @@ class Descent:
             with np.errstate(divide="ignore", invalid="ignore"):  # A row that no text uses stays.
                 vector = np.where(totals > 0, np.log(counts / totals), self.vector)
             loss, penalised, slopes = self._at(vector)
-            if not penalised <= self.penalised[-1] + self._rounding:
+            if not penalised <= self.penalised[-1] + self._rounding:  # Also if it is NaN.
                 return False
             if penalised <= self.penalised[-1]:
                 self._accept(vector, loss, penalised)
@@ -157,6 +161,7 @@ class Descent:
             return self.penalised[-1 - 3 * _WINDOW] - self.penalised[-1] < self._tolerance
         # Of two factors the larger is taken, as the first steps shrink faster than later ones.
         factor = max(gains[1:] / gains[:-1]) if len(gains) == 3 else 1.0
+        # The gains from the last one on are a geometric series, with the sum gain / (1 - factor).
         return gains[-1] < (1 - factor) * self._tolerance
 
     def _by_gradient(self) -> None:
@@ -169,6 +174,7 @@ class Descent:
             last[:] = vector, loss, penalised
             if not np.isfinite([penalised, slopes.sum()]).all():  # The line search will step back.
                 return self.penalised[-1] + 1, np.zeros_like(slopes)
+            # The chain rule through each row's softmax.
             return penalised, slopes - own.probs(vector) * own.totals(slopes)
 
         def after_step(_: Any) -> None:
@@ -184,6 +190,7 @@ class Descent:
         while self._goes_on:
             before = self.penalised[-1]
             start = np.where(self.vector == -np.inf, _LOWEST, self.vector)
+            # SciPy's own stopping rules are all but off, as `after_step` decides.
             options = {"ftol": self._eps, "gtol": 0, "maxcor": 20, "maxiter": 1e9, "maxfun": 1e9}
             optimize.minimize(
                 function, start, jac=True, method="L-BFGS-B", callback=after_step, options=options

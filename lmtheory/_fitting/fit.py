@@ -42,7 +42,9 @@ class Fit:
     predictor: Language = field(repr=False)
     """What has this loss. It is `language`, unless a temperature or forgetting was fitted."""
     values: dict[str, Any] = field(repr=False)
-    """Each free parameter, by its name."""
+    """Each free parameter, by its name. An n-gram of order 2 or more has the laws of its first
+    tokens as `initial_1`, `initial_2` and so on. A grammar's `probs` is `[grammar, symbol, rule]`,
+    with the symbols and their rules in the order in which they were written."""
     low: dict[str, Any] = field(repr=False)
     """With `high`, a 95% interval for each of the `values`. They are NaN in a fit to text, with
     fewer than 16 texts, and with more than 256 free numbers."""

@@ -102,11 +102,10 @@ class Objective:
         self._route = replaced(core, threads=self._threads)
         self.size = float((tokens != PAD).sum() if targets is None else targets.sum())
         """How many tokens or rows count."""
-        self._parts = [
-            (rows, *jax.device_put((_cut(targets, rows, size, time + 1, 0), own)))
-            for rows, size, time in _shares(core, tokens, kept, self._threads)
-            for own in [_cut(tokens, rows, size, time, PAD)]
-        ]
+        self._parts = []  # They go to the device once, as every step reads them all.
+        for rows, size, time in _shares(core, tokens, kept, self._threads):
+            part = _cut(targets, rows, size, time + 1, 0), _cut(tokens, rows, size, time, PAD)
+            self._parts.append((rows, *jax.device_put(part)))
 
     def value(self, vector: Vector) -> float:
         return float(self._summed(vector, False)[0])
@@ -167,6 +166,7 @@ def _shares(
             x.process.num_tasks * min(x.memory("predictions", 1), 256) for x in core.solvers(time)
         )
         most = max(core.execution.room // threads // ((time + 1) * (held + kept)), 1)
+        # A multiple of the threads, so that each has as much to do.
         parts = min(math.ceil(len(rows) / most / threads) * threads, len(rows))
         for some in np.array_split(rows, parts):
             yield some, math.ceil(len(rows) / parts), time

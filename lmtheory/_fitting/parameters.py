@@ -141,6 +141,7 @@ class Parameters:
 
     def totals(self, values: Vector) -> Vector:
         """For each tied entry the sum over its row, and 0 for the others."""
+        # Shifted by one, so that bin 0 takes the entries that are in no row.
         sums = np.bincount(self.rows + 1, values, minlength=1)
         return np.where(self.tied, sums[self.rows + 1], 0.0)
 
@@ -164,6 +165,7 @@ class Parameters:
         is_log = np.repeat([x in logs for x in self.places], list(map(len, self._cells)))
         spread = np.where(is_log, 2.0, 0.25 * np.maximum(abs(self.start), 0.1))
         moved = self.start + spread * rng.normal(size=len(self))
+        # Exponential draws, once normalised, are uniform on the simplex.
         return self.normalised(np.where(self.tied, np.log(rng.exponential(size=len(self))), moved))
 
     def stayed_alike(self, end: Vector) -> bool:

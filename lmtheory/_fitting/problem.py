@@ -70,6 +70,7 @@ class Problem:
         text = tokens[0, :_CHECKED_TOKENS]
         for table in (x for x in own.tables if not x.holds_logs):
             array = np.asarray(jax.tree.leaves(self._subject)[table.leaf])
+            # Each entry by another factor, so that the change cannot cancel.
             moved = (array * rng.uniform(1.005, 1.015, array.shape)).astype(array.dtype)
             tasks = with_leaves(self._subject, (table.leaf,), [moved]).tasks
             totals = np.asarray(_totals(tasks.sized_for(len(text) + 1), text[text != PAD]))

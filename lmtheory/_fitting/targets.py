@@ -80,6 +80,7 @@ def read_corpus(
     if models is None:
         return Corpus(flat, _of_text(language, flat, where) if by_rows else None, [])
     aims = _of_models(language, models, flat, where)
+    # A cross-entropy is linear in its target, so fitting the mean law lowers the mean KL.
     return Corpus(flat, np.mean([x.targets for x in aims], axis=0), aims)
 
 

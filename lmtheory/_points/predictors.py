@@ -47,13 +47,9 @@ def require_predicts(predictor: Any) -> str:
     name = type(predictor).__name__
     if isinstance(predictor, type):
         raise TypeError(f"{predictor.__name__} is a class. Pass a predictor that is made from it.")
-    if not predicts(predictor):
+    if not hasattr(predictor, "predict"):
         raise TypeError(f"A predictor of points needs a method predict(x, y), and {name} has none.")
     return name
-
-
-def predicts(thing: Any) -> bool:
-    return hasattr(thing, "predict")
 
 
 def flat_points(sample: Any, mask: Any = None, num_labels: int | None = None) -> Points:
@@ -110,6 +106,7 @@ def require_causal_points(model: Any, x: Any, y: Any, num_labels: int | None) ->
     """Refuse a model whose guess of a y moves with that y, or with a later pair."""
     cuts, points = cut_points(y.shape[1])[:, None], np.arange(y.shape[1])
     x, y = (np.asarray(z)[: 2 * len(cuts)].reshape(2, len(cuts), *z.shape[1:]) for z in (x, y))
+    # A label moves on by 1 to num_labels - 1 places, so it is sure to change.
     other = y[1] if num_labels is None else (y[0] + 1 + y[1] % (num_labels - 1)) % num_labels
     changed = np.where((points > cuts)[..., None], x[1], x[0]), np.where(points < cuts, y[0], other)
     before, after = (
@@ -122,4 +119,5 @@ def require_causal_points(model: Any, x: Any, y: Any, num_labels: int | None) ->
 
 
 def _comparable(outputs: np.ndarray) -> Float[np.ndarray, "prompt point number"]:
+    # Probabilities, as the difference of two logs of 0 is NaN.
     return np.exp(outputs) if outputs.ndim == 3 else outputs[..., None]

@@ -16,7 +16,7 @@ from .._numerics.logspace import log_normalize
 from ..nn._models.layers import Matmul
 from ..nn._training.data import Data, Measure, in_batches, in_halves
 from ..nn._training.optimizer import widened
-from .predictors import outputs_of, predicts, require_causal_points
+from .predictors import outputs_of, require_causal_points
 from .transformer import Transformer, guesses, pairs
 
 PROMPTS = 1024
@@ -59,9 +59,17 @@ class PointData(Data):
     unit: float = 1
 
     def __init__(
-        self, prior: Any, model: Any, length: int | None, batch_size: int, targets: str
+        self,
+        prior: Any,
+        model: Any,
+        reference: Any,
+        length: int | None,
+        batch_size: int,
+        targets: str,
+        where: Any,
     ) -> None:
-        if not predicts(model):
+        length = self.prepare(prior, reference, length, where)
+        if not hasattr(model, "predict"):
             raise TypeError(
                 "A prior over points trains a model with weights and a method predict, such as "
                 f"lt.regression.Transformer. This {type(model).__name__} is not one."
@@ -77,6 +85,10 @@ class PointData(Data):
         x = np.zeros((1, *shape[1:]))
         y = np.zeros((1, self.length), float if self.num_labels is None else np.int32)
         jax.eval_shape(lambda: outputs_of(model, x, y, self.num_labels))
+
+    @abc.abstractmethod
+    def prepare(self, prior: Any, reference: Any, length: int | None, where: Any) -> int | None:
+        """Check these arguments of `train`, and give the length, if it is known."""
 
     @abc.abstractmethod
     def targets_of(self, x: Array, y: Array) -> Array:

@@ -46,6 +46,7 @@ def _groupings(pairs: int, burst: int) -> _Groupings:
     members, ids = np.unique(orders.reshape(-1, burst), axis=0, return_inverse=True)
     holds, ids = np.zeros((pairs, len(members)), bool), ids.ravel().astype(np.int32)
     holds[members.T, np.arange(len(members))] = True
+    # By symmetry each group is in equally many groupings, so they fill a rectangle.
     having = np.argsort(ids, kind="stable").reshape(len(members), -1) // (pairs // burst)
     return _Groupings(holds, ids.reshape(len(orders), -1), having.astype(np.int32))
 
@@ -87,6 +88,7 @@ class Bursts(AbstractProcess):
         alone = logsumexp(self.items.log_shares + fits)
         again = logsumexp(state.log_items + fits[state.label])
         has = state.label[None] == jnp.arange(len(alone), dtype=jnp.int32)[:, None]
+        # A group with points can give only their label. An empty one draws its item afresh.
         terms = jnp.where(has, again[None], -jnp.inf)
         terms = jnp.where(state.label[None] < 0, alone[:, None], terms)
         return JointLaw.of(jnp.stack([logsumexp(joins[None] + terms), alone]), offset)

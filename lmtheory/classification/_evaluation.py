@@ -116,6 +116,7 @@ def counted(where: Any) -> slice:
 
 def scores(laws: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The loss at each point, and the credit for its likeliest labels."""
+    # The laws were widened on the host, but may hold float32's rounding.
     best = tied_for_best(laws, dtype=np.float32)
     with np.errstate(invalid="ignore"):  # A law of NaN has no best.
         credit = best / best.sum(axis=-1, keepdims=True)

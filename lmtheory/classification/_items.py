@@ -129,6 +129,7 @@ class Items(Lawful):
 
 def _by_matmul(x: Array, centres: Float[Array, "item dimension"]) -> tuple[Array, Array]:
     """The squared distances `[*batch, item]` less a common part, and that part."""
+    # |x|^2 - 2 x . c + |c|^2 cancels, so the origin is moved to where those terms are small.
     middle = lax.stop_gradient(jnp.mean(centres, axis=0))
     x, centres = x - lax.broadcast_to_rank(middle, x.ndim), centres - middle[None]
     # The squared lengths are one more column, which spares a pass over the result.
@@ -144,6 +145,7 @@ def _by_differences(x: Array, centres: Float[Array, "item dimension"]) -> tuple[
         return gaps + (own[0][..., None] - lax.broadcast_to_rank(own[1], x.ndim)) ** 2, None
 
     zeros = jnp.zeros((*x.shape[:-1], len(centres)), x.dtype)
+    # Without the checkpoint, a gradient would keep the differences in every coordinate.
     gaps, _ = lax.scan(jax.checkpoint(add), zeros, (jnp.moveaxis(x, -1, 0), centres.T))
     return gaps, zeros[..., 0]
 

@@ -75,6 +75,7 @@ class AbstractClassificationPrior(Reader):
             point = min(int(np.sum(~np.isnan(log_density[*prompt]))) - 1, query)
             message = self.impossible.format(step=point, sequence=prompt or [0])
             raise ImpossibleEvidence(message, tuple(prompt), point)
+        # A masked point has a prediction only if it comes before the query.
         known &= counted | (xp.cumsum(is_query, axis=-1, dtype=np.int32) == 0)
         laws = xp.where(known[..., None], xp.asarray(law.log_probs), np.nan)
         return Categorical(on_device(laws))
@@ -96,6 +97,7 @@ class AbstractClassificationPrior(Reader):
             )
         y = as_labels(y, self.num_labels, marks)
         x = xp.concatenate([x, marks[..., None].astype(x.dtype)], axis=-1)
+        # An unknown label is masked, so any valid label can stand in for it.
         return Steps(x, namespace(y).maximum(y, 0), mask & (y != UNKNOWN))
 
     def _sample(self, key: Any, num: int, points: int, burst: int, test: Test) -> LabelledPrompts:

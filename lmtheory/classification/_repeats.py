@@ -40,6 +40,8 @@ class Repeats(AbstractProcess):
 
     def next_law(self, state: _Seen, x: Array) -> JointLaw:
         fits, offset, is_query = self.items.read(x)
+        # The query repeats a uniformly drawn point, so its item's law is the mean of their
+        # posteriors.
         repeated = state.log_counts - jnp.log(jnp.maximum(state.points, 1).astype(float))
         shares = jnp.where(is_query & (state.points > 0), repeated, self.items.log_shares)
         return JointLaw.of(logsumexp(shares + fits)[None], offset)

@@ -54,8 +54,10 @@ def drawn(
 
 def _sources(key: PRNGKeyArray, shape: tuple[int, int], burst: int) -> Int[Array, "num points"]:
     (order_key, query_key), (num, points) = random.split(key), shape
+    # Sorting pinned bits gives one shuffle in both precisions.
     order = jnp.argsort(random.bits(order_key, (num, points - 1), jnp.uint32)).astype(jnp.int32)
     query = random.randint(query_key, (num, 1), 0, max((points - 1) // burst, 1), jnp.int32)
+    # In a permutation, each quotient by `burst` occurs `burst` times.
     return jnp.hstack([order // burst, query])
 
 

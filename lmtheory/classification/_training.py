@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import numpy as np
 from jaxtyping import Array
 from scipy.special import log_softmax
 
@@ -17,22 +16,12 @@ from ._priors import AbstractClassificationPrior, Bursty
 
 @training_data.register(AbstractClassificationPrior)
 class ClassificationData(PointData):
-    def __init__(
-        self,
-        prior: Any,
-        model: Any,
-        reference: Any,
-        length: int | None,
-        batch_size: int,
-        targets: str,
-        where: Any,
-    ) -> None:
+    def prepare(self, prior: Any, reference: Any, length: int | None, where: Any) -> int | None:
         if reference is not None:
             require_prior(reference, "reference")
         self.selection = "query" if where is None else where
         self.rows, self.num_labels = counted(self.selection), prior.num_labels
-        length = prior.pairs + 1 if length is None and isinstance(prior, Bursty) else length
-        super().__init__(prior, model, length, batch_size, targets)
+        return prior.pairs + 1 if length is None and isinstance(prior, Bursty) else length
 
     def targets_of(self, x: Array, y: Array) -> Array:
         if self.exact:
@@ -42,9 +31,5 @@ class ClassificationData(PointData):
     def record(self, own: Any, y: Any, fresh: Any, exact: Any) -> dict[str, float]:
         own, fresh = (log_softmax(x[:, self.rows], axis=-1) for x in (own, fresh))
         loss, right = scores(own, y[:, self.rows])
-        columns = {
-            "loss": loss,
-            "accuracy": right,
-            "kl": relative_entropy(exact[:, self.rows], fresh),
-        }
-        return {name: float(np.mean(x)) for name, x in columns.items()}
+        kl = relative_entropy(exact[:, self.rows], fresh)
+        return {"loss": float(loss.mean()), "accuracy": float(right.mean()), "kl": float(kl.mean())}

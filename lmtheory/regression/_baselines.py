@@ -83,6 +83,8 @@ class Ridge(_AbstractRule):
         if not self.penalty:
             return least_squares(points, 0.0)
         eps = float(jnp.finfo(points.x.dtype).eps)
+        # Ridge is the posterior mean for standard normal weights, with the penalty as the noise
+        # variance.
         means = Gaussian(points.x.shape[1], max(self.penalty**0.5, eps)).predict(*points).mean
         if self.penalty > eps**0.5:
             return means
@@ -132,12 +134,8 @@ def _descent(points: Points, steps: int, rate: float) -> Array:
         weights = lax.fori_loop(
             0, steps, lambda _, w: w + size * (products - squares @ w), jnp.zeros_like(x)
         )
-        after = (
-            squares + jnp.outer(x, x),
-            products + point.y * x,
-            jnp.where(point.mask, seen + 1, seen),
-        )
-        return after, point.x @ weights
+        seen = jnp.where(point.mask, seen + 1, seen)
+        return (squares + jnp.outer(x, x), products + point.y * x, seen), point.x @ weights
 
     zeros = jnp.zeros_like(points.x[0])
     return lax.scan(step, (jnp.outer(zeros, zeros), zeros, zeros[0]), points)[1]
@@ -167,6 +165,7 @@ class NearestNeighbours(_AbstractRule):
             _, nearest = lax.top_k(
                 jnp.where(usable, nearness, -jnp.inf), min(self.neighbours, len(places))
             )
+            # With too few earlier points, `top_k` fills up with unusable ones.
             used = usable[nearest].astype(points.y.dtype)
             return used @ points.y[nearest] / jnp.maximum(used.sum(), 1)
 
@@ -212,6 +211,8 @@ class GreedyTree(_AbstractRule):
             later = jnp.pad(
                 jnp.where(held, rising, jnp.inf)[:, 1:], ((0, 0), (0, 1)), constant_values=jnp.inf
             )
+            # For each point, the next value in this node. x was sorted once, so other nodes' points
+            # lie between.
             following = lax.cummin(later, axis=1, reverse=True)
             allowed = held & (rising < following) & (following < jnp.inf)
             # The share of the squared error that a split removes, whose rounding decides a tie.

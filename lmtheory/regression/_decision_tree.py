@@ -27,10 +27,8 @@ class DecisionTree(Module):
     """Their values, from left to right."""
 
     def __init__(self, coordinates: TableLike, leaves: TableLike) -> None:
-        tests, values = (
-            as_array(coordinates, "coordinates"),
-            finite(leaves, "leaves", may_be_empty=True),
-        )
+        tests = as_array(coordinates, "coordinates")
+        values = finite(leaves, "leaves", may_be_empty=True)
         size = values.shape[-1] if values.ndim else 0
         if size & (size - 1) or tests.shape != (*values.shape[:-1], size - 1):
             raise ValueError(

@@ -111,6 +111,8 @@ def strategy_weights(
         if not np.isfinite(means).all():
             raise ValueError(f"The guesses of {name} are not all finite.")
     count = points.mask.sum() * points.x.shape[-1]
+    # The weights sum to 1, so the error is a quadratic form in them, with one matrix for each
+    # prompt.
     gaps = np.stack(others, axis=-1) - own[..., None]
     each = np.einsum("bpi,bpj->bij", gaps, gaps)[points.mask.any(axis=1)] / count
     total = each.sum(axis=0)

@@ -44,6 +44,7 @@ def _weights(
         ridge = penalty**0.5 * jnp.eye(len(x), len(x) + 1, dtype=x.dtype)
         both = jnp.linalg.qr(jnp.vstack([jnp.c_[x, left @ explained], ridge]), mode="r")[:-1]
         weights = solve_triangular(both[:, :-1], both[:, -1])
+        # The last QR does not need these weights, so it must be made to wait for them.
         weights, directions = lax.optimization_barrier((weights, directions))
     else:
         weights = (explained / jnp.where(kept, values, 1.0)) @ directions

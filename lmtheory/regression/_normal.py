@@ -35,6 +35,7 @@ def root_of(covariance: Any, size: int, name: str) -> Float[Array, "size size"]:
         raise ValueError(
             f"{name} must be a number, [{size}] or [{size}, {size}], not {table.shape}."
         )
+    # A float32 table keeps float32's rounding, though it may have been widened since.
     coarse = getattr(covariance, "dtype", None) == np.float32 or table.dtype == np.float32
     rounding = 4 * size * float(np.finfo(np.float32 if coarse else np.float64).eps)
     if not isinstance(table, np.ndarray):

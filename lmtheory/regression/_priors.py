@@ -48,6 +48,7 @@ class _AbstractOneFamily(AbstractRegressionPrior):
 
     def _drawn(self, key: PRNGKeyArray, num: int) -> tuple[Any, Array]:
         tasks = self.process.with_tables()
+        # A single Gaussian or tree task has no subfamily, and then serves every prompt.
         tasks = tasks.subfamily(categorical(key, self.log_prior, (num,))) or tasks
         return tasks, jnp.broadcast_to(tasks.noise, (num,))
 
@@ -326,6 +327,7 @@ class Mixture(AbstractRegressionPrior):
 
     def draw(self, key: PRNGKeyArray, num: int) -> tuple[Any, Array]:
         part_key, *keys = random.split(key, len(self.priors) + 1)
+        # Every part draws for every prompt, as the number that choose it is not known under jit.
         each = [prior.draw(key, num) for prior, key in zip(self.priors, keys, strict=True)]
         chosen = categorical(part_key, self.log_probs, (num,))
         weights, noises = zip(*each, strict=True)

@@ -64,6 +64,7 @@ def _reflected(root: Matrix, spread: Vector) -> tuple[Matrix, Vector, Array]:
     doubt, first = total(spread**2), jnp.argmax(jnp.abs(spread), axis=0)
     pivot = jax.nn.one_hot(first, len(spread), axis=0, dtype=bool) & (doubt > 0)[None]
     mirror = spread * lax.rsqrt(jnp.where(doubt > 0, doubt, 1.0))[None]
+    # Householder's choice of sign: adding to the largest entry cannot cancel.
     mirror += jnp.where(pivot, jnp.where(spread < 0, -1.0, 1.0), 0.0)
     mirror *= lax.rsqrt(jnp.where(doubt > 0, total(mirror**2) / 2, 1.0))[None]
     return root - after(root, mirror)[:, None] * mirror[None], mirror, pivot

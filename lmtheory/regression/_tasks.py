@@ -65,6 +65,7 @@ class Known(AbstractNoisy):
     def step_hits(self, state: None, step: Steps) -> Array | None:
         if not self.noiseless:
             return None
+        # The rounding of w . x follows the sizes of its terms, which may cancel in the sum.
         sizes = jnp.matmul(jnp.abs(step.x), jnp.abs(self.weights.T), precision=HIGHEST)
         residual = step.y - self.next_law(state, step.x).mean
         return (self.noise**2 == 0) & (jnp.abs(residual) <= SLACK * step.eps * sizes)
@@ -263,6 +264,7 @@ def _exact_step(
 def log_density(variance: Array, residual: Array, hit: Any = None, multiple: Any = 1.0) -> Array:
     """A hit, if the variance may be 0, has that `multiple` of a small noise's variance."""
     wide = 2 * math.pi * variance
+    # The variance of 0 is replaced before the log, or the unused branch would give a NaN gradient.
     wide = wide if hit is None else jnp.where(variance == 0, multiple, wide)
     log_height = -0.5 * fast_log(wide)
     term = log_height + residual**2 * (-math.pi * reciprocal(wide))

@@ -12,22 +12,13 @@ from ._prior import AbstractRegressionPrior
 
 @training_data.register(AbstractRegressionPrior)
 class RegressionData(PointData):
-    def __init__(
-        self,
-        prior: Any,
-        model: Any,
-        reference: Any,
-        length: int | None,
-        batch_size: int,
-        targets: str,
-        where: Any,
-    ) -> None:
+    def prepare(self, prior: Any, reference: Any, length: int | None, where: Any) -> int | None:
         if where is not None:
             raise TypeError("where selects tokens, and regression has none. Every y is an answer.")
         if reference is not None and not isinstance(reference, AbstractRegressionPrior):
             raise TypeError("For regression, reference must be a prior of lt.regression.")
-        super().__init__(prior, model, length, batch_size, targets)
         self.unit = prior.loss_scale
+        return length
 
     def targets_of(self, x: Array, y: Array) -> Array:
         return self.prior.predict(x, y).mean if self.exact else y

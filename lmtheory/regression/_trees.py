@@ -31,6 +31,7 @@ from ._rounding import SLACK
 from ._tasks import AbstractNoisy, log_density
 
 _RULED_OUT = -(2**30)
+"""Stands for -inf among counts of hits, with room in int32 to subtract it."""
 
 
 def count_sets(dimension: int, depth: int, signs: int = 1) -> int:
@@ -124,6 +125,8 @@ class AllTrees(AbstractNoisy):
 
     def learned(self, state: tuple, step: Steps) -> tuple[tuple, RunningSum, Moments]:
         """One pass from the leaves to the root, which predicts y and learns from it."""
+        # The extra False is the sign of the coordinate that fills up a small set, so it adds no
+        # bit.
         sets, signs = _sets(self.dimension, self.depth), jnp.append(step.x > 0, False)
         bits = take(signs.astype(jnp.int32), sets.members)
         cells = sets.first_cell + sum(bit << i for i, bit in enumerate(bits))
@@ -159,6 +162,7 @@ class AllTrees(AbstractNoisy):
         hits = None
         if self.noiseless:
             hits = (variance == 0) & (jnp.abs(step.y - mean) <= SLACK * step.eps * jnp.abs(mean))
+        # In the limit of a small noise, a leaf's hit has 1 + 1 / count times the noise's variance.
         term = log_density(variance, step.y - centre, hits, 1 + 1 / weight)
         hits = None if hits is None else hits.astype(jnp.int32)
         new = _Leaves(count + 1, mean + (step.y - mean) / (count + 1))

@@ -44,11 +44,13 @@ def free_head(levels: Levels, vocab_size: int) -> Head:
         levels, vocab_size, lambda settings: _line(settings, vocab_size, len(levels) - 1)
     )
     width = max(vocab_size, 3)
+    # Both are orthogonal to (1, 1, ...), along which Equation 4 puts the position.
     seen, written = (unit(np.pad(axis, (0, width - 3))) for axis in ([1, -1, 0], [1, 1, -2]))
     last_token = np.roll(np.arange(vocab_size + 1), -1) / (vocab_size + 1)
     embedding = np.outer(line.places, seen) + np.outer(last_token, written)
     radius = greatest_norm(embedding)
     position = np.ones(width) / (2 * radius * width)  # Reads k from Equation 4.
+    # The head's outputs span half the gap between two last tokens, so it cannot reorder those.
     gain = 1 / (2 * (vocab_size + 1) * (np.ptp(_means(line, levels)) or 1.0))
     attention = boltzmann_head(seen + line.spacing * position, line.temperature, gain * written)
     return Head(embedding, radius, attention, written + position)

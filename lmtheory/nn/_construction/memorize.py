@@ -81,6 +81,7 @@ def memorize(
     started = np.pad(histories.tokens, ((0, 0), (1, 0)), constant_values=PAD)
     levels = [started[sizes == k, : k + 1] for k in range(sizes.max() + 1)]
 
+    # A logit cannot be -inf. All the zeros of a law together take under 1% of the tolerance.
     floor = math.log(min(tolerance, 1e-9) / (100 * vocab_size))
     logits = np.maximum(histories.log_probs, floor)
     if embeddings is None:
@@ -88,10 +89,12 @@ def memorize(
         output = np.eye(head.embedding.shape[1], vocab_size)
     else:
         table = _with_start(embeddings, predictor, vocab_size)
+        # A softmax ignores the mean, and without it the rank is at most vocab - 1.
         logits = logits - logits.mean(axis=1, keepdims=True)
         output = _output_map(logits, table.shape[1], tolerance)
         head = head_for(table, levels)
     model = _model(head, output, length)
+    # The ids come from the model's own pass, so the ReLU layer is fitted to them as they round.
     ids = np.asarray(_context_ids(model, started, sizes))
     remedy = "Lower the length, or raise the tolerance."
     if embeddings is not None:

@@ -92,6 +92,7 @@ def log10_gap(first: Sequence[float], second: Sequence[float], temperature: floa
     """
     import mpmath
 
+    # A clone, so that the user's own mpmath keeps its precision.
     mp: Any = mpmath.mp.clone()
     mp.dps = 50
     shared = set(first) & set(second)

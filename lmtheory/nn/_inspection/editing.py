@@ -129,7 +129,9 @@ def edited(model: Any, edits: Edits) -> Edited:
     Args:
         model: A model of text or of points. If it is edited already, the new edits follow the old.
         edits: As in `Transformer.run`. They are compiled, so they must be pure JAX functions, and
-            should index from the right, as evaluations choose their own batch shapes.
+            should index from the right, as evaluations choose their own batch shapes. Row -1 is
+            the last row of the text that is given: the query in `few_shot_curves`, and the last
+            position in `kl`.
 
     Returns:
         A predictor.
@@ -189,6 +191,8 @@ def _silenced(
 
 
 def _in_turn(first: Callable[[Array], Any], then: Callable[[Array], Any]) -> Callable[[Array], Any]:
+    # A Partial is a pytree, so the arrays in the edits are traced. A closure would be compiled
+    # anew.
     both = jax.tree_util.Partial(_composed, first, then)
     return AnyLength(both) if isinstance(first, AnyLength) and isinstance(then, AnyLength) else both
 

@@ -64,6 +64,7 @@ def _attention_to_places(
     real = (reading != PAD) & (read != PAD)
     copies = real & (reading == read) & spread(jnp.tri(size, k=-1, dtype=bool), real)
     previous = real & spread(jnp.eye(size, k=-1, dtype=bool), real)
+    # No copy is in the last column, so the roll brings nothing round.
     places = jnp.stack([previous, copies, jnp.roll(copies, 1, axis=-1)], axis=-3)
     totals = [
         jnp.einsum("...kts,...hts->...kh", places.astype(pattern.dtype), pattern)

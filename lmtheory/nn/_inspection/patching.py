@@ -99,6 +99,7 @@ def patch(
     axis, places = (
         (head, model.blocks[0].attention.heads) if by_head and head else (position, time + 1)
     )
+    # Half as many texts, as the clean and the corrupted cache are both held.
     sweep = _Sweep(site, axis, places, texts_at_once(model, time, run) // 2 or 1)
     laws = (time + 1) * model.vocab_size
     if metric is not None:

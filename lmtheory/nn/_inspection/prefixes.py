@@ -61,6 +61,7 @@ def _from_values(
     real row is ignored.
     """
     slack = _slack(activations[real])
+    # Sorted along one random direction, nearly equal rows are neighbours. No pairs need be tried.
     direction = np.random.default_rng(0).normal(size=len(slack)) / np.where(slack > 0, slack, 1)
     ids, over = np.zeros(real.shape, int), _to_the_end(~real)
     parents = np.zeros(len(real), int)
@@ -68,9 +69,8 @@ def _from_values(
         x = np.nan_to_num(activations[:, row], posinf=0, neginf=0) * ~over[:, row, None]
         kinds = 2 * parents + over[:, row]
         order = np.lexsort((x @ direction, kinds))
-        is_new = (np.abs(np.diff(x[order], axis=0)) > slack).any(axis=1) | (
-            np.diff(kinds[order]) > 0
-        )
+        is_new = (np.abs(np.diff(x[order], axis=0)) > slack).any(axis=1)
+        is_new |= np.diff(kinds[order]) > 0
         starts, group = np.flatnonzero(np.r_[True, is_new]), np.r_[0, np.cumsum(is_new)]
         # Named after its first sequence, so that two models' activations give the same ids.
         ids[order, row] = np.minimum.reduceat(order, starts)[group] * real.shape[1] + row

@@ -43,16 +43,18 @@ def probe(
     """Least squares from activations `[sequence, row, width]` to targets `[sequence, row, ...]`.
 
     The map is scored only on prefixes that are not in the fit, since a wide enough map can learn a
-    target for each prefix by heart. A text is held out from where its prefix becomes rare, together
-    with all the texts that share that prefix. The rows that repeat over padding never count. A
-    ridge penalty, which may be 0, is chosen by cross-validation within the fit.
+    target for each prefix by heart. A prefix is rare once it starts at most 1% of the texts, or
+    only one text goes on from it. Some rare prefixes are held out, each with all that follows it.
+    The rows that repeat over padding never count. A ridge penalty, which may be 0, is chosen by
+    cross-validation within the fit.
 
     Args:
         activations: One depth of `model.activations(tokens)`, such as `[:, -1]`.
         targets: Such as `language.beliefs(tokens)`. Its last axes are flattened.
         tokens: The texts' ids, `[sequence, time]`, which say which rows share a prefix and which
             are padding. Without them, two rows share a prefix if their sequences' activations agree
-            up to there. If the activations are noisy, as under dropout, the targets are compared.
+            up to there, within 1e-4 of their range. If the activations are noisy, as under dropout,
+            the targets are compared. So noisy activations with sampled targets need `tokens`.
         mask: The rows that count, by default all. Pass it for padding over which the activations or
             the targets do not repeat, as with another framework's.
         held_out: The share of the rare prefixes that is kept for scoring.
@@ -101,6 +103,8 @@ def probe(
         return float(1 - error / spread) if spread else np.nan, slopes, bias
 
     r2, slopes, bias = fit(y)
+    # The control shuffles among prefixes, not rows. Its targets are then still a function of the
+    # prefix, which a map could learn by heart.
     _, first, prefix = np.unique(ids[real], return_index=True, return_inverse=True)
     control = fit(y[rng.permutation(first)[prefix]])[0]
     return Probe(r2, control, slopes, bias, x[test] @ slopes + bias, y[test])
@@ -145,6 +149,7 @@ def _slopes(
     """
     table = np.hstack([np.ones((len(x), 1)), x, y])
     folds = [(rank >= 0) & (rank % _FOLDS == i) for i in range(min(_FOLDS, rank.max() + 1))]
+    # Sums of products add up, so each fold's rows are multiplied once for all fits and penalties.
     *parts, trunk = (table[rows].T * shares[rows] @ table[rows] for rows in (*folds, rank < 0))
     errors = np.zeros((len(_PENALTIES) + 1, rank.max() + 1))
     for index, rows in enumerate(folds):

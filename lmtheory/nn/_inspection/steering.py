@@ -120,6 +120,7 @@ def steer(
     other = np.roll(order, 1)[np.argsort(order)]
     last, covariance = _stream(model, np.split(ids, range(at_once, len(ids), at_once)), depth)
     read = last @ probe.weights + probe.bias
+    # Factors of one size give probes of one shape, so only a bad reading shows a mix-up.
     misses = np.square(beliefs - read).mean() > beliefs.var(axis=0).mean() > 0
     if factor is not None and misses and probe.r2 > 0.5 and len(ids) >= 64:
         raise ValueError(
@@ -147,13 +148,13 @@ def steer(
         log_p = np.asarray(_swapped(product, language.log_prior, ids, other, factor), np.float64)
         floor = None
     elif product and factor is not None:
+        # A token's digits are its factors' tokens. Swapping one digit gives a text with that
+        # belief.
         own = np.asarray(product.split(ids))[..., factor]
         place = math.prod(x.vocab_size for x in product.families[factor + 1 :])
         spliced = ids + np.where(ids == PAD, 0, (own[other] - own) * place)
-        log_p, floor = (
-            last_rows(language.next_log_probs, spliced),
-            last_rows(moved, spliced, 0 * shift),
-        )
+        log_p = last_rows(language.next_log_probs, spliced)
+        floor = last_rows(moved, spliced, 0 * shift)
     laws = plain, *others, floor
     return Steering(
         *(np.nan if x is None else float(relative_entropy(log_p, x).mean()) for x in laws)
@@ -185,9 +186,8 @@ def _stream(
     for ids in parts:
         stream = np.asarray(model.activations(ids))[:, depth]
         last.append(stream[:, -1].astype(np.float64))
-        rows = np.pad(
-            stream[:, 1:][ids != PAD].astype(np.float64), [(0, 0), (0, 1)], constant_values=1
-        )
+        rows = stream[:, 1:][ids != PAD].astype(np.float64)
+        rows = np.pad(rows, [(0, 0), (0, 1)], constant_values=1)  # It sums and counts the rows too.
         moments += rows.T @ rows
     moments /= max(moments[-1, -1], 1)
     return np.concatenate(last), moments[:-1, :-1] - np.outer(moments[-1, :-1], moments[-1, :-1])

@@ -31,6 +31,7 @@ def boltzmann(
     if where is not None:
         values = jnp.where(jnp.broadcast_to(jnp.asarray(where), values.shape), values, -jnp.inf)
     top = finite_max(values, axis)
+    # As top + the mean gap below it, so that neither the weights nor their products overflow.
     gaps = values - top
     weights, gaps = jnp.exp(gaps), jnp.where(jnp.isneginf(gaps), 0.0, gaps)
     total = jnp.sum(weights, axis)

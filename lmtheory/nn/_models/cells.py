@@ -160,6 +160,7 @@ class Linear(AbstractCell):
         """What `step` and `write` give from the start, with no loop and no state for each token."""
         *batch, time, width = read[1].shape
         chunks = -(-time // _CHUNK)
+        # Even chunks need less padding than full ones and a remainder.
         size, heads = -(-time // chunks), len(self.log_rates)
 
         def chunked(x: Array, heads: int) -> Float[Array, "text chunk head size each"]:
@@ -173,6 +174,7 @@ class Linear(AbstractCell):
         # Masked before the exponential, as above the diagonal it would overflow.
         between = jnp.where(spread(jnp.tri(size, dtype=bool), added), so_far - so_far.mT, -jnp.inf)
         mixed = matmul(matmul(queries, keys.mT) * jnp.exp(between), added)
+        # Each chunk is one affine map of the state. A scan of those gives the state at its start.
         if chunks > 1:
             whole = so_far[..., -1:, :]
             own = keys.mT @ (jnp.exp(whole - so_far) * added)
@@ -235,6 +237,7 @@ def _through(
     last, rows = lax.scan(step, carry, by_time)
     rows = {name: jnp.moveaxis(rows[name], 0, -2) for name in cell.carried}
     shown = {name: hook(name, x) for name, x in rows.items()}
+    # A hook that only looks returns what it was given, and then the one scan is enough.
     if all(shown[name] is rows[name] for name in rows):
         return last, rows["state"]
     last, rows = _edited(functools.partial(cell.step, matmul=matmul), carry, by_time, rows, hook)

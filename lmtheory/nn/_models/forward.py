@@ -125,6 +125,7 @@ def forward(
         if isinstance(block, Block):
             x, cache = attend(block, x, here, matmul, cache, start, projected)
         else:
+            # `recur` takes its loop-free route only if it is handed `unhooked` itself.
             x, cache = recur(block, x, unhooked if hook is unhooked else here, matmul, cache)
         x, projected = feed(block, x, here, matmul), None
         kept.append(cache)

@@ -199,6 +199,7 @@ def _mix(
     def causal(name: str, x: Array, fill: float) -> Array:
         """No edit lets a position see a later one, or the padding would change the answer."""
         edited = hook(name, x)
+        # `is`, so that a pass with no edit here pays for no second mask.
         return x if edited is x else jnp.where(spread(earlier, x), edited, fill)
 
     scores = causal("scores", jnp.where(spread(earlier, scores), scores, -jnp.inf), -jnp.inf)

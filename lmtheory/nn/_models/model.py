@@ -52,6 +52,8 @@ class AbstractModel(AbstractDecoder):
             edits: From some of the `sites` to a function of the activation there, which returns
                 one of the same shape. It sees the whole batch. If that is padded, it is also called
                 on the batch cut to each shorter length, so that row -1 is every text's own last.
+                Under `jit` that means a trace for every possible length. An edit that only fits the
+                padded shape, such as `lambda _: cache[site]`, is applied as it stands.
 
         Returns:
             What `next_log_probs` gives, and a dict of each site's activation after its edit.
@@ -73,6 +75,7 @@ class AbstractModel(AbstractDecoder):
         check_size(shape, "The cache", "Pass fewer sequences.")
         edits = _sites.by_length(edits, lengths(ids) + 1, rows)
         log_probs, cache = (_run if edits else _run_compiled)(self, on_device(ids), edits)
+        # A dict comes back from JAX with its keys sorted, and not in the order of the pass.
         return log_probs, {site: cache[site] for site in self.sites}
 
     def next_log_probs(self, tokens: TableLike) -> Float[Array, "*batch time+1 vocab"]:

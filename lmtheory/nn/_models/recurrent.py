@@ -100,7 +100,7 @@ def _cell(kind: str, draw: Draws, width: int, key_size: int, writing: float) -> 
     if kind == "linear":
         heads, mixed = math.gcd(width, _HEADS), width + 2 * key_size
         # The heads start with memories from a few tokens to some hundreds.
-        steps = np.log(np.expm1(np.full(heads, 0.1)))
+        steps = np.log(np.expm1(np.full(heads, 0.1)))  # The inverse of softplus.
         bias = draw.constant(np.concatenate([np.zeros(width + mixed), steps]))
         taps, log_rates = draw(_TAPS, mixed, 0.5), draw.constant(np.linspace(-3, 1, heads))
         return Linear(draw(width, len(bias), reading), bias, taps, log_rates, output)

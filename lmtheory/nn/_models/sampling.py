@@ -179,11 +179,13 @@ def _write(
     opening = _read(
         model, text[:, : shortest + 1], empty_caches(model, len(text), longest + length), 0
     )
+    # A prompt is read once, and only then copied for each of its continuations.
     (log_probs, caches), text, spoilt, sizes = repeated(
         (opening, text, spoilt[:, -1:], lengths(prompts)), numbers.shape[1]
     )
     first = following(log_probs, jnp.int32(shortest))
     places = jnp.arange(shortest + 1, longest + length, dtype=jnp.int32)
     tokens = jnp.concatenate([first[:, None], lax.scan(step, (first, caches), places)[1].T], axis=1)
+    # All texts move in step, so the response to a longer prompt starts in a later column.
     wanted = sizes[:, None] - shortest + jnp.arange(length, dtype=jnp.int32)[None]
     return jnp.where(spoilt, PAD, jnp.take_along_axis(tokens, wanted, axis=1))

@@ -40,7 +40,9 @@ def is_carried(site: str) -> bool:
 def axes(site: str) -> tuple[int | None, int]:
     """The axis of the heads, if there is one, and that of the positions which read."""
     name = site.rpartition(".")[2]
-    return (-3, -2) if _is_square(site) else (-2, -3) if len(name) == 1 else (None, -2)
+    if _is_square(site):
+        return -3, -2
+    return (-2, -3) if name in ("q", "k", "v", "z") else (None, -2)
 
 
 def is_recurrent(known: Sequence[str]) -> bool:

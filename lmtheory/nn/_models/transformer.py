@@ -10,12 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from ..._arguments.limits import (
-    choice,
-    count,
-    positive,
-    require,
-)
+from ..._arguments.limits import choice, count, positive, require
 from ..._arguments.ours import built_in
 from ..._arguments.tables import TableLike
 from ..._storage.saving import ModelFormat, register
@@ -54,7 +49,8 @@ class Transformer(AbstractModel):
             model is attention-only.
         token_radius: Equation 4's alpha. The paper variant's embeddings start with this norm.
         dtype: The type of the weights, float32 or float64, whatever `jax_enable_x64` says.
-        tied: Whether all the blocks share one set of weights, as in a looped transformer.
+        tied: Whether all the blocks share one set of weights, as in a looped transformer. Each
+            pass through them has its own sites.
 
     Example:
         ```python
@@ -94,15 +90,10 @@ class Transformer(AbstractModel):
         dtype: DTypeLike = jnp.float32,
         tied: bool = False,
     ) -> None:
-        vocab_size, self.max_length = (
-            count(vocab_size, "vocab_size", 1),
-            count(max_length, "max_length"),
-        )
-        width, depth, heads = (
-            count(width, "width", 1),
-            count(depth, "depth", 1),
-            count(heads, "heads", 1),
-        )
+        vocab_size = count(vocab_size, "vocab_size", 1)
+        self.max_length = count(max_length, "max_length")
+        width, depth = count(width, "width", 1), count(depth, "depth", 1)
+        heads = count(heads, "heads", 1)
         require(tied, bool, "tied")
         if tied and depth > _MOST_LOOPS:
             raise ValueError(
@@ -118,19 +109,15 @@ class Transformer(AbstractModel):
         inner = heads * _head_size(width, heads, head_size, self.positions)
         hidden = count(4 * width if hidden is None else hidden, "hidden")
         learned = self.positions == "learned"
-        rows = (
-            2 * vocab_size
-            + 1
-            + learned * (self.max_length + 1)
-            + distinct * (4 * inner + 2 * hidden)
-        )
-        draw = Draws(key, rows, width, dtype)
+        outside = 2 * vocab_size + 1 + learned * (self.max_length + 1)
+        draw = Draws(key, outside + distinct * (4 * inner + 2 * hidden), width, dtype)
 
         def gain() -> Array | None:
             return draw.constant(np.ones(width)) if standard else None
 
         # With no norm, Equation 4 makes the stream large, so the layers must start small.
         reading = 1 / math.sqrt(width) / (1 if standard else 2 * self.max_length + 2)
+        # 2 * depth layers add to the stream, so their sum starts at one size for any depth.
         writing = 1 / math.sqrt(2 * depth)
 
         def block() -> Block:
@@ -147,6 +134,7 @@ class Transformer(AbstractModel):
                 return Block(attention, None, gain())
             return Block(attention, draw.feed_forward(hidden, reading, writing), gain(), gain())
 
+        # The order of these draws decides the weights that a key gives, so it must stay.
         self.embedding = draw(vocab_size + 1, width, 1.0)
         if not standard:
             norms = jnp.linalg.norm(self.embedding, axis=1, keepdims=True)
@@ -174,6 +162,7 @@ class Transformer(AbstractModel):
         """
         ids = checked_ids(self, tokens)
         size = ids.shape[-1] + 1
+        # `rows_of` pads the text to a shared length and trims the rows, but not the columns.
         rows = rows_of(self, _patterns, ids, self.depth * self.heads * size)[..., :size]
         rows = jnp.pad(rows, [(0, 0)] * (rows.ndim - 1) + [(0, size - rows.shape[-1])])
         return jnp.moveaxis(rows, -4, -2)

@@ -29,6 +29,7 @@ class Draws:
     def __init__(self, key: PRNGKeyArray, rows: int, width: int, dtype: Any) -> None:
         check_size((rows, width), "The weights", "Choose a smaller model.")
         self._width, self._dtype, self._used = width, _weight_dtype(dtype), 0
+        # Always in float32, so that a key gives one model in both precisions.
         noise = random.normal(as_key(key), (rows, width), jnp.float32)
         self._noise = namespace(noise).asarray(noise).reshape(-1)
 

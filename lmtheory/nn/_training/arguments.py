@@ -105,4 +105,5 @@ def spaced(space: Any, steps: int, number: int) -> set[int]:
     """Up to `number` steps, of which the last is `steps`."""
     number = min(number, steps)
     first = 1 if space is np.geomspace else steps / max(number, 1)
+    # Counted down from `steps`, so that a single point is the last step and not the first.
     return set(np.rint(space(steps, first, number)).astype(int).tolist())

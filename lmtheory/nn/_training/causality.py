@@ -45,6 +45,7 @@ def require_unmoved(
     rule: str,
 ) -> None:
     """Refuse predictions that differ, by more than rounding, in the rows before a change."""
+    # The second term is for 16-bit models, whose own rounding is coarser than the first.
     tolerance = max(1e-4, 4 * float(jnp.finfo(before.dtype).eps))
     before, after = before.astype(np.float64), after.astype(np.float64)
     moved = earlier & (np.abs(after - before) > tolerance * np.nanmax(np.abs(before), initial=0))

@@ -41,11 +41,8 @@ class Feed:
         key = block_key(random.key(0), 2**32 - 1)
         self._measures = [x.evaluation(y, key) for x, (_, y) in zip(self._each, pairs, strict=True)]
         first = self._each[0]
-        self.length, self.batch_size, self.block_size = (
-            first.length,
-            first.batch_size,
-            first.block_size,
-        )
+        self.length, self.batch_size = first.length, first.batch_size
+        self.block_size = first.block_size
         self.identity = [x.identity for x in self._each[: len(sources)]]
         self.selection = None if where is None else "; ".join(x.selection for x in self._each)
 

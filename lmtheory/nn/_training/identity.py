@@ -72,6 +72,8 @@ class Identity:
         for name in self._parts:
             if not self._agrees(name, saved):
                 return _OTHER[name]
+        # Code has no description, and nor has the language in a checkpoint of 0.2. They are told
+        # apart by what they compute, which is the first record of the stage.
         if not (self._has_code or is_undescribed(saved)):
             return None
         first = int(np.sum(history["stage"] < saved["stage"])) if "stage" in history else 0
@@ -130,12 +132,7 @@ def is_undescribed(settings: Mapping[str, Any]) -> bool:
 
 def _described(thing: Any) -> Iterator[Any]:
     """The names, plain values and arrays of a thing, in an order that does not follow its class."""
-    if (
-        thing is None
-        or thing is _CODE
-        or isinstance(thing, int | float | str)
-        or eqx.is_array(thing)
-    ):
+    if thing is _CODE or isinstance(thing, int | float | str | None) or eqx.is_array(thing):
         yield thing
     elif isinstance(thing, list | tuple):
         for item in thing:

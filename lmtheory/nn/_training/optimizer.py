@@ -24,6 +24,7 @@ _NARROW = 32
 
 def default_rate(weights: Any, hidden: tuple[bool, ...]) -> float:
     """Muon's steps suit any width. Adam's move a layer's output in proportion to it."""
+    # The shorter side of a matrix, so that a large vocabulary is not taken for a width.
     widths = [sorted(x.shape)[-2] for x in jax.tree.leaves(weights) if x.ndim > 1]
     return LEARNING_RATE if any(hidden) else LEARNING_RATE * _NARROW / max([_NARROW, *widths])
 
@@ -89,6 +90,7 @@ def _default(numbers: Any, hidden: tuple[bool, ...]) -> optax.GradientTransforma
         return rate * jnp.minimum((step + 1) / warm_up, 1 - step / steps)
 
     def axes(packed: Any) -> dict[str, Any]:
+        # `_packed` ends the name of a stack of matrices with their shape. None asks for Adam.
         stack = optax.contrib.MuonDimensionNumbers(reduction_axis=1, output_axis=2)
         return {name: stack if name.endswith("]") else None for name in packed}
 
@@ -159,6 +161,7 @@ def _with_copies(
 
         state, _ = update(inner, state, extra["value"], widened(grads), objective)
         target = state.weights.fast if looks_ahead else state.weights
+        # Measured from the rounded weights, so that their rounding does not build up.
         return jax.tree.map(jnp.subtract, target, widened(params)), state
 
     return optax.GradientTransformationExtraArgs(init, follow)  # pyright: ignore[reportArgumentType]
@@ -176,12 +179,14 @@ def trial_updates(recipe: Recipe, weights: Any, steps: Array) -> Any:
     def step(index: Array, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         def quadratic(weights: Any) -> Array:
             sums = [jnp.sum((w - 1) ** 2) for w in jax.tree.leaves(weights)]
+            # Under a constant gradient, Adam would take the same steps whatever its betas.
             return jnp.sum(jnp.stack(sums)) * (1 + index % 3)
 
         value, grads = jax.value_and_grad(quadratic)(weights)
         state, updates = update(optimizer, State(weights, carry[0]), value, grads, quadratic)
         return state.optimizer, jax.tree.map(lambda a, b: a + b.astype(a.dtype), carry[1], updates)
 
+    # A user's optimiser need not be written for strict promotion.
     with jax.numpy_dtype_promotion("standard"):
         start = initial_moments(optimizer, weights), jax.tree.map(jnp.zeros_like, weights)
         return lax.fori_loop(0, steps, step, start)[1]

@@ -34,6 +34,7 @@ class Run:
         key: PRNGKeyArray,
         mesh: Mesh | None,
     ) -> None:
+        # A stage on other data gets other batches. From 2^31 on, no block has that number.
         if stream := start.settings.get("stream"):
             key = jax.vmap(block_key, (0, None))(key.reshape(-1), 2**31 + stream).reshape(key.shape)
         self._feed, self._recipe, self._key, self._mesh = feed, recipe, key, mesh
@@ -99,10 +100,7 @@ class Run:
 
     def result(self) -> Training:
         history = {name: np.array(column) for name, column in self._history.items()}
-        losses, moments = (
-            self._losses[..., : self.step].copy(),
-            trees.named(self._state.optimizer),
-        )
+        losses, moments = self._losses[..., : self.step].copy(), trees.named(self._state.optimizer)
         rest = dict(self.snapshots), moments, self._settings, self._diverged
         return Training(self.model, self.step, history, losses, *rest)
 
@@ -113,6 +111,7 @@ class Run:
         """
         place = {"stage": self._settings["stage"]} if "stage" in self._settings else {}
         place["step"] = self.step
+        # A resumed run may have recorded this step before it stopped.
         if all(self._history.get(name, [None])[-1] == x for name, x in place.items()):
             return []
         models, rows, before = self.models, [], len(self._history.get("step", ()))
@@ -144,6 +143,7 @@ class Run:
         stopped = [*self._diverged, *failures]
         if len(stopped) == self._key.size:
             return " ".join(failures.values()) or "Every model had already diverged."
+        # Under vmap every model takes the steps, so those that diverged are put back.
         if stopped:
             losses[stopped] = np.nan
             state = _held(np.isin(np.arange(self._key.size), stopped), self._state, state)
@@ -162,6 +162,7 @@ class Run:
             if bad.any():
                 value, step = losses[run, bad.argmax()], self.step + bad.argmax() + 1
                 found[run] = f"The loss{whose} was {value} at step {step}."
+            # Each loss is from before its step, so none of them shows what the last step did.
             elif not np.isfinite(largest[run]):
                 found[run] = f"A weight{whose} was no longer finite after step {end}."
             elif not cannot_overflow(self._rest, float(largest[run])):

@@ -44,6 +44,7 @@ def _totals(model: Any, batch: Examples, split: bool) -> tuple[Array, Array]:
 def _gradient(weights: Any, rest: Any, batch: Examples, split: bool) -> tuple[Any, tuple]:
     """The gradient of `loss`, and `_totals`. On a CPU a large batch is taken in chunks."""
     stream, chunks, size = batch.stream_size(eqx.combine(weights, rest)), 1, len(batch.targets)
+    # The chunks must be equal for the scan, and even for `in_halves`.
     while _on_one_cpu(split) and stream > _CHUNK * chunks and size % (4 * chunks) == 0:
         chunks *= 2
 
@@ -130,7 +131,7 @@ def advance(
             state, losses = carry
             batch = place(jax.tree.map(lambda x: x[index], block), mesh, 0)
 
-            def objective(weights: Any) -> Array:
+            def objective(weights: Any) -> Array:  # For an optimiser with a line search.
                 return loss(eqx.combine(weights, rest), batch, mesh is not None)
 
             grads, (total, rows) = _gradient(state.weights, rest, batch, mesh is not None)
@@ -143,10 +144,7 @@ def advance(
         state, losses = lax.fori_loop(first, last, step, (state, losses))
         sizes = [jnp.abs(x).astype(jnp.float32).ravel() for x in jax.tree.leaves(state.weights)]
         # A maximum on a CPU may pass over NaN.
-        return (
-            state,
-            losses,
-            jnp.max(jnp.nan_to_num(jnp.concatenate(sizes), nan=jnp.inf, posinf=jnp.inf)),
-        )
+        largest = jnp.max(jnp.nan_to_num(jnp.concatenate(sizes), nan=jnp.inf, posinf=jnp.inf))
+        return state, losses, largest
 
     return place((jax.vmap(run) if several else run)(state, block, recipe), mesh)

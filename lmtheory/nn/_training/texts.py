@@ -53,6 +53,7 @@ class _Rows(NamedTuple):
             laws = jax.nn.one_hot(self.targets, log_probs.shape[-1], dtype=log_probs.dtype)
         if self.weight is not None:
             laws = laws * self.weight[:, None, None].astype(laws.dtype)
+        # A token that both the target and the model rule out would give 0 * -inf.
         return -jnp.sum(laws * jnp.where(laws == 0, 0.0, log_probs)), laws.sum()
 
     def stream_size(self, model: Any) -> int:
@@ -122,6 +123,7 @@ class Texts(Data):
     def evaluation(self, reference: Any, key: PRNGKeyArray) -> Measure:
         (own, counts), size, bayes = self._fixed(self._source, key), self._vocab_size, None
         name = repr(self._where) if isinstance(self._where, str) else "a function"
+        # A function cannot be saved, so a checkpoint knows `where` by the tokens that it chose.
         checksum = zlib.crc32(np.packbits(counts if self._mask is None else self._mask).data)
         self.selection = f"{name} (checksum {checksum:08x})"
         if reference is None and isinstance(self._source, Language):

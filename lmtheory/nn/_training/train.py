@@ -90,16 +90,22 @@ def train(
             that declares no matrices and is wider than 32, it is 0.02 * 32 / width unless given.
             With several models, it may be a list with one for each.
         optimizer: Any optax optimiser. The default is Muon for the matrices that the model or its
-            layers return from a method `hidden_matrices()`, and Adam for the rest.
+            layers return from a method `hidden_matrices()`, and Adam for the rest. Weights of 16
+            bits keep their type, and are updated through float32 copies. With `optax.lookahead`
+            the model holds the fast weights, which equal the slow ones at the end of each period.
         reference: The language against whose Bayes reader KL is recorded, on documents of its own.
             By default, the one that is trained on. With several models, it may be a list.
         records: How many evenly spaced steps to measure at, besides step 0 and the snapshots.
         callback: Called as `callback(step, model, record)` for each new row of the history, which
-            `record` holds as a dict. With several models it is called for each in turn.
+            `record` holds as a dict. With several models it is called for each in turn. Its result
+            is ignored. A resumed run repeats only the calls since its last checkpoint.
         snapshots: The steps after which to keep the model, of which 0 may be one. A number asks for
             at most so many log-spaced steps, ending with the last.
         checkpoint: A file for the run's state. If it exists, the run resumes from it and ends as
-            if it had never stopped. The file of a different run is refused.
+            if it had never stopped. The file of a different run is refused. A model or a language
+            is known by what `lt.save` would write of it and, if it holds your own code, by the
+            record of step 0, to 1e-4. Your own optimiser is known by its first 10,000 updates, or
+            by 100 if the run had no checkpoint and was saved afterwards.
         checkpoint_every: The steps between writes. It is also written whenever the run ends.
         progress: Whether to show progress on standard error.
         mesh: Devices that share each batch. By default, those of a sharded language.
@@ -131,6 +137,7 @@ def train(
         raise ValueError(f"steps is {steps:,}, and the limit is {MAX_STEPS - first:,}.")
     if callback is not None and not callable(callback):
         raise TypeError(f"callback must be a function of (step, model, record): {callback!r}.")
+    # Not isinstance: a NamedTuple of weights is one model.
     runs = len(model) if type(model) is list or type(model) is tuple else None
     models = arguments.alike((model,) if runs is None else model)
     sources = arguments.for_each(language, "language", runs)
@@ -162,6 +169,7 @@ def train(
 
     def updates(most: int, weights: Any = weights) -> Any:
         """An optimiser is code, so a checkpoint knows it by what it does."""
+        # An array, so that the short and the long trial are one program.
         trials = on_device(np.array(most, np.int32))
         return rate if own is None else trees.named(trial_updates(own, weights, trials))
 
@@ -227,7 +235,7 @@ def _to_the_end(
                 written = run.step
             due = min(step for step in measured if step > run.step)
             failure = run.advance(min(due, run.step - run.step % every + every))
-    finally:
+    finally:  # Also after Ctrl-C, or an error in the callback.
         result = run.result()
         if run.step > written:
             file.write(result)
