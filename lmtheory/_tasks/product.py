@@ -237,7 +237,10 @@ class ProductTasks(AbstractBuiltInTasks):
 
 @dataclass(frozen=True)
 class _ByFactor(AbstractRowsSolver):
-    """Finds each factor's laws first, and joins them outside any loop over the tokens."""
+    """Finds each factor's laws first, and joins them outside any loop over the tokens.
+
+    A factor with one task is read by its own solver, and any other by a scan.
+    """
 
     careful: bool = False
 
