@@ -16,7 +16,8 @@ markdown_extensions:
   - toc: { permalink: true, toc_depth: 3 }
 plugins:
   - search
-  - mkdocs-jupyter: { include: ["*.ipynb"], include_source: true, include_requirejs: false }
+  # The lessons have no formulas, so they need not fetch MathJax.
+  - mkdocs-jupyter: { include: ["*.ipynb"], include_source: true, include_requirejs: false, custom_mathjax_url: "data:," }
   - mkdocstrings:
       handlers:
         python:

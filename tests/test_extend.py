@@ -556,3 +556,24 @@ def test_an_hmm_posterior_is_few_calls_deep(states):
         sys.setprofile(None)
     assert "solve" in deepest
     assert len(deepest) <= 22, deepest[::-1]
+
+
+class _Scaled(lt.extend.AbstractProcess):
+    slopes: jax.Array
+    num_tasks = 2
+
+    def initial_state(self):
+        return None
+
+    def next_law(self, state, x):
+        return lt.extend.Normal(self.slopes - x, 1.0)
+
+    def after_step(self, state, step):
+        return None
+
+
+def test_a_law_that_cannot_be_traced_is_named_with_the_likely_cause():
+    with pytest.raises(TypeError, match="x is None"):
+        lt.extend.Reader(_Scaled(jnp.zeros(2))).posterior(None, [1.0])
+    with pytest.raises(TypeError, match=r"_Scaled\.next_law runs under jit"):
+        lt.extend.Reader(_Scaled([0.0, 1.0])).posterior([1.0], [1.0])

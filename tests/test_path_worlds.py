@@ -343,3 +343,15 @@ def test_hidden_steps_under_jit_with_a_function_prior():
     assert_close(
         jax.jit(lambda: world.posterior(lt.Prompt([((), None, 0)])).marginals)()[0], [0.9, 0.1]
     )
+
+
+def test_a_path_is_told_by_ids_by_names_or_as_its_language_names_it():
+    world, prompt = lt.zoo.arithmetic_world(), lt.Prompt([(1, 2, 4, 0)], query=3)
+    by_ids = world.answer_log_probs(prompt, path=[3, 1, 2])
+    assert by_ids.argmax() == 2  # 3, 0, 0, 2, where the prompt's own path gives 5.
+    for path in ["x+4", "2x", "3x+2"], ["x+4", 1, 2], "x+4 > 2x > 3x+2":
+        np.testing.assert_array_equal(world.answer_log_probs(prompt, path=path), by_ids)
+    with pytest.raises(ValueError, match="Unknown task 'x-4'"):
+        world.answer_log_probs(prompt, path=["x-4", "2x", "3x+2"])
+    with pytest.raises(TypeError, match=r"as_language\(\) gives one"):
+        lt.sample_prompts(world, jax.random.key(0), 1, 1)

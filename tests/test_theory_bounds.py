@@ -392,3 +392,8 @@ def test_a_certificate_covers_the_rounding_between_equal_laws():
     for query in "Tesla", "Tesla Curie", "was was":
         check = lt.theory.check_icl(language, lt.Prompt([("Bohr was", "famous")], query), 1)
         assert check.total_variation <= check.certificate
+
+
+def test_a_language_that_ends_is_not_told_to_wrap_itself():
+    with pytest.raises(ValueError, match="eos can end a text"):
+        lt.theory.ambiguity_bounds(lt.grammar("S -> 'a'", "S -> 'a' | 'b'", max_length=4), 2)

@@ -90,7 +90,10 @@ def kind_of(value: Any) -> str:
 
 def require(value: Any, kind: type, name: str) -> None:
     if not isinstance(value, kind):
-        raise TypeError(f"{name} must be of type {kind.__name__}, not {type(value).__name__}.")
+        message = f"{name} must be of type {kind.__name__}, not {type(value).__name__}."
+        if kind.__name__ == "Language" and hasattr(value, "as_language"):  # A world, or a source.
+            message += " Its method as_language() gives one."
+        raise TypeError(message)
 
 
 def check_size(shape: tuple[int, ...], what: str, remedy: str, limit: int = MAX_ELEMENTS) -> None:

@@ -207,6 +207,8 @@ def _check_laws(
     if wrong.any():
         index = np.argwhere(wrong)[0]
         message = f"The row {entry(index)} sums to {sums[tuple(index)]:.6g}, not 1."
+        if labels is not None and sums[tuple(index)] == 0:
+            message += " Is it missing?"
         if len(axes) == 1 and table.ndim >= 2 and np.allclose(table.sum(-2), 1, 0, SUM_TOLERANCE):
             message += (
                 " The columns do sum to 1. The outcome goes on the last axis, so you may want "

@@ -25,7 +25,8 @@ def as_steps(processes: Sequence[AbstractProcess], x: Any, y: Any, mask: Any) ->
     if not y.ndim or (x is not None and x.shape[: y.ndim] != y.shape):
         raise ValueError(
             f"y must be [..., time] and x [..., time, ...] or None, but they have the shapes "
-            f"{y.shape} and {np.shape(x)}. For one step of a stream, use advance."
+            f"{y.shape} and {np.shape(x)}. Repeat x for each sequence that shares it. For one step "
+            "of a stream, use advance."
         )
     if x is not None and not jnp.issubdtype(x.dtype, jnp.floating):
         if not is_traced(x) and np.abs(x).max(initial=0) >= 2**31:
@@ -79,7 +80,16 @@ def _kind(law: AbstractLaw) -> str:
 def _law_of(process: AbstractProcess, x: Any) -> AbstractLaw:
     """The shapes of the first law, once they are checked."""
     name, small = f"{type(process).__name__}.next_law", process.sized_for(1)
-    law = jax.eval_shape(lambda x: small.next_law(small.initial_state(), x), x)
+    try:
+        law = jax.eval_shape(lambda x: small.next_law(small.initial_state(), x), x)
+    except TypeError as error:  # JAX's own message would name only this lambda.
+        error.add_note(
+            "x is None. If this process has inputs, pass them as x."
+            if x is None
+            else f"{name} runs under jit, so hold its numbers in JAX arrays, not in lists, and "
+            "branch with jnp.where."
+        )
+        raise
     if not isinstance(law, AbstractLaw):
         raise TypeError(f"{name} must return a law, such as lt.extend.Categorical or Normal.")
     shape = jax.tree.leaves(law)[0].shape

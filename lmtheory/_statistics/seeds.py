@@ -24,14 +24,15 @@ def across_seeds(
     Args:
         tables: One table for each run, or one with a column that says which run a row is from,
             such as the `history` of several models that were trained together.
-        by: The columns of settings, which name a row. By default they are those that hold no
-            floats, and if need be those that are the same in every run. It is an error if that
-            leaves it unclear which rows belong together.
+        by: The columns of settings, which name a row. By default these are the columns with no
+            floats. If those do not tell the rows apart, float columns that are the same in every
+            run are added. It is an error if the rows still cannot be matched.
         run: The column that tells the runs apart.
 
     Returns:
         One row for each setting. A measured column becomes its mean, and `<name>_low` and
-        `<name>_high` become its range. The column `runs` counts the runs that have the row.
+        `<name>_high` become its range, in place of any interval that the runs had. The column
+        `runs` counts the runs that have the row.
 
     Example:
         ```python

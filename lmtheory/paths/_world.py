@@ -28,7 +28,7 @@ from .._interface.tasks import AbstractTasks
 from .._interface.wrapped import bare
 from .._language.examples import without_chance_delimiters
 from .._language.language import Language
-from .._language.naming import in_named_order
+from .._language.naming import in_named_order, task_ids
 from .._numerics.logspace import log_normalize, logsumexp
 from .._reader.sharding import split_over
 from .._tasks.built_in import check_tasks
@@ -51,6 +51,8 @@ from ._separation import feasible, require_values
 from ._tasks import HiddenPathTasks, PathTasks
 
 Prompts = Prompt | Sequence[Prompt]
+
+_THEN = " > "
 
 
 def step_log_likelihoods(
@@ -258,7 +260,7 @@ class World(Module):
             prompt: A `Prompt` whose demonstrations have steps.
             step_lengths: The tokens in each step of the response, and in each hidden step: one
                 number, or one for each step.
-            path: The path to tell the reader.
+            path: The path to tell the reader, as its tasks' names or ids.
             throw: Whether impossible input is an error, or is marked with NaN.
 
         Returns:
@@ -294,7 +296,7 @@ class World(Module):
             prompt: A `Prompt` whose demonstrations have steps.
             step_lengths: The tokens in each step of the response, and in each hidden step: one
                 number, or one for each step.
-            path: The path to tell the reader.
+            path: The path to tell the reader, as its tasks' names or ids.
             throw: Whether impossible input is an error, or is marked with NaN.
 
         Returns:
@@ -315,7 +317,8 @@ class World(Module):
         """This world as a `Language` whose tasks are paths, to sample, train on and score.
 
         Args:
-            query_length: The number of tokens in a query.
+            query_length: The number of tokens in a query. To have a predictor write the steps, give
+                it to `lt.sample_prompts` too, whose queries otherwise hold the steps.
             step_lengths: The number of tokens in each step.
             show: Every step, the last alone, or the steps with these indices. The others are summed
                 out into a table, which needs tasks that reset at the delimiter.
@@ -340,7 +343,7 @@ class World(Module):
         tasks = PathTasks(roles, paths, lengths, language.delimiter)
         names, labels = language.task_names, None
         if not is_traced(paths):
-            labels = [" > ".join(names[task] for task in path) for path in paths.tolist()]
+            labels = [_THEN.join(names[task] for task in path) for path in paths.tolist()]
         return Language(
             tasks if len(shown) == steps else HiddenPathTasks(tasks, shown),
             Logs(log_normalize(log_prior)),
@@ -383,8 +386,7 @@ class World(Module):
         return replaced(world, _step_tasks=step_tasks, _log_query_probs=log_probs, _query_step=step)
 
     def _told(self, path: Any) -> "World":
-        path = as_paths(path, "path", self.prior.steps, self.language.num_tasks)
-        certain = Codebook(path[None], num_tasks=self.language.num_tasks)
+        certain = Codebook(one_path(self, path)[None], num_tasks=self.language.num_tasks)
         return eqx.tree_at(lambda world: world.prior, self, certain)
 
     def _listed(self, paths: Any = None) -> tuple[Any, Float[Array, " path"]]:
@@ -417,6 +419,19 @@ def scorer_of(world: World) -> PromptScorer:
 def given_names(language: Language) -> tuple[str, ...] | None:
     """The tasks' names, or None where `task_names` only counts them."""
     return language._task_names  # noqa: SLF001  (no public member tells the two apart)
+
+
+def one_path(world: World, path: Any) -> Any:
+    """The task ids of a path that is given by ids, by names, or as `as_language` names it."""
+    language = world.language
+    if isinstance(path, str):
+        path = path.split(_THEN)
+    if isinstance(path, list | tuple) and any(isinstance(task, str) for task in path):
+        path = task_ids(path, language.task_names, language.num_tasks, len(path))
+    ids = as_paths(path, "path", world.prior.steps, language.num_tasks)
+    if ids.ndim != 1:
+        raise ValueError(f"path must be one path, but has shape {ids.shape}.")
+    return ids
 
 
 def _count_paths(num_tasks: int, steps: int) -> int:

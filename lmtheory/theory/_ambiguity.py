@@ -164,13 +164,14 @@ def ambiguity_bounds(
 
 
 def _example_length(language: Language, length: int | None) -> int:
+    # First, since wrapping a language that ends would cut its texts at arbitrary places.
+    if language.eos is not None:
+        raise ValueError("These bounds need m whole examples, but eos can end a text before that.")
     if not resets(language.tasks, language.delimiter):
         raise ValueError(
             "These bounds need independent examples, but no delimiter resets this language. Wrap "
             "its tasks in lt.Delimited, with carry = 0."
         )
-    if language.eos is not None:
-        raise ValueError("These bounds need m whole examples, but eos can end a text before that.")
     every = language.tasks.text_structure().every
     if length is None and every is None:
         raise ValueError("The delimiter falls by chance, so pass an example's tokens as length=.")

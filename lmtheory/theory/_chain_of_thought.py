@@ -65,7 +65,13 @@ def check_cot(
     parts = shift, _ambiguity(both, index, reading), _history(both, index)
     title = "Chain of thought (Theorem 26)"
     whole = _against(both.before, both.alone(index))
-    return _check(title, both, predictor, whole, parts, **_target(both, index))
+    notes = _target(both, index)
+    if pretraining is None:
+        notes["shift"] = (
+            "the reader was taken to be pretrained on one task for each document. "
+            "pretraining=world gives it this world's prior over paths."
+        )
+    return _check(title, both, predictor, whole, parts, **notes)
 
 
 def check_path_inference(

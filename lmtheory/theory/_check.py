@@ -171,7 +171,7 @@ class Check:
         if not self.certificate < math.inf:
             return lines
         size = _number(self.certificate)
-        lines.append(f"As a diagnostic, the exact posterior bounds this error by {size}.")
+        lines.append(f"As a diagnostic, the certificate bounds this error by {size}.")
         if distance := self.terms.get("pretraining"):
             lines.append(
                 f"Both bounds add the predictor's measured distance from the reader, "

@@ -34,6 +34,10 @@ class Plan(NamedTuple):
     """`inf` where an assumption fails."""
     log_printed_bound: Float[np.ndarray, " most+1"]
 
+    def __repr__(self) -> str:  # The three curves would fill a screen.
+        counts = f"by_bound={self.by_bound}, by_printed_bound={self.by_printed_bound}"
+        return f"Plan(exact={self.exact}, {counts}, ...)"
+
 
 def demonstrations_needed(
     language: Language,

@@ -13,18 +13,16 @@ from jaxtyping import Int
 from .._arguments.limits import check_size, require, require_float64
 from .._arguments.module import replaced
 from .._arguments.parameters import as_laws
-from .._language import naming
 from .._language.language import Language
 from .._reader.errors import no_marking
 from .._text.batch import bucket
 from .._text.prompt import Prompt
 from .._text.tokens import stack
 from ..paths import AbstractPrior, Stationary, World, feasible, min_distance, separation
-from ..paths._arrays import as_paths
 from ..paths._evidence_shift import check_comparable, shifts
 from ..paths._layout import Lengths, hides_steps, step_lengths
 from ..paths._shift import mismatch_on
-from ..paths._world import scorer_of
+from ..paths._world import one_path, scorer_of
 from . import _responses
 from ._bounds import ChainTables, Shift, Sizes
 from ._history import Measured, leaks, resets
@@ -122,15 +120,7 @@ class Comparison:
 
     def index(self, path: Sequence[int | str] | np.ndarray | None) -> int:
         """The row of a path, by default of the dominant one."""
-        language = self.world.language
-        if isinstance(path, list | tuple):
-            path = [int(naming.task_ids(x, language.task_names, language.num_tasks)) for x in path]
-        steps = self.world.prior.steps
-        chosen = as_paths(
-            self.dominant if path is None else path, "path", steps, language.num_tasks
-        )
-        if chosen.ndim != 1:
-            raise ValueError(f"path must be one path, but has shape {chosen.shape}.")
+        chosen = one_path(self.world, self.dominant if path is None else path)
         rows = np.flatnonzero((self.paths == chosen).all(axis=1) & (self.after.log_joint > -np.inf))
         if not len(rows):
             raise ValueError(

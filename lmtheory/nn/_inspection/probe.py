@@ -43,8 +43,8 @@ def probe(
     """Least squares from activations `[sequence, row, width]` to targets `[sequence, row, ...]`.
 
     The map is scored only on prefixes that are not in the fit, since a wide enough map can learn a
-    target for each prefix by heart. A prefix is rare once it starts at most 1% of the texts, or
-    only one text goes on from it. Some rare prefixes are held out, each with all that follows it.
+    target for each prefix by heart. So some rare prefixes are held out, each with all that follows
+    it. Rare means that it starts at most 1% of the texts, or that only one text continues it.
     The rows that repeat over padding never count. A ridge penalty, which may be 0, is chosen by
     cross-validation within the fit.
 
@@ -70,7 +70,10 @@ def probe(
     real = np.ones(x.shape[:2], bool) if mask is None else np.asarray(mask, bool)
     for name, shape in ("targets", y.shape[:2]), ("mask", real.shape):
         if shape != x.shape[:2]:
-            raise ValueError(f"{name} has the rows {shape}, but activations has {x.shape[:2]}.")
+            raise ValueError(
+                f"{name} has the rows {shape}, but activations has {x.shape[:2]}. If you have one "
+                "value for each text, repeat it along the rows."
+            )
     shares = np.ones(len(x)) if weights is None else as_known_table(weights, "weights")
     if shares.shape not in (x.shape[:1], x.shape[:2]):
         raise ValueError(f"weights has shape {shares.shape}, but activations has {x.shape[:2]}.")

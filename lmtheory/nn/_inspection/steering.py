@@ -90,7 +90,11 @@ def steer(
         )
     if count(depth, "depth", -model.depth - 1) > model.depth:
         raise ValueError(f"depth is {depth}, and the model's streams run from 0 to {model.depth}.")
-    count_beliefs(language.tasks if factor is None else showing(language.tasks, factor)[0])
+    family = language.tasks if factor is None else showing(language.tasks, factor)[0]
+    try:
+        count_beliefs(family)
+    except TypeError as error:
+        raise TypeError(f"steer needs a probe of language.beliefs. {error}") from None
     at_once = texts_at_once(model, ids.shape[1], language.execution)
 
     def last_rows(function: Callable[..., Any], *arrays: np.ndarray) -> np.ndarray:
