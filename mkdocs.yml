@@ -4,6 +4,7 @@ strict: true
 validation:
   anchors: warn
 theme:
+  custom_dir: docs/.theme
   font: false
   features: [content.code.copy, navigation.sections, search.highlight]
 extra_css: [site.css]
