@@ -48,7 +48,7 @@ def grammar(
         unit: "characters" if a text is written with no spaces between its terminals.
 
     Returns:
-        A language whose tokens are the terminals in sorted order, and then its `eos`, "<eos>".
+        A language whose tokens are the terminals in sorted order, and then its `eos`, `<eos>`.
 
     Example:
         ```python

@@ -38,7 +38,7 @@ class HMMTasks(AbstractLabelledTasks):
     """One hidden Markov model for each task. The initial state emits the first token.
 
     Scoring costs O(state^2) a token and task, or O(width^2) when each token has at most `width`
-    states that can emit it. The tables decide which algorithm runs, as `docs/performance.md` says.
+    states that can emit it. The tables decide which algorithm runs.
 
     Args:
         initial: `[task, state]`.

@@ -132,7 +132,7 @@ class Source:
             unit: Whether a token is a character or a word between white space.
             smoothing: The weight, in counts, that each context gives to the law with one token
                 less. A context that the text lacks takes that law, also with no smoothing.
-            max_vocab: The most tokens to keep. The last, "<unk>", then stands for all rare ones.
+            max_vocab: The most tokens to keep. The last, `<unk>`, then stands for all rare ones.
             max_steps: As for `Source`.
 
         Returns:

@@ -36,7 +36,7 @@ def layered_grammar(
         max_length: The most tokens in a text. By default every sentence fits.
 
     Returns:
-        A language of `GrammarTasks`, with the tokens "0", "1", ... and "<eos>".
+        A language of `GrammarTasks`, with the tokens "0", "1", ... and `<eos>`.
     """
     sizes, rules = counts(sizes, "sizes", 1), counts(rules, "rules", 1)
     lengths = counts(lengths, "lengths", 1)
@@ -63,7 +63,7 @@ def random_hierarchy(
         seed: Fixes the grammar. One with fewer levels has the lowest levels of one with more.
 
     Returns:
-        A language of `GrammarTasks`, with the tokens "0", "1", ... and "<eos>".
+        A language of `GrammarTasks`, with the tokens "0", "1", ... and `<eos>`.
     """
     symbols, rules = count(symbols, "symbols", 1), count(rules, "rules", 1)
     children, levels = count(children, "children", 1), count(levels, "levels", 1)

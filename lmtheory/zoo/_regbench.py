@@ -35,7 +35,7 @@ def regbench(
 
     An automaton has 4 to 12 states, and uses 4 to 18 of the letters a to r. A state has 1 to 3
     edges, which are equally likely. They have different letters and lead to different other states.
-    A text is some walks from the start, with "|" between them, and then "<eos>". It has at most 950
+    A text is some walks from the start, with "|" between them, and then `<eos>`. It has at most 950
     tokens by default. A string is read by characters, as in "hic|hid".
 
     Args:
