@@ -35,11 +35,11 @@ Three dots stand for digits that come from training, and differ between machines
 def printed(tmp_path, monkeypatch, capsys, default_settings):
     """Run a page as a script in an empty folder, with JAX's settings as a user has them."""
 
-    def run(code):
+    def run(code, heavy=False):
         needs_torch = re.search(r"import torch|pretrained|to_transformers", code)
         if needs_torch and importlib.util.find_spec("torch") is None:
             pytest.skip("needs torch")
-        compiler.tune("train(" in code)
+        compiler.tune(heavy or "train(" in code)
         exec(compile(code, "example", "exec"), {"__name__": "__main__"})
         return capsys.readouterr().out.splitlines()
 
@@ -73,7 +73,7 @@ def gallery():
 @pytest.mark.slow
 @pytest.mark.parametrize("code", list(gallery()))
 def test_each_entry_of_the_gallery_stands_alone(code, printed, tmp_path):
-    printed(CURRENT[GALLERY][0] + code)
+    printed(CURRENT[GALLERY][0] + code, heavy=True)
     assert [path.name for path in tmp_path.glob("*.png")] == saved_by(code)
 
 
