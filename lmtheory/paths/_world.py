@@ -343,7 +343,7 @@ class World(Module):
         tasks = PathTasks(roles, paths, lengths, language.delimiter)
         names, labels = language.task_names, None
         if not is_traced(paths):
-            labels = [_THEN.join(names[task] for task in path) for path in paths.tolist()]
+            labels = [path_name(names, path) for path in paths.tolist()]
         return Language(
             tasks if len(shown) == steps else HiddenPathTasks(tasks, shown),
             Logs(log_normalize(log_prior)),
@@ -419,6 +419,11 @@ def scorer_of(world: World) -> PromptScorer:
 def given_names(language: Language) -> tuple[str, ...] | None:
     """The tasks' names, or None where `task_names` only counts them."""
     return language._task_names  # noqa: SLF001  (no public member tells the two apart)
+
+
+def path_name(task_names: Sequence[str], path: Sequence[int]) -> str:
+    """The name that `one_path` reads back."""
+    return _THEN.join(task_names[task] for task in path)
 
 
 def one_path(world: World, path: Any) -> Any:

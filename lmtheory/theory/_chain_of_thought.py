@@ -11,6 +11,7 @@ from .._predictors.predictor import Predictor
 from .._text.prompt import Prompt
 from ..paths import AbstractPrior, World
 from ..paths._layout import Lengths
+from ..paths._world import path_name
 from . import _bounds, _certificates, _responses
 from ._check import RESOLUTION, Assumption, Check, Term, exp, make_check
 from ._in_context import nearly_markov
@@ -237,8 +238,8 @@ def _check(
 
 
 def _target(both: Comparison, index: int) -> dict[str, str]:
-    names = both.world.language.task_names
-    return {"target": f"the path {' > '.join(names[task] for task in both.paths[index])!r}."}
+    name = path_name(both.world.language.task_names, both.paths[index].tolist())
+    return {"target": f"the path {name!r}."}
 
 
 def _ambiguity(both: Comparison, index: int, reading: str) -> _Part:
