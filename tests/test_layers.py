@@ -11,7 +11,7 @@ import lmtheory
 from . import api
 
 LAYERS = [
-    ["_forking"],
+    ["_forking", "_interrupts"],
     ["_numerics"],
     ["_arguments"],
     ["_storage", "_execution"],

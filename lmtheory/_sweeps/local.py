@@ -17,6 +17,8 @@ from typing import Any, NamedTuple
 import loky
 from loky.backend.context import LokyContext
 
+from .._interrupts import interruptible
+
 _GRACE = 10
 """The seconds that an interrupted worker has to stop in."""
 
@@ -134,7 +136,8 @@ def _interruptible(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     # SIGTERM then acts as Ctrl-C does, on which `train` writes its checkpoint.
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        return function(*args, **kwargs)
+        with interruptible(signal.SIGTERM):
+            return function(*args, **kwargs)
     except KeyboardInterrupt:  # In the parent it would pass for Ctrl-C, and stop the others.
         raise InterruptedError("Its worker was told to stop.") from None
     finally:

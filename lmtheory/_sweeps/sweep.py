@@ -10,6 +10,7 @@ from typing import Any
 
 from .._arguments.limits import count, kind_of
 from .._execution.progress import progress_display
+from .._interrupts import interruptible
 from .._storage.text import one_line
 from .._text.columns import Columns
 from .grid import Setting, as_json, joined, require_alike, settings_of, spelt
@@ -111,6 +112,7 @@ def sweep(
         _say(f"The function has changed, so {others:,} earlier results stay in {folder}, unused.")
     try:
         with (
+            interruptible(),
             progress_display(len(settings), "setting", progress) as show,
             contextlib.closing(work.run(executor, workers)) as outcomes,
         ):

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from ..._execution.cores import cores
+from ..._interrupts import interruptible
 from ..._storage.atomic import prepare_folder
 from ..._sweeps.job import Failed, Finished
 from ..._sweeps.running import Sweep
@@ -46,9 +47,10 @@ def run(folder: Path, names: list[str], seed: int, full: bool, jobs: int | None)
     kept = f" {len(done)} are kept from an earlier run." if done else ""
     _say(f"Running {left} of {len(grid)} experiments.{kept}")
     try:
-        page.update(_results(grid, done))
         workers = jobs if min(jobs, left) > 1 else 0
-        with contextlib.closing(sweep.run(None, workers, plainly=True)) as outcomes:
+        outcomes = sweep.run(None, workers, plainly=True)
+        with interruptible(), contextlib.closing(outcomes):
+            page.update(_results(grid, done))
             for index, outcome in tracked(outcomes, left, "Experiments"):
                 name, was_empty = grid[index]["name"], not page.sections
                 if isinstance(outcome, Failed):

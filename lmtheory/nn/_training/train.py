@@ -16,6 +16,7 @@ from ..._arguments.tables import is_traced, on_device
 from ..._execution.devices import Devices, as_mesh, wait_for_all
 from ..._execution.progress import Show, progress_display
 from ..._forking import require_threads
+from ..._interrupts import interruptible
 from ..._language.language import Language
 from ..._language.masks import Where
 from ..._predictors.predictor import Predictor
@@ -209,6 +210,7 @@ def train(
     return result
 
 
+@interruptible()
 def _to_the_end(
     run: Run,
     measured: set[int],
