@@ -15,6 +15,8 @@ QUICK = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_co
 HAS_FLAGS = jax.__version_info__[:2] == (0, 10)
 UNTUNED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"} | ({"XLA_FLAGS": QUICK} if HAS_FLAGS else {})
 """The environment that does the same for a subprocess."""
+LONG_RUN = 500
+"""The steps from which training is tuned."""
 
 
 def share_programs():
@@ -41,4 +43,22 @@ def compile_quickly():
 
 
 def tune(on):
+    """Returns whether it was on before."""
+    before = not jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not on)
+    return before
+
+
+def tune_long_training():
+    """A long run's steps repay tuning, and the programs that measure the model do not."""
+    from lmtheory.nn._training.run import Run
+
+    def advance(run, stop, plain=Run.advance):
+        before = tune(True)
+        tune(before or run._losses.shape[-1] >= LONG_RUN)
+        try:
+            return plain(run, stop)
+        finally:
+            tune(before)
+
+    Run.advance = advance

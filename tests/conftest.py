@@ -14,6 +14,7 @@ from .tiers import pytest_addoption, pytest_collection_modifyitems  # noqa: F401
 
 compiler.share_programs()
 compiler.compile_quickly()
+compiler.tune_long_training()
 # For the workers. The idle threads of PyTorch and OpenBLAS spin, on another worker's core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 

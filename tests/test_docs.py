@@ -39,7 +39,7 @@ def printed(tmp_path, monkeypatch, capsys, default_settings):
         needs_torch = re.search(r"import torch|pretrained|to_transformers", code)
         if needs_torch and importlib.util.find_spec("torch") is None:
             pytest.skip("needs torch")
-        compiler.tune(heavy or "train(" in code)
+        compiler.tune(heavy)
         exec(compile(code, "example", "exec"), {"__name__": "__main__"})
         return capsys.readouterr().out.splitlines()
 

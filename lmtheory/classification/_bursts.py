@@ -11,13 +11,14 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, final
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from .._numerics.arrays import select, take
-from .._numerics.logspace import finite_max, log_normalize, logsumexp
-from ..extend import AbstractProcess, Execution, Solver, Steps
+from .._numerics.arrays import take
+from .._numerics.logspace import finite_max, log_normalize, logsumexp, safe_log
+from ..extend import AbstractProcess, Execution, RunningSum, Solver, Steps
 from ._items import Items, JointLaw
 
 
@@ -79,32 +80,40 @@ class Bursts(AbstractProcess):
         return _Groups(label, jnp.zeros((size, places)), jnp.zeros(size), points)
 
     def next_law(self, state: _Groups, x: Array) -> JointLaw:
-        (fits, offset, is_query), tables = self._read(state, x), _groupings(self.pairs, self.burst)
-        log_groupings = log_normalize(jnp.sum(take(state.log_evidence, tables.groups), axis=1))
-        # The chance that a group is a burst, and that this point belongs to it.
-        joins = jnp.where(self._holds(state), 0.0, -jnp.inf)
-        joins = jnp.where(is_query, -math.log(self.pairs // self.burst), joins)
-        joins += logsumexp(take(log_groupings, tables.groupings))
-        alone = logsumexp(self.items.log_shares + fits)
-        again = logsumexp(state.log_items + fits[state.label])
-        has = state.label[None] == jnp.arange(len(alone), dtype=jnp.int32)[:, None]
-        # A group with points can give only their label. An empty one draws its item afresh.
-        terms = jnp.where(has, again[None], -jnp.inf)
-        terms = jnp.where(state.label[None] < 0, alone[:, None], terms)
-        return JointLaw.of(jnp.stack([logsumexp(joins[None] + terms), alone]), offset)
+        return self.learned(state, x, jnp.zeros((), jnp.int32), False)[1]
 
     def after_step(self, state: _Groups, step: Steps) -> _Groups:
-        (fits, _, is_query), holds = self._read(state, step.x), self._holds(state)
-        before = jnp.where((state.label == step.y)[:, None], state.log_items, -jnp.inf)
-        before = jnp.where(state.label[:, None] < 0, self.items.log_shares[step.y][None], before)
-        joint = before + fits[step.y][None]
+        return self.learned(state, step.x, step.y, True)[0]
+
+    def learned(self, state: _Groups, x: Array, y: Array, mask: Any) -> tuple[_Groups, JointLaw]:
+        """One pass over every group's items, which predicts the label and learns from it."""
+        (fits, offset, is_query), tables = self._read(state, x), _groupings(self.pairs, self.burst)
+        # A group with points can give only their label. An empty one draws its item afresh.
+        is_empty, log_afresh = state.label < 0, self.items.log_shares + fits
+        alone, first = logsumexp(log_afresh), log_normalize(log_afresh[y])
+        log_items, again = _normalised(state.log_items + fits[state.label])
+        has = state.label[None] == jnp.arange(len(alone), dtype=jnp.int32)[:, None]
+        terms = jnp.where(is_empty[None], alone[:, None], jnp.where(has, again[None], -jnp.inf))
+
+        # The points are exchangeable, so those that a mask leaves out may be taken to come last.
+        holds = jnp.asarray(tables.holds)[state.points]
+        log_groupings = log_normalize(jnp.sum(take(state.log_evidence, tables.groups), axis=1))
+        # The chance that a group is a burst, and that this point belongs to it.
+        joins = jnp.where(holds, 0.0, -jnp.inf)
+        joins = jnp.where(is_query, -math.log(self.pairs // self.burst), joins)
+        joins += logsumexp(take(log_groupings, tables.groupings))
+        law = JointLaw.of(jnp.stack([logsumexp(joins[None] + terms), alone]), offset)
+
+        # A group of another label is ruled out for good, whatever it then believes of its item.
+        log_items = jnp.where(is_empty[:, None], first[None], log_items)
+        holds &= (counts := mask & ~is_query)
         after = _Groups(
-            jnp.where(holds, step.y, state.label),
-            jnp.where(holds[:, None], log_normalize(joint), state.log_items),
-            state.log_evidence + jnp.where(holds, logsumexp(joint), 0.0),
-            state.points + 1,
+            jnp.where(holds, y, state.label),
+            jnp.where(holds[:, None], log_items, state.log_items),
+            state.log_evidence + jnp.where(holds, terms[y], 0.0),
+            state.points + counts.astype(jnp.int32),
         )
-        return select(is_query, state, after)
+        return after, law
 
     def length_limit(self) -> tuple[int, str]:
         return self.pairs + 1, "That is its pairs and a query. Give Bursty more pairs."
@@ -124,16 +133,28 @@ class Bursts(AbstractProcess):
         top = finite_max(fits.ravel())[0]  # So that sums of them stay small.
         return fits - top, offset + top, is_query | (state.points >= self.pairs)
 
-    def _holds(self, state: _Groups) -> Bool[Array, " group"]:
-        # The points are exchangeable, so those that a mask leaves out may be taken to come last.
-        return jnp.asarray(_groupings(self.pairs, self.burst).holds)[state.points]
+
+def _normalised(x: Float[Array, "group place"]) -> tuple[Array, Float[Array, " group"]]:
+    """`log_normalize` and `logsumexp` together, for the price of one."""
+    top = finite_max(x)
+    total = safe_log(jnp.sum(jnp.exp(x - top), axis=1, keepdims=True))
+    return (x - top) - jnp.where(total > -jnp.inf, total, 0.0), (top + total)[:, 0]
 
 
 @dataclass(frozen=True)
 class _OverGroupings(Solver):
-    """The plain solver, which knows that a law here is small and costs far more than it holds."""
+    """The plain solver would read each point three times: for its law, its term and the state."""
+
+    def step(self, states: _Groups, step: Steps) -> tuple[_Groups, RunningSum, JointLaw]:
+        def one(state: _Groups, step: Steps) -> tuple[_Groups, RunningSum, JointLaw]:
+            y = jnp.where(step.mask, step.y, 0)
+            after, law = self.process.learned(state, step.x, y, step.mask)
+            return after, RunningSum.of(law.log_prob(y)), law
+
+        return jax.vmap(one)(states, step)
 
     def memory(self, want: Any, length: int) -> int:
+        # A law here is small, and costs far more than it holds.
         return super().memory(want, length) + 3 * self._terms // 2
 
     def operations(self, want: Any) -> int:
