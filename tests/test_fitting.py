@@ -120,7 +120,6 @@ def test_a_readers_prior_is_recovered(name):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_an_hmm_converges_beats_the_bigram_and_gains_nothing_on_noise(float32):
     emissions = [[0.9, 0.1], [0.9, 0.1], [0.1, 0.9], [0.1, 0.9]]
     truth = lt.Language(lt.HMMTasks([[0.25] * 4], [np.roll(np.eye(4), 1, axis=1)], [emissions]))
@@ -229,7 +228,6 @@ def covered(fits, truth):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 def test_intervals_cover_the_texts_where_no_prior_explains_the_model():
     biases, coin = np.array([0.1, 0.4, 0.6, 0.9]), lt.DirichletTasks(2, 0, 1.0)
     grid = lt.Language(lt.NGramTasks(np.c_[biases, 1 - biases], order=0))

@@ -34,6 +34,7 @@ def test_batches_of_every_size_share_a_few_programs(name, compilations):
 def test_programs_are_dropped_before_they_are_too_many_for_the_process(monkeypatch, compilations):
     from lmtheory._execution import compiling
 
+    monkeypatch.setattr(compiling, "_PAUSE", 0)
     double = compiling.compiled(lambda x: 2 * x)
     for most, programs in (10**9, 1), (0, 2):
         monkeypatch.setattr(compiling, "_MOST_MAPPINGS", most)

@@ -148,7 +148,6 @@ def test_sampling_goes_on_from_each_prompt(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.heavy
 @pytest.mark.parametrize("kind", [*CELLS, "tied"])
 def test_a_model_trains_resumes_and_is_probed(kind, tmp_path):
     language, model = lt.zoo.mess3(), build(kind, dtype=np.float32)

@@ -302,7 +302,6 @@ def test_the_transformer_is_causal_and_takes_edits():
 
 
 @slow
-@pytest.mark.heavy
 def test_a_transformer_learns_ridge(tmp_path):
     prior, model = rg.Gaussian(2, 0.5), rg.Transformer(2, 8, width=48, depth=3, heads=4, key=KEY)
     options = {"steps": 600, "key": KEY, "checkpoint": tmp_path / "run", "progress": False}

@@ -219,7 +219,6 @@ def test_a_loss_is_not_split_where_the_task_is_summed_out():
 
 
 @slow
-@pytest.mark.heavy
 def test_a_narrow_model_has_an_approximation_error_and_an_untrained_one_has_not():
     language = lt.zoo.markov_pool(1, 6)
     corpus = language.sample(KEY, 2000, 3).tokens

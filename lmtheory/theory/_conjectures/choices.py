@@ -5,6 +5,7 @@ draws `plain` values, lists `simpler` ones, and `fit`s an old value to a case wh
 changed. A value that was another kind's does not fit.
 """
 
+import functools
 import math
 from collections.abc import Iterator
 from fractions import Fraction
@@ -161,6 +162,7 @@ class Integers(NamedTuple):
 Kind: TypeAlias = Reals | Laws | Integers
 
 
+@functools.lru_cache(2**12)  # Shrinking changes one number of a case at a time.
 def as_fraction(x: float) -> Fraction | None:
     """The simple fraction that rounds to this float, if there is one."""
     if not math.isfinite(x):
