@@ -157,7 +157,7 @@ def draw(
 
     Args:
         table: From `lt.experiments.three_prompts`.
-        y: "accuracy", or "error" for the errors with the theorems' bound.
+        y: "accuracy", "error", or "bound" for the reader's error beside the theorems' bound.
         leak: The leak at which to draw against the demonstrations. By default all the leaks are
             drawn, with the most demonstrations.
         ax: Where to draw; a new figure by default.
@@ -166,8 +166,9 @@ def draw(
         The axes.
     """
     names, label = list(_BOTH), "accuracy"
-    if choice(y, "y", "accuracy", "error") == "error":
-        names, label = [*(f"{name}'s error" for name in _BOTH), "bound"], "mean largest error"
+    if choice(y, "y", "accuracy", "error", "bound") != "accuracy":
+        names, label = [f"{name}'s error" for name in _BOTH], "mean largest error"
+        names = names if y == "error" else [names[1], "bound"]
     if leak is not None:
         rows = rows_where(table, leak=leak)
         ax = lines(rows, names, f"{label}, leak {leak:g}", by="prompt", ax=ax)
@@ -223,11 +224,11 @@ def section(result: Result) -> Section:
         [
             result.chart(f"How often the answer is right, with none or {most} demonstrations."),
             result.chart(f"The same at leak {some:g}, as the demonstrations add up.", leak=some),
+            result.chart("The largest error in the probability of a response.", y="error"),
             result.chart(
-                "The largest error in the probability of a response, and the corrected bound on "
-                "the reader's: Theorem 26 for chains of thought, and otherwise Theorem 17. A "
-                "bound of 1 says nothing.",
-                y="error",
+                "The reader's error under its corrected bound: Theorem 26 for chains of thought, "
+                "and otherwise Theorem 17. A bound of 1 says nothing.",
+                y="bound",
             ),
         ],
         [
