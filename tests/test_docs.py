@@ -14,6 +14,8 @@ from .programs import DOCSTRINGS, ROOT, blocks, programs
 
 CURRENT = programs()
 GALLERY = "docs/gallery.md"
+HEAVY = "docs/how-to/context-or-weights.md", "docs/how-to/hierarchy.md"
+"""Their exact targets take long, and come from a program that is compiled before training."""
 RELEASED = json.loads((ROOT / "tests" / "data" / "programs-0.2.0.json").read_text("utf-8"))
 OUTDATED = [name for name, old in RELEASED.items() if not set(old) <= set(CURRENT.get(name, ()))]
 """The other released pages are still in the manual, block for block, and are run there."""
@@ -56,7 +58,7 @@ def shown(code):
 @pytest.mark.parametrize("page", [x for x in CURRENT if x != GALLERY])
 def test_examples_print_what_they_show(page, printed):
     code = "\n".join(CURRENT[page])
-    assert printed(code) == shown(code)
+    assert printed(code, page in HEAVY) == shown(code)
 
 
 def saved_by(code):
