@@ -43,10 +43,7 @@ def compile_quickly():
 
 
 def tune(on):
-    """Returns whether it was on before."""
-    before = not jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", not on)
-    return before
 
 
 def tune_long_training():
@@ -54,7 +51,7 @@ def tune_long_training():
     from lmtheory.nn._training.run import Run
 
     def advance(run, stop, plain=Run.advance):
-        before = tune(True)
+        before = not jax.config.read("jax_disable_most_optimizations")
         tune(before or run._losses.shape[-1] >= LONG_RUN)
         try:
             return plain(run, stop)

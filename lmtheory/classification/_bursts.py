@@ -106,12 +106,13 @@ class Bursts(AbstractProcess):
 
         # A group of another label is ruled out for good, whatever it then believes of its item.
         log_items = jnp.where(is_empty[:, None], first[None], log_items)
-        holds &= (counts := mask & ~is_query)
+        is_context = mask & ~is_query
+        gains = holds & is_context
         after = _Groups(
-            jnp.where(holds, y, state.label),
-            jnp.where(holds[:, None], log_items, state.log_items),
-            state.log_evidence + jnp.where(holds, terms[y], 0.0),
-            state.points + counts.astype(jnp.int32),
+            jnp.where(gains, y, state.label),
+            jnp.where(gains[:, None], log_items, state.log_items),
+            state.log_evidence + jnp.where(gains, terms[y], 0.0),
+            state.points + is_context.astype(jnp.int32),
         )
         return after, law
 
